@@ -1,0 +1,29 @@
+"""This process and those above it, as they were when each was started."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+
+class Ancestor(NamedTuple):
+    name: str
+    env: Mapping[str, str]
+    """Empty where it may not be read, as for a daemon of root's."""
+
+
+def ancestors() -> Iterator[Ancestor]:
+    """This process, its parent and so on. Nothing where there is no /proc."""
+    pid = "self"
+    while pid != "0" and (stat := _read(f"/proc/{pid}/stat")):
+        head, _, tail = stat.rpartition(")")  # The name may hold brackets and spaces.
+        entries = _read(f"/proc/{pid}/environ").split("\0")
+        yield Ancestor(head.partition("(")[2], dict(entry.partition("=")[::2] for entry in entries))
+        pid = tail.split()[1]
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""

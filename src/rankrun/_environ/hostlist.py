@@ -1,0 +1,68 @@
+"""Slurm's hostlist syntax, such as `node[01-04,7],login`, without scontrol."""
+
+import itertools
+import math
+import re
+
+from rankrun._environ.variables import shorten, whole_number
+from rankrun._errors import UsageError
+
+MAX_HOSTS = 1_000_000
+
+_BRACKETS = re.compile(r"\[([^\[\]]*)\]")
+_ITEM = re.compile(r"(?:\[[^\[\]]*\]|[^,\s])+")
+
+# The numbers of one `lo-hi`, and the width that they are padded to.
+_Span = tuple[range, int]
+
+
+def split(text: str) -> list[str]:
+    """The items of a list: commas and white space separate them, except inside brackets."""
+    return _ITEM.findall(text)
+
+
+def count(text: str) -> int:
+    """How many names `expand` would give, found without making them."""
+    total = 0
+    for item in split(text):
+        _, groups = _parse(item)
+        total += math.prod(sum(len(numbers) for numbers, _ in group) for group in groups)
+        if total > MAX_HOSTS:
+            raise UsageError(
+                f"{shorten(text)!r} names more than {MAX_HOSTS:,} hosts, which is the limit. "
+                "Check the bounds of its ranges."
+            )
+    return total
+
+
+def expand(text: str) -> list[str]:
+    """Every name in the list, in order, repeats included."""
+    count(text)
+    names = []
+    for item in split(text):
+        texts, groups = _parse(item)
+        choices = [[texts[0]]]
+        for group, after in zip(groups, texts[1:], strict=True):
+            choices.append([f"{n:0{width}}{after}" for numbers, width in group for n in numbers])
+        names += ["".join(parts) for parts in itertools.product(*choices)]
+    return names
+
+
+def _parse(item: str) -> tuple[list[str], list[list[_Span]]]:
+    """The plain texts of an item, and the bracket groups that lie between them."""
+    pieces = _BRACKETS.split(item)
+    texts = pieces[::2]
+    if any("[" in text or "]" in text for text in texts):
+        raise UsageError(f"{shorten(item)!r} has an unmatched bracket. Write a range as node[1-4,7].")
+    return texts, [[_span(item, word) for word in group.split(",")] for group in pieces[1::2]]
+
+
+def _span(item: str, word: str) -> _Span:
+    first, dash, last = (part.strip() for part in word.partition("-"))
+    low, high = whole_number(first), whole_number(last if dash else first)
+    if low is None or high is None or low > high:
+        raise UsageError(
+            f"{shorten(item)!r} has the bad range {shorten(word)!r}. "
+            "Brackets hold numbers and rising ranges, as in node[1-4,7]."
+        )
+    return range(low, high + 1), len(first)

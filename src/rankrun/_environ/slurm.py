@@ -1,0 +1,184 @@
+"""What Slurm's variables say: the allocation around this process, and the step that it is a task of.
+
+An sbatch script has SLURM_PROCID and SLURM_NTASKS, yet is one process. Only the SLURM_STEP_ variables
+show a task of srun, and only they describe the step whatever options srun was given.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from rankrun._environ import hostlist
+from rankrun._environ.variables import contradiction, first_set, number, show, whole_number
+from rankrun._errors import UsageError
+
+# Step ids from here up mark the batch script, the container of adopted processes and salloc's shell.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+# Below the ports that Linux gives to outgoing connections, and below torch's defaults.
+_PORTS = range(20000, 29400)
+
+
+class Allocation(NamedTuple):
+    job_id: str
+    hosts: tuple[str, ...]
+    tasks: tuple[int, ...]
+    """On each host. With no task count requested, Slurm offers one for each processor."""
+    tasks_requested: bool
+    kind: str
+    """What started this process: "sbatch", "salloc" or "srun"."""
+
+
+class Step(NamedTuple):
+    job_id: str
+    step_id: int
+    hosts: tuple[str, ...]
+    tasks: tuple[int, ...]
+    rank: int
+    local_rank: int
+    node_index: int
+    node_ranks: tuple[int, ...]
+    """The ranks on this node, by local rank. They need not be consecutive."""
+    master_host: str
+    """The host of rank 0."""
+    master_port: int
+
+
+def in_step(env: Mapping[str, str]) -> bool:
+    """Whether the variables are those of a task of srun. They are not checked."""
+    name = first_set(env, "SLURM_STEP_ID", "SLURM_STEPID")
+    if name is None or first_set(env, "SLURM_PROCID") is None:
+        return False
+    step_id = env[name].strip()
+    # Older releases print the special ids as negative numbers.
+    return not step_id.startswith("-") and (whole_number(step_id) or 0) < _FIRST_SPECIAL_STEP
+
+
+def allocation(env: Mapping[str, str]) -> Allocation | None:
+    """The allocation around this process. In a task of srun, `hosts` and `tasks` are the step's."""
+    job = first_set(env, "SLURM_JOB_ID", "SLURM_JOBID")
+    nodes = first_set(env, "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    # A login adopted by pam_slurm_adopt has a job id and nothing else.
+    if job is None or nodes is None:
+        return None
+    if in_step(env):
+        return Allocation(env[job], *_step_layout(env), True, "srun")
+    hosts = _hosts(env, nodes, first_set(env, "SLURM_JOB_NUM_NODES", "SLURM_NNODES"))
+    total = first_set(env, "SLURM_NTASKS", "SLURM_NPROCS")
+    _require(env, job, "SLURM_TASKS_PER_NODE")
+    tasks = _tasks(env, "SLURM_TASKS_PER_NODE", nodes, len(hosts), total)
+    requested = total is not None or first_set(env, "SLURM_NTASKS_PER_NODE") is not None
+    batch = "SLURM_PROCID" in env and not first_set(env, "SLURM_STEP_ID", "SLURM_STEPID")
+    return Allocation(env[job], hosts, tasks, requested, "sbatch" if batch else "salloc")
+
+
+def step(env: Mapping[str, str]) -> Step | None:
+    """The step that this process is a task of; None in an sbatch script, an salloc shell or outside Slurm.
+
+    A launcher inside the step passes on these variables, and Hydra mixes them with the batch script's, so
+    ask only when Slurm is the innermost launcher.
+    """
+    if not in_step(env):
+        return None
+    step_name = first_set(env, "SLURM_STEP_ID") or "SLURM_STEPID"
+    job = first_set(env, "SLURM_JOB_ID", "SLURM_JOBID") or "SLURM_JOB_ID"
+    nodes, layout = "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE"
+    _require(env, step_name, job, "SLURM_NODEID", "SLURM_LOCALID")
+    hosts, tasks = _step_layout(env)
+    rank, local_rank = number(env, "SLURM_PROCID"), number(env, "SLURM_LOCALID")
+    node = number(env, "SLURM_NODEID")
+    if rank >= sum(tasks):
+        raise contradiction(env, "the step has no such task", "SLURM_PROCID", layout)
+    if node >= len(hosts):
+        raise contradiction(env, "the step has no such node", "SLURM_NODEID", nodes)
+    if local_rank >= tasks[node]:
+        raise contradiction(env, f"node {node} has no such task", "SLURM_LOCALID", layout)
+    step_id = number(env, step_name)
+    node_ranks = _node_ranks(env, rank, local_rank, tasks[node])
+    port = _master_port(env, number(env, job), step_id)
+    master = _master_host(env, hosts)
+    return Step(env[job], step_id, hosts, tasks, rank, local_rank, node, node_ranks, master, port)
+
+
+def _step_layout(env: Mapping[str, str]) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    nodes, layout = "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE"
+    _require(env, first_set(env, "SLURM_STEP_ID") or "SLURM_STEPID", nodes, layout)
+    hosts = _hosts(env, nodes, first_set(env, "SLURM_STEP_NUM_NODES"))
+    return hosts, _tasks(env, layout, nodes, len(hosts), first_set(env, "SLURM_STEP_NUM_TASKS"))
+
+
+def _require(env: Mapping[str, str], evidence: str, *names: str) -> None:
+    if absent := [name for name in names if not env.get(name)]:
+        raise UsageError(
+            f"{show(env, evidence)} says that Slurm started this process, but there is no "
+            f"{', '.join(absent)}. Pass on all of Slurm's variables, or unset {evidence}."
+        )
+
+
+def _expand(env: Mapping[str, str], name: str) -> list[str]:
+    try:
+        hosts = hostlist.expand(env[name])
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from None
+    if not hosts:
+        raise UsageError(f"{show(env, name)} names no host. Correct it or unset it.")
+    return hosts
+
+
+def _hosts(env: Mapping[str, str], name: str, total: str | None) -> tuple[str, ...]:
+    hosts = _expand(env, name)
+    if total and number(env, total, 1) != len(hosts):
+        raise contradiction(env, f"the list has {len(hosts)} hosts", name, total)
+    return tuple(hosts)
+
+
+def _tasks(
+    env: Mapping[str, str], name: str, nodes: str, node_count: int, total: str | None
+) -> tuple[int, ...]:
+    runs = []
+    for word in env[name].split(","):
+        first, bracket, rest = word.strip().partition("(x")
+        tasks = whole_number(first)
+        repeats = whole_number(rest[:-1] if rest.endswith(")") else "") if bracket else 1
+        if tasks is None or not repeats:
+            raise UsageError(f"{show(env, name)} must have the form 4,2(x3). Correct it or unset it.")
+        runs.append((tasks, repeats))
+    if sum(repeats for _, repeats in runs) != node_count:
+        raise contradiction(env, f"the list has {node_count} hosts", name, nodes)
+    layout = tuple(tasks for tasks, repeats in runs for _ in range(repeats))
+    if total and number(env, total, 1) != sum(layout):
+        raise contradiction(env, f"the layout has {sum(layout)} tasks", name, total)
+    return layout
+
+
+def _node_ranks(env: Mapping[str, str], rank: int, local_rank: int, local_size: int) -> tuple[int, ...]:
+    if not env.get("SLURM_GTIDS"):
+        # With no list, as after a wrapper that keeps only some variables, take Slurm's default blocks.
+        if local_rank > rank:
+            raise contradiction(env, "a local rank cannot exceed the rank", "SLURM_LOCALID", "SLURM_PROCID")
+        return tuple(range(rank - local_rank, rank - local_rank + local_size))
+    words = env["SLURM_GTIDS"].split(",")
+    ranks = tuple(n for word in words if (n := whole_number(word.strip())) is not None)
+    if len(ranks) != len(words):
+        raise UsageError(f"{show(env, 'SLURM_GTIDS')} must have the form 0,3,5. Correct it or unset it.")
+    if len(ranks) != local_size:
+        why = f"this node has {local_size} tasks"
+        raise contradiction(env, why, "SLURM_GTIDS", "SLURM_STEP_TASKS_PER_NODE")
+    if ranks[local_rank] != rank:
+        why = f"task {local_rank} of this node is rank {ranks[local_rank]}"
+        raise contradiction(env, why, "SLURM_GTIDS", "SLURM_PROCID")
+    return ranks
+
+
+def _master_host(env: Mapping[str, str], hosts: tuple[str, ...]) -> str:
+    # Every other distribution puts rank 0 on the step's first node.
+    if env.get("SLURM_DISTRIBUTION") == "arbitrary" and env.get("SLURM_ARBITRARY_NODELIST"):
+        return _expand(env, "SLURM_ARBITRARY_NODELIST")[0]
+    return hosts[0]
+
+
+def _master_port(env: Mapping[str, str], job_id: int, step_id: int) -> int:
+    reserved = env.get("SLURM_STEP_RESV_PORTS", "").strip("[] ").replace("-", ",").partition(",")[0]
+    port = whole_number(reserved)
+    if port and port < 65536:
+        return port
+    # The stride keeps the steps of neighbouring jobs, which often share a node, apart.
+    return _PORTS[(job_id * 97 + step_id) % len(_PORTS)]
