@@ -1,0 +1,113 @@
+"""Hostfiles in the forms of Open MPI, MPICH, DeepSpeed, PBS and Grid Engine, however they were saved."""
+
+import codecs
+import os
+import re
+
+from rankrun._environ import hostlist
+from rankrun._environ.variables import shorten
+from rankrun._errors import UsageError
+from rankrun._plan.hosts import Host, mentions, parse_share
+
+MAX_BYTES = 64 * 2**20
+
+_FORMS = "HOST, HOST:4, HOST slots=4, HOST gpus=0+2 or Grid Engine's HOST 4 QUEUE RANGE"
+# Open MPI's and MPICH's spellings. The interface name is accepted and unused: the network finds itself.
+_KEYS = {
+    **dict.fromkeys(("slots", "count", "cpu"), "slots"),
+    **dict.fromkeys(("max_slots", "slots_max"), "max_slots"),
+    **dict.fromkeys(("user", "username"), "user"),
+    "gpus": "gpus",
+    "ifhn": "ifhn",
+}
+# Byte-order marks left by joining files, what comes with text pasted from a web page, and DOS's end mark.
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200c\u200d\u200e\u200f\u2060\u00ad\x1a"))
+
+
+def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
+    """Each mention in the file, in order, with host names in lower case."""
+    name = os.fspath(path)
+    try:
+        with open(name, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UsageError(f"{name}: Cannot read the hostfile: {reason}. Check the path.") from None
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{name}: A hostfile may hold {MAX_BYTES // 2**20} MB at most. Check the path.")
+    hosts: list[Host] = []
+    # Not splitlines(), which also breaks at characters that editors do not count as line ends.
+    for number, line in enumerate(re.split(r"\r*\n|\r", _decode(data).translate(_INVISIBLE)), 1):
+        try:
+            hosts += _parse_line(line.partition("#")[0], hostlist.MAX_HOSTS - len(hosts))
+        except UsageError as error:
+            raise UsageError(f"{name}:{number}: {error} Expected {_FORMS}.") from None
+    if not hosts:
+        raise UsageError(f"{name}: The hostfile names no host. Write one a line, as {_FORMS}.")
+    return hosts
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32", "replace")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    if b"\0" in data[:2]:  # UTF-16 with no mark: one byte of an ASCII character is zero.
+        return data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        # Outside comments only a non-breaking space can matter, and the old code pages agree on it.
+        return data.removeprefix(codecs.BOM_UTF8).decode("latin-1")
+
+
+def _parse_line(line: str, room: int) -> list[Host]:
+    line = re.sub(r" ?([=:,+]) ?", r"\1", " ".join(line.split()))
+    if not line:
+        return []
+    names, *words = re.findall(r"(?:\[[^\[\]]*\]|\S)+", line)
+    settings = _settings(words)
+    if "user" in settings:
+        names = ",".join(f"{settings['user']}@{item}" for item in hostlist.split(names))
+    hosts = [host._replace(name=_lower(host.name)) for host in mentions(names, room)]
+    share = _share(settings)
+    if not hosts and words:
+        raise UsageError("The line names no host.")
+    if share is None:
+        return hosts
+    if any(host.slots for host in hosts):
+        raise UsageError("The count is given twice.")
+    return [Host(host.name, *share) for host in hosts]
+
+
+def _settings(words: list[str]) -> dict[str, str]:
+    # Grid Engine's queue is always QUEUE@HOST, which tells its lines from a list of several hosts.
+    if words and words[0].isdigit() and (len(words) == 1 or (len(words) <= 4 and "@" in words[1])):
+        return {"slots": words[0]}
+    settings = {}
+    for word in words:
+        spelling, equals, value = word.partition("=")
+        key = _KEYS.get(spelling.lower().replace("-", "_"))
+        if not equals or key is None:
+            raise UsageError(f"{shorten(word)!r} is not understood after the host's name.")
+        if key in settings:
+            raise UsageError(f"{key} is given twice.")
+        settings[key] = value
+    return settings
+
+
+def _share(settings: dict[str, str]) -> tuple[int, tuple[int, ...]] | None:
+    slots, most = (parse_share(settings[key]) if key in settings else None for key in ("slots", "max_slots"))
+    if slots and most and slots[0] > most[0]:
+        raise UsageError(f"slots={slots[0]} is more than max_slots={most[0]}.")
+    if "gpus" not in settings:
+        return slots or most
+    gpus = parse_share(f"gpus={settings['gpus']}")
+    if slots and slots[0] != gpus[0]:
+        raise UsageError(f"slots={slots[0]} does not match gpus=, which lists the ids of {gpus[0]}.")
+    return gpus
+
+
+def _lower(name: str) -> str:
+    user, at, machine = name.rpartition("@")
+    return user + at + machine.lower()
