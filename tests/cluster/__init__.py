@@ -1,0 +1,14 @@
+"""A cluster on one Linux machine: real sshd, Slurm, Open MPI and MPICH, each node in its own namespaces.
+
+It needs root and the Debian packages in packages.txt. By hand, from the tests folder:
+
+    python -m cluster up --nodes 3
+    python -m cluster exec login srun -N3 hostname
+    python -m cluster down
+"""
+
+from cluster.config import MPI4PY_ON_MPICH
+from cluster.control import Cluster, ClusterError
+from cluster.needs import missing
+
+__all__ = ["MPI4PY_ON_MPICH", "Cluster", "ClusterError", "missing"]
