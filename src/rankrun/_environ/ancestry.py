@@ -21,6 +21,12 @@ def ancestors() -> Iterator[Ancestor]:
         pid = tail.split()[1]
 
 
+def parent_title(pid: int) -> str:
+    """The command line of the parent of `pid`; empty where /proc does not tell."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return _read(f"/proc/{fields[1]}/cmdline").replace("\0", " ").strip() if fields else ""
+
+
 def _read(path: str) -> str:
     try:
         with open(path, "rb") as file:

@@ -19,8 +19,8 @@ class Placement:
     """One rank's place in its job.
 
     rankrun, torchrun and srun state the whole layout. Other launchers leave out `local_size`, `node_rank`
-    or `node_count`. These are then worked out for nodes with equal numbers of ranks, and are None where
-    this rank's numbers do not fit such a layout.
+    or `node_count`. These are then worked out on the assumption that all nodes have as many ranks as this
+    one, and are None where this rank's own numbers rule that out.
     """
 
     rank: int
@@ -135,7 +135,7 @@ def _from_convention(env: Mapping[str, str], row: Convention) -> _Layout:
     if node_count is None and (node_rank is None or node_rank == even_rank):
         node_count = even_count
     if node_rank is None:
-        node_rank = 0 if rank == 0 else even_rank if node_count == even_count else None
+        node_rank = 0 if rank == local_rank else even_rank if node_count == even_count else None
     return _Layout(rank, world_size, local_rank, local_size, node_rank, node_count)
 
 

@@ -1,13 +1,14 @@
 """What Slurm's variables say: the allocation around this process, and the step that it is a task of.
 
 An sbatch script has SLURM_PROCID and SLURM_NTASKS, yet is one process. Only the SLURM_STEP_ variables
-show a task of srun, and only they describe the step whatever options srun was given.
+show a task of srun, and only they describe the step whatever options srun was given. Slurm never clears
+them, though, so a job submitted from a task, such as an `srun --pty` shell, has that task's.
 """
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rankrun._environ import hostlist
+from rankrun._environ import ancestry, hostlist
 from rankrun._environ.variables import contradiction, first_set, number, show, whole_number
 from rankrun._errors import UsageError
 
@@ -37,8 +38,8 @@ class Step(NamedTuple):
     node_index: int
     node_ranks: tuple[int, ...]
     """The ranks on this node, by local rank. They need not be consecutive."""
-    master_host: str
-    """The host of rank 0."""
+    master_host: str | None
+    """The host of rank 0; None where `--distribution=arbitrary` hides it."""
     master_port: int
 
 
@@ -49,7 +50,14 @@ def in_step(env: Mapping[str, str]) -> bool:
         return False
     step_id = env[name].strip()
     # Older releases print the special ids as negative numbers.
-    return not step_id.startswith("-") and (whole_number(step_id) or 0) < _FIRST_SPECIAL_STEP
+    special = step_id.startswith("-") or (whole_number(step_id) or 0) >= _FIRST_SPECIAL_STEP
+    return not special and not _is_batch_script(env)
+
+
+def _is_batch_script(env: Mapping[str, str]) -> bool:
+    """Whether Slurm's daemon calls this task the job's script. No variable says so."""
+    pid = whole_number(env.get("SLURM_TASK_PID", ""))
+    return pid is not None and ancestry.parent_title(pid) == f"slurmstepd: [{env.get('SLURM_JOB_ID')}.batch]"
 
 
 def allocation(env: Mapping[str, str]) -> Allocation | None:
@@ -64,9 +72,13 @@ def allocation(env: Mapping[str, str]) -> Allocation | None:
     hosts = _hosts(env, nodes, first_set(env, "SLURM_JOB_NUM_NODES", "SLURM_NNODES"))
     total = first_set(env, "SLURM_NTASKS", "SLURM_NPROCS")
     _require(env, job, "SLURM_TASKS_PER_NODE")
-    tasks = _tasks(env, "SLURM_TASKS_PER_NODE", nodes, len(hosts), total)
-    requested = total is not None or first_set(env, "SLURM_NTASKS_PER_NODE") is not None
-    batch = "SLURM_PROCID" in env and not first_set(env, "SLURM_STEP_ID", "SLURM_STEPID")
+    has_step = first_set(env, "SLURM_STEP_ID", "SLURM_STEPID") is not None
+    from_task = has_step and _is_batch_script(env)
+    tasks = _tasks(env, "SLURM_TASKS_PER_NODE", nodes, len(hosts), None if from_task else total)
+    # A count that does not fit the layout was inherited from the task that submitted the job.
+    counted = total is not None and number(env, total, 1) == sum(tasks)
+    requested = counted or first_set(env, "SLURM_NTASKS_PER_NODE") is not None
+    batch = from_task or ("SLURM_PROCID" in env and not has_step)
     return Allocation(env[job], hosts, tasks, requested, "sbatch" if batch else "salloc")
 
 
@@ -168,11 +180,9 @@ def _node_ranks(env: Mapping[str, str], rank: int, local_rank: int, local_size: 
     return ranks
 
 
-def _master_host(env: Mapping[str, str], hosts: tuple[str, ...]) -> str:
+def _master_host(env: Mapping[str, str], hosts: tuple[str, ...]) -> str | None:
     # Every other distribution puts rank 0 on the step's first node.
-    if env.get("SLURM_DISTRIBUTION") == "arbitrary" and env.get("SLURM_ARBITRARY_NODELIST"):
-        return _expand(env, "SLURM_ARBITRARY_NODELIST")[0]
-    return hosts[0]
+    return None if env.get("SLURM_DISTRIBUTION") == "arbitrary" and len(hosts) > 1 else hosts[0]
 
 
 def _master_port(env: Mapping[str, str], job_id: int, step_id: int) -> int:
