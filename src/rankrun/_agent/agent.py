@@ -1,0 +1,79 @@
+"""Serves one driver, one attempt after another, until the driver or the guardian is gone."""
+
+import os
+import signal
+import sys
+import time
+
+from rankrun._agent import guardian, tree
+from rankrun._agent.attempt import Attempt
+from rankrun._agent.children import Children
+from rankrun._agent.warm import Keeper
+from rankrun._version import __version__
+from rankrun._wire import messages as m
+from rankrun._wire.channel import Channel
+from rankrun._wire.loop import Loop, Timer
+
+_ECHO_TIME = 1.0
+
+
+class Agent:
+    def __init__(self, loop: Loop, driver: Channel) -> None:
+        self._loop, self._driver = loop, driver
+        self._children = Children()
+        self._keeper = Keeper(loop, self._children)
+        self._attempt: Attempt | None = None
+        self._lease: Timer | None = None
+        self._signalled: dict[int, float] = {}
+
+    def serve(self, guardian_gone: int) -> None:
+        # Under nohup, SIGHUP stays ignored here and so in the ranks.
+        nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        heeded = [number for number in guardian.JOB_SIGNALS if number != signal.SIGHUP or not nohup]
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        self._loop.on_signals([signal.SIGCHLD, *heeded], self._on_signal)
+        self._loop.on_readable(guardian_gone, self._loop.stop)
+        self._driver.listen(self._on_message, lambda _: self._loop.stop())
+        self._driver.send(m.Hello(__version__, os.uname().nodename, "{}.{}".format(*sys.version_info)))
+        try:
+            self._loop.run()
+        finally:
+            if self._attempt:
+                self._attempt.abandon()
+            tree.kill_all()
+
+    def _on_message(self, message: m.Message, payload: bytes) -> None:
+        if isinstance(message, m.Beat):
+            self._renew(message.lease)
+        elif isinstance(message, m.Prepare):
+            self._attempt = Attempt(self._loop, self._driver, self._children, self._keeper, message, self._closed)
+            self._attempt.prepare()
+        elif self._attempt and not self._is_echo(message):
+            self._attempt.handle(message, payload)
+
+    def _is_echo(self, message: m.Message) -> bool:
+        """A signal that reached the agent too was sent to the whole job, so the ranks have had it."""
+        if not isinstance(message, m.Pass) or message.signal not in self._signalled:
+            return False
+        return time.monotonic() - self._signalled.pop(message.signal) < _ECHO_TIME
+
+    def _closed(self) -> None:
+        self._attempt = None
+
+    def _renew(self, seconds: float) -> None:
+        self._driver.send(m.Beat(seconds))
+        if self._lease:
+            self._lease.cancel()
+        self._lease = self._loop.later(seconds, self._loop.stop) if seconds else None
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGCHLD:
+            self._children.reap()
+            if self._attempt:
+                self._attempt.child_ended()
+        elif number in (signal.SIGUSR1, signal.SIGUSR2):
+            self._signalled[number] = time.monotonic()
+        elif self._attempt:
+            self._driver.send(m.Signalled(number))
+        else:
+            self._loop.stop()

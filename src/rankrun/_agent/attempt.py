@@ -1,0 +1,210 @@
+"""One attempt at a job on one node, from Prepare to Closed."""
+
+import errno
+import os
+import signal
+import socket
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from rankrun._agent import environment, resources
+from rankrun._agent.children import Children
+from rankrun._agent.rank_process import RankProcess
+from rankrun._agent.streams import Inlet
+from rankrun._agent.sweep import Sweep
+from rankrun._agent.warm import Keeper, Template
+from rankrun._errors import UsageError, too_many_processes
+from rankrun._wire import messages as m
+from rankrun._wire.channel import Channel
+from rankrun._wire.loop import Loop
+
+# Changes with every test, and no library reads it at import, so it must not cost a new template.
+_PER_TEST = "PYTEST_CURRENT_TEST"
+
+
+class Attempt:
+    def __init__(
+        self,
+        loop: Loop,
+        driver: Channel,
+        children: Children,
+        keeper: Keeper,
+        prepare: m.Prepare,
+        on_closed: Callable[[], object],
+    ) -> None:
+        self._loop, self._driver, self._children, self._keeper = loop, driver, children, keeper
+        self._prepare, self._on_closed = prepare, on_closed
+        self._env: dict[str, str] = {}
+        self._late_env: dict[str, str] = {}
+        self._template: Template | None = None
+        self._ports: list[socket.socket] = []
+        self._ranks: dict[int, RankProcess] = {}
+        self._unborn: deque[tuple[RankProcess, m.Become, socket.socket]] = deque()
+        self._inlet: Inlet | None = None
+        self._credit = prepare.window
+        self._sweep: Sweep | None = None
+        self._memory_kills = resources.out_of_memory_kills()
+
+    def prepare(self) -> None:
+        prepare = self._prepare
+        try:
+            if not os.path.isdir(prepare.cwd):
+                raise UsageError(
+                    f"the working folder {prepare.cwd} does not exist here. "
+                    "Create it, or run from a folder that every node has."
+                )
+            resources.check_limits(len(prepare.ranks), self._children.limit)
+            for port in prepare.ports:
+                self._ports.append(resources.reserve_port(prepare.address, port))
+        except UsageError as error:
+            return self._refuse(str(error))
+        environment.compose(
+            prepare.environment, prepare.cwd, self._loop, self._children, self._warm_up, self._refuse
+        )
+
+    def handle(self, message: m.Message, payload: bytes) -> None:
+        if isinstance(message, m.Start):
+            self._start(message)
+        elif isinstance(message, m.Stop):
+            self._stop(message)
+        elif isinstance(message, m.Credit):
+            self._change_credit(message.size)
+        elif isinstance(message, m.Input) and self._inlet:
+            self._inlet.feed(payload)
+        elif isinstance(message, m.Release) and message.rank in self._ranks:
+            self._ranks[message.rank].release()
+        else:
+            for rank in self._ranks.values():
+                if isinstance(message, m.Release) and message.rank is None:
+                    rank.release()
+                elif isinstance(message, m.Pass):
+                    rank.signal(message.signal)
+                elif isinstance(message, m.Look):
+                    rank.look(message.force)
+                elif isinstance(message, m.Tell):
+                    rank.tell(message, payload)
+
+    def child_ended(self) -> None:
+        if self._sweep:
+            self._sweep.child_ended()
+
+    def abandon(self) -> None:
+        for rank in self._ranks.values():
+            rank.stop(signal.SIGKILL)
+
+    def _refuse(self, why: str) -> None:
+        if not self._sweep:
+            self._driver.send(m.Refused(why))
+
+    def _warm_up(self, env: dict[str, str]) -> None:
+        if not self._sweep:
+            self._late_env = {_PER_TEST: env.pop(_PER_TEST)} if _PER_TEST in env else {}
+            self._env = env
+            self._keeper.warm_up(self._prepare, env, self._ready, self._refuse)
+
+    def _ready(self, template: Template | None, note: str) -> None:
+        self._template = template
+        self._driver.send(m.Ready([port.getsockname()[1] for port in self._ports], note))
+
+    def _start(self, start: m.Start) -> None:
+        prepare = self._prepare
+        defaults = {name: value for name, value in start.defaults.items() if name not in self._env}
+        try:
+            for number, own in zip(prepare.ranks, start.variables, strict=True):
+                self._start_rank(number, {**defaults, **self._late_env, **own})
+        except OSError as error:
+            return self._refuse(self._explain(error))
+        if self._template:
+            controls = [control for _, _, control in self._unborn]
+            self._keeper.fork(self._template, controls, prepare.keep, self._born, self._refuse)
+
+    def _start_rank(self, number: int, variables: dict[str, str]) -> None:
+        prepare, env = self._prepare, {**self._env, **variables}
+        args = [word.replace("${local_rank}", str(len(self._ranks))) for word in prepare.program.args]
+        program = prepare.program._replace(args=args)
+        words = program.command_line(prepare.python)
+        rank = RankProcess(number, self._loop, prepare.terminals, self._driver.send, self._output)
+        self._ranks[number] = rank
+        stdio = [self._stdin(number), *(outlet.child_end for outlet in rank.outlets)]
+        try:
+            if program.kind == "command":
+                return self._started(rank, self._children.spawn(words, env, prepare.cwd, stdio))
+            control = rank.connect([*stdio, self._ports[0].fileno()] if number == 0 else stdio)
+            self._unborn.append((rank, m.Become(number, program, prepare.cwd, variables, os.getpid()), control))
+            if not self._template:
+                spawn = self._children.spawn_helper
+                self._born(spawn(prepare.python, "rank", env, prepare.cwd, stdio, control.fileno(), words))
+        finally:
+            for fd in stdio:
+                os.close(fd)
+
+    def _stdin(self, number: int) -> int:
+        if number != 0 or self._prepare.stdin == "none":
+            return os.open(os.devnull, os.O_RDONLY)
+        if self._prepare.stdin == "inherit":
+            return os.dup(0)
+        self._inlet = Inlet(self._loop, lambda size: self._driver.send(m.Credit(size)))
+        return self._inlet.child_end
+
+    def _born(self, pid: int) -> None:
+        rank, become, control = self._unborn.popleft()
+        control.close()
+        rank.tell(become)
+        # Each rank would have printed this when it did the imports itself.
+        for stream, data in self._template.output.items() if self._template else ():
+            if data:
+                self._output(rank.rank, stream, bytes(data))
+        self._started(rank, pid)
+
+    def _started(self, rank: RankProcess, pid: int) -> None:
+        rank.pid, rank.alive = pid, True
+        self._driver.send(m.Started(rank.rank, pid))
+        self._children.watch(pid, partial(self._ended, rank))
+
+    def _ended(self, rank: RankProcess, status: int) -> None:
+        if rank.rank == 0:
+            self._ports[0].close()  # it may be listening, and a late peer should be refused
+        self._driver.send(rank.ended(status, lambda: resources.out_of_memory_kills() > self._memory_kills))
+
+    def _explain(self, error: OSError) -> str:
+        if error.errno in (errno.EAGAIN, errno.ENOMEM):
+            return too_many_processes(str(error.strerror))
+        program = self._prepare.program
+        name = program.target if program.kind == "command" else self._prepare.python
+        cure = {
+            errno.ENOENT: "Check the name, PATH and any #! line.",
+            errno.EACCES: "Make it executable with chmod +x.",
+            errno.ENOEXEC: "Give it a #! line, or name its interpreter before it.",
+            errno.E2BIG: "Pass long values in a file.",
+        }.get(error.errno or 0, "Run fewer ranks, or raise the limit (ulimit -a).")
+        return f"cannot run {name} ({error.strerror}). {cure}"
+
+    def _output(self, rank: int, stream: int, data: bytes) -> None:
+        self._driver.send(m.Output(rank, stream), data, bulk=True)
+        self._change_credit(-len(data))
+
+    def _change_credit(self, change: int) -> None:
+        """Without credit the pipes fill up and the ranks wait, as they would for any slow reader."""
+        had = self._credit > 0
+        self._credit += change
+        if had != (self._credit > 0):
+            for rank in self._ranks.values():
+                for outlet in rank.outlets:
+                    outlet.flow(not had)
+
+    def _stop(self, order: m.Stop) -> None:
+        if not self._sweep:
+            if self._keeper.template and (self._keeper.template.busy or not self._prepare.keep):
+                self._keeper.discard()
+            while self._unborn:
+                self._unborn.pop()[2].close()
+            ranks = list(self._ranks.values())
+            self._sweep = Sweep(self._loop, self._children, self._keeper, ranks, self._close)
+        self._sweep.stop(order)
+
+    def _close(self, survivors: list[int]) -> None:
+        for part in (*self._ranks.values(), *self._ports, *([self._inlet] if self._inlet else [])):
+            part.close()
+        self._driver.send(m.Closed(survivors), bulk=True)
+        self._on_closed()

@@ -1,0 +1,100 @@
+"""Starts the agent's child processes and collects their exit statuses."""
+
+import os
+import resource
+import signal
+from collections.abc import Callable, Mapping, Sequence
+
+from rankrun import _kernel
+
+BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_boot.py")
+
+OnExit = Callable[[int], object]  # takes the exit code, or minus the signal
+
+
+class Children:
+    def __init__(self) -> None:
+        self._watchers: dict[int, OnExit] = {}
+        self._unclaimed: dict[int, int] | None = None
+        self.any = False
+        # The agent holds descriptors for every rank. Ranks get the user's own limit back.
+        self.user_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        hard = self.user_limit[1]
+        self.limit = max(self.user_limit[0], 10240) if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self.limit, hard))
+
+    def spawn(
+        self, argv: Sequence[str], env: Mapping[str, str], cwd: str, stdio: Sequence[int], keep: int = -1
+    ) -> int:
+        """Start a process in a session of its own, which dies with the agent. Raises OSError."""
+        agent = os.getpid()
+        failure, report = os.pipe()
+        with open(failure, "rb", buffering=0) as reader:
+            try:
+                pid = os.fork()
+                if pid == 0:
+                    try:
+                        _kernel.die_with(agent)
+                        self._exec(argv, env, cwd, stdio, keep)
+                    except OSError as error:
+                        os.write(report, b"%d" % (error.errno or 0))
+                    finally:
+                        os._exit(127)
+            finally:
+                os.close(report)
+            if number := reader.read():
+                raise OSError(int(number), os.strerror(int(number)))
+        self.any = True
+        return pid
+
+    def spawn_helper(
+        self, python: str, role: str, env: Mapping[str, str], cwd: str, stdio: Sequence[int], control: int,
+        title: Sequence[str],
+    ) -> int:  # fmt: skip
+        """Start a template or a cold rank, with room on its command line for the rank's own."""
+        argv = [python, "-u", BOOT, role, str(control)]
+        room = min(_length(title), 100_000) - _length(argv) - 1
+        return self.spawn([*argv, " " * room] if room >= 0 else argv, env, cwd, stdio, control)
+
+    def watch(self, pid: int, on_exit: OnExit) -> None:
+        if self._unclaimed and pid in self._unclaimed:
+            on_exit(self._unclaimed.pop(pid))
+        else:
+            self._watchers[pid] = on_exit
+
+    def expect_adoptions(self, expecting: bool) -> None:
+        """A forked rank can end before its pid is known. At other times, strangers are just reaped."""
+        self._unclaimed = {} if expecting else None
+
+    def reap(self) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                self.any = False
+                return
+            if pid == 0:
+                return
+            if on_exit := self._watchers.pop(pid, None):
+                on_exit(os.waitstatus_to_exitcode(status))
+            elif self._unclaimed is not None:
+                self._unclaimed[pid] = os.waitstatus_to_exitcode(status)
+
+    def _exec(
+        self, argv: Sequence[str], env: Mapping[str, str], cwd: str, stdio: Sequence[int], keep: int
+    ) -> None:
+        os.setsid()
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        for number, fd in enumerate(stdio):
+            os.dup2(fd, number)
+        if keep >= 0:
+            os.set_inheritable(keep, True)
+            signal.signal(_kernel.DUMP_SIGNAL, signal.SIG_IGN)  # until the rank has its handler
+        os.chdir(cwd)
+        resource.setrlimit(resource.RLIMIT_NOFILE, self.user_limit)
+        os.execvpe(argv[0], list(argv), env)
+
+
+def _length(words: Sequence[str]) -> int:
+    return sum(len(os.fsencode(word)) + 1 for word in words)

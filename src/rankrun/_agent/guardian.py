@@ -1,0 +1,31 @@
+"""The agent's parent, which does nothing but clean up if the agent dies. The agent does the same for it."""
+
+import os
+import signal
+from collections.abc import Collection
+
+from rankrun import _kernel
+from rankrun._agent import tree
+
+# A scheduler sends these to every process of a job. The agent and the driver decide what they mean.
+JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def split(agent_fds: Collection[int]) -> int:
+    """Returns in a new process, the agent, with a descriptor that is readable once the guardian is gone."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it was ignored, exit statuses would be lost
+    _kernel.adopt_orphans()
+    gone, alive = os.pipe()
+    agent = os.fork()
+    if agent == 0:
+        os.close(alive)
+        os.setpgid(0, 0)
+        _kernel.adopt_orphans()
+        return gone
+    for number in JOB_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    for fd in agent_fds:
+        os.close(fd)
+    code = os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1])
+    tree.kill_all()
+    os._exit(code if code >= 0 else 128 - code)

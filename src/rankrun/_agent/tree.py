@@ -1,0 +1,80 @@
+"""Finds and ends this process's descendants, by parent links alone."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from rankrun import _kernel
+
+KILL_PATIENCE = 10.0  # a process stuck in a driver outlives SIGKILL
+
+
+class Process(NamedTuple):
+    pid: int
+    group: int
+    ignores: int  # a bit for each signal, from 1
+
+
+def descendants(spare: Collection[int] = ()) -> list[Process]:
+    """Parents before children, leaving out the spared processes and all below them."""
+    children = _children_reader()
+    found: list[Process] = []
+    parents = [os.getpid()]
+    for parent in parents:
+        for pid in children(parent):
+            if pid not in spare and (fields := _kernel.stat_fields(pid)):
+                found.append(Process(pid, int(fields[5]), int(fields[33])))
+                parents.append(pid)
+    return found
+
+
+def send(pid: int, *signals: int) -> None:
+    """A negative pid stands for a process group."""
+    try:
+        for number in signals:
+            os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        pass
+
+
+def kill_all() -> None:
+    """Returns when this process has no child left, which for a subreaper means no descendant."""
+    deadline = time.monotonic() + KILL_PATIENCE
+    while _reap() and time.monotonic() < deadline and (left := descendants()):
+        for process in left:
+            send(process.pid, signal.SIGKILL)
+        time.sleep(0.002)
+
+
+def _reap() -> bool:
+    """Whether any child is left."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _children_reader() -> Callable[[int], list[int]]:
+    if os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
+        return _listed_children
+    table: dict[int, list[int]] = {}
+    for name in os.listdir("/proc") if _kernel.LINUX else ():
+        if name.isdigit() and (fields := _kernel.stat_fields(name)):
+            table.setdefault(int(fields[4]), []).append(int(name))
+    return lambda parent: table.pop(parent, [])
+
+
+def _listed_children(parent: int) -> list[int]:
+    """Much quicker than a scan on a busy machine, but not every kernel has these files."""
+    pids: list[int] = []
+    try:
+        for thread in os.listdir(f"/proc/{parent}/task"):
+            with open(f"/proc/{parent}/task/{thread}/children", "rb") as file:
+                pids += map(int, file.read().split())
+    except OSError:
+        pass  # it ended meanwhile, and its children are found under their new parent next time
+    return pids

@@ -1,0 +1,26 @@
+"""How rankrun's helpers begin: python _boot.py agent|template|rank ARGUMENTS.
+
+Run by its path, so that the helper has the same rankrun as its starter, and nothing from the
+working folder can stand in for a standard module.
+"""
+
+import os
+import sys
+
+
+def main() -> None:
+    import signal
+
+    # A Ctrl-C before the program runs must not show a traceback of ours.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    role, *arguments = sys.argv[1:]
+    __import__(f"rankrun._{role}.main", fromlist=["main"]).main(arguments)
+
+
+if __name__ == "__main__":
+    if not getattr(sys.flags, "safe_path", False):
+        del sys.path[0]
+    sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    __import__("rankrun")
+    del sys.path[0]
+    main()

@@ -1,0 +1,82 @@
+"""Turns an exception or a live stack into what the driver needs to know of it."""
+
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+from rankrun import _stacks
+from rankrun._symptoms import symptom_of
+from rankrun._wire.messages import Failed, Frame
+
+_LONGEST_MESSAGE = 8 << 10
+_LONGEST_TRACEBACK = 64 << 10
+
+
+def exit_code(error: BaseException) -> int:
+    """The status with which Python ends on this uncaught exception."""
+    if not isinstance(error, SystemExit):
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    if error.code is None:
+        return 0
+    return error.code & 0xFF if isinstance(error.code, int) else 1
+
+
+def describe(rank: int, error: BaseException) -> Failed:
+    code = exit_code(error)
+    kind, message = "exception", _summary(error)
+    if isinstance(error, SystemExit):
+        words = "" if error.code is None or isinstance(error.code, int) else f": {error.code}"
+        kind, message = "exit", f"exited with code {code}{words}"
+    symptom, displaced = _symptom(error)
+    message, text = _clip(message, _LONGEST_MESSAGE), _clip(_traceback(error), _LONGEST_TRACEBACK)
+    return Failed(rank, kind, code, message, text, symptom, displaced)
+
+
+def stack_of(innermost: FrameType | None) -> list[Frame]:
+    """The frames of the program, without those of whatever started it."""
+    places = []
+    for frame, line in traceback.walk_stack(innermost) if innermost else ():
+        code = frame.f_code
+        if not _stacks.is_ours(code.co_filename):
+            places.append((code.co_filename, line or code.co_firstlineno, code.co_name))
+        elif code.co_name == "run_program":
+            break
+    return [_stacks.frame(*place) for place in reversed(places)]
+
+
+def _symptom(error: BaseException) -> tuple[str, bool]:
+    """Look down the chain, since programs wrap errors, and clean-up code meets new ones."""
+    found = [symptom_of(_summary(link)) if isinstance(link, RuntimeError) else "" for link in _chain(error)]
+    symptom = next(filter(None, reversed(found)), "")
+    return symptom, bool(symptom) and not found[-1]
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _summary(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = "<unprintable>"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _traceback(error: BaseException) -> str:
+    whole = traceback.TracebackException.from_exception(error)
+    parts = [whole]
+    for part in parts:
+        part.stack[:] = [frame for frame in part.stack if not _stacks.is_ours(frame.filename)]
+        parts += [link for link in (part.__cause__, part.__context__) if link is not None]
+    return "".join(whole.format())
+
+
+def _clip(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [... {len(text) - limit} characters left out ...] {text[-limit // 2 :]}"

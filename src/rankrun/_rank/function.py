@@ -1,0 +1,37 @@
+"""The entry of a rank that runs a function for Launcher.run."""
+
+import io
+import pickle
+import sys
+
+from rankrun._rank import pickles
+from rankrun._rank.group import start_group
+from rankrun._rank.link import Link
+
+
+def call(link: Link) -> None:
+    backend, payload = link.hear()
+    start_group(link, backend)
+    unpickler = pickle.Unpickler(io.BytesIO(payload))
+    function, args, kwargs = unpickler.load()
+    _install(unpickler.load())
+    del unpickler, payload
+    value = function(*args, **kwargs)
+    try:
+        result = pickles.pickle_value(value)
+    except Exception as error:
+        raise TypeError(
+            f"the function's result cannot be pickled ({error}). "
+            "Return plain data or tensors, without open files, locks or process groups."
+        ) from None
+    link.say(None, result)
+
+
+def _install(by_value: dict[int, object]) -> None:
+    """Put the caller's definitions in __main__, where plain pickle, and so torch.save, looks."""
+    for key, item in by_value.items():
+        if isinstance(item, type):
+            pickles.sent_classes[key] = item
+        name = getattr(item, "__qualname__", "")
+        if item.__module__ == "__main__" and name.isidentifier():
+            setattr(sys.modules["__main__"], name, item)

@@ -1,0 +1,111 @@
+"""The life of a Python rank, which is the same whether it was forked or started afresh."""
+
+import faulthandler
+import os
+import signal
+import sys
+import time
+from types import TracebackType
+from typing import NoReturn
+
+from rankrun import _kernel
+from rankrun._errors import too_many_processes
+from rankrun._rank import leaving, store
+from rankrun._rank.link import Link
+from rankrun._rank.program import importer, run_program
+from rankrun._wire.messages import Become, Refused
+from rankrun._wire.peer import Peer
+
+
+def main(arguments: list[str]) -> NoReturn:
+    live(int(arguments[0]))
+
+
+def live(control_fd: int, forked_by: int | None = None) -> NoReturn:
+    link = _become(Peer(control_fd), forked_by)
+    hook = sys.excepthook = _ExceptHook()
+    code, returned = 0, False
+    try:
+        if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        run_program(link)
+        returned = True
+    except BaseException as error:
+        code = _report(link, error, hook)
+    leaving.leave(link, code, returned)
+
+
+def _become(peer: Peer, forked_by: int | None) -> Link:
+    peer.receive()
+    fds = peer.take_descriptors()
+    received = peer.receive()
+    if received is None or not isinstance(become := received[0], Become):
+        os._exit(1)  # the attempt was called off
+    while os.getppid() == forked_by:
+        time.sleep(0.0005)  # it is exiting, and nothing tells a process that it has been adopted
+    _kernel.die_with(become.agent)
+    _adopt_streams(fds[:3])
+    os.chdir(become.cwd)
+    os.environ.update(become.variables)
+    if become.program.kind != "entry":
+        sys.orig_argv = become.program.command_line(sys.executable)
+        _kernel.set_command_line(sys.orig_argv)
+    try:
+        link = Link(peer, become, fds[3] if len(fds) > 3 else None)
+    except RuntimeError as error:
+        peer.send(Refused(too_many_processes(str(error))))
+        os._exit(1)
+    store.attend(link)
+    importer.enter(become.program)
+    return link
+
+
+def _adopt_streams(fds: list[int]) -> None:
+    """sys.stdout and sys.stderr stay the same objects: preloaded logging handlers hold them."""
+    for number, fd in enumerate(fds):
+        os.dup2(fd, number)
+    os.close(fds[0])
+    os.close(fds[1])
+    # The old object remembers that the template's input could seek.
+    old = sys.__stdin__
+    assert old is not None
+    new = open(0, encoding=old.encoding, errors=old.errors, newline="\n", closefd=False)  # noqa: SIM115
+    new.buffer.raw.name = "<stdin>"  # type: ignore[attr-defined]
+    if sys.stdin is old:
+        sys.stdin = new
+    sys.__stdin__ = new  # type: ignore[misc]
+    # A descriptor of their own lets dumps reach the agent even if the program redirects number 2.
+    faulthandler.enable(fds[2])
+    faulthandler.register(_kernel.DUMP_SIGNAL, fds[2])
+
+
+class _ExceptHook:
+    """Keeps quiet about the exception that the driver will print, once for all ranks."""
+
+    def __init__(self) -> None:
+        self.reported: BaseException | None = None
+        self._previous = sys.excepthook
+
+    def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if error is not self.reported or self._previous is not sys.__excepthook__:
+            self._previous(kind, error, trace)
+
+
+def _report(link: Link, error: BaseException, hook: _ExceptHook) -> int:
+    from rankrun._rank import failure, pickles
+
+    code = failure.exit_code(error)
+    if code == 0:
+        return 0
+    try:
+        leaving.flush_streams()
+        if link.in_rank:
+            hook.reported = error
+            link.fail(failure.describe(link.rank, error), pickles.pickle_exception(error))
+        if not isinstance(error, SystemExit):
+            sys.excepthook(type(error), error, error.__traceback__)
+        elif not isinstance(error.code, int):
+            print(error.code, file=sys.stderr)
+    except BaseException:
+        pass  # a signal's handler or the program's own hook raised; the first failure stands
+    return code

@@ -1,0 +1,65 @@
+"""How values and exceptions travel back from a rank."""
+
+import io
+import pickle
+import weakref
+from typing import Any
+
+from rankrun._wire.frames import MAX_PAYLOAD
+
+# Classes that the caller sent by value, by their id there. They return as references to the
+# originals, since cloudpickle would otherwise overwrite the originals' methods with copies.
+sent_classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
+
+
+def sent_class(key: int) -> type:
+    return sent_classes[key]
+
+
+def pickle_value(value: object) -> bytes:
+    import cloudpickle
+
+    keys = {id(cls): key for key, cls in sent_classes.items()}
+
+    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+        def reducer_override(self, item: object) -> Any:
+            if id(item) in keys:
+                return sent_class, (keys[id(item)],)
+            return super().reducer_override(item)
+
+    buffer = io.BytesIO()
+    Pickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+def pickle_exception(error: BaseException) -> bytes:
+    """Nothing, if it is huge or would not come back as the same exception."""
+    cls = type(error)
+    sent = cls in sent_classes.values()
+    if isinstance(error, SystemExit) or (cls.__module__ == "__main__" and not sent):
+        return b""  # the caller has another __main__
+    for form in (error, _WithoutInit(error)):
+        try:
+            data = pickle_value(form) if sent_classes else pickle.dumps(form)
+            if len(data) > MAX_PAYLOAD:
+                break
+            copy = pickle.loads(data)
+            if type(copy) is cls and str(copy) == str(error):
+                return data
+        except Exception:
+            continue
+    return b""
+
+
+class _WithoutInit:
+    """Pickles an exception whose __init__ takes other arguments than it passes to its base."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bare_exception, (type(self._error), self._error.args), vars(self._error)
+
+
+def _bare_exception(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    return cls.__new__(cls, *args)

@@ -1,0 +1,131 @@
+"""Runs a script, a module or a line of code as the interpreter itself would.
+
+Not through runpy: that frees the program's globals when it returns, and gloo's destructor can then
+deadlock on the GIL. Spawned workers also need a lasting __main__ module.
+"""
+
+import builtins
+import importlib
+import importlib.util
+import linecache
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader, SourcelessFileLoader
+from types import CodeType
+from typing import Any
+
+from rankrun._rank.link import Link
+from rankrun._wire.messages import Program
+
+_PLAIN_PATH = list(sys.path)
+_BOOT_MODULES = frozenset(sys.modules)
+# The interpreter has these loaded before any program, so no file of the program's can replace them.
+_ALWAYS_LOADED = {"abc", "codecs", "encodings", "io", "os", "rankrun", "site", "stat", "time", "__main__"}
+
+
+class Importer:
+    """Gives a process the sys.path of a program, and keeps what preloaded libraries added to it."""
+
+    def __init__(self) -> None:
+        self._entered = _PLAIN_PATH
+
+    def enter(self, program: Program) -> None:
+        added = [entry for entry in sys.path if entry not in self._entered]
+        self._entered = _search_path(program)
+        sys.path[:] = self._entered + added
+        importlib.invalidate_caches()
+        if program.kind != "entry":
+            _unshadow(sys.path[0])
+
+
+importer = Importer()
+
+
+def load(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def run_program(link: Link) -> None:
+    kind, target, args, _ = link.program
+    namespace = _fresh_main()
+    sys.argv[:] = [{"script": target, "module": "-m"}.get(kind, "-c"), *args]
+    if kind == "entry":
+        load(target)(link)
+    elif kind == "code":
+        linecache.cache["<string>"] = (len(target), None, target.splitlines(True), "<string>")
+        exec(compile(target, "<string>", "exec", dont_inherit=True), namespace)
+    elif kind == "module":
+        spec = _runnable_module(target)
+        sys.argv[0] = spec.origin or target
+        exec(_adopt(spec, namespace), namespace)
+    elif _is_archive(target):
+        found = PathFinder.find_spec("__main__", [os.path.abspath(target)])
+        if found is None:
+            raise SystemExit(f"can't find '__main__' module in {target!r}")
+        exec(_adopt(found, namespace), namespace)
+    else:
+        exec(_read_script(os.path.join(os.getcwd(), target), namespace), namespace)
+
+
+def _search_path(program: Program) -> list[str]:
+    if program.path is not None:
+        return list(program.path)
+    if program.kind == "script" and _is_archive(program.target):
+        return [os.path.abspath(program.target), *_PLAIN_PATH]
+    if getattr(sys.flags, "safe_path", False):
+        return list(_PLAIN_PATH)
+    if program.kind == "script":
+        return [os.path.dirname(os.path.realpath(program.target)), *_PLAIN_PATH]
+    return [os.getcwd() if program.kind == "module" else "", *_PLAIN_PATH]
+
+
+def _unshadow(folder: str) -> None:
+    """Forget modules that only rankrun had loaded, where the program has a file of that name."""
+    try:
+        names = {name.removesuffix(".py") for name in os.listdir(folder or ".")}
+    except OSError:
+        return
+    for name in (names & _BOOT_MODULES) - _ALWAYS_LOADED - set(sys.builtin_module_names):
+        own = PathFinder.find_spec(name, [folder])
+        if own and own.loader and own.origin != getattr(sys.modules.get(name), "__file__", None):
+            for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == name]:
+                del sys.modules[loaded]
+
+
+def _is_archive(script: str) -> bool:
+    return os.path.isdir(script) or script.endswith((".zip", ".pyz"))
+
+
+def _fresh_main() -> dict[str, Any]:
+    """Empty the real __main__, which preloaded libraries such as multiprocessing already refer to."""
+    namespace = vars(sys.modules["__main__"])
+    namespace.clear()
+    namespace.update(__name__="__main__", __doc__=None, __package__=None, __spec__=None)
+    namespace.update(__loader__=builtins.__loader__, __annotations__={}, __builtins__=builtins)  # type: ignore[attr-defined]
+    return namespace
+
+
+def _read_script(file: str, namespace: dict[str, Any]) -> CodeType:
+    if file.endswith(".pyc"):
+        compiled = SourcelessFileLoader("__main__", file)
+        return _adopt(ModuleSpec("__main__", compiled, origin=file), namespace)
+    namespace.update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
+    with open(file, "rb") as source:
+        return compile(source.read(), file, "exec", dont_inherit=True)
+
+
+def _runnable_module(name: str) -> ModuleSpec:
+    spec = importlib.util.find_spec(name)
+    if spec is None:
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    return spec if spec.submodule_search_locations is None else _runnable_module(f"{name}.__main__")
+
+
+def _adopt(spec: ModuleSpec, namespace: dict[str, Any]) -> CodeType:
+    namespace.update(__file__=spec.origin, __cached__=spec.cached, __loader__=spec.loader)
+    namespace.update(__package__=spec.parent, __spec__=spec)
+    code: CodeType | None = spec.loader.get_code(spec.name)  # type: ignore[union-attr]
+    if code is None:
+        raise ImportError(f"{spec.name} has no Python code to run")
+    return code

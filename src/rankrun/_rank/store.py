@@ -1,0 +1,108 @@
+"""The job's TCPStore, which rank 0 hosts on the port that its agent reserved.
+
+Left to itself, torch's store listens on every interface, ends with rank 0's group while peers may
+still need it, and makes a client that comes too early sleep for up to a second. So when a program
+opens the store at the job's own address, it gets one made here. Any other store is left alone.
+"""
+
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from rankrun._rank.link import Link
+from rankrun._wire.messages import Joining
+
+# Under torchrun the store outlives rank 0, and every rank takes a while to finalize. Programs rely
+# on both without knowing it: gloo fails a peer that is still connecting to a rank that has gone.
+_HOST_LINGER = 3.0
+_PEER_LINGER = 1.0
+
+_RENDEZVOUS = "torch.distributed.rendezvous"
+_hosted: list[Any] = []
+
+
+def attend(link: Link) -> None:
+    def wrap(module: ModuleType) -> None:
+        if real := getattr(module, "TCPStore", None):
+            vars(module)["TCPStore"] = lambda *args, **options: _open(link, real, args, options)
+
+    if _RENDEZVOUS in sys.modules:
+        wrap(sys.modules[_RENDEZVOUS])
+    else:
+        sys.meta_path.insert(0, _AfterImport(_RENDEZVOUS, wrap))
+
+
+def _open(link: Link, real: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> Any:
+    address = (link.variables["MASTER_ADDR"], int(link.variables["MASTER_PORT"]))
+    if args or not link.in_rank or (options.get("host_name"), options.get("port")) != address:
+        return real(*args, **options)
+    everyone = options.get("world_size") == int(link.variables["WORLD_SIZE"])
+    if everyone:
+        link.send(Joining(link.rank, finished=False))
+    hosting = options.get("is_master") and link.port_fd is not None
+    if hosting and not _hosted:
+        options = {**options, "master_listen_fd": _listen(link)}
+    elif not options.get("is_master"):
+        _await_listener(address, options.get("timeout"))
+    store = real(**options)
+    if hosting and not _hosted:
+        _hosted.append(store)
+    if everyone:
+        link.send(Joining(link.rank, finished=True))
+    link.linger = _HOST_LINGER if hosting else _PEER_LINGER
+    return store
+
+
+def _listen(link: Link) -> int | None:
+    assert link.port_fd is not None
+    with socket.socket(fileno=os.dup(link.port_fd)) as port:
+        try:
+            port.listen(socket.SOMAXCONN)
+        except OSError:
+            return None  # the program has a store of its own there, which torch will share
+        return port.detach()
+
+
+def _await_listener(address: tuple[str, int], timeout: Any) -> None:
+    """Leaves all errors but a refusal, and the end of the time-out, for torch to report."""
+    deadline = time.monotonic() + min(timeout.total_seconds() if timeout else 0, 10)
+    pause = 0.001
+    while time.monotonic() < deadline:
+        try:
+            socket.create_connection(address, timeout=5).close()
+        except ConnectionRefusedError:
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.05)
+            continue
+        except OSError:
+            pass
+        return
+
+
+class _AfterImport:
+    """A finder that calls back when one module has been imported, and then removes itself."""
+
+    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        self._name, self._callback = name, callback
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        import importlib.util
+
+        sys.meta_path.remove(self)
+        spec = importlib.util.find_spec(name)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_then_call(module: ModuleType) -> None:
+                execute(module)
+                self._callback(module)
+
+            spec.loader.exec_module = execute_then_call  # type: ignore[method-assign]
+        return spec

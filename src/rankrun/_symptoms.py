@@ -1,0 +1,37 @@
+"""Recognises the errors that only show that another rank went away or never came."""
+
+LOST = "lost"
+TIMEOUT = "timeout"
+
+# Both a source and a phrase must match: a dataset download can lose its connection too.
+_SOURCES = ("gloo", "nccl", "c10d", "tcpstore", "distnetworkerror", "diststoreerror", "distbackenderror")
+_PHRASES = {
+    LOST: (
+        "closed by peer",
+        "reset by peer",
+        "connection reset",
+        "connection refused",
+        "connection was likely closed",
+        "broken pipe",
+        "socket closed",
+        "socket unexpectedly closed",
+        "pair closure",
+        "read error",
+        "failed to recv",
+        "remote process exited",
+        "ncclremoteerror",
+        "communicator was aborted",
+    ),
+    TIMEOUT: ("timed out", "wait timeout", "socket timeout", "connect timeout", "operation timeout"),
+}
+_MONITORED_BARRIER = "failed to pass monitoredbarrier"
+
+
+def symptom_of(text: str) -> str:
+    """LOST, TIMEOUT or nothing, for an error's type and message or for a native abort's words."""
+    text = text.lower()
+    if any(source in text for source in _SOURCES):
+        for symptom, phrases in _PHRASES.items():
+            if any(phrase in text for phrase in phrases):
+                return symptom
+    return TIMEOUT if _MONITORED_BARRIER in text else ""

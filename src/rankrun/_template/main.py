@@ -1,0 +1,114 @@
+"""Preloads what the agent asks for, and forks ranks that become the agent's own children."""
+
+import gc
+import os
+import sys
+from typing import NoReturn
+
+from rankrun._rank import main as rank
+from rankrun._rank.program import importer, load
+from rankrun._template.safety import Watch, freshen
+from rankrun._wire.messages import Fork, Forked, Preload, Preloaded
+from rankrun._wire.peer import Peer
+
+
+def main(arguments: list[str]) -> NoReturn:
+    # A collection would write to every object's page, in the template now and in each rank later.
+    gc.disable()
+    _Template(Peer(int(arguments[0]))).serve()
+
+
+class _Template:
+    def __init__(self, agent: Peer) -> None:
+        self._agent = agent
+        self._watch = Watch()
+
+    def serve(self) -> NoReturn:
+        while received := self._agent.receive():
+            request = received[0]
+            if isinstance(request, Preload):
+                self._preload(request)
+            elif isinstance(request, Fork):
+                self._fork(self._agent.take_descriptors(), request.last)
+        os._exit(0)
+
+    def _preload(self, request: Preload) -> None:
+        os.chdir(request.cwd)
+        importer.enter(request.program)
+        steps = request.warmth.steps
+        self._watch.start()
+
+        def finish_and_serve() -> NoReturn:
+            self._check(len(steps) - 1, self._watch.problem())
+            self._finish(len(steps))
+            self.serve()
+
+        for done, step in enumerate(steps):
+            try:
+                if step.endswith("()"):
+                    load(step[:-2])(request.warmth.data, finish_and_serve)
+                    self._check(done, "ended early")
+                loaded = len(sys.modules)
+                _import(step)
+            except BaseException as error:
+                self._check(done, f"raised {type(error).__name__}: {error}")
+            if len(sys.modules) != loaded:
+                self._check(done, self._watch.problem())
+        self._finish(len(steps))
+
+    def _check(self, done: int, problem: str) -> None:
+        if problem:
+            self._agent.send(Preloaded(done, problem))
+            os._exit(0)
+
+    def _finish(self, done: int) -> None:
+        self._watch.stop()
+        gc.freeze()
+        self._agent.send(Preloaded(done, ""))
+
+    def _fork(self, controls: list[int], last: bool) -> None:
+        """The ranks' parent ends at once, which hands them to the agent.
+
+        The last time, that parent is the template itself. Otherwise it is a copy made for the purpose.
+        """
+        try:
+            middle = 0 if last else os.fork()
+        except OSError as error:
+            self._agent.send(Forked([], str(error)))
+            os._exit(0)
+        if middle == 0:
+            self._fork_ranks(controls)
+        for fd in controls:
+            os.close(fd)
+        if os.waitpid(middle, 0)[1] != 0:
+            os._exit(0)  # the agent waits for an answer, and takes this end of file for one
+
+    def _fork_ranks(self, controls: list[int]) -> NoReturn:
+        pids, problem, parent = [], "", os.getpid()
+        for index, control in enumerate(controls):
+            try:
+                pid = os.fork()
+            except OSError as error:
+                problem = str(error)
+                break
+            if pid == 0:
+                self._agent.close()
+                for fd in controls[index + 1 :]:
+                    os.close(fd)
+                os.setsid()
+                freshen()
+                rank.live(control, parent)
+            os.close(control)
+            pids.append(pid)
+        self._agent.send(Forked(pids, problem))
+        os._exit(0)
+
+
+def _import(step: str) -> None:
+    module, _, name = step.partition(":")
+    try:
+        __import__(module, fromlist=[name] if name else [])
+    except ModuleNotFoundError as error:
+        # The program may well expect that. If it does not, it meets the same error itself.
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise

@@ -1,0 +1,70 @@
+"""Whether a forked copy of this process can pass for a fresh rank, and what it takes to make it one."""
+
+import gc
+import os
+import sys
+import warnings
+from typing import Any
+
+from rankrun._job_variables import is_rank_variable
+
+_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/infiniband/", "/dev/accel")
+
+
+class Watch:
+    """Notes the rank variables that are asked of os.environ, which has none in a template."""
+
+    def __init__(self) -> None:
+        self._read: list[str] = []
+        self._plain = type(os.environ)
+
+    def start(self) -> None:
+        read = self._read
+
+        class Watched(self._plain):  # type: ignore[name-defined,misc]
+            def __getitem__(self, name: str) -> Any:
+                if is_rank_variable(name):
+                    read.append(name)
+                return super().__getitem__(name)
+
+        os.environ.__class__ = Watched
+
+    def stop(self) -> None:
+        os.environ.__class__ = self._plain
+
+    def problem(self) -> str:
+        """What has happened that a fork would get wrong, if anything."""
+        if self._read:
+            return f"reads {self._read[0]} when it is imported"
+        if device := next((file for file in _open_files() if file.startswith(_DEVICES)), None):
+            return f"opens {device}"
+        return "leaves threads running" if _has_threads() else ""
+
+
+def freshen() -> None:
+    """Give a forked rank its own copy of all that a new interpreter would have drawn at random."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if process := sys.modules.get("multiprocessing.process"):
+        process.current_process().authkey = os.urandom(32)
+    gc.enable()
+
+
+def _open_files() -> list[str]:
+    links = (f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd"))
+    return [os.readlink(link) for link in links if os.path.islink(link)]
+
+
+def _has_threads() -> bool:
+    if len(os.listdir("/proc/self/task")) == 1:
+        return False
+    # OpenBLAS ends its pool before any fork and restarts it on demand, so try one and count again.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        pid = os.fork()
+    if pid == 0:
+        os._exit(0)
+    os.waitpid(pid, 0)
+    return len(os.listdir("/proc/self/task")) > 1

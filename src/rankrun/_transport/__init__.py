@@ -1,0 +1,1 @@
+"""The ways to reach a node. Each starts and cancels agents, and nothing more."""

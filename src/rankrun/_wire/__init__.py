@@ -1,0 +1,1 @@
+"""Messages between rankrun's processes, and the frames, channels and loop that carry them."""

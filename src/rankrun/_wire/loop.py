@@ -1,0 +1,113 @@
+"""A small event loop over selectors: asyncio costs more to import than a whole job may take."""
+
+import heapq
+import os
+import selectors
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+Callback = Callable[[], object]
+
+_LONGEST_WAIT = 3600.0  # the system call overflows at about 24 days
+
+
+class Timer:
+    def __init__(self, when: float, callback: Callback) -> None:
+        self.when = when
+        self.callback: Callback | None = callback
+
+    def __lt__(self, other: "Timer") -> bool:
+        return self.when < other.when
+
+    def cancel(self) -> None:
+        self.callback = None
+
+
+class Loop:
+    """Only post may be called from another thread."""
+
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._watches: dict[int, dict[int, Callback]] = {}
+        self._timers: list[Timer] = []
+        self._tidy_at = 64
+        self._posted: deque[Callback] = deque()
+        self._running = True
+        self._wake_read, wake_write = os.pipe()
+        os.set_blocking(wake_write, False)
+        # A file object, so that a late post meets a closed file and never a reused descriptor.
+        self._wake = open(wake_write, "wb", buffering=0)  # noqa: SIM115
+        self.on_readable(self._wake_read, self._run_posted)
+
+    def on_readable(self, fd: int, callback: Callback | None) -> None:
+        self._watch(fd, selectors.EVENT_READ, callback)
+
+    def on_writable(self, fd: int, callback: Callback | None) -> None:
+        self._watch(fd, selectors.EVENT_WRITE, callback)
+
+    def close_fd(self, fd: int) -> None:
+        if self._watches.pop(fd, None):
+            self._selector.unregister(fd)
+        os.close(fd)
+
+    def on_signals(self, numbers: Iterable[int], callback: Callable[[int], object]) -> None:
+        signal.set_wakeup_fd(self._wake.fileno(), warn_on_full_buffer=False)
+        for number in numbers:
+            signal.signal(number, lambda number, _: self.post(lambda: callback(number)))
+
+    def later(self, seconds: float, callback: Callback) -> Timer:
+        if len(self._timers) > self._tidy_at:
+            self._timers = sorted(timer for timer in self._timers if timer.callback)
+            self._tidy_at = 64 + 2 * len(self._timers)
+        timer = Timer(time.monotonic() + seconds, callback)
+        heapq.heappush(self._timers, timer)
+        return timer
+
+    def post(self, callback: Callback) -> None:
+        self._posted.append(callback)
+        try:  # noqa: SIM105
+            self._wake.write(b"\0")
+        except (ValueError, OSError):
+            pass  # the loop has ended
+
+    def run(self) -> None:
+        while self._running:
+            wait = self._timers[0].when - time.monotonic() if self._timers else _LONGEST_WAIT
+            for key, events in self._selector.select(min(max(wait, 0), _LONGEST_WAIT)):
+                # An earlier callback may have closed this descriptor, and its number be in use again.
+                for event in (selectors.EVENT_READ, selectors.EVENT_WRITE):
+                    if events & event and self._watches.get(key.fd) is key.data and event in key.data:
+                        key.data[event]()
+            now = time.monotonic()
+            while self._timers and self._timers[0].when <= now:
+                if callback := heapq.heappop(self._timers).callback:
+                    callback()
+
+    def stop(self) -> None:
+        self._running = False
+
+    def close(self) -> None:
+        self._selector.close()
+        self._wake.close()
+        os.close(self._wake_read)
+
+    def _run_posted(self) -> None:
+        os.read(self._wake_read, 4096)
+        while self._posted:
+            self._posted.popleft()()
+
+    def _watch(self, fd: int, event: int, callback: Callback | None) -> None:
+        callbacks = self._watches.pop(fd, {})
+        before = sum(callbacks)
+        callbacks.pop(event, None)
+        if callback:
+            callbacks[event] = callback
+        after = sum(callbacks)
+        if after:
+            self._watches[fd] = callbacks
+        if before and not after:
+            self._selector.unregister(fd)
+        elif after != before:
+            (self._selector.modify if before else self._selector.register)(fd, after, callbacks)

@@ -1,0 +1,340 @@
+"""Every message that rankrun's processes exchange, and their JSON form.
+
+One attempt at a job, as a node sees it:
+
+    driver   Prepare         Start                                     Stop
+    agent            Ready         Started, Output, ... Exited              Closed
+
+Nothing of an attempt follows its Closed, and the next Prepare waits for it, so messages need no
+attempt number. Messages are named tuples because dataclasses cost an agent 10 ms to import.
+"""
+
+import json
+from typing import Any, NamedTuple, TypeVar
+
+Message = tuple[Any, ...]
+_M = TypeVar("_M", bound=type[Message])
+_TYPES: dict[str, Any] = {}
+
+
+class WireError(Exception):
+    """The other end sent something that is not this protocol."""
+
+
+def message(cls: _M) -> _M:
+    """Let a named tuple travel."""
+    _TYPES[cls.__name__] = cls
+    return cls
+
+
+def encode(value: Message) -> bytes:
+    # ASCII escapes keep the lone surrogates that stand for undecodable bytes in arguments.
+    return json.dumps(_flatten(value), separators=(",", ":")).encode("ascii")
+
+
+def decode(header: bytes) -> Message:
+    try:
+        value = _rebuild(json.loads(header))
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise WireError(f"unreadable message ({type(error).__name__})") from None
+    if not isinstance(value, tuple):
+        raise WireError("unreadable message (not a message)")
+    return value
+
+
+def _flatten(value: Any) -> Any:
+    """Tag each object by its one key, so that no user's mapping can pass for a message."""
+    if hasattr(value, "_fields"):
+        return {type(value).__name__: [_flatten(field) for field in value]}
+    if isinstance(value, dict):
+        return {"": value}
+    if isinstance(value, list | tuple):
+        return [_flatten(item) for item in value]
+    return value
+
+
+def _rebuild(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_rebuild(item) for item in value]
+    if isinstance(value, dict):
+        [(name, content)] = value.items()
+        return _TYPES[name](*_rebuild(content)) if name else content
+    return value
+
+
+# Parts of other messages
+
+
+@message
+class Program(NamedTuple):
+    """What each rank runs. An entry is a function of rankrun's own, as "module:name"."""
+
+    kind: str  # script, module, code, command or entry
+    target: str
+    args: list[str]
+    path: list[str] | None = None  # the whole of sys.path, where it is not the interpreter's own
+
+    def command_line(self, python: str) -> list[str]:
+        """As one would type it."""
+        start = {"command": [], "module": [python, "-u", "-m"], "code": [python, "-u", "-c"]}
+        return [*start.get(self.kind, [python, "-u"]), self.target, *self.args]
+
+
+@message
+class Warmth(NamedTuple):
+    """What a template does before it forks. With no steps, ranks start cold."""
+
+    # "module", "module:name" for a from-import, or last "module:name()" for a function that is
+    # given `data` and the template's serve function, and calls the latter instead of returning.
+    steps: list[str]
+    exact: bool = False  # the program changes its environment, so nothing more may be loaded
+    data: Any = None
+
+
+@message
+class Environment(NamedTuple):
+    """A rank's variables, from the weakest source to the strongest."""
+
+    defaults: dict[str, str]
+    inherit: str  # how much of the node's own environment counts: all, minimal or none
+    forwarded: dict[str, str]
+    envfile: str | None
+    overrides: dict[str, str]
+
+
+@message
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str
+
+
+# From the driver to an agent
+
+
+@message
+class Prepare(NamedTuple):
+    ranks: list[int]
+    program: Program
+    python: str
+    cwd: str
+    environment: Environment
+    warmth: Warmth
+    keep: bool  # keep the template for a later attempt or job
+    address: str  # where ports are reserved; empty for every interface
+    ports: list[int]  # to reserve, with 0 for any; on rank 0's node the first is the store's
+    terminals: list[int]  # columns for standard output and error; 0 asks for a pipe
+    window: int  # bytes of output that may be under way to the driver
+    stdin: str  # rank 0's standard input: inherit, relay or none
+
+
+@message
+class Start(NamedTuple):
+    variables: list[dict[str, str]]  # for each of the node's ranks
+    defaults: dict[str, str]
+
+
+@message
+class Stop(NamedTuple):
+    """Signal what still runs, and kill it after the grace. Ends every attempt, a good one too."""
+
+    signal: int
+    grace: float
+
+
+@message
+class Pass(NamedTuple):
+    signal: int
+
+
+@message
+class Release(NamedTuple):
+    """Lets a rank that has failed or finished close its connections. None stands for all ranks."""
+
+    rank: int | None
+
+
+@message
+class Look(NamedTuple):
+    """Asks where each rank is. Force may resume or disturb a rank, so it is for a dying job."""
+
+    force: bool
+
+
+@message
+class Tell(NamedTuple):
+    """Data and a payload for the entry function of every rank."""
+
+    data: Any
+
+
+@message
+class Credit(NamedTuple):
+    """The receiver has dealt with this many bytes of Output or Input."""
+
+    size: int
+
+
+@message
+class Input(NamedTuple):
+    """Its payload is for rank 0's standard input. An empty one is the end."""
+
+
+@message
+class Beat(NamedTuple):
+    """A sign of life, promising another well within the lease."""
+
+    lease: float
+
+
+# From an agent to the driver
+
+
+@message
+class Hello(NamedTuple):
+    version: str
+    host: str
+    python: str  # major.minor
+
+
+@message
+class Ready(NamedTuple):
+    ports: list[int]
+    note: str  # why less was preloaded than planned
+
+
+@message
+class Refused(NamedTuple):
+    """The node cannot start its ranks."""
+
+    message: str
+
+
+@message
+class Started(NamedTuple):
+    rank: int
+    pid: int
+
+
+@message
+class Output(NamedTuple):
+    rank: int
+    stream: int  # 1 or 2
+
+
+@message
+class Exited(NamedTuple):
+    rank: int
+    code: int | None
+    signal: int | None
+    stderr: str = ""  # its last words, if it did not end well
+    frames: list[Frame] | None = None  # where a fatal signal met it
+    out_of_memory: bool = False
+
+
+@message
+class Signalled(NamedTuple):
+    """The agent itself got a signal, as when a scheduler signals all of a job's processes."""
+
+    signal: int
+
+
+@message
+class Closed(NamedTuple):
+    survivors: list[int]  # processes that even SIGKILL did not end
+
+
+# From a rank, through its agent, to the driver
+
+
+@message
+class Failed(NamedTuple):
+    """The rank's program has failed. Its connections stay open until it is released.
+
+    The payload is the pickled exception, if that can be had.
+    """
+
+    rank: int
+    kind: str  # exception or exit
+    code: int
+    message: str
+    traceback: str
+    symptom: str = ""  # "lost" or "timeout" if this only shows that a peer went away or never came
+    displaced: bool = False  # the symptom arose while the rank dealt with an exception of its own
+
+
+@message
+class Done(NamedTuple):
+    """The rank's program and its exit work are over. However the process ends now, this code counts."""
+
+    rank: int
+    code: int
+    returned: bool  # it ran to its end, without sys.exit
+
+
+@message
+class Joining(NamedTuple):
+    """The rank has begun, or has finished, meeting all the others at the job's store."""
+
+    rank: int
+    finished: bool
+
+
+@message
+class Seen(NamedTuple):
+    rank: int
+    state: str  # answered, stopped, busy (holds the GIL), silent or foreign (not a Python rank)
+    frames: list[Frame]  # of the main thread, outermost first
+    handling: Failed | None = None  # the exception that the main thread is dealing with
+
+
+@message
+class Said(NamedTuple):
+    """Data and a payload from a rank's entry function."""
+
+    rank: int
+    data: Any
+
+
+# Between an agent and its template or ranks
+
+
+@message
+class Preload(NamedTuple):
+    warmth: Warmth
+    program: Program
+    cwd: str
+
+
+@message
+class Preloaded(NamedTuple):
+    steps: int  # how many were done and left the template fit to fork
+    problem: str
+
+
+@message
+class Fork(NamedTuple):
+    """Comes with one control socket for each rank."""
+
+    last: bool
+
+
+@message
+class Forked(NamedTuple):
+    pids: list[int]
+    error: str
+
+
+@message
+class Streams(NamedTuple):
+    """Comes with a rank's three standard streams and, for rank 0, the socket of the job's port."""
+
+
+@message
+class Become(NamedTuple):
+    rank: int
+    program: Program
+    cwd: str
+    variables: dict[str, str]
+    agent: int

@@ -1,0 +1,59 @@
+"""Messages and descriptors over a local socket, for a process that may block: a template or a rank."""
+
+import _thread
+import os
+import socket
+from collections.abc import Sequence
+
+from rankrun._wire.frames import Decoder, frames
+from rankrun._wire.messages import Message
+
+MAX_DESCRIPTORS = 200  # Linux takes 253 in one message
+
+
+class Peer:
+    def __init__(self, fd: int) -> None:
+        os.set_inheritable(fd, False)
+        self._socket = socket.socket(fileno=fd)
+        self._socket.settimeout(None)
+        self._decoder = Decoder()
+        self._sending = _thread.allocate_lock()
+        self._descriptors: list[int] = []
+
+    def send(self, message: Message, payload: bytes = b"") -> None:
+        """Does nothing once the agent is gone: this process is then about to be killed."""
+        try:
+            for frame in frames(message, payload):
+                with self._sending:
+                    self._socket.sendall(frame, getattr(socket, "MSG_NOSIGNAL", 0))
+        except OSError:
+            pass
+
+    def receive(self) -> tuple[Message, bytes] | None:
+        """The next message, or None at the end of the file."""
+        while not (received := self._decoder.next()):
+            try:
+                data, fds, _, _ = socket.recv_fds(self._socket, 128 << 10, MAX_DESCRIPTORS)
+            except OSError:
+                return None
+            if not data:
+                return None
+            self._descriptors += fds
+            self._decoder.feed(data)
+        return received
+
+    def take_descriptors(self) -> list[int]:
+        """Those that came with the messages received so far."""
+        fds, self._descriptors = self._descriptors, []
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return fds
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def send_descriptors(sock: socket.socket, message: Message, fds: Sequence[int]) -> None:
+    """Send a message to an idle Peer, with descriptors that arrive no later than it does."""
+    [frame] = frames(message)
+    socket.send_fds(sock, [frame], fds)
