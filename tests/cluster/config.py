@@ -127,7 +127,6 @@ ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 GresTypes=gpu
-MpiParams=ports=12000-12999
 # The nodes claim more processors than the machine has, for which Slurm would drain them.
 SlurmdParameters=config_overrides
 # Short waits, so that lost nodes, cancelled jobs and requeues take seconds.

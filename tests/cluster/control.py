@@ -123,7 +123,7 @@ class Cluster:
         _end(holder, [holder])
 
     def restore(self, *hosts: str) -> None:
-        """Boot the nodes afresh, whatever befell them, cancel all Slurm jobs, and wait until Slurm is idle."""
+        """Cancel all Slurm jobs, boot `hosts` afresh whatever befell them, and wait until Slurm is idle."""
         self._check("login", ["scancel", "--user=root"])
         for host in hosts:
             if host in self.holders:

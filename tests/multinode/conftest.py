@@ -1,0 +1,3 @@
+from cluster.fixtures import cluster
+
+__all__ = ["cluster"]
