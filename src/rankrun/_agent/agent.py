@@ -1,15 +1,12 @@
 """Serves one driver, one attempt after another, until the driver or the guardian is gone."""
 
-import os
 import signal
-import sys
 import time
 
 from rankrun._agent import guardian, tree
 from rankrun._agent.attempt import Attempt
 from rankrun._agent.children import Children
 from rankrun._agent.warm import Keeper
-from rankrun._version import __version__
 from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop, Timer
@@ -26,7 +23,7 @@ class Agent:
         self._lease: Timer | None = None
         self._signalled: dict[int, float] = {}
 
-    def serve(self, guardian_gone: int) -> None:
+    def serve(self, hello: m.Hello, guardian_gone: int) -> None:
         # Under nohup, SIGHUP stays ignored here and so in the ranks.
         nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         heeded = [number for number in guardian.JOB_SIGNALS if number != signal.SIGHUP or not nohup]
@@ -34,7 +31,7 @@ class Agent:
         self._loop.on_signals([signal.SIGCHLD, *heeded], self._on_signal)
         self._loop.on_readable(guardian_gone, self._loop.stop)
         self._driver.listen(self._on_message, lambda _: self._loop.stop())
-        self._driver.send(m.Hello(__version__, os.uname().nodename, "{}.{}".format(*sys.version_info)))
+        self._driver.send(hello)
         try:
             self._loop.run()
         finally:

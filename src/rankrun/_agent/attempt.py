@@ -111,17 +111,16 @@ class Attempt:
         prepare = self._prepare
         defaults = {name: value for name, value in start.defaults.items() if name not in self._env}
         try:
-            for number, own in zip(prepare.ranks, start.variables, strict=True):
-                self._start_rank(number, {**defaults, **self._late_env, **own})
+            for number, args, own in zip(prepare.ranks, start.args, start.variables, strict=True):
+                self._start_rank(number, args, {**defaults, **self._late_env, **own})
         except OSError as error:
             return self._refuse(self._explain(error))
         if self._template:
             controls = [control for _, _, control in self._unborn]
             self._keeper.fork(self._template, controls, prepare.keep, self._born, self._refuse)
 
-    def _start_rank(self, number: int, variables: dict[str, str]) -> None:
+    def _start_rank(self, number: int, args: list[str], variables: dict[str, str]) -> None:
         prepare, env = self._prepare, {**self._env, **variables}
-        args = [word.replace("${local_rank}", str(len(self._ranks))) for word in prepare.program.args]
         program = prepare.program._replace(args=args)
         words = program.command_line(prepare.python)
         rank = RankProcess(number, self._loop, prepare.terminals, self._driver.send, self._output)

@@ -131,7 +131,8 @@ class Prepare(NamedTuple):
 
 @message
 class Start(NamedTuple):
-    variables: list[dict[str, str]]  # for each of the node's ranks
+    args: list[list[str]]  # for each of the node's ranks
+    variables: list[dict[str, str]]  # likewise
     defaults: dict[str, str]
 
 
@@ -196,6 +197,10 @@ class Hello(NamedTuple):
     version: str
     host: str
     python: str  # major.minor
+    address: str = ""  # at which the other nodes reach this one
+    interface: str = ""  # that has this address
+    gpus: int = 0
+    cpus: int = 1
 
 
 @message
