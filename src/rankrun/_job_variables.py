@@ -1,4 +1,4 @@
-"""Which environment variables belong to one rank of one job, and which a bare login needs."""
+"""Which environment variables belong to one rank, which to one machine, and which a bare login needs."""
 
 from collections.abc import Mapping
 
@@ -20,6 +20,46 @@ _MINIMAL = frozenset(
     CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES
     """.split()  # noqa: SIM905
 )
+
+# What an MPI launcher tells one of its tasks.
+_MPI_TASK = tuple(
+    """
+    PMI_ PMIX_ HYDI_ MPI_LOCAL MPIR_CVAR_CH3_INTERFACE_HOSTNAME MV2_COMM_WORLD_
+    OMPI_COMM_WORLD_ OMPI_MCA_orte_ OMPI_MCA_ess OMPI_MCA_pmix OMPI_MCA_mpi_oversubscribe OMPI_UNIVERSE_SIZE
+    OMPI_APP_CTX_ OMPI_NUM_APP_CTX OMPI_FIRST_RANKS OMPI_FILE_LOCATION OMPI_COMMAND OMPI_ARGV
+    """.split()  # noqa: SIM905
+)
+
+# These describe a machine, a login or a scheduler's task, so each node keeps its own.
+_OF_THE_MACHINE = frozenset(
+    """
+    HOME USER LOGNAME SHELL MAIL HOST HOSTNAME PWD OLDPWD SHLVL _ TMPDIR TMP TEMP
+    DISPLAY WAYLAND_DISPLAY XAUTHORITY KRB5CCNAME TMUX TMUX_PANE STY
+    CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK
+    NVIDIA_VISIBLE_DEVICES JOB_ID NSLOTS NHOSTS PE_HOSTFILE
+    """.split()  # noqa: SIM905
+)
+_MACHINE_PREFIXES = ("SSH_", "XDG_", "DBUS_", "SLURM", "SRUN_", "PBS_", "SGE_", "LSB_", *_MPI_TASK)
+
+
+def environment_for(via: str, env: Mapping[str, str], clean: bool) -> tuple[str, dict[str, str]]:
+    """How much of a node's own environment its ranks inherit, and which of `env` is laid over that."""
+    given = minimal(env) if clean else without_outer_job(env)
+    if via == "local":
+        return "none", given
+    forwarded = {
+        name: value
+        for name, value in given.items()
+        if name not in _OF_THE_MACHINE and not name.startswith(_MACHINE_PREFIXES)
+    }
+    if via == "slurm" and "SLURM_CPUS_PER_TASK" in given:
+        # Programs size their data loaders by it, and the agents' own step has no such count.
+        forwarded["SLURM_CPUS_PER_TASK"] = given["SLURM_CPUS_PER_TASK"]
+    return "minimal" if clean else "all", forwarded
+
+
+def of_mpi_task(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name.startswith(_MPI_TASK)}
 
 
 def is_rank_variable(name: str) -> bool:
