@@ -1,0 +1,1 @@
+"""Running functions and scripts from Python."""

@@ -1,0 +1,152 @@
+"""Pickles a call for the ranks, and unpickles what they send back."""
+
+import io
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from rankrun._plan import warmth
+from rankrun._plan.options import Options
+from rankrun._plan.warmth import libraries
+from rankrun._plan.warmth.finding import Finder
+from rankrun._plan.warmth.functions import Contents
+from rankrun._rank import pickles
+from rankrun._stacks import is_library
+from rankrun._wire.messages import Warmth
+
+# cloudpickle keeps one list, for the whole process, of the modules that it pickles by value.
+_registry_lock = threading.RLock()
+
+
+def pack(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: Options,
+    backend: str | None,
+) -> tuple[bytes, Warmth]:
+    """The payload for _rank/function.py, and what to preload for it."""
+    buffer = io.BytesIO()
+    with _Pickler(buffer, options) as pickler:
+        try:
+            pickler.dump((fn, args, kwargs))
+        except Exception as error:
+            raise TypeError(_explain(fn, args, kwargs, options, error)) from None
+        pickler.dump(dict(pickler.by_value))
+    pickles.sent_classes.update({key: it for key, it in pickler.by_value.items() if isinstance(it, type)})
+    contents = Contents(tuple(pickler.references), tuple(pickler.code))
+    return buffer.getvalue(), warmth.for_function(contents, options, group=backend is not None)
+
+
+def unpack(payload: bytes) -> Any:
+    """A rank's result or exception. Classes that were sent by value come back as the caller's own."""
+    return pickle.loads(payload)
+
+
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    """Notes what the pickle holds, and sends by value whatever a rank could not import."""
+
+    def __init__(self, file: io.BytesIO, options: Options) -> None:
+        super().__init__(file)
+        self.by_value: dict[int, object] = {}
+        self.references: dict[tuple[str, str], None] = {}
+        self.code: dict[CodeType, None] = {}
+        self._finder = Finder(sys.path, options, os.getcwd())
+        self._considered = {"__main__"}
+        self._registered: list[ModuleType] = []
+
+    def __enter__(self) -> "_Pickler":
+        _registry_lock.acquire()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            for module in self._registered:
+                cloudpickle.unregister_pickle_by_value(module)
+        finally:
+            _registry_lock.release()
+
+    def reducer_override(self, item: Any) -> Any:
+        if issubclass(type(item), ModuleType):
+            if self._travels_by_name(item.__name__):
+                self.references[item.__name__, ""] = None
+            return super().reducer_override(item)
+        if not issubclass(type(item), type | FunctionType):
+            return super().reducer_override(item)
+        module = getattr(item, "__module__", None)
+        by_name = isinstance(module, str) and self._travels_by_name(module)
+        reduced = super().reducer_override(item)
+        if reduced is NotImplemented:
+            if by_name:
+                self.references[str(module), item.__qualname__.partition(".")[0]] = None
+        elif module != "builtins":
+            self.by_value[id(item)] = item
+            if isinstance(item, FunctionType):
+                self.code[item.__code__] = None
+        return reduced
+
+    def _travels_by_name(self, name: str) -> bool:
+        module = sys.modules.get(name)
+        if module is None:
+            return False
+        if name not in self._considered:
+            self._considered.add(name)
+            if name not in cloudpickle.list_registry_pickle_by_value() and not self._is_importable(module):
+                cloudpickle.register_pickle_by_value(module)
+                self._registered.append(module)
+        return name != "__main__" and name not in cloudpickle.list_registry_pickle_by_value()
+
+    def _is_importable(self, module: ModuleType) -> bool:
+        """False for one that was loaded by its path or made in memory, as test runners do."""
+        name = getattr(module, "__name__", "")
+        package = name.partition(".")[0]
+        if libraries.is_known(package) or sys.modules.get(name) is not module:
+            return True
+        file = getattr(module, "__file__", None)
+        if not isinstance(file, str):
+            return self._finder.find(package) is not None
+        if not file.endswith(".py"):
+            return True  # native code cannot travel
+        if spec := self._finder.find(name):
+            return os.path.realpath(spec.origin or "") == os.path.realpath(file)
+        # An installed package may have its own ways to find its parts.
+        return is_library(file) and self._finder.find(package) is not None
+
+
+def _explain(
+    fn: object, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, error: Exception
+) -> str:
+    name = getattr(fn, "__name__", type(fn).__name__)
+    parts = [(f"argument {index + 1} of {name}", value) for index, value in enumerate(args)]
+    parts += [(f"the argument {key!r} of {name}", value) for key, value in kwargs.items()]
+    parts += [(f"the variable {key!r}, which {name} uses,", value) for key, value in _captured(fn).items()]
+    what = next((what for what, value in parts if not _can_pickle(value, options)), f"the function {name}")
+    return (
+        f"{what} cannot be pickled ({error}). Pass plain data or tensors, "
+        "and open files, locks and connections inside the function."
+    )
+
+
+def _captured(fn: object) -> dict[str, object]:
+    import inspect
+
+    try:
+        found = inspect.getclosurevars(fn)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return {}
+    return {**found.nonlocals, **found.globals}
+
+
+def _can_pickle(value: object, options: Options) -> bool:
+    try:
+        with _Pickler(io.BytesIO(), options) as pickler:
+            pickler.dump(value)
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,87 @@
+"""Decides what may be imported once, ahead of a program, without the program being able to tell.
+
+Code is only read here: neither the user's modules nor the libraries are imported.
+"""
+
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from rankrun._plan.options import Options
+from rankrun._wire.messages import Program, Warmth
+
+if TYPE_CHECKING:
+    from rankrun._plan.warmth.functions import Contents
+    from rankrun._plan.warmth.outlook import Outlook
+
+
+def check_program(program: Program, options: Options, cwd: str) -> None:
+    """Raise UsageError if the program is missing, or is not valid Python."""
+    if program.kind in ("script", "module", "code"):
+        from rankrun._plan.warmth.check import check
+
+        check(program, options, cwd)
+
+
+def for_program(program: Program, options: Options, cwd: str) -> tuple[Warmth, str]:
+    """What to preload, and why."""
+    if program.kind == "command":
+        return Warmth([]), "the program is a command, not Python code"
+    if reason := _must_be_cold(options):
+        return Warmth([]), reason
+    outlook = _foresee(program, options, cwd)
+    why = outlook.why()
+    if options.preload:
+        asked = f"--preload asks for {', '.join(options.preload)}"
+        why = f"{why}, and {asked}" if outlook.steps() else asked
+    return _warmth([], outlook, options), why
+
+
+def for_function(contents: "Contents", options: Options, *, group: bool) -> Warmth:
+    """For ranks that have this process's sys.path. `group` if they start torch's process group."""
+    if _must_be_cold(options):
+        return Warmth([])
+    from rankrun._plan.warmth.functions import foresee
+
+    outlook = foresee(contents, sys.path, options, os.getcwd(), group=group)
+    # With these two there is always a template, so that every call after the first is a fork.
+    return _warmth(["rankrun._rank.function", "cloudpickle"], outlook, options)
+
+
+def _must_be_cold(options: Options) -> str:
+    if options.cold:
+        return "--cold was given"
+    return "" if sys.platform == "linux" else "forking after an import is safe only on Linux"
+
+
+def _warmth(first: list[str], outlook: "Outlook", options: Options) -> Warmth:
+    steps = list(dict.fromkeys([*first, *outlook.steps(), *options.preload]))
+    return Warmth(steps, exact=bool(steps and outlook.change))
+
+
+def _foresee(program: Program, options: Options, cwd: str) -> "Outlook":
+    from rankrun._plan.warmth import finding
+    from rankrun._plan.warmth.outlook import Outlook
+    from rankrun._plan.warmth.scopes import Source
+    from rankrun._plan.warmth.walk import Walk
+
+    finder = finding.for_program(program, options, cwd)
+    outlook = Outlook(finder)
+    walk = Walk(finder, outlook)
+    kind, target = program[:2]
+
+    def start() -> None:
+        if kind == "code":
+            walk.modules.run_source(Source("__main__", "", "-c", own=True), target)
+        elif kind == "script":
+            file = os.path.join(cwd, target)
+            file = os.path.join(file, "__main__.py") if os.path.isdir(file) else file
+            walk.modules.run_source(Source("__main__", "", file, own=True))
+        elif kind == "module" and walk.modules.is_known(target):
+            walk.import_(target.rpartition(".")[0] or target)
+            outlook.changes(f"runs {target}", unknown=True)
+        elif kind == "module":
+            walk.modules.run_as_main(target)
+
+    walk.through(start)
+    return outlook

@@ -1,0 +1,69 @@
+"""What a program will do, in order, as far as that decides what may be imported ahead of it."""
+
+from rankrun._plan.warmth import libraries
+from rankrun._plan.warmth.finding import Finder
+
+_DYNAMO = "torch._dynamo"
+
+
+class Outlook:
+    """Imports count until the program may have changed something that they depend on.
+
+    An import that may not happen, or not yet, counts only if no such change ever comes.
+    """
+
+    def __init__(self, finder: Finder) -> None:
+        self.change = ""  # the first such change, as the rest of a sentence about the program
+        self.wants_dynamo = False
+        self._finder = finder
+        self._certain: dict[str, None] = {}
+        self._possible: dict[str, None] = {}
+        self._against_dynamo = ""
+
+    @property
+    def settled(self) -> bool:
+        """Nothing that follows can alter the steps."""
+        return bool(self.change) and (bool(self._against_dynamo) or "torch" not in self._certain)
+
+    def imports(self, module: str, name: str = "", *, certain: bool) -> None:
+        """Of a known library."""
+        package = module.partition(".")[0]
+        if self.change or (self._finder.same_python and not self._finder.find(package)):
+            return
+        if package in libraries.MUST_COME_FIRST:
+            self.changes(f"imports {package}")
+        steps = ["torch"] if package in libraries.IMPLY_TORCH else [package, module, f"{module}:{name}"]
+        noted = self._certain if certain else self._possible
+        noted.update((step.rstrip(":"), None) for step in steps if libraries.may_preload(step))
+
+    def sets(self, variable: str | None, where: str) -> None:
+        """None stands for any variable."""
+        if variable is None:
+            self.changes(f"may set any variable {where}", unknown=True)
+        elif libraries.imports_may_read(variable):
+            self.changes(f"sets {variable} {where}", unknown=libraries.dynamo_may_read(variable))
+
+    def changes(self, what: str, *, unknown: bool = False) -> None:
+        """`unknown` if that may include the variables that torch._dynamo reads."""
+        self.change = self.change or what
+        if unknown:
+            self._against_dynamo = self._against_dynamo or what
+
+    def steps(self) -> list[str]:
+        steps = dict(self._certain if self.change else self._certain | self._possible)
+        if self.wants_dynamo and not self._against_dynamo and not {"torch", "transformers"}.isdisjoint(steps):
+            steps[_DYNAMO] = None
+        return list(steps)
+
+    def why(self) -> str:
+        steps = self.steps()
+        names = ", ".join(step for step in steps if step in libraries.PRELOADABLE or step == _DYNAMO)
+        if not steps and self.change:
+            return f"the program {self.change}, before it imports anything that could be preloaded"
+        if not steps:
+            return "the program imports nothing that is worth preloading"
+        if self.wants_dynamo and _DYNAMO not in steps and self._against_dynamo:
+            return f"preloads {names}, but not {_DYNAMO}, since the program {self._against_dynamo}"
+        if self.change:
+            return f"preloads {names}, which the program imports before it {self.change}"
+        return f"preloads {names}, since the program changes nothing that an import reads"
