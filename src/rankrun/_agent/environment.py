@@ -23,7 +23,9 @@ def compose(
     failed: Callable[[str], object],
 ) -> None:
     own = {} if wanted.inherit == "none" else _job_variables.without_outer_job(os.environ)
-    base = {**(_job_variables.minimal(own) if wanted.inherit == "minimal" else own), **wanted.forwarded}
+    if wanted.inherit == "minimal":
+        own = {**_job_variables.minimal(own), **_job_variables.of_mpi_task(own)}
+    base = {**own, **wanted.forwarded}
 
     def finish(env: dict[str, str]) -> None:
         done({**wanted.defaults, **env, **wanted.overrides})

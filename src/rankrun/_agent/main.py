@@ -1,4 +1,10 @@
-"""Starts a guardian and its agent, connected to the driver in the way that the transport chose."""
+"""Starts a guardian and its agent, connected to the driver in the way that the transport chose.
+
+FD                     a socket to a driver on this machine
+login READ WRITE       the standard streams of a remote login
+dial NODE              none yet: the ticket says where the driver listens
+dial NODE mpi          likewise, and the rank is to take this process's place as an MPI task
+"""
 
 import os
 import sys
@@ -6,6 +12,7 @@ from typing import NoReturn
 
 from rankrun._agent import guardian
 from rankrun._agent.agent import Agent
+from rankrun._environ.gpus import visible_gpus
 from rankrun._version import __version__
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
@@ -13,10 +20,40 @@ from rankrun._wire.messages import Hello
 
 
 def main(arguments: list[str]) -> NoReturn:
-    fd = int(arguments[0])
-    os.set_inheritable(fd, False)
-    guardian_gone = guardian.split([fd])
-    loop = Loop()
-    hello = Hello(__version__, os.uname().nodename, "{}.{}".format(*sys.version_info), "127.0.0.1")
-    Agent(loop, Channel(loop, fd)).serve(hello, guardian_gone)
+    if arguments[0].isdigit():
+        fd = int(arguments[0])
+        guardian_gone = _split(fd)
+        loop = Loop()
+        driver, place = Channel(loop, fd), ("127.0.0.1", "lo" if sys.platform == "linux" else "lo0")
+    else:
+        from rankrun._agent import remote
+
+        if arguments[0] == "login":
+            line = remote.over_login(*map(int, arguments[1:]))
+        else:
+            line = remote.dial_back(int(arguments[1]))
+        if "mpi" not in arguments:
+            _leave_mpi()
+        guardian_gone = _split(*line.fds)
+        loop = Loop()
+        driver = Channel(loop, *line.fds, seals=line.seals)
+        place = remote.find_address(loop, driver, line)
+    python = "{}.{}".format(*sys.version_info)
+    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    hello = Hello(__version__, os.uname().nodename, python, *place, len(visible_gpus(os.environ)), cpus)
+    Agent(loop, driver).serve(hello, guardian_gone)
     os._exit(0)
+
+
+def _split(*fds: int) -> int:
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    return guardian.split(fds)
+
+
+def _leave_mpi() -> None:
+    """The launcher started one task here, and several ranks must not each believe that they are it."""
+    from rankrun._job_variables import of_mpi_task
+
+    for name in of_mpi_task(os.environ):
+        del os.environ[name]

@@ -12,11 +12,17 @@ class Listener(Protocol):
     def lost(self, node: int, why: str) -> None:
         """The node's agent did not start, or is gone. `why` is a clause that may end in a cure."""
 
+    def warn(self, text: str) -> None:
+        """The user should know this, but the job goes on."""
+
 
 class Transport(Protocol):
     """Used from the driver's loop, except for `wait`."""
 
     def start(self, listener: Listener) -> None: ...
+
+    def awaiting(self, node: int) -> str:
+        """A clause that says how far a node has come which has not connected yet."""
 
     def explain(self, node: int) -> None:
         """The node's channel has closed: find out why, and call the listener's `lost` soon."""

@@ -4,11 +4,12 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from rankrun._wire.loop import Loop
 
 _KEPT = 8 << 10
+_READ_SIZE = 64 << 10
 _POLL = 0.005
 
 
@@ -22,8 +23,10 @@ class Carrier:
         stdout: int | None = None,
         env: Mapping[str, str] | None = None,
         pass_fds: Sequence[int] = (),
+        on_line: Callable[[str], object] | None = None,
     ) -> None:
-        self._loop = loop
+        self._loop, self._on_line = loop, on_line
+        self._line = b""
         self._words = bytearray()
         self._fd, theirs = os.pipe()
         try:
@@ -45,47 +48,70 @@ class Carrier:
         os.set_blocking(self._fd, False)
         loop.on_readable(self._fd, self._read)
 
+    @property
+    def status(self) -> int | None:
+        return self._process.poll()
+
+    def last_words(self) -> str:
+        while self._read():
+            pass
+        return self._words.decode(errors="replace").strip()
+
     def when_ended(self, seconds: float, callback: Callable[[int | None, str], object]) -> None:
         """Calls back with its exit status, or None if it outlasts the time, and with its last words."""
-        status = self._process.poll()
+        status = self.status
         if status is None and seconds > 0:
             self._loop.later(_POLL, lambda: self.when_ended(seconds - _POLL, callback))
             return
-        self._read()
-        callback(status, self._words.decode(errors="replace").strip())
+        callback(status, self.last_words())
 
-    def end(self, patience: float, first: int = signal.SIGKILL) -> None:
-        """Wait for it to end by itself, then send `first`, then SIGKILL."""
-        for number in (first, signal.SIGKILL, 0):
-            if self._wait(patience) or not number:
-                break
+    def signal(self, number: int) -> None:
+        if self.status is None:
             os.killpg(self._process.pid, number)
-            patience = 2
-        self._close()
 
-    def _wait(self, seconds: float) -> bool:
-        # Popen's own timed wait sleeps in doubling steps, which a short job would notice.
-        began = time.monotonic()
-        while self._process.poll() is None:
-            waited = time.monotonic() - began
-            if waited >= seconds:
-                return False
-            time.sleep(0.0003 + waited / 20)
-        return True
-
-    def _read(self) -> None:
-        if self._fd < 0:
-            return
-        try:
-            data = os.read(self._fd, 64 << 10)
-        except BlockingIOError:
-            return
-        self._words += data
-        del self._words[:-_KEPT]
-        if not data:
-            self._close()
-
-    def _close(self) -> None:
+    def close(self) -> None:
         if self._fd >= 0:
             self._loop.close_fd(self._fd)
             self._fd = -1
+
+    def _read(self) -> bool:
+        """Whether more may be waiting."""
+        if self._fd < 0:
+            return False
+        try:
+            data = os.read(self._fd, _READ_SIZE)
+        except BlockingIOError:
+            return False
+        self._words += data
+        del self._words[:-_KEPT]
+        if not data:
+            self.close()
+        elif self._on_line:
+            *lines, rest = (self._line + data).split(b"\n")
+            self._line = rest[-_KEPT:]
+            for line in lines:
+                self._on_line(line.decode(errors="replace"))
+        return len(data) == _READ_SIZE
+
+
+def end_all(carriers: Collection[Carrier], patience: float, first: int = signal.SIGKILL) -> None:
+    """Wait for them to end by themselves, then send `first`, then SIGKILL."""
+    for number in (first, signal.SIGKILL, 0):
+        if _wait(carriers, patience) or not number:
+            break
+        for carrier in carriers:
+            carrier.signal(number)
+        patience = 2
+    for carrier in carriers:
+        carrier.close()
+
+
+def _wait(carriers: Collection[Carrier], seconds: float) -> bool:
+    # Popen's own timed wait sleeps in doubling steps, which a short job would notice.
+    began = time.monotonic()
+    while carriers := [carrier for carrier in carriers if carrier.status is None]:
+        waited = time.monotonic() - began
+        if waited >= seconds:
+            return False
+        time.sleep(0.0003 + waited / 20)
+    return True

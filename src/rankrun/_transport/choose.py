@@ -7,7 +7,17 @@ from rankrun._transport.base import Transport
 from rankrun._transport.local import Local
 from rankrun._wire.loop import Loop
 
+# Imported on demand, which keeps them off the path of a local job.
+_REMOTE = {"ssh": "Ssh", "slurm": "Slurm", "mpi": "Mpi", "queue": "Queue"}
 
-def transport_for(via: str, loop: Loop, hosts: list[str], options: Options) -> Transport:
-    """It is to start one agent for each entry of `hosts`, and calls them by their places in that list."""
-    return Local(loop, options.python or sys.executable)
+
+def transport_for(via: str, loop: Loop, hosts: list[str], options: Options, peer: str = "") -> Transport:
+    """It is to start one agent for each entry of `hosts`, and calls them by their places in that list.
+
+    `peer` is the address of a node that the job has already, and that these must reach. Raises UsageError.
+    """
+    if via == "local":
+        return Local(loop, options.python or sys.executable)
+    module = __import__(f"rankrun._transport.{via}", fromlist=[_REMOTE[via]])
+    transport: Transport = getattr(module, _REMOTE[via])(loop, hosts, options, peer)
+    return transport

@@ -6,7 +6,7 @@ import subprocess
 
 from rankrun import _boot
 from rankrun._transport.base import Listener
-from rankrun._transport.carrier import Carrier
+from rankrun._transport.carrier import Carrier, end_all
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 
@@ -27,9 +27,14 @@ class Local:
             try:
                 self._carrier = Carrier(self._loop, argv, stdin=_stdin(), pass_fds=[theirs.fileno()])
             except OSError as error:
-                listener.lost(0, f"{self._python} did not start ({error.strerror}). Check --python and ulimit.")
+                listener.lost(
+                    0, f"{self._python} did not start ({error.strerror}). Check --python and ulimit."
+                )
             else:
                 listener.connected(0, Channel(self._loop, ours.detach()))
+
+    def awaiting(self, node: int) -> str:
+        return f"{self._python} is starting"
 
     def explain(self, node: int) -> None:
         def ended(status: int | None, words: str) -> None:
@@ -42,7 +47,7 @@ class Local:
 
     def close(self) -> None:
         if self._carrier:
-            self._carrier.end(_CLEAN_UP_TIME)
+            end_all([self._carrier], _CLEAN_UP_TIME)
 
 
 def _stdin() -> int | None:

@@ -33,6 +33,7 @@ class Channel:
         self._bulk: deque[Iterator[bytes]] = deque()
         self._unsent = memoryview(b"")
         self._writable = True
+        self._held = False
         self._on_message: Callable[[Message, bytes], object] = lambda message, payload: None
         self._on_close: Callable[[str], object] = lambda why: None
         self.heard = time.monotonic()
@@ -50,6 +51,14 @@ class Channel:
         """on_close is told why the other end is gone: nothing, for a plain end of file."""
         self._on_message, self._on_close = on_message, on_close
         self._loop.on_readable(self._read_fd, self._read)
+        if self._held:
+            self._held = False
+            self._loop.post(self._deliver)
+
+    def hold(self) -> None:
+        """Deliver nothing more until the next `listen`."""
+        self._held = True
+        self._loop.on_readable(self._read_fd, None)
 
     def send(self, message: Message, payload: bytes = b"", *, bulk: bool = False) -> None:
         if self.closed or not self._writable:
@@ -61,7 +70,7 @@ class Channel:
 
     def drain(self) -> None:
         """Deliver all that has arrived."""
-        while not self.closed and self._read():
+        while not (self.closed or self._held) and self._read():
             pass
 
     def close(self) -> None:
@@ -83,12 +92,15 @@ class Channel:
             return False
         self.heard = time.monotonic()
         self._decoder.feed(data)
+        self._deliver()
+        return True
+
+    def _deliver(self) -> None:
         try:
-            while not self.closed and (received := self._decoder.next()):
+            while not (self.closed or self._held) and (received := self._decoder.next()):
                 self._on_message(*received)
         except WireError as error:
             self._fail(str(error))
-        return True
 
     def _fail(self, why: str) -> None:
         self.close()

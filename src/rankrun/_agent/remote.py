@@ -1,0 +1,131 @@
+"""What an agent on another machine does before its Hello: reach the driver, and find its own address."""
+
+import contextlib
+import os
+import selectors
+import socket
+import sys
+import time
+from typing import NamedTuple
+
+from rankrun._environ import network
+from rankrun._wire import survey
+from rankrun._wire.channel import Channel
+from rankrun._wire.frames import MARKER, Seal
+from rankrun._wire.loop import Loop
+from rankrun._wire.messages import Message
+
+_DIAL_TIME = 15.0
+_PROBE_TIME = 3.0
+_PREFERENCE_TIME = 0.2
+_SURVEY_TIME = 60.0
+
+
+class Line(NamedTuple):
+    """The connection to the driver."""
+
+    fds: tuple[int, ...]
+    ends: tuple[str, str]  # this machine's address and the driver's, where known
+    seals: tuple[Seal, Seal] | None = None
+
+
+def over_login(read_fd: int, write_fd: int) -> Line:
+    os.write(write_fd, MARKER)
+    words = os.environ.get("SSH_CONNECTION", "").split()
+    return Line((read_fd, write_fd), (words[2], words[0]) if len(words) == 4 else ("", ""))
+
+
+def dial_back(node: int) -> Line:
+    from rankrun._wire import secret
+
+    if secret.TICKET_VARIABLE not in os.environ:
+        sys.exit(f"the launcher did not pass on {secret.TICKET_VARIABLE}. Let it export that variable.")
+    ticket = secret.Ticket.read(os.environ.pop(secret.TICKET_VARIABLE))
+    for sock in network.connections(ticket.addresses, ticket.port, _DIAL_TIME):
+        with sock, contextlib.suppress(OSError):
+            sock.settimeout(_DIAL_TIME)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            session = secret.answer(ticket.secret, _receive(sock, secret.SIZE), node)
+            sock.sendall(session.claim)
+            if session.is_driver(_receive(sock, secret.SIZE)):
+                ends = sock.getsockname()[0], sock.getpeername()[0]
+                return Line((sock.detach(),), ends, session.agent_seals)
+    sys.exit(
+        f"it could not connect back to rankrun at port {ticket.port} of {', '.join(ticket.addresses)}. "
+        "Start rankrun on a machine that the nodes can reach, or give its address with --local-addr."
+    )
+
+
+def find_address(loop: Loop, driver: Channel, line: Line) -> tuple[str, str]:
+    """Takes part in the transport's survey, and gives this node's address and interface."""
+    beacon = network.listen_everywhere()
+    settled: list[survey.Settle] = []
+
+    def turn_away() -> None:
+        """That a connection can be made is all that a probe asks, so nothing is read."""
+        with contextlib.suppress(OSError):
+            beacon.accept()[0].close()
+
+    def on_message(message: Message, _: bytes) -> None:
+        if isinstance(message, survey.Survey):
+            addresses = _likeliest_first(message, *line.ends)
+            driver.send(survey.Addresses(os.uname().nodename, addresses, beacon.getsockname()[1]))
+        elif isinstance(message, survey.Probe):
+            driver.send(_probe(message))
+        elif isinstance(message, survey.Settle):
+            settled.append(message)
+            driver.hold()
+
+    driver.listen(on_message, lambda _: os._exit(0))
+    deadline = time.monotonic() + _SURVEY_TIME
+    # The loop is not run yet, since it can run only once.
+    with selectors.DefaultSelector() as selector:
+        selector.register(line.fds[0], selectors.EVENT_READ, driver.drain)
+        selector.register(beacon, selectors.EVENT_READ, turn_away)
+        while not settled:
+            if time.monotonic() > deadline:
+                sys.exit(f"it heard nothing from rankrun for {_SURVEY_TIME:g} s. Check the network.")
+            for key, _ in selector.select(deadline - time.monotonic()):
+                key.data()
+    [(address, hub)] = settled
+    if hub:
+        loop.on_readable(beacon.fileno(), turn_away)
+    else:
+        beacon.close()
+    return address, network.interface_of(address)
+
+
+def _likeliest_first(request: survey.Survey, own_end: str, drivers_end: str) -> list[str]:
+    outer = network.outer_addresses()
+
+    def toward(host: str) -> str:
+        found = [address for address in network.resolve(host) if address not in outer]
+        return network.source_toward(found[0]) if found else ""
+
+    if len(outer) == 1:
+        return outer
+    # A connection from this machine to itself works on any address, and so proves nothing.
+    proven = "" if network.plain(drivers_end) in outer else network.plain(own_end)
+    best = toward(request.peer) if request.peer else proven
+    for host in request.others:
+        best = best if best in outer else toward(host)
+    return sorted(outer, key=lambda address: address != best) if best in outer else network.own_addresses()
+
+
+def _probe(request: survey.Probe) -> survey.Probed:
+    # Many machines have the same private address for their containers.
+    own = network.interfaces()
+    addresses = [address for address in request.addresses if address not in own]
+    for sock in network.connections(addresses, request.port, _PROBE_TIME, _PREFERENCE_TIME):
+        with sock, contextlib.suppress(OSError):
+            return survey.Probed(sock.getsockname()[0], sock.getpeername()[0])
+    return survey.Probed("", "")
+
+
+def _receive(sock: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := sock.recv(size - len(data))):
+            raise ConnectionError
+        data += more
+    return data

@@ -1,0 +1,160 @@
+"""This machine's addresses and interfaces, and which of another machine's addresses answer."""
+
+import ctypes
+import errno
+import selectors
+import socket
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+LOOPBACK = "127.0.0.1"
+
+_UP = 1
+# Where the address lies in a sockaddr, and its length.
+_LAYOUTS: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
+
+
+class _Entry(ctypes.Structure):
+    _fields_ = (
+        ("next", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("flags", ctypes.c_uint),
+        ("address", ctypes.c_void_p),
+    )
+
+
+def interfaces() -> dict[str, str]:
+    """The interface of each address that is up, IPv4 first. Link-local IPv6 addresses are left out."""
+    libc, first = ctypes.CDLL(None), ctypes.c_void_p()
+    if libc.getifaddrs(ctypes.byref(first)):
+        return {}
+    found, pointer = {}, first.value
+    while pointer:
+        entry = _Entry.from_address(pointer)
+        if entry.flags & _UP and entry.address and (address := _address_at(entry.address)):
+            found[address] = entry.name.decode(errors="replace")
+        pointer = entry.next
+    libc.freeifaddrs(first)
+    return {address: found[address] for address in sorted(found, key=lambda address: ":" in address)}
+
+
+def interface_of(address: str) -> str:
+    """Empty if the address is not this machine's."""
+    return interfaces().get(LOOPBACK if is_loopback(address) else plain(address), "")
+
+
+def is_loopback(address: str) -> bool:
+    return plain(address).startswith("127.") or address == "::1"
+
+
+def plain(address: str) -> str:
+    """An IPv4 address as such, which a socket of both families reports in IPv6's form."""
+    return address.removeprefix("::ffff:") if "." in address else address
+
+
+def outer_addresses() -> list[str]:
+    """Those at which another machine might reach this one; loopback only if there is no other."""
+    return [address for address in interfaces() if not is_loopback(address)] or [LOOPBACK]
+
+
+def own_addresses() -> list[str]:
+    """The outer addresses, likeliest first: that of the machine's name, then those of the default route."""
+    named, routed, table = resolve(socket.gethostname()), _default_interface(), interfaces()
+    return sorted(outer_addresses(), key=lambda address: (address not in named, table.get(address) != routed))
+
+
+def resolve(host: str) -> list[str]:
+    try:
+        return [str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+    except (OSError, UnicodeError):
+        return []
+
+
+def source_toward(host: str) -> str:
+    """The address from which this machine would connect to `host`; empty with no route. Sends nothing."""
+    for address in resolve(host):
+        try:
+            with socket.socket(_family(address), socket.SOCK_DGRAM) as sock:
+                sock.connect((address, 9))
+                return str(sock.getsockname()[0])
+        except OSError:
+            continue
+    return ""
+
+
+def listen_everywhere() -> socket.socket:
+    """On a free port, without blocking."""
+    dual = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if dual else socket.AF_INET
+    sock = socket.create_server(("", 0), family=family, backlog=4096, dualstack_ipv6=dual)
+    sock.setblocking(False)
+    return sock
+
+
+def connections(
+    addresses: Sequence[str], port: int, seconds: float, patience: float = 0
+) -> Iterator[socket.socket]:
+    """Tries all addresses at once, and yields a socket for each that answers in time.
+
+    For the first `patience` seconds an address is held back while an earlier one is undecided.
+    The caller closes the sockets that it is given.
+    """
+    began = time.monotonic()
+    left = [sock for address in addresses if (sock := _begin(address, port))]
+    try:
+        with selectors.DefaultSelector() as undecided:
+            for sock in left:
+                undecided.register(sock, selectors.EVENT_WRITE)
+            while left:
+                waited = time.monotonic() - began
+                eligible = left[:1] if waited < patience else left
+                if made := [sock for sock in eligible if sock not in undecided.get_map()]:
+                    left.remove(made[0])
+                    yield made[0]
+                    continue
+                if waited >= seconds:
+                    return
+                for key, _ in undecided.select((patience if waited < patience else seconds) - waited):
+                    undecided.unregister(key.fd)
+                    [sock] = (sock for sock in left if sock.fileno() == key.fd)
+                    if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                        left.remove(sock)
+                        sock.close()
+    finally:
+        for sock in left:
+            sock.close()
+
+
+def _begin(address: str, port: int) -> socket.socket | None:
+    try:
+        sock = socket.socket(_family(address))
+    except OSError:
+        return None  # this machine has no IPv6
+    sock.setblocking(False)
+    if sock.connect_ex((address, port)) in (0, errno.EINPROGRESS):
+        return sock
+    sock.close()
+    return None
+
+
+def _family(address: str) -> int:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _address_at(pointer: int) -> str:
+    head = ctypes.string_at(pointer, 2)
+    family = int.from_bytes(head, sys.byteorder) if sys.platform == "linux" else head[1]
+    if family not in _LAYOUTS:
+        return ""
+    offset, size = _LAYOUTS[family]
+    address = socket.inet_ntop(family, ctypes.string_at(pointer + offset, size))
+    return "" if address.startswith("fe80:") else address
+
+
+def _default_interface() -> str:
+    try:
+        with open("/proc/net/route", encoding="latin-1") as routes:
+            return next((row[0] for row in map(str.split, routes) if row[1:2] == ["00000000"]), "")
+    except OSError:
+        return ""

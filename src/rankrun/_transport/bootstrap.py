@@ -1,0 +1,83 @@
+"""The shell script that starts an agent on a node, and what its last line means.
+
+The shell stays as the agent's parent and always ends well, so that one agent's end never makes srun or
+mpirun kill the rest. It reports that end on one line, which names the node, since launchers mix
+the output of their tasks. The script has no line break, which csh would refuse in a remote command.
+"""
+
+import os
+import re
+import shlex
+import sys
+from typing import NamedTuple
+
+from rankrun import _boot
+from rankrun._plan.options import Options
+from rankrun._version import __version__
+
+_ENDED = re.compile(r"rankrun-agent-ended (\d{1,9}) (\d{1,3}) (.*)")
+_OTHER_VERSION = re.compile(r"^rankrun-version (\S+)$", re.MULTILINE)
+
+# The empty entry is the login's folder. What is added is where the driver has rankrun from.
+_IMPORT = "import sys; sys.path[:] = filter(None, [*sys.path, sys.argv.pop(1)]); import rankrun._version as v"
+_START = (
+    f'{_IMPORT}; v.__version__ == "{__version__}" or sys.exit("rankrun-version " + v.__version__); '
+    "from rankrun._boot import main; main()"
+)
+_SOURCE_IF_NEEDED = (
+    f'"$2" -c {shlex.quote(_IMPORT)} "$5" 2>/dev/null || {{ cd "$1"; set -a; . "$0"; }}; shift; exec "$@"'
+)
+
+
+class Ended(NamedTuple):
+    node: int
+    status: int
+    words: str
+
+
+def script(options: Options, node: str, way: str) -> str:
+    """`node` and `way` are shell text: the node's number, and the agent's arguments."""
+    own_folder = os.path.dirname(os.path.dirname(os.path.abspath(_boot.__file__)))
+    words = [interpreter(options), "-c", _START, "" if options.python else own_folder, "agent"]
+    if options.envfile:
+        words = ["bash", "-c", _SOURCE_IF_NEEDED, os.path.abspath(options.envfile), os.getcwd(), *words]
+    return (
+        f"trap : HUP INT QUIT TERM USR1 USR2; node={node}; "
+        f"said=$(exec 2>&1; exec {shlex.join(words)} {way}); "
+        r'status=$?; [ $status = 0 ] || printf "\nrankrun-agent-ended %s %s %s\n" "$node" $status '
+        r'"$(printf %s "$said" | tail -c 2000 | tr "\n" "\037")" >&2; exit 0'
+    )
+
+
+def interpreter(options: Options) -> str:
+    python = options.python or sys.executable
+    return os.path.abspath(python) if os.sep in python else python
+
+
+def ended_in(text: str) -> Ended | None:
+    match = _ENDED.search(text)
+    return Ended(int(match[1]), int(match[2]), match[3].replace("\x1f", "\n").strip()) if match else None
+
+
+def diagnosis(ended: Ended, options: Options) -> str:
+    python = interpreter(options)
+    if match := _OTHER_VERSION.search(ended.words):
+        return (
+            f"it has rankrun {match[1]}, and this machine has {__version__}. "
+            f"Install the same version there: {python} -m pip install rankrun=={__version__}"
+        )
+    if "No module named 'rankrun" in ended.words:
+        return (
+            f"{python} cannot import rankrun there. Install it ({python} -m pip install rankrun), "
+            "name another interpreter with --python, or set up the environment with --envfile."
+        )
+    if ended.status in (126, 127):
+        return (
+            f"the interpreter {python} is missing there, or does not start. "
+            f"Name the node's own with --python, or set up its environment with --envfile.\n{ended.words}"
+        )
+    if ended.status > 128:
+        return f"rankrun's agent there was killed by signal {ended.status - 128}."
+    if ended.words.startswith(("it ", "the ")):
+        return ended.words  # the agent's own explanation
+    return f"rankrun's agent there ended with status {ended.status}.\n{ended.words}".strip()

@@ -1,0 +1,123 @@
+"""Transports whose launcher gives no line to the agents, which therefore connect back to the driver."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+from rankrun._environ import network
+from rankrun._errors import UsageError
+from rankrun._plan.options import Options
+from rankrun._transport import bootstrap
+from rankrun._transport.carrier import Carrier
+from rankrun._transport.door import Door
+from rankrun._transport.remote import Remote, did_not_start, last_lines, launcher_words
+from rankrun._wire.loop import Loop
+from rankrun._wire.secret import TICKET_VARIABLE
+
+_POLL = 0.05
+_EXPLAIN_TIME = 1.0
+
+
+class DialBack(Remote):
+    """A subclass names its launcher, and calls `_carry` in `_submit`."""
+
+    launcher: str
+    cure: str
+
+    def __init__(self, loop: Loop, hosts: list[str], options: Options, peer: str) -> None:
+        super().__init__(loop, hosts, options, peer)
+        self._words = launcher_words(options, self.launcher)
+        self._name = os.path.basename(self._words[0])
+        self._addresses = (
+            network.resolve(options.local_addr) if options.local_addr else network.outer_addresses()
+        )
+        if not self._addresses:
+            raise UsageError(f"--local-addr {options.local_addr} has no address. Give one of this machine's.")
+        self._carrier_of: dict[int, Carrier] = {}
+        self._ended: dict[int, bootstrap.Ended] = {}
+        self._unexplained: dict[int, float] = {}  # until when to wait for a reason
+        self._watching = False
+
+    def explain(self, node: int) -> None:
+        self._unexplained[node] = time.monotonic() + _EXPLAIN_TIME
+        self._watch()
+
+    def close(self) -> None:
+        self._door.close()
+        super().close()
+
+    def _launch(self) -> None:
+        self._door = Door(self._loop, len(self._hosts), self._addresses, self._arrived)
+        self._submit()
+        self._watch()
+
+    def _submit(self) -> None:
+        raise NotImplementedError
+
+    def _script(self, node: str) -> str:
+        return bootstrap.script(self._options, node, 'dial "$node"' + " mpi" * self._options.mpi_ranks)
+
+    def _with_ticket(self, env: Mapping[str, str]) -> dict[str, str]:
+        return {**env, TICKET_VARIABLE: self._door.ticket.written()}
+
+    def _carry(self, nodes: Sequence[int], argv: list[str], env: Mapping[str, str] | None = None) -> None:
+        try:
+            carrier = Carrier(self._loop, argv, env=env, on_line=self._on_line)
+        except OSError as error:
+            return self._lose_all(nodes, did_not_start(argv[0], error))
+        self._carriers.append(carrier)
+        self._carrier_of.update(dict.fromkeys(nodes, carrier))
+
+    def _lose(self, node: int, why: str) -> None:
+        self._door.forget(node)
+        self._unexplained.pop(node, None)
+        super()._lose(node, why)
+
+    def _lose_all(self, nodes: Iterable[int], why: str) -> None:
+        for node in nodes:
+            self._lose(node, why)
+
+    def _said(self, node: int) -> str:
+        """What the node's launcher has printed."""
+        return self._carrier_of[node].last_words()
+
+    def _progress(self, node: int) -> str:
+        _, port, addresses = self._door.ticket
+        said = last_lines(self._said(node), 1) if node in self._carrier_of else ""
+        return f"its agent has not connected to port {port} of {', '.join(addresses)}" + (
+            f"; {self._name} said: {said}" if said else ""
+        )
+
+    def _on_line(self, line: str) -> None:
+        if ended := bootstrap.ended_in(line):
+            self._ended[ended.node] = ended
+
+    def _watch(self) -> None:
+        if not self._watching:
+            self._watching = True
+            self._loop.later(_POLL, self._look)
+
+    def _look(self) -> None:
+        """A launcher's end is polled for, since its children may hold its output open."""
+        self._watching = False
+        if self._closed:
+            return
+        statuses = {carrier: carrier.status for carrier in self._carriers}
+        for node in sorted({*self._door.awaited, *self._unexplained}):
+            status = statuses[self._carrier_of[node]]
+            overdue = time.monotonic() > self._unexplained.get(node, float("inf"))
+            if status is not None or overdue or node in self._ended:
+                self._lose(node, self._reason(node, status))
+        if self._door.awaited or self._unexplained:
+            self._watch()
+
+    def _reason(self, node: int, status: int | None) -> str:
+        lines = self._said(node).split("\n")
+        for line in lines:
+            self._on_line(line)
+        if node in self._ended:
+            return bootstrap.diagnosis(self._ended[node], self._options)
+        said = last_lines("\n".join(line for line in lines if not bootstrap.ended_in(line)))
+        if node in self._channels:
+            return f"rankrun's agent there ended.\n{said}"
+        return f"{self._name} ended with status {status} before the agent had started. {self.cure}\n{said}"

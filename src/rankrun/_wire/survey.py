@@ -1,0 +1,42 @@
+"""The messages by which a transport finds the network that its nodes share. They come before Hello.
+
+transport   Survey              Probe            Settle
+agent                Addresses         Probed              Hello
+"""
+
+from typing import NamedTuple
+
+from rankrun._wire.messages import message
+
+
+@message
+class Survey(NamedTuple):
+    peer: str  # the address of a node that is in the job already
+    others: list[str]  # the names of some of its nodes
+
+
+@message
+class Addresses(NamedTuple):
+    host: str
+    addresses: list[str]  # likeliest first
+    port: int  # at which this agent lets a probe connect
+
+
+@message
+class Probe(NamedTuple):
+    addresses: list[str]
+    port: int
+
+
+@message
+class Probed(NamedTuple):
+    """The two ends of the connection that was made. Both are empty if none was."""
+
+    own: str
+    theirs: str
+
+
+@message
+class Settle(NamedTuple):
+    address: str
+    hub: bool  # later nodes will probe this one
