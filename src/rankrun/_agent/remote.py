@@ -16,8 +16,6 @@ from rankrun._wire.loop import Loop
 from rankrun._wire.messages import Message
 
 _DIAL_TIME = 15.0
-_PROBE_TIME = 3.0
-_PREFERENCE_TIME = 0.2
 _SURVEY_TIME = 60.0
 
 
@@ -71,7 +69,7 @@ def find_address(loop: Loop, driver: Channel, line: Line) -> tuple[str, str]:
             addresses = _likeliest_first(message, *line.ends)
             driver.send(survey.Addresses(os.uname().nodename, addresses, beacon.getsockname()[1]))
         elif isinstance(message, survey.Probe):
-            driver.send(_probe(message))
+            driver.send(survey.Probed(*network.probe(message.addresses, message.port)))
         elif isinstance(message, survey.Settle):
             settled.append(message)
             driver.hold()
@@ -110,16 +108,6 @@ def _likeliest_first(request: survey.Survey, own_end: str, drivers_end: str) -> 
     for host in request.others:
         best = best if best in outer else toward(host)
     return sorted(outer, key=lambda address: address != best) if best in outer else network.own_addresses()
-
-
-def _probe(request: survey.Probe) -> survey.Probed:
-    # Many machines have the same private address for their containers.
-    own = network.interfaces()
-    addresses = [address for address in request.addresses if address not in own]
-    for sock in network.connections(addresses, request.port, _PROBE_TIME, _PREFERENCE_TIME):
-        with sock, contextlib.suppress(OSError):
-            return survey.Probed(sock.getsockname()[0], sock.getpeername()[0])
-    return survey.Probed("", "")
 
 
 def _receive(sock: socket.socket, size: int) -> bytes:

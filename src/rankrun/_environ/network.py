@@ -1,5 +1,6 @@
 """This machine's addresses and interfaces, and which of another machine's addresses answer."""
 
+import contextlib
 import ctypes
 import errno
 import selectors
@@ -10,6 +11,8 @@ from collections.abc import Iterator, Sequence
 
 LOOPBACK = "127.0.0.1"
 
+_PROBE_TIME = 4.0
+_PREFERENCE_TIME = 0.2
 _UP = 1
 # Where the address lies in a sockaddr, and its length.
 _LAYOUTS: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
@@ -90,6 +93,16 @@ def listen_everywhere() -> socket.socket:
     sock = socket.create_server(("", 0), family=family, backlog=4096, dualstack_ipv6=dual)
     sock.setblocking(False)
     return sock
+
+
+def probe(addresses: Sequence[str], port: int) -> tuple[str, str]:
+    """This machine's end and the other's, of a connection to the first address that answers; or nothing."""
+    own = interfaces()  # many machines have the same private address for their containers
+    foreign = [address for address in addresses if address not in own]
+    for sock in connections(foreign, port, _PROBE_TIME, _PREFERENCE_TIME):
+        with sock, contextlib.suppress(OSError):
+            return sock.getsockname()[0], sock.getpeername()[0]
+    return "", ""
 
 
 def connections(

@@ -5,8 +5,9 @@ import os
 from typing import Any
 
 from rankrun._environ.placement import Placement, current
-from rankrun._errors import UsageError
 from rankrun._rank.link import Link
+
+_OTHER_FRAMEWORKS = ("jax", "paddle")
 
 # If a DDP model held the last reference, freeing it would join gloo's threads with the GIL held.
 _kept: list[Any] = []
@@ -17,13 +18,20 @@ def init(backend: str = "auto", *, init_method: str | None = None) -> Placement:
 
     `backend` is "auto" (nccl with GPUs, else gloo) or a backend's name. `init_method` is a tcp:// or
     file:// address to meet at, in place of the launcher's. Calling it again does nothing, and so does
-    "auto" where torch is not installed.
+    "auto" where torch is not installed. In a job whose framework is JAX or Paddle it starts that instead.
     """
     placement = current()
+    if (framework := os.environ.get("RANKRUN_FRAMEWORK")) in _OTHER_FRAMEWORKS:
+        from rankrun._rank import frameworks
+
+        frameworks.start(framework, placement)
+        return placement
     if backend == "auto" and not importlib.util.find_spec("torch"):
         return placement
     import torch
     import torch.distributed as dist
+
+    from rankrun._rank import meeting
 
     if dist.is_initialized():
         return placement
@@ -32,20 +40,22 @@ def init(backend: str = "auto", *, init_method: str | None = None) -> Placement:
         torch.cuda.set_device(placement.device)
     if backend == "auto":
         # NCCL refuses two ranks on one GPU.
-        enough = placement.local_size <= torch.cuda.device_count() or placement.launcher != "rankrun"
+        enough = placement.launcher != "rankrun" or (placement.local_size or 1) <= torch.cuda.device_count()
         backend = "nccl" if on_gpu and enough and dist.is_nccl_available() else "gloo"
-    meeting = {"init_method": init_method} if init_method else _meeting_place(placement)
-    dist.init_process_group(backend, rank=placement.rank, world_size=placement.world_size, **meeting)
+    place = meeting.arrange(placement, init_method)
+    dist.init_process_group(backend, rank=placement.rank, world_size=placement.world_size, **place)
     return placement
 
 
 def start_group(link: Link, backend: str | None) -> None:
     """For an entry function. Returns when every rank has the group, so that any may leave at once."""
-    if backend is None or (backend == "auto" and not importlib.util.find_spec("torch")):
+    if backend is None:
+        return
+    placement = init(backend)
+    if os.environ.get("RANKRUN_FRAMEWORK") in _OTHER_FRAMEWORKS or not importlib.util.find_spec("torch"):
         return
     import torch.distributed as dist
 
-    placement = init(backend)
     _kept.append(dist.group.WORLD)
     store = dist.distributed_c10d._get_default_store()
     if store.add("rankrun/joined", 1) == placement.world_size:
@@ -53,13 +63,3 @@ def start_group(link: Link, backend: str | None) -> None:
     store.wait(["rankrun/ready"])
     if link.rank != 0:
         link.linger = 0
-
-
-def _meeting_place(placement: Placement) -> dict[str, Any]:
-    import torch.distributed as dist
-
-    if os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
-        return {"init_method": "env://"}
-    if placement.world_size == 1:
-        return {"store": dist.HashStore()}
-    raise UsageError("the launcher gave no master address: set MASTER_ADDR and MASTER_PORT")

@@ -10,7 +10,7 @@ from rankrun._plan.options import Options
 from rankrun._transport import bootstrap
 from rankrun._transport.carrier import Carrier
 from rankrun._transport.door import Door
-from rankrun._transport.remote import Remote, did_not_start, last_lines, launcher_words
+from rankrun._transport.remote import Remote, did_not_start, excerpt, last_lines, launcher_words
 from rankrun._wire.loop import Loop
 from rankrun._wire.secret import TICKET_VARIABLE
 
@@ -39,8 +39,9 @@ class DialBack(Remote):
         self._watching = False
 
     def explain(self, node: int) -> None:
-        self._unexplained[node] = time.monotonic() + _EXPLAIN_TIME
-        self._watch()
+        if node not in self._lost:
+            self._unexplained[node] = time.monotonic() + _EXPLAIN_TIME
+            self._watch()
 
     def close(self) -> None:
         self._door.close()
@@ -106,18 +107,17 @@ class DialBack(Remote):
         for node in sorted({*self._door.awaited, *self._unexplained}):
             status = statuses[self._carrier_of[node]]
             overdue = time.monotonic() > self._unexplained.get(node, float("inf"))
-            if status is not None or overdue or node in self._ended:
+            if node not in self._lost and (status is not None or overdue or node in self._ended):
                 self._lose(node, self._reason(node, status))
         if self._door.awaited or self._unexplained:
             self._watch()
 
     def _reason(self, node: int, status: int | None) -> str:
         lines = self._said(node).split("\n")
-        for line in lines:
-            self._on_line(line)
+        self._ended.update({ended.node: ended for ended in map(bootstrap.ended_in, lines) if ended})
         if node in self._ended:
             return bootstrap.diagnosis(self._ended[node], self._options)
-        said = last_lines("\n".join(line for line in lines if not bootstrap.ended_in(line)))
+        said = excerpt("\n".join(line for line in lines if not bootstrap.ended_in(line)))
         if node in self._channels:
             return f"rankrun's agent there ended.\n{said}"
         return f"{self._name} ended with status {status} before the agent had started. {self.cure}\n{said}"

@@ -86,6 +86,16 @@ def did_not_start(program: str, error: OSError) -> str:
     return f"{program} did not start on this machine ({error.strerror}). {cure}"
 
 
-def last_lines(text: str, count: int = 12) -> str:
+def last_lines(text: str, count: int) -> str:
+    return "\n".join(_lines(text)[-count:])
+
+
+def excerpt(text: str) -> str:
+    """A launcher's first words mostly hold the cause, and its last ones the outcome."""
+    lines = _lines(text)
+    return "\n".join(lines if len(lines) <= 9 else [*lines[:5], "...", *lines[-3:]])
+
+
+def _lines(text: str) -> list[str]:
     """Without the blank lines and rules that launchers put around their messages."""
-    return "\n".join([line.rstrip() for line in text.splitlines() if line.strip("-= \t")][-count:])
+    return [line.rstrip() for line in text.splitlines() if line.strip("-= \t")]

@@ -38,25 +38,23 @@ class Slurm(DialBack):
             flags += ["--overlap", "--whole"]
         if not self._options.mpi_ranks:
             flags += ["--mpi=none", "--cpu-bind=none"]
-        for gpus, nodes in self._steps().items():
+        script = 'shift "$SLURM_PROCID"; ' + self._script("$1")
+        for nodes, gpus in self._steps():
             hosts = ",".join(self._hosts[node] for node in nodes)
-            script = 'shift "$SLURM_PROCID"; ' + self._script("$1")
-            step = [
-                f"--ntasks={len(nodes)}",
-                f"--nodelist={hosts}",
-                *([f"--gres=gpu:{gpus}"] if gpus else []),
-            ]
             # The user's options come last, and so win.
-            argv = [self._words[0], *flags, *step, *self._words[1:], "/bin/sh", "-c", script, "rankrun"]
-            self._carry(nodes, [*argv, *map(str, nodes)], self._with_ticket(env))
+            srun = [self._words[0], *flags, f"--ntasks={len(nodes)}", f"--nodelist={hosts}", *gpus]
+            task = ["/bin/sh", "-c", script, "sh", *map(str, nodes)]
+            self._carry(nodes, [*srun, *self._words[1:], *task], self._with_ticket(env))
 
-    def _steps(self) -> dict[int, list[int]]:
-        """The nodes by the GPUs to ask for on each, which is none where a step gets them all anyway."""
+    def _steps(self) -> list[tuple[list[int], list[str]]]:
+        """The nodes of each step, and the option that asks for their GPUs."""
+        everyone = list(range(len(self._hosts)))
         gpus = {} if self._options.mpi_ranks else _gpus_by_host()
-        steps: dict[int, list[int]] = {}
-        for node, host in enumerate(self._hosts):
-            steps.setdefault(gpus.get(host, 0), []).append(node)
-        return steps
+        counts = set(gpus.values())
+        if len(counts) <= 1:
+            return [(everyone, [f"--gres=gpu:{count}" for count in counts])]
+        # No step may ask for more GPUs a node than the job's poorest node has, but it may for more in all.
+        return [([node], [f"--gpus={gpus.get(host, 0)}"]) for node, host in enumerate(self._hosts)]
 
     def _said(self, node: int) -> str:
         return re.sub(r".*lacks support for cpu binding\n?", "", super()._said(node))

@@ -124,8 +124,14 @@ class Ssh(Remote):
         if node in self._channels:
             why = "rankrun's agent there ended." if status == 0 else "its ssh connection broke."
             return self._lose(node, f"{why}\n{last_lines(words, 1) if status else ''}")
-        for signs, cause, cure in _FAILURES if status == 255 else ():
-            if any(sign in said for sign in signs.split("|")):
-                return self._lose(node, f"{cause}. {cure.format(host=host)}\n{said}")
         cure = f"Check that `ssh {host} true` works without a prompt."
-        self._lose(node, f"the login ended before rankrun's agent started. {cure}\n{said}")
+        known = login_failure(host, said) if status == 255 else None
+        self._lose(node, known or f"the login ended before rankrun's agent started. {cure}\n{said}")
+
+
+def login_failure(host: str, said: str) -> str | None:
+    """The cause and the cure, if ssh said that it could not log in."""
+    for signs, cause, cure in _FAILURES:
+        if any(sign in said for sign in signs.split("|")):
+            return f"{cause}. {cure.format(host=host)}\n{said}"
+    return None

@@ -15,7 +15,7 @@ from rankrun._wire.messages import Message
 from rankrun._wire.survey import Addresses, Probe, Probed, Settle, Survey
 
 # A hub that is still alone by then takes its likeliest address, since a job may do without the rest.
-_COMPANY_TIME = 4.0
+_COMPANY_TIME = 3.0
 
 
 class Surveyor:
