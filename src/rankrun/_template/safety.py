@@ -47,6 +47,8 @@ def freshen() -> None:
         torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
+    if sympy_random := sys.modules.get("sympy.core.random"):
+        sympy_random.seed()
     if process := sys.modules.get("multiprocessing.process"):
         process.current_process().authkey = os.urandom(32)
     gc.enable()

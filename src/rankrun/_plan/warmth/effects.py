@@ -10,7 +10,7 @@ IMPORTERS = ("builtins.__import__", "importlib.import_module", "importlib.__impo
 
 _IMPORT_SYSTEM = ("sys.path", "sys.modules", "sys.meta_path", "sys.path_hooks")
 _READING_METHODS = ("get", "copy", "items", "keys", "values", "index", "count", "__contains__", "__getitem__")
-_SET_ANYTHING = ("load_dotenv", "hydra.main", "patch.dict", "os.putenv", "os.unsetenv")
+_SET_ANYTHING = ("load_dotenv", "hydra.main", "patch.dict", "os.putenv", "os.unsetenv", "os.__dict__")
 _RUN_ANYTHING = (*IMPORTERS, "builtins.exec", "runpy.run_path", "runpy.run_module", "importlib.reload")
 _LOAD_ANYTHING = ("importlib.util.module_from_spec", "importlib.machinery.SourceFileLoader")
 _ALTER_IMPORTS = (

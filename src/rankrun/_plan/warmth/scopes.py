@@ -43,6 +43,13 @@ class Function(NamedTuple):
     node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
     scope: Scope
 
+    @property
+    def runs_when_called(self) -> bool:
+        """Unlike a generator or a coroutine."""
+        return not any(
+            isinstance(node, ast.Yield | ast.YieldFrom | ast.AsyncFunctionDef) for node in ast.walk(self.node)
+        )
+
 
 # Text is the dotted name of something in a known library. A scope is a module or a class that was
 # read. None is anything else, which is harmless: all that it could be was noted where it was made.

@@ -123,7 +123,7 @@ class Walk:
             elif child._fields:
                 self._visit(child, scope, looking=isinstance(node, _LOOKING))
         self._certain = outer
-        self._returned |= isinstance(node, ast.Return | ast.Yield | ast.YieldFrom)
+        self._returned |= isinstance(node, ast.Return)
         return [None]
 
     def _bind(self, name: str, values: list[Value], scope: Scope) -> None:
@@ -141,7 +141,7 @@ class Walk:
                 values += owner.names.get(name) or [None, *owner.names.get("__getattr__", ())]
             else:
                 self.mention([owner])
-                values.append(None)
+                values.append("os.environ" if name == "environ" else None)
         return values
 
     def _set_variables(self, key: ast.AST | None, node: ast.AST, scope: Scope) -> None:
@@ -204,7 +204,11 @@ class Walk:
                 self._outlook.sets(keyword.arg, _where(node, scope))
         else:
             for callee in callees:
-                if isinstance(callee, Function) and not isinstance(callee.node, ast.AsyncFunctionDef):
+                if (
+                    isinstance(callee, Function)
+                    and not self._seen.get(callee.node)
+                    and callee.runs_when_called
+                ):
                     self._run_function(callee, certain=self._certain and len(callees) == 1)
             self._use(callees, node, scope)
         return [None]
@@ -262,6 +266,8 @@ class Walk:
         inner = Scope(scope.source, scope, is_class=True)
         inner.bases = [value for base in node.bases for value in self._values(base, scope)]
         self._use([base for base in inner.bases if isinstance(base, str)], node, scope)
+        for base in inner.bases:
+            self.mention(base.names.get("__init_subclass__", ()) if isinstance(base, Scope) else ())
         self._block(node.keywords, scope)
         self._block(node.body, inner)
         self._define(node, inner, scope)
