@@ -4,7 +4,10 @@ LOST = "lost"
 TIMEOUT = "timeout"
 
 # Both a source and a phrase must match: a dataset download can lose its connection too.
-_SOURCES = ("gloo", "nccl", "c10d", "tcpstore", "distnetworkerror", "diststoreerror", "distbackenderror")
+_SOURCES = (
+    *("gloo", "nccl", "c10d", "tcpstore", "pair closure"),
+    *("distnetworkerror", "diststoreerror", "distbackenderror"),
+)
 _PHRASES = {
     LOST: (
         "closed by peer",
@@ -35,3 +38,9 @@ def symptom_of(text: str) -> str:
             if any(phrase in text for phrase in phrases):
                 return symptom
     return TIMEOUT if _MONITORED_BARRIER in text else ""
+
+
+def is_about_a_connection(text: str) -> bool:
+    """A far weaker sign than a symptom: it counts only after a peer is known to have died."""
+    text = text.lower()
+    return text.startswith(("connection", "eoferror")) or any(phrase in text for phrase in _PHRASES[LOST])

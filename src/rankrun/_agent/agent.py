@@ -43,7 +43,9 @@ class Agent:
         if isinstance(message, m.Beat):
             self._renew(message.lease)
         elif isinstance(message, m.Prepare):
-            self._attempt = Attempt(self._loop, self._driver, self._children, self._keeper, message, self._closed)
+            self._attempt = Attempt(
+                self._loop, self._driver, self._children, self._keeper, message, self._closed
+            )
             self._attempt.prepare()
         elif self._attempt and not self._is_echo(message):
             self._attempt.handle(message, payload)

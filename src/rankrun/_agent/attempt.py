@@ -70,20 +70,23 @@ class Attempt:
             self._stop(message)
         elif isinstance(message, m.Credit):
             self._change_credit(message.size)
-        elif isinstance(message, m.Input) and self._inlet:
-            self._inlet.feed(payload)
-        elif isinstance(message, m.Release) and message.rank in self._ranks:
-            self._ranks[message.rank].release()
-        else:
+        elif isinstance(message, m.Input):
+            if self._inlet:
+                self._inlet.feed(payload)
+        elif isinstance(message, m.Sync):
             for rank in self._ranks.values():
-                if isinstance(message, m.Release) and message.rank is None:
+                for outlet in rank.outlets:
+                    outlet.drain()
+            self._driver.send(message, bulk=True)
+        else:
+            wanted = getattr(message, "rank", None)
+            for rank in self._ranks.values() if wanted is None else filter(None, [self._ranks.get(wanted)]):
+                if isinstance(message, m.Release):
                     rank.release()
                 elif isinstance(message, m.Pass):
                     rank.signal(message.signal)
-                elif isinstance(message, m.Look):
-                    rank.look(message.force)
-                elif isinstance(message, m.Tell):
-                    rank.tell(message, payload)
+                else:
+                    rank.handle(message, payload)
 
     def child_ended(self) -> None:
         if self._sweep:
@@ -130,7 +133,9 @@ class Attempt:
             if program.kind == "command":
                 return self._started(rank, self._children.spawn(words, env, prepare.cwd, stdio))
             control = rank.connect([*stdio, self._ports[0].fileno()] if number == 0 else stdio)
-            self._unborn.append((rank, m.Become(number, program, prepare.cwd, variables, os.getpid()), control))
+            self._unborn.append(
+                (rank, m.Become(number, program, prepare.cwd, variables, os.getpid()), control)
+            )
             if not self._template:
                 spawn = self._children.spawn_helper
                 self._born(spawn(prepare.python, "rank", env, prepare.cwd, stdio, control.fileno(), words))

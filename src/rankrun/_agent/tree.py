@@ -17,11 +17,11 @@ class Process(NamedTuple):
     ignores: int  # a bit for each signal, from 1
 
 
-def descendants(spare: Collection[int] = ()) -> list[Process]:
+def descendants(spare: Collection[int] = (), root: int | None = None) -> list[Process]:
     """Parents before children, leaving out the spared processes and all below them."""
     children = _children_reader()
     found: list[Process] = []
-    parents = [os.getpid()]
+    parents = [root or os.getpid()]
     for parent in parents:
         for pid in children(parent):
             if pid not in spare and (fields := _kernel.stat_fields(pid)):

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rankrun._errors import UsageError
+from rankrun._plan.frameworks import FRAMEWORKS
+from rankrun._plan.plan import MAX_RANKS
 
-MAX_RANKS = 1_000_000
 VIAS = ("local", "ssh", "slurm", "mpi", "queue")
 COUNTED_BY_NODE = ("gpu", "cpu", "auto")
 
@@ -65,6 +66,7 @@ def checked(options: Options) -> Options:
         _check_seconds(name, getattr(options, name), zero=False)
     _check_seconds("grace", options.grace, zero=True)
     _check_choice("via", options.via, (None, *VIAS))
+    _check_choice("framework", options.framework, tuple(FRAMEWORKS))
     _check_choice("on_deadlock", options.on_deadlock, ("stop", "warn"))
     if (options.master_port or 0) > 65535:
         raise UsageError(f"--master-port must be at most 65535, not {options.master_port}.")
@@ -97,7 +99,11 @@ def _check_count(name: str, value: object, lowest: int, otherwise: str = "") -> 
 def _check_seconds(name: str, value: object, *, zero: bool) -> None:
     if value is None:
         return
-    if isinstance(value, bool) or not isinstance(value, int | float) or not (value > 0 or (zero and value == 0)):
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not (value > 0 or (zero and value == 0))
+    ):
         raise UsageError(
             f"{flag(name)} must be a number of seconds, {'0 or more' if zero else 'above 0'}, not {value!r}."
         )

@@ -99,15 +99,16 @@ class Loop:
             self._posted.popleft()()
 
     def _watch(self, fd: int, event: int, callback: Callback | None) -> None:
-        callbacks = self._watches.pop(fd, {})
+        callbacks = self._watches.get(fd, {})
         before = sum(callbacks)
-        callbacks.pop(event, None)
-        if callback:
-            callbacks[event] = callback
-        after = sum(callbacks)
-        if after:
-            self._watches[fd] = callbacks
+        after = before | event if callback else before & ~event
         if before and not after:
             self._selector.unregister(fd)
+            del self._watches[fd]
         elif after != before:
             (self._selector.modify if before else self._selector.register)(fd, after, callbacks)
+            self._watches[fd] = callbacks
+        if callback:
+            callbacks[event] = callback
+        else:
+            callbacks.pop(event, None)

@@ -183,6 +183,11 @@ class Input(NamedTuple):
 
 
 @message
+class Sync(NamedTuple):
+    """Comes back after all that the ranks have printed so far."""
+
+
+@message
 class Beat(NamedTuple):
     """A sign of life, promising another well within the lease."""
 

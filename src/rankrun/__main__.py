@@ -1,0 +1,3 @@
+from rankrun._cli.main import main
+
+main()

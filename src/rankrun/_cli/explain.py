@@ -1,0 +1,54 @@
+"""What the command prints instead of running a job: its help, and a plan."""
+
+import json
+import textwrap
+
+from rankrun._cli.flags import OWN, TORCHRUN, Flag
+from rankrun._hangs.merge import name_ranks
+from rankrun._plan.plan import Plan
+from rankrun._wire.messages import Warmth
+
+_USAGE = """\
+usage: rankrun [options] script.py [args...]    (or -m module, -c code, --no-python command)
+       rankrun ps | stacks | logs | stop | doctor | submit    (each has its own --help)
+"""
+_SHOWN_NODES = 40
+
+
+def help_text() -> str:
+    plain = " ".join(flag.name for flag in TORCHRUN if not flag.help)
+    rest = textwrap.fill(plain, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
+    return f"{_USAGE}\noptions (S is in seconds):\n{_rows(OWN)}\ntorchrun's options:\n{_rows(TORCHRUN)}{rest}"
+
+
+def plan_text(plan: Plan, warmth: Warmth, why_warm: str, *, as_json: bool) -> str:
+    start = "warm" if warmth.steps else "cold"
+    if as_json:
+        nodes: dict[int, tuple[str, list[int]]] = {}
+        for node in plan.nodes:
+            nodes.setdefault(node.node_rank, (node.host, []))[1].extend(node.ranks)
+        listed = [{"host": host, "ranks": ranks} for host, ranks in nodes.values()]
+        why = f"{plan.via}, because {plan.why}; {start}, because {why_warm}"
+        return json.dumps({"via": plan.via, "start": start, "why": why, "nodes": listed})
+    lines = [f"via:   {plan.via}, because {plan.why}", f"start: {start}, because {why_warm}"]
+    for node in plan.nodes[:_SHOWN_NODES]:
+        gpus = f" on GPUs {','.join(map(str, node.gpus))}" if node.gpus else ""
+        share = (
+            f"as many ranks as --nproc-per-node {plan.counted} finds"
+            if plan.counted
+            else name_ranks(node.ranks)
+        )
+        lines.append(f"{node.host}: {share}{gpus}")
+    if len(plan.nodes) > _SHOWN_NODES:
+        lines.append(f"and {len(plan.nodes) - _SHOWN_NODES} more nodes, which --json lists")
+    if plan.spares:
+        lines.append(f"spares: {', '.join(node.host for node in plan.spares)}")
+    return "\n".join(lines)
+
+
+def _rows(flags: tuple[Flag, ...]) -> str:
+    named = [
+        (" ".join(filter(None, [flag.short and f"{flag.short},", flag.name, flag.value])), flag)
+        for flag in flags
+    ]
+    return "".join(f"  {name:<21} {flag.help}\n" for name, flag in named if flag.help)

@@ -1,0 +1,72 @@
+"""The entry point of the rankrun command."""
+
+import os
+import signal
+import sys
+
+from rankrun._errors import StartError, UsageError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+
+def main() -> "NoReturn":
+    _fill_closed_streams()
+    try:
+        status = dispatch(sys.argv[1:])
+        sys.stdout.flush()
+    except (UsageError, StartError) as error:
+        print(f"rankrun: {error}", file=sys.stderr)
+        status = 2 if isinstance(error, UsageError) else 125
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains once more as it exits
+        status = 128 + signal.SIGPIPE
+    sys.exit(status)
+
+
+def dispatch(words: list[str]) -> int:
+    if words[:1] == ["doctor"]:
+        from rankrun._cli import doctor
+
+        return doctor.main(words[1:])
+    if words[:1] == ["submit"]:
+        from rankrun._cli import submit
+
+        return submit.main(words[1:])
+    if words and words[0] in ("ps", "stacks", "logs", "stop"):
+        from rankrun._cli import live
+
+        return live.main(words[0], words[1:])
+    return _job(words)
+
+
+def _job(words: list[str]) -> int:
+    from rankrun._cli import parser, run
+
+    values, rest = parser.split(words)
+    if values.get("help"):
+        from rankrun._cli.explain import help_text
+
+        print(help_text())
+    elif values.get("version"):
+        from rankrun._version import __version__
+
+        print(f"rankrun {__version__}")
+    elif values.get("dry_run"):
+        print(run.dry_run(parser.command_of(values, rest, os.environ)))
+    else:
+        outcome = run.run(parser.command_of(values, rest, os.environ))
+        return outcome.report.exit_code or (128 + signal.SIGPIPE if outcome.reader_gone else 0)
+    return 0
+
+
+def _fill_closed_streams() -> None:
+    """Or one of rankrun's own descriptors would take the place of a standard stream."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115

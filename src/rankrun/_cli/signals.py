@@ -1,0 +1,53 @@
+"""Hands this process's signals to a job."""
+
+import os
+import signal
+import threading
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rankrun._driver.job import Job
+
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_ALL = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
+
+
+class Signals:
+    """Those that come before the job exists are kept for it."""
+
+    def __init__(self) -> None:
+        self._job: Job | None = None
+        self._early: list[int] = []
+        self._interrupts = 0
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> "Signals":
+        if threading.current_thread() is threading.main_thread():
+            for number in _ALL:
+                # A shell makes its background jobs ignore SIGINT, yet `kill -INT` should still stop one.
+                if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
+                    self._before[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def give_to(self, job: "Job") -> None:
+        self._job = job
+        while self._early:
+            self._handle(self._early.pop(0), None)
+
+    def _handle(self, number: int, frame: object) -> None:
+        job = self._job
+        if job is None:
+            self._early.append(number)
+        elif number == signal.SIGTSTP:
+            job.freeze(True)  # the ranks are in sessions of their own, which a Ctrl-Z does not reach
+            os.kill(os.getpid(), signal.SIGSTOP)
+            job.freeze(False)
+        elif number == signal.SIGINT and self._interrupts:
+            job.kill()
+        else:
+            self._interrupts += number == signal.SIGINT
+            job.signal(number)

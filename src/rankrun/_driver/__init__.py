@@ -1,0 +1,1 @@
+"""Runs a job: reaches its agents, follows its ranks, and says how it ended."""

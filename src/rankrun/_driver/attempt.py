@@ -1,0 +1,292 @@
+"""One attempt at a job: starts its ranks, tells the verdict what happens, and carries out its orders."""
+
+import importlib
+import signal
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from rankrun._driver import wording
+from rankrun._driver.evidence import signal_name
+from rankrun._driver.link import Link, Lost, deaf
+from rankrun._driver.muster import Crew
+from rankrun._driver.preemption import Preemption
+from rankrun._driver.setting import Setting
+from rankrun._driver.stage import Stage
+from rankrun._driver.verdict import Ending, Verdict
+from rankrun._plan.frameworks import FRAMEWORKS
+from rankrun._plan.seats import World, seats_of
+from rankrun._report import Cause, RankReport
+from rankrun._wire import joining, watch  # noqa: F401  (ranks send some of its messages unasked)
+from rankrun._wire import messages as m
+
+# Started late, so that a short job does not pay for importing them.
+WATCHERS: list[str] = []
+_WATCH_AFTER = 0.2
+_CLOSE_TIME = 15.0  # after the grace; longer than an agent goes on killing
+_KEPT_EXCEPTIONS = 8  # the cause is among the first
+_FATES = (m.Started, m.Failed, m.Done, m.Exited, m.Joining, m.Seen)
+
+
+class Watcher(Protocol):
+    def hear(self, message: m.Message, payload: bytes) -> object: ...
+
+    def close(self) -> object: ...
+
+
+class Result(NamedTuple):
+    ending: Ending
+    ranks: list[RankReport]
+    aftermath: str  # what became of the ranks that are not to blame
+    exception: bytes
+
+
+class Attempt:
+    def __init__(self, setting: Setting, crew: Crew, number: int, done: Callable[[Result], object]) -> None:
+        self.loop, self.options, self.work = setting.loop, setting.options, setting.work
+        self.run_id, self.console, self.log_folder = setting.run_id, setting.console, setting.logs.folder
+        self.plan = setting.plan._replace(nodes=crew.nodes)
+        self.note = setting.note
+        self.on_signal: Callable[[int], object] = self.interrupt
+        self._setting, self._clock, self._crew, self._number, self._done = (
+            setting,
+            setting.clock,
+            crew,
+            number,
+            done,
+        )
+        again = number < self.options.max_restarts
+        self._verdict = Verdict(
+            seats_of(crew.nodes),
+            grace=self.options.grace,
+            gather=0.01 if again else 0.5,
+            look_time=self.options.node_timeout + 3,
+            must_return=self.work.must_return,
+        )
+        self.ranks = self._verdict.ranks
+        self.stage = Stage(
+            setting, len(crew.nodes), keep=again or self.work.keep or bool(self.options.keep_warm)
+        )
+        self._nodes = dict(zip(crew.links, crew.nodes, strict=True))
+        self._link_of = {rank: link for link, node in self._nodes.items() for rank in node.ranks}
+        self._open = set(crew.links)
+        self._ports: dict[Link, list[int]] = {}
+        self._exceptions: dict[int, bytes] = {}
+        self._stopped: list[int] | None = None
+        self._alarm = float("inf")
+        self._watchers: list[Watcher] | None = None
+        self._preemption = Preemption(self)
+
+    def start(self) -> None:
+        for link, node in self._nodes.items():
+            link.listener = self._heard
+            seats = [self.ranks[rank].seat for rank in node.ranks]
+            if link.foreign and link.hello:
+                locally = [seat.local_rank for seat in seats]
+                link.send(
+                    joining.Round(
+                        node.ranks, locally, seats[0].local_size, node.node_rank, link.hello.address
+                    )
+                )
+            else:
+                self.stage.prepare(link, seats, self._crew.master_port)
+        self._watch_timer = self.loop.later(_WATCH_AFTER, self._watch)
+        self.stage.open_logs()
+
+    @property
+    def ending(self) -> bool:
+        """Whether a failure or a stop is under way."""
+        return self._verdict.troubled
+
+    @property
+    def preempted(self) -> bool:
+        return bool(self._preemption.signal)
+
+    @property
+    def paused(self) -> bool:
+        return self._clock.paused
+
+    def pause(self) -> None:
+        """Stop the job's timers and leave standard input alone, until `resume`."""
+        self._clock.pause()
+        if self.stage.stdin:
+            self.stage.stdin.pause(True)
+
+    def resume(self) -> None:
+        self._clock.resume()
+        if self.stage.stdin:
+            self.stage.stdin.pause(False)
+
+    def is_own(self, rank: int) -> bool:
+        return not self._link_of[rank].foreign
+
+    def send(self, message: m.Message, payload: bytes = b"", rank: int | None = None) -> None:
+        """To every node, or to that of one rank."""
+        rank = getattr(message, "rank", None) if rank is None else rank
+        for link in self._open if rank is None else self._open & {self._link_of[rank]}:
+            if not (link.foreign and payload):
+                link.send(message, payload)
+
+    def conclude(self, status: str, causes: list[Cause]) -> None:
+        self._verdict.conclude(status, causes)
+        self._act()
+
+    def warn(self, number: int) -> bool:
+        """Whether the signal is taken as notice of preemption."""
+        return self._preemption.begin(number)
+
+    def interrupt(self, number: int, grace: float | None = None) -> None:
+        self._verdict.interrupt(number, grace)
+        self._act()
+
+    def kill(self) -> None:
+        self._verdict.interrupt(signal.SIGINT, 0)
+        self._verdict.kill()
+        self._act()
+
+    def expire(self) -> None:
+        self._verdict.expire(self._clock.now())
+        self._act()
+
+    def _heard(self, link: Link, message: m.Message, payload: bytes) -> None:
+        if link not in self._open or (not link.foreign and self.stage.take(link, message, payload)):
+            return
+        now, ranks = self._clock.now(), self._nodes[link].ranks
+        if isinstance(message, _FATES):
+            if (
+                isinstance(message, m.Failed)
+                and len(self._exceptions) < _KEPT_EXCEPTIONS
+                and not message.symptom
+            ):
+                self._exceptions[message.rank] = payload
+            self._verdict.hear(message, now)
+            self._preemption.hear(message)
+        elif isinstance(message, m.Ready):
+            self._ready(link, message)
+        elif isinstance(message, m.Refused):
+            self._verdict.lose(ranks, "start", message.message, now)
+        elif isinstance(message, m.Signalled):
+            self._signalled(link, message.signal)
+        elif isinstance(message, joining.Expired):
+            self._verdict.expire(now)
+        elif isinstance(message, m.Closed | Lost):
+            self._leave(link, message.why if isinstance(message, Lost) else "it ended its ranks unasked.")
+        elif not self._preemption.hear(message):
+            self._watch()
+        for watcher in self._watchers or ():
+            watcher.hear(message, payload)
+        self._act()
+
+    def _ready(self, link: Link, ready: m.Ready) -> None:
+        if link in self._ports:
+            return
+        self._ports[link] = ready.ports
+        if len(self._ports) < len(self._nodes) or self._verdict.troubled:
+            return
+        world = self._world()
+        for link in self._nodes:
+            if link.foreign:
+                link.send(joining.Go(*world[:-1], list(world.endpoints)))
+            else:
+                self.stage.start(link, world, link.hello.interface if link.hello else "")
+
+    def _world(self) -> World:
+        endpoints = {}
+        if FRAMEWORKS[self.options.framework].port_for_each_rank:
+            for link, node in self._nodes.items():
+                address = link.hello.address if link.hello else link.host
+                ports = self._ports[link][-len(node.ranks) :]
+                endpoints |= {
+                    rank: f"{address}:{port}" for rank, port in zip(node.ranks, ports, strict=False)
+                }
+        meeting = self.plan.meeting
+        return World(
+            run_id=meeting.name if meeting and meeting.name != "none" else self.run_id,
+            attempt=self._number,
+            max_restarts=self.options.max_restarts,
+            size=len(self.ranks),
+            node_count=len({node.node_rank for node in self._crew.nodes}),
+            master_addr=self._crew.master_addr,
+            master_port=self._ports[self._link_of[0]][0],
+            endpoints=[endpoint for _, endpoint in sorted(endpoints.items())],
+        )
+
+    def _signalled(self, link: Link, number: int) -> None:
+        if link.foreign and self.plan.least < self.plan.most and not self._preemption.polled:
+            link.lose(f"its rankrun was stopped by {signal_name(number)}.")
+        else:
+            self.on_signal(number)
+
+    def _leave(self, link: Link, why: str) -> None:
+        self._open.remove(link)
+        link.listener = deaf
+        self.stage.left(link)
+        self._verdict.lose(self._nodes[link].ranks, "node_lost", why, self._clock.now())
+
+    def _tick(self) -> None:
+        self._alarm = float("inf")
+        self._verdict.tick(self._clock.now())
+        self._act()
+
+    def _act(self) -> None:
+        verdict = self._verdict
+        if not self._open and not verdict.ending:
+            verdict.tick(self._clock.now(), early=True)
+        while verdict.orders:
+            order = verdict.orders.pop(0)
+            if isinstance(order, m.Stop):
+                self._stopping(order)
+            self.send(order)
+        if verdict.deadline != self._alarm:
+            self._alarm = verdict.deadline
+            self._clock.set_alarm(self._tick, verdict.deadline)
+        if not self._open and verdict.ending and self._nodes:
+            self._finish(verdict.ending)
+
+    def _stopping(self, order: m.Stop) -> None:
+        if self._stopped is None:
+            running = (rank for rank in self.ranks if rank.pid and rank.ended is None and not rank.finished)
+            self._stopped = [rank.seat.rank for rank in running]
+            self._preemption.halt()
+        else:
+            self._close_timer.cancel()
+        self._close_timer = self.loop.later(order.grace + _CLOSE_TIME, self._abandon)
+
+    def _abandon(self) -> None:
+        for link in list(self._open):
+            self.note(f"{link.host} has not confirmed that its ranks are gone")
+            link.lose("it stopped answering.")
+
+    def _watch(self) -> None:
+        if self._watchers is None and self._nodes:
+            self._watchers = []
+            for name in WATCHERS:
+                module, _, cls = name.partition(":")
+                self._watchers.append(getattr(importlib.import_module(module), cls)(self))
+
+    def _finish(self, ending: Ending) -> None:
+        self._nodes = {}
+        self._watch_timer.cancel()
+        self._close_timer.cancel()
+        for part in (self.stage, self._preemption, *(self._watchers or ())):
+            part.close()
+        self._watchers = []
+        verdict, logs = self._verdict, self._setting.logs
+        ranks = [
+            RankReport(
+                rank=state.seat.rank,
+                local_rank=state.seat.local_rank,
+                host=state.host,
+                pid=state.pid,
+                exit_code=state.exited.code if state.exited else None,
+                signal=state.exited.signal if state.exited else None,
+                seconds=None if state.started is None else round((state.ended or 0) - state.started, 3),
+                log=logs.path(state.seat.rank) if self.is_own(state.seat.rank) else None,
+            )
+            for state in self.ranks
+        ]
+        if ending.status == "ok" and self._preemption.heeded:
+            ending = Ending("interrupted", 128 + self._preemption.signal, [])
+        aftermath = wording.aftermath(ending, verdict.followers, self._stopped or [], verdict.late)
+        first = ending.causes[0] if ending.causes and ending.causes[0].kind == "exception" else None
+        exception = next(filter(None, map(self._exceptions.get, first.ranks)), b"") if first else b""
+        self._done(Result(ending, ranks, aftermath, exception))

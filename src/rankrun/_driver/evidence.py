@@ -1,0 +1,136 @@
+"""What is known of each rank, and the causes that follow from it. No I/O."""
+
+import signal
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rankrun import _stacks, _symptoms
+from rankrun._plan.seats import Seat
+from rankrun._report import Cause
+from rankrun._wire.messages import Exited, Failed, Seen
+
+_LAST_LINES = 12
+
+
+class Failure(NamedTuple):
+    rank: int
+    kind: str  # as in a Cause
+    code: int  # the job's exit status, if this is the cause
+    message: str
+    traceback: str = ""
+    symptom: str = ""
+    displaced: bool = False
+    held: bool = False  # its connections stayed open, so no peer can have failed because of it
+
+
+class RankState:
+    def __init__(self, seat: Seat) -> None:
+        self.seat = seat
+        self.host = seat.host
+        self.pid: int | None = None
+        self.started: float | None = None
+        self.ended: float | None = None
+        self.exited: Exited | None = None
+        self.finished = False  # its program ended well, though its process may linger
+        self.failure: Failure | None = None
+        self.seen: Seen | None = None
+        self.joins = 0
+
+
+def reported(failed: Failed) -> Failure:
+    return Failure(*failed, held=True)
+
+
+def of_exit(exited: Exited) -> Failure:
+    """For a rank that ended badly without a word to its agent."""
+    words = "\n".join(exited.stderr.rstrip().splitlines()[-_LAST_LINES:])
+    words += "\n" if words else ""
+    if exited.signal is None:
+        code = exited.code or 1
+        symptom = _symptoms.symptom_of(_last_error(exited.stderr))
+        return Failure(exited.rank, "exit", code, f"exited with code {code}", words, symptom)
+    message = f"was killed by {signal_name(exited.signal)}"
+    if exited.out_of_memory:
+        message += ", and the kernel reports that it ran out of memory"
+    elif exited.signal in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        message += ", which rankrun did not send"
+    aborted = exited.signal == signal.SIGABRT
+    text = (words if aborted else "") + _stacks.format_frames(exited.frames or ())
+    symptom = _symptoms.symptom_of(words) if aborted else ""
+    return Failure(exited.rank, "signal", 128 + exited.signal, message, text, symptom)
+
+
+def may_be_a_consequence(failure: Failure) -> bool:
+    """Whether a peer's death could explain it, in a framework whose errors are not known by name."""
+    if failure.kind == "signal":
+        return failure.code - 128 in (signal.SIGABRT, signal.SIGPIPE)
+    return failure.kind == "exit" or (
+        failure.kind == "exception" and _symptoms.is_about_a_connection(failure.message)
+    )
+
+
+def causes_of(failures: Iterable[Failure], ranks: list[RankState]) -> list[Cause]:
+    """Identical failures become one cause."""
+    groups: dict[tuple[str, str, str], tuple[Failure, list[int]]] = {}
+    for failure in failures:
+        # The last words of a process that exits are whatever it happened to print.
+        key = (
+            failure.kind,
+            failure.message,
+            failure.traceback if failure.held or failure.kind != "exit" else "",
+        )
+        groups.setdefault(key, (failure, []))[1].append(failure.rank)
+    return [
+        Cause(sorted(members), ranks[min(members)].host, first.message, first.traceback, first.kind)
+        for first, members in groups.values()
+    ]
+
+
+def hanging(seen: Iterable[Seen]) -> list[Failure]:
+    """Where the ranks were, with the minority first."""
+    from rankrun._hangs import merge
+
+    failures = []
+    for place in merge.merge(seen):
+        clause, stack = merge.describe(place)
+        failures += [Failure(rank, "hang", 124, f"was {clause}", stack) for rank in place.ranks]
+    return failures
+
+
+def explain(symptoms: list[Failure], leavers: list[int], seen: list[Seen]) -> list[Failure]:
+    """The cause, when ranks have only lost their connections or timed out, and nobody has owned up."""
+    first = symptoms[0]
+    handling = [
+        one.handling for one in seen if one.handling and not one.handling.symptom and one.handling.code
+    ]
+    if handling and first.symptom == _symptoms.LOST:
+        return [reported(failed) for failed in handling]  # still in a slow finally
+    if leavers and (first.symptom == _symptoms.LOST or not seen):
+        return left_early(leavers, f"Rank {first.rank} was still communicating:\n{first.traceback}")
+    if seen and first.symptom == _symptoms.TIMEOUT:
+        if handling:
+            return [reported(failed) for failed in handling]
+        waiter = f"Rank {first.rank} gave up waiting: {first.message}\n"
+        return [one._replace(code=1, traceback=one.traceback + waiter) for one in hanging(seen)]
+    if displaced := [symptom for symptom in symptoms if symptom.displaced]:
+        return displaced  # its own exception is further up the traceback
+    what = "lost a connection" if first.symptom == _symptoms.LOST else "timed out waiting for its peers"
+    return [first._replace(kind="unknown", message=f"{what}, and no rank failed by itself")]
+
+
+def left_early(ranks: Iterable[int], detail: str, what: str = "the others still needed it") -> list[Failure]:
+    return [Failure(rank, "left_early", 1, f"left with status 0 while {what}", detail) for rank in ranks]
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _last_error(stderr: str) -> str:
+    """The end of the last traceback, or else the last lines: an earlier warning is no evidence."""
+    lines = stderr.rstrip().splitlines()
+    frames = [index for index, line in enumerate(lines) if '  File "' in line]
+    return "\n".join(lines[frames[-1] + 2 : frames[-1] + 6] if frames else lines[-3:])

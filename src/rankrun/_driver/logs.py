@@ -1,0 +1,204 @@
+"""A job's folder: a log for each rank, and the report."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from rankrun._errors import UsageError
+
+KEPT_JOBS = 100
+KEPT_EARLIER = 10
+_OPEN_LOGS = 64
+_OURS = re.compile(r"rank-\d+\.log|report\.json|attempt-\d+")
+_RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+
+
+def new_run_id() -> str:
+    """These sort by age, down to a few milliseconds."""
+    now = time.time()
+    return (
+        f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(now))}-{int(now % 1 * 256):02x}{os.urandom(2).hex()}"
+    )
+
+
+def state_folder(name: str) -> str:
+    """A folder that only this user can enter. Raises OSError."""
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    folder = os.path.join(home, "rankrun", name)
+    with contextlib.suppress(OSError):
+        if os.path.isabs(folder):
+            os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+            os.makedirs(folder, 0o700, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                return folder
+    root = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"rankrun-{os.getuid()}")
+    os.makedirs(root, 0o700, exist_ok=True)
+    found = os.lstat(root)
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode) or found.st_mode & 0o077:
+        raise PermissionError(0, f"{root} is not this user's private folder")
+    os.makedirs(os.path.join(root, name), 0o700, exist_ok=True)
+    return os.path.join(root, name)
+
+
+class Logs:
+    """With no folder it keeps nothing. A disk that fails during the job costs one warning."""
+
+    def __init__(self, folder: str | None = None, lock: int | None = None) -> None:
+        self.folder = folder
+        self.warn: Callable[[str], object] = lambda text: None
+        self._lock = lock
+        self._fds: dict[int, int] = {}
+        self._warned = False
+
+    @classmethod
+    def open(cls, given: str | None, run_id: str, *, shared: bool = False) -> "Logs":
+        """A `shared` folder is rotated by another node's rankrun."""
+        if given == os.devnull:
+            return cls()
+        try:
+            logs = cls._in(os.path.abspath(given), run_id, shared) if given else None
+        except OSError as error:
+            raise UsageError(
+                f"cannot write logs in {given} ({error.strerror}). Give --log-dir a folder that you can write."
+            ) from None
+        try:
+            jobs = state_folder("jobs")
+            _prune(jobs, KEPT_JOBS - 1)
+            entry = os.path.join(jobs, run_id)
+            if logs and logs.folder:
+                os.symlink(logs.folder, entry)
+                return logs
+            os.mkdir(entry, 0o700)
+            return cls(entry, _lock(entry))
+        except OSError:
+            return logs or cls()  # the job matters more than a place for its logs
+
+    @classmethod
+    def _in(cls, folder: str, run_id: str, shared: bool) -> "Logs":
+        os.makedirs(folder, exist_ok=True)
+        probe = os.path.join(folder, f".{run_id}")
+        os.close(os.open(probe, os.O_CREAT | os.O_WRONLY, 0o600))
+        os.unlink(probe)
+        if shared:
+            return cls(folder)
+        try:
+            lock = _lock(folder)
+        except BlockingIOError:  # a running job has this folder
+            return cls._in(os.path.join(folder, run_id), run_id, shared)
+        try:
+            _set_aside(folder, [name for name in os.listdir(folder) if _OURS.fullmatch(name)], run_id)
+        except OSError:
+            os.close(lock)
+            raise
+        return cls(folder, lock)
+
+    def path(self, rank: int, attempt: int | None = None) -> str | None:
+        """Where the log is now, or where `retire` puts it."""
+        if self.folder is None:
+            return None
+        return os.path.join(
+            self.folder, *([] if attempt is None else [f"attempt-{attempt}"]), f"rank-{rank}.log"
+        )
+
+    def begin(self, ranks: Collection[int]) -> None:
+        if self.folder:
+            with self._trying():
+                # Any that are here are another job's, in a folder that only this node sees.
+                stale = {f"rank-{rank}.log" for rank in ranks}.intersection(os.listdir(self.folder))
+                _set_aside(self.folder, stale, new_run_id())
+        for rank in ranks:
+            self.write(rank, b"")
+
+    def write(self, rank: int, data: bytes) -> None:
+        if (path := self.path(rank)) is None:
+            return
+        with self._trying():
+            if rank not in self._fds:
+                if len(self._fds) >= _OPEN_LOGS:
+                    os.close(self._fds.pop(next(iter(self._fds))))
+                self._fds[rank] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            while data:
+                data = data[os.write(self._fds[rank], data) :]
+
+    def retire(self, attempt: int, ranks: Iterable[int]) -> None:
+        """Make room for the next attempt."""
+        self._close_files()
+        for rank in ranks:
+            if (old := self.path(rank)) and (new := self.path(rank, attempt)):
+                with self._trying():
+                    os.makedirs(os.path.dirname(new), exist_ok=True)
+                    os.replace(old, new)
+
+    def finish(self, report: object) -> None:
+        self._close_files()
+        if self.folder:
+            draft = os.path.join(self.folder, f".report-{os.urandom(4).hex()}")
+            with self._trying():
+                with open(draft, "w", encoding="ascii") as file:
+                    file.write(json.dumps(report, default=vars) + "\n")
+                os.replace(draft, os.path.join(self.folder, "report.json"))
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _close_files(self) -> None:
+        while self._fds:
+            with self._trying():
+                os.close(self._fds.popitem()[1])
+
+    @contextlib.contextmanager
+    def _trying(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                self.warn(f"rankrun: cannot write logs in {self.folder} ({error.strerror}). The job goes on.")
+
+
+def _lock(folder: str) -> int:
+    """Marks a running job's folder. Raises BlockingIOError if it is marked already."""
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        raise
+    except OSError:
+        pass  # some network file systems have no locks
+    return fd
+
+
+def _set_aside(folder: str, names: Collection[str], run_id: str) -> None:
+    if names:
+        earlier = os.path.join(folder, "earlier")
+        os.makedirs(os.path.join(earlier, run_id), exist_ok=True)
+        for name in names:
+            os.replace(os.path.join(folder, name), os.path.join(earlier, run_id, name))
+        _prune(earlier, KEPT_EARLIER)
+
+
+def _prune(folder: str, kept: int) -> None:
+    for name in sorted(filter(_RUN_ID.fullmatch, os.listdir(folder)))[:-kept]:
+        path = os.path.join(folder, name)
+        with contextlib.suppress(OSError):
+            if os.path.islink(path):
+                os.unlink(path)
+            else:
+                os.close(_lock(path))
+                _remove(path)
+
+
+def _remove(folder: str) -> None:
+    """shutil would cost every job a few milliseconds to import."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            (_remove if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+    os.rmdir(folder)

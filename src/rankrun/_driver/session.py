@@ -1,0 +1,101 @@
+"""The driver's thread and its agents, which serve one job after another."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from rankrun._driver.fleet import Fleet
+from rankrun._errors import StartError, UsageError, too_many_processes
+from rankrun._plan.options import Options
+from rankrun._plan.plan import Plan
+from rankrun._wire.loop import Loop
+
+if TYPE_CHECKING:
+    from rankrun._driver.job import Job
+    from rankrun._driver.work import Work
+
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class Session:
+    """A thread keeps the heartbeats going between jobs, and keeps Ctrl-C out of the driver's state."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._job: Job | None = None
+        _sessions.add(self)
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def hurry(self, options: Options, plan: Plan) -> None:
+        """Start a local agent now, so that it boots while the caller works out the rest."""
+        if plan.via == "local" and not self._thread:
+            self._open(lambda: self._fleet.reach(plan.via, [plan.nodes[0].host], options))
+
+    def start(self, work: "Work", options: Options, plan: Plan) -> "Job":
+        from rankrun._driver.job import Job
+
+        if self._job and not self._job.ended:
+            raise UsageError("this launcher is running a job already. Give each thread its own.")
+        if not (self._thread and self._thread.is_alive()):
+            self._open(lambda: None)
+        try:
+            self._job = Job(self._loop, self._fleet, work, options, plan)
+        except RuntimeError as error:  # no thread for its output
+            raise StartError(too_many_processes(str(error))) from None
+        self._job.begin()
+        return self._job
+
+    def close(self) -> None:
+        """Returns when the agents, and all below them, are gone."""
+        thread, self._thread = self._thread, None
+        if thread:
+            self._loop.post(self._loop.stop)
+            thread.join()
+
+    def _open(self, first: Callable[[], object]) -> None:
+        try:
+            self._loop = Loop()
+            self._fleet = Fleet(self._loop)
+            first()
+            self._thread = threading.Thread(
+                target=partial(self._serve, self._loop, self._fleet), name="rankrun driver", daemon=True
+            )
+            self._thread.start()
+        except RuntimeError as error:
+            self._thread = None
+            self._fleet.close()
+            raise StartError(too_many_processes(str(error))) from None
+
+    def _serve(self, loop: Loop, fleet: Fleet) -> None:
+        ending: BaseException = RuntimeError("the launcher was closed while its job ran")
+        try:
+            loop.run()
+        except BaseException as error:
+            ending = error
+        try:
+            fleet.close()
+            loop.close()
+        finally:
+            if self._job:
+                self._job.abandon(ending)
+
+    def _disown(self) -> None:
+        if self._thread:
+            self._fleet.disown()
+        self._thread = self._job = None
+
+
+def _after_fork() -> None:
+    for session in _sessions:
+        session._disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)

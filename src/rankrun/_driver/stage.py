@@ -1,0 +1,176 @@
+"""This rankrun's own ranks in one attempt: the orders that start them, their output and their input."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from rankrun import _job_variables
+from rankrun._driver.link import Link
+from rankrun._driver.setting import Setting
+from rankrun._plan.frameworks import FRAMEWORKS
+from rankrun._plan.seats import Seat, World, rank_variables
+from rankrun._wire import messages as m
+
+if TYPE_CHECKING:
+    from rankrun._driver.stdin import Relay
+
+_ALL_WINDOWS = 32 << 20
+_WINDOW_RANGE = (32 << 10, 1 << 20)
+
+
+class Stage:
+    def __init__(self, setting: Setting, node_count: int, *, keep: bool) -> None:
+        self._setting, self._keep = setting, keep
+        self._alone = node_count == 1 and setting.plan.via == "local"
+        self._window = min(max(_ALL_WINDOWS // node_count, _WINDOW_RANGE[0]), _WINDOW_RANGE[1])
+        self._framework = FRAMEWORKS[setting.options.framework]
+        self._here = setting.plan.via in ("local", "join")
+        self._inherit, self._forwarded = _job_variables.environment_for(
+            "local" if self._here else setting.plan.via, setting.environ, setting.options.clean_env
+        )
+        self._seats: dict[Link, Sequence[Seat]] = {}
+        self._labels: dict[tuple[int, int], bytes | None] = {}
+        self._owed: dict[Link, int] = {}
+        self._syncs: list[tuple[set[Link], Callable[[], object]]] = []
+        self._told = [setting.work.tell] if setting.work.tell else []
+        self._started: set[Link] = set()
+        self.stdin: Relay | None = None
+
+    def prepare(self, link: Link, seats: Sequence[Seat], master_port: int) -> None:
+        setting, work, options = self._setting, self._setting.work, self._setting.options
+        self._seats[link] = seats
+        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+        if seats[0].local_size > 1:
+            defaults["OMP_NUM_THREADS"] = "1"
+        if work.program.kind == "command":
+            defaults["PYTHONUNBUFFERED"] = "1"  # as -u does for a script
+        defaults |= self._framework.defaults(link.hello.gpus if link.hello else 0)
+        has_rank_0 = seats[0].rank == 0
+        quiet = work.sink and not work.view
+        order = m.Prepare(
+            ranks=[seat.rank for seat in seats],
+            program=work.program,
+            python=options.python or sys.executable,
+            cwd=setting.cwd,
+            environment=m.Environment(
+                defaults, self._inherit, self._forwarded, options.envfile, dict(options.env or {})
+            ),
+            warmth=m.Warmth([]) if options.mpi_ranks else work.warmth,
+            keep=self._keep,
+            address="127.0.0.1" if self._alone and not options.master_addr else "",
+            ports=[master_port] * has_rank_0 + [0] * (len(seats) * self._framework.port_for_each_rank),
+            terminals=[0, 0] if quiet else setting.console.terminals,
+            window=self._window,
+            stdin="none" if not work.stdin else "inherit" if self._here else "relay",
+        )
+        link.send(order)
+
+    def start(self, link: Link, world: World, interface: str, extra: dict[str, str] | None = None) -> None:
+        setting, work, seats = self._setting, self._setting.work, self._seats[link]
+        all_args, all_variables = [], []
+        for seat in seats:
+            args = [word.replace("${local_rank}", str(seat.local_rank)) for word in work.program.args]
+            variables = rank_variables(seat, world) | (extra or {})
+            variables |= {name: str(value) for name, value in self._framework.variables(seat, world).items()}
+            if setting.options.framework != "torch":
+                variables["RANKRUN_FRAMEWORK"] = setting.options.framework
+            if work.adapt:
+                work.adapt(seat, args, variables)
+            all_args.append(args)
+            all_variables.append(variables)
+            self._labels |= {(seat.rank, stream): self._label(seat, stream) for stream in (1, 2)}
+        if self._alone:
+            interface = "" if setting.options.master_addr else "lo" if sys.platform == "linux" else "lo0"
+        nccl = interface not in ("lo", "lo0")  # NCCL finds the loopback by itself, as a last resort
+        defaults = _job_variables.interface_variables(interface, nccl=nccl) if interface else {}
+        link.send(m.Start(all_args, all_variables, defaults))
+        self._started.add(link)
+        for data, payload in self._told:
+            link.send(m.Tell(data), payload, bulk=True)
+        if work.stdin and not self._here and seats[0].rank == 0:
+            from rankrun._driver.stdin import Relay
+
+            self.stdin = Relay(setting.loop, link)
+
+    def open_logs(self) -> None:
+        self._setting.logs.begin([seat.rank for seats in self._seats.values() for seat in seats])
+
+    def tell(self, data: object, payload: bytes) -> None:
+        if len(self._started) < len(self._seats) or not self._seats:
+            self._told.append((data, payload))
+        for link in self._started:
+            link.send(m.Tell(data), payload, bulk=True)
+
+    def sync(self, done: Callable[[], object]) -> None:
+        self._syncs.append((set(self._started), done))
+        for link in self._started:
+            link.send(m.Sync())
+        self._synced(None)
+
+    def take(self, link: Link, message: m.Message, payload: bytes) -> bool:
+        """Deals with a message that tells nothing of a rank's fate. False for any other."""
+        if isinstance(message, m.Output):
+            self.print(message.rank, message.stream, payload)
+            self._owed[link] = self._owed.get(link, 0) + len(payload)
+            if self._owed[link] >= self._window // 4:
+                self._setting.console.when_room(partial(link.send, m.Credit(self._owed.pop(link))))
+        elif isinstance(message, m.Said):
+            self._setting.on_said(message, payload)
+        elif isinstance(message, m.Sync):
+            self._synced(link)
+        elif isinstance(message, m.Credit):
+            if self.stdin:
+                self.stdin.taken(message.size)
+        else:
+            self._observe(link, message)
+            return False
+        return True
+
+    def print(self, rank: int, stream: int, data: bytes) -> None:
+        setting = self._setting
+        setting.logs.write(rank, data)
+        if setting.work.sink:
+            setting.work.sink(rank, stream, data)
+        if (label := self._labels.get((rank, stream))) is not None:
+            setting.console.show(rank, stream, label, data)
+
+    def left(self, link: Link) -> None:
+        """Nothing more will come from this node."""
+        self._started.discard(link)
+        for waiting, _ in self._syncs:
+            waiting.discard(link)
+        self._synced(None)
+
+    def close(self) -> None:
+        if self.stdin:
+            self.stdin.close()
+
+    def _observe(self, link: Link, message: m.Message) -> None:
+        if isinstance(message, m.Failed):
+            # The console gets it once, in the report. The rank's own log should still be whole.
+            self._setting.logs.write(message.rank, message.traceback.encode(errors="backslashreplace"))
+        elif isinstance(message, m.Ready) and message.note and message.note not in self._setting.notes:
+            self._setting.notes.append(message.note)
+            if message.note.partition(" ")[0] in self._setting.options.preload:
+                self._setting.note(message.note)
+        elif isinstance(message, m.Closed) and message.survivors:
+            pids = ", ".join(map(str, message.survivors[:8]))
+            self._setting.note(
+                f"processes {pids} on {link.host} outlive SIGKILL; they are stuck in the kernel"
+            )
+
+    def _label(self, seat: Seat, stream: int) -> bytes | None:
+        work, label = self._setting.work, self._setting.options.label
+        if work.view or work.sink:
+            prefix = work.view(seat, stream) if work.view else None
+            return None if prefix is None else prefix.encode(errors="surrogateescape")
+        if label is None:
+            label = bool(self._setting.console.terminals[stream - 1])
+        return b"[rank %d] " % seat.rank if label else b""
+
+    def _synced(self, link: Link | None) -> None:
+        if link:
+            next((waiting for waiting, _ in self._syncs if link in waiting), set()).discard(link)
+        while self._syncs and not self._syncs[0][0]:
+            self._syncs.pop(0)[1]()

@@ -1,0 +1,229 @@
+"""Decides when an attempt is over and why, from what the ranks and agents report. No I/O and no clock.
+
+A rank that fails keeps its connections open until it is released, so failures that arrive meanwhile are
+independent of it. Lost connections and time-outs are symptoms: they are blamed only when, after a wait
+and a look at the remaining ranks, nothing else explains them. What happens after Stop is never blamed.
+"""
+
+import math
+import signal
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rankrun._driver import evidence
+from rankrun._driver.evidence import Failure, RankState
+from rankrun._plan.seats import Seat
+from rankrun._report import Cause
+from rankrun._wire import messages as m
+
+_GRACE_AFTER_FAILURE, GRACE_AFTER_SIGNAL, _GRACE_AFTER_SUCCESS = 5.0, 30.0, 2.0
+_CULPRIT_TIME = 5.0  # it may be in a slow finally
+_JOIN_TIME = 1.0  # news that a peer got through after all may be under way
+_MOST_GATHERINGS = 6
+_EXIT_CODES = {"timeout": 124, "deadlock": 124, "error": 125, "interrupted": 130}
+
+
+class Ending(NamedTuple):
+    status: str
+    exit_code: int
+    causes: list[Cause]
+
+
+class Verdict:
+    """After each call, send what is in `orders`, and call `tick` at `deadline`."""
+
+    def __init__(
+        self,
+        seats: Sequence[Seat],
+        *,
+        grace: float | None = None,
+        gather: float = 0.5,  # how long a failure waits for others like it
+        look_time: float = 22.0,  # long enough for a silent node to be found lost
+        must_return: bool = False,
+    ) -> None:
+        self.ranks = [RankState(seat) for seat in seats]
+        self.orders: list[m.Message] = []
+        self.deadline = math.inf
+        self.ending: Ending | None = None
+        self.followers: list[int] = []  # ranks whose failure was a consequence
+        self.late: list[Failure] = []  # exceptions while the job was being stopped
+        self._grace, self._gather, self._look_time, self._must_return = grace, gather, look_time, must_return
+        self._open = set(range(len(seats)))  # neither finished nor failed
+        self._alive = len(seats)
+        self._causes: list[Failure] = []
+        self._symptoms: list[Failure] = []
+        self._deaths: set[tuple[str, str]] = set()  # causes that peers could notice
+        self._finishers: list[int] = []
+        self._finished_first = 0  # how many of them came before the first symptom
+        self._joining: set[int] = set()
+        self._absent: list[int] = []  # finished without ever joining
+        self._unseen: set[int] | None = None
+        self._gather_until = math.inf
+        self._expired = False
+
+    @property
+    def troubled(self) -> bool:
+        return bool(self.ending or self._causes or self._symptoms or self._expired)
+
+    def hear(self, message: m.Message, now: float) -> None:
+        if isinstance(message, m.Started):
+            self.ranks[message.rank].pid, self.ranks[message.rank].started = message.pid, now
+        elif isinstance(message, m.Failed):
+            self._failed(evidence.reported(message), now)
+        elif isinstance(message, m.Done) and message.code == 0:
+            self._finished(message.rank, message.returned, now)
+        elif isinstance(message, m.Exited):
+            self._exited(message, now)
+        elif isinstance(message, m.Joining):
+            self.ranks[message.rank].joins += 1
+            (self._joining.discard if message.finished else self._joining.add)(message.rank)
+        elif isinstance(message, m.Seen) and self._unseen and message.rank in self._unseen:
+            self.ranks[message.rank].seen = message
+            self._unseen.remove(message.rank)
+        self._consider(now)
+
+    def lose(self, ranks: Sequence[int], kind: str, why: str, now: float) -> None:
+        """The ranks' node is gone (node_lost) or cannot start them (start)."""
+        for rank in ranks:
+            if self.ranks[rank].ended is None:
+                self.ranks[rank].ended = now
+                self._alive -= 1
+            self._failed(Failure(rank, kind, 125, why), now)
+        self._consider(now)
+
+    def expire(self, now: float) -> None:
+        """The job's time is up."""
+        if not self.troubled and self._open:
+            self._expired = True
+            self._look(now)
+        elif not self._expired and self._unseen is None:
+            self.tick(now, early=True)
+
+    def interrupt(self, number: int, grace: float | None = None) -> None:
+        """A signal to the whole job may have reached its ranks first, and is then no failure of theirs."""
+        own = [cause for cause in self._causes if cause.code != 128 + number]
+        if own:
+            self._blame(own)
+        if grace is None:
+            grace = GRACE_AFTER_SIGNAL if self._grace is None else self._grace
+        passed = signal.SIGTERM if number == signal.SIGPIPE else number
+        self._end(Ending("interrupted", 128 + number, []), m.Stop(passed, grace))
+
+    def conclude(self, status: str, causes: list[Cause]) -> None:
+        """End the attempt for a reason found elsewhere."""
+        self._end(Ending(status, _EXIT_CODES.get(status, 1), causes))
+
+    def kill(self) -> None:
+        self.orders.append(m.Stop(signal.SIGKILL, 0))
+
+    def tick(self, now: float, early: bool = False) -> None:
+        if self.ending or (now < self.deadline and not early):
+            return
+        if self._causes:
+            self._blame(self._causes)
+        elif self._unseen is not None:
+            self._explain()
+        elif self._symptoms:
+            self._look(now)
+        elif self._joining and self._absent:
+            self._blame(evidence.left_early(self._absent, "", "the others waited for it to join the group"))
+
+    def _exited(self, exited: m.Exited, now: float) -> None:
+        rank = self.ranks[exited.rank]
+        if rank.ended is not None:
+            return
+        rank.exited, rank.ended = exited, now
+        self._alive -= 1
+        if exited.code == 0:
+            self._finished(exited.rank, False, now)
+        else:
+            self._failed(evidence.of_exit(exited), now)
+
+    def _finished(self, rank: int, returned: bool, now: float) -> None:
+        if rank not in self._open:
+            return
+        if self._must_return and not returned:
+            return self._failed(*evidence.left_early([rank], "", "its function had not returned"), now=now)
+        self._close(rank)
+        self.ranks[rank].finished = True
+        self._finishers.append(rank)
+        if not self.ranks[rank].joins:
+            self._absent.append(rank)
+        if not self._open and not self.troubled:
+            self.orders.append(m.Release(None))
+
+    def _failed(self, failure: Failure, now: float) -> None:
+        if failure.rank not in self._open:
+            return
+        self._close(failure.rank)
+        self.ranks[failure.rank].failure = failure
+        name = (failure.kind, failure.message)
+        if self.ending:
+            if failure.symptom:
+                self.followers.append(failure.rank)
+            elif failure.kind == "exception" and failure.code == 1:
+                self.late.append(failure)
+        elif failure.symptom and len(self.ranks) > 1:
+            if not self.troubled:
+                self.deadline, self._finished_first = now + _CULPRIT_TIME, len(self._finishers)
+            self._symptoms.append(failure)
+            self.followers.append(failure.rank)
+            self.orders.append(m.Release(failure.rank))  # so that those who wait for it find out too
+        elif self._deaths and name not in self._deaths and evidence.may_be_a_consequence(failure):
+            self.followers.append(failure.rank)
+        else:
+            self._causes.append(failure)
+            if not failure.held:
+                self._deaths.add(name)
+            self._gather_until = min(self._gather_until, now + _MOST_GATHERINGS * self._gather)
+            self.deadline = min(now + (0 if failure.kind == "start" else self._gather), self._gather_until)
+
+    def _close(self, rank: int) -> None:
+        self._open.remove(rank)
+        self._joining.discard(rank)
+        if self._unseen:
+            self._unseen.discard(rank)
+
+    def _consider(self, now: float) -> None:
+        if self.ending:
+            return
+        if self._causes:
+            if not self._open:
+                self._blame(self._causes)
+        elif self._unseen == set() or (self._symptoms and not self._open):
+            self._explain()
+        elif not self._alive:
+            grace = min(_GRACE_AFTER_SUCCESS, math.inf if self._grace is None else self._grace)
+            self._end(Ending("ok", 0, []), m.Stop(signal.SIGTERM, grace))
+        elif not self.troubled:
+            self.deadline = (
+                min(self.deadline, now + _JOIN_TIME) if self._joining and self._absent else math.inf
+            )
+
+    def _look(self, now: float) -> None:
+        self._unseen = {rank for rank in self._open if self.ranks[rank].pid is not None}
+        self.deadline = now + self._look_time
+        self.orders.append(m.Look(force=True))
+        self._consider(now)
+
+    def _explain(self) -> None:
+        still = [self.ranks[rank] for rank in sorted(self._open)]
+        seen = [rank.seen or m.Seen(rank.seat.rank, "silent", []) for rank in still if rank.pid is not None]
+        if self._expired:
+            unstarted = [
+                Failure(r.seat.rank, "start", 124, "had not started yet") for r in still if not r.pid
+            ]
+            causes = evidence.causes_of(unstarted + evidence.hanging(seen), self.ranks)
+            return self.conclude("timeout", causes)
+        leavers = self._finishers[: self._finished_first] or self._finishers
+        self._blame(evidence.explain(self._symptoms, leavers, seen))
+
+    def _blame(self, failures: list[Failure]) -> None:
+        status = "error" if failures[0].kind in ("start", "node_lost") else "failed"
+        self._end(Ending(status, failures[0].code, evidence.causes_of(failures, self.ranks)))
+
+    def _end(self, ending: Ending, stop: m.Stop | None = None) -> None:
+        if not self.ending:
+            self.ending, self.deadline = ending, math.inf
+            grace = _GRACE_AFTER_FAILURE if self._grace is None else self._grace
+            self.orders.append(stop or m.Stop(signal.SIGTERM, grace))

@@ -1,0 +1,149 @@
+"""The failure report as people read it: the cause first, and all of it on one screen."""
+
+import os
+import re
+import signal
+from collections.abc import Sequence
+
+from rankrun import _stacks
+from rankrun._driver.evidence import Failure, signal_name
+from rankrun._driver.verdict import Ending
+from rankrun._hangs.merge import name_ranks
+from rankrun._report import Cause, RankReport
+
+_LINES = 24  # for all tracebacks together
+_SHOWN_CAUSES = 3
+_WIDTH = 400
+_FRAME = re.compile(r'  File "(.*)", line \d+.*\n(?:    .*\n)*')
+_CARETS = re.compile(r"^ +[~^]+ *\n", re.MULTILINE)
+_VERBS = {"timeout": "timed out", "deadlock": "deadlocked", "interrupted": "was interrupted"}
+
+
+def failure_text(
+    ending: Ending, ranks: Sequence[RankReport], seconds: float, closing: str, subject: str = "job"
+) -> str:
+    causes = ending.causes
+    verb = _VERBS.get(ending.status, "failed")
+    if ending.status == "interrupted" and ending.exit_code - 128 in signal.valid_signals():
+        verb += f" by {signal_name(ending.exit_code - 128)}"
+    opening = f"rankrun: {subject} {verb} after {duration(seconds)}."
+    blocks = []
+    shown = _distinct(causes)[:_SHOWN_CAUSES]
+    for index, cause in enumerate(shown):
+        line = headline(cause, ranks)
+        if ending.status == "timeout" or (index and ending.status == "deadlock"):
+            line = line[0].upper() + line[1:]
+        else:
+            line = f"{'Also' if index else 'Root cause'}: {line}"
+        body = _body(cause, _LINES // len(shown))
+        blocks.append((line if index else f"{opening} {line}") + (f"\n\n{body}" if body else ""))
+    if rest := [rank for cause in causes if not any(cause is one for one in shown) for rank in cause.ranks]:
+        more = len(causes) - len(shown)
+        blocks.append(
+            f"The report has {more} more {'cause' if more == 1 else 'causes'}, on {name_ranks(rest)}."
+        )
+    if not blocks:
+        return f"{opening} {closing}".rstrip()
+    return "\n\n".join([*blocks, closing] if closing else blocks)
+
+
+def aftermath(ending: Ending, followers: list[int], stopped: list[int], late: list[Failure]) -> str:
+    """What became of the ranks that are not to blame."""
+    blamed = {rank for cause in ending.causes for rank in cause.ranks}
+    whom = "it" if len(blamed) == 1 and ending.causes[0].kind != "unknown" else "the others"
+    sentences = []
+    if lost := sorted(set(followers) - blamed) if ending.status in ("failed", "error") else []:
+        sentences.append(
+            f"{name_ranks(lost)} then lost {'its' if len(lost) == 1 else 'their'} connection to {whom}."
+        )
+    if rest := sorted(set(stopped) - set(lost) - blamed):
+        sentences.append(f"{name_ranks(rest)} {'was' if len(rest) == 1 else 'were'} stopped.")
+    # A handler that failed to save matters. After a failure, such errors are only noise.
+    for failure in late[:1] if ending.status == "interrupted" else ():
+        sentences.append(
+            f"while stopping, rank {failure.rank} raised {_clip(failure.message.splitlines()[0])}."
+        )
+    return " ".join(sentence[0].upper() + sentence[1:] for sentence in sentences)
+
+
+def headline(cause: Cause, ranks: Sequence[RankReport]) -> str:
+    first_line = _clip(cause.message.partition("\n")[0])
+    hosts = list(dict.fromkeys(ranks[rank].host for rank in cause.ranks if rank < len(ranks))) or [cause.host]
+    where = ", ".join(hosts) if len(hosts) <= 4 else f"{', '.join(hosts[:3])} and {len(hosts) - 3} more hosts"
+    if cause.kind == "node_lost":
+        return f"{where} ({name_ranks(cause.ranks)}) was lost: {first_line}"
+    who = f"{name_ranks(cause.ranks)} on {where}" if cause.ranks else where
+    if cause.kind == "start":
+        return (
+            f"{who} {first_line}" if first_line.startswith("had ") else f"{who} could not start: {first_line}"
+        )
+    if cause.kind == "exception":
+        return f"{who} raised {first_line.partition(':')[0]}"
+    if len(cause.ranks) > 1:
+        first_line = re.sub(r"^was\b", "were", first_line).replace("needed it", "needed them")
+    return f"{'unknown; ' if cause.kind == 'unknown' else ''}{who} {first_line}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.{seconds < 10:d}f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def _distinct(causes: Sequence[Cause]) -> list[Cause]:
+    """Leaves out those that differ from an earlier one only in their numbers, unless there is room."""
+    if len(causes) <= _SHOWN_CAUSES:
+        return list(causes)
+    kinds: dict[tuple[str, str], Cause] = {}
+    for cause in causes:
+        kinds.setdefault(
+            (cause.kind, cause.message if cause.kind == "hang" else re.sub(r"\d+", "", cause.message)), cause
+        )
+    return list(kinds.values())
+
+
+def _body(cause: Cause, room: int) -> str:
+    more = "" if cause.kind == "exception" else cause.message.partition("\n")[2]
+    text = (more + "\n" if more else "") + cause.traceback.replace("Traceback (most recent call last):\n", "")
+    if "SyntaxError" not in cause.message:
+        text = _CARETS.sub("", text)
+    text = _folded(text).replace(f'File "{os.path.join(_cwd(), "")}', 'File "')
+    lines = [_clip(line) for line in text.splitlines() if line.strip()]
+    if len(lines) <= room:
+        return "\n".join(lines)
+    # The lines around the start of the error's message matter most.
+    start = cause.message.partition("\n")[0][:80]
+    at = max((index for index, line in enumerate(lines) if start in line), default=len(lines) - 1)
+    end = min(len(lines), at + room // 3)
+    begin = max(0, end - room + 2)
+    before = [f"  [{begin} earlier lines are in the report]"] if begin else []
+    after = [f"  [{len(lines) - end} more lines are in the report]"] if end < len(lines) else []
+    return "\n".join(before + lines[begin:end] + after)
+
+
+def _folded(text: str) -> str:
+    """Of each run of library frames, keeps the last."""
+    pieces, run, position = [], 0, 0
+    frames = list(_FRAME.finditer(text))
+    for frame, following in zip(frames, [*frames[1:], None], strict=False):
+        pieces.append(text[position : frame.start()])
+        position = frame.end()
+        goes_on = following and following.start() == frame.end() and _stacks.is_library(following[1])
+        if _stacks.is_library(frame[1]) and goes_on:
+            run += 1
+            continue
+        pieces.append((f"  [{run} library {'frame' if run == 1 else 'frames'}]\n" if run else "") + frame[0])
+        run = 0
+    return "".join(pieces) + text[position:]
+
+
+def _cwd() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return "/"
+
+
+def _clip(line: str) -> str:
+    return line if len(line) <= _WIDTH else f"{line[: _WIDTH - 3]}..."

@@ -1,0 +1,152 @@
+"""The Launcher, which runs functions and scripts on ranks."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar
+
+from rankrun._driver.session import Session
+from rankrun._driver.work import Outcome, Work
+from rankrun._errors import UsageError
+from rankrun._plan import warmth
+from rankrun._plan.layout import make_plan
+from rankrun._plan.options import Options, checked
+from rankrun._plan.plan import Plan
+from rankrun._report import JobFailed, Report
+from rankrun._wire.messages import Program
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_Path = str | os.PathLike[str]
+
+
+class Launcher:
+    """Runs a function or a script on N ranks. Each call gets fresh ranks.
+
+    The keywords are the command line's options. `backend` is "auto" (nccl with GPUs, else gloo, else no
+    group where torch is absent), a backend's name, or None to leave the process group to the function.
+    `timeout` is for each call. Inside `with`, the imports stay warm from one call to the next.
+    """
+
+    def __init__(
+        self,
+        n: int | None = None,
+        *,
+        backend: str | None = "auto",
+        nproc_per_node: int | str | None = None,
+        hosts: str | Sequence[str] | None = None,
+        hostfile: _Path | None = None,
+        via: str | None = None,
+        cmd: str | None = None,
+        mpi_ranks: bool = False,
+        python: _Path | None = None,
+        standalone: bool = False,
+        nnodes: int | str | None = None,
+        node_rank: int | None = None,
+        master_addr: str | None = None,
+        master_port: int | None = None,
+        local_addr: str | None = None,
+        rdzv_backend: str | None = None,
+        rdzv_endpoint: str | None = None,
+        rdzv_id: str | None = None,
+        rdzv_conf: str | None = None,
+        timeout: float | None = None,
+        grace: float | None = None,
+        start_timeout: float | None = None,
+        node_timeout: float = 20.0,
+        hang_timeout: float | None = None,
+        on_deadlock: str = "stop",
+        max_restarts: int = 0,
+        env: Mapping[str, str] | None = None,
+        clean_env: bool = False,
+        envfile: _Path | None = None,
+        framework: str = "torch",
+        preload: str | Sequence[str] = (),
+        cold: bool = False,
+        keep_warm: float | None = None,
+        log_dir: _Path | None = None,
+        label: bool | None = None,
+    ) -> None:
+        given: dict[str, Any] = locals()
+        self._options = checked(Options(**{name: given[name] for name in Options._fields}))
+        if backend is not None and not isinstance(backend, str):
+            raise UsageError(f'backend must be "auto", a name such as "gloo", or None, not {backend!r}.')
+        self._backend = backend
+        self._session: Session | None = None
+        self._entered = 0
+        self._plan()
+
+    def __enter__(self) -> "Launcher":
+        self._session = self._session or Session()
+        self._entered += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._entered -= 1
+        if self._session and not self._entered:
+            session, self._session = self._session, None
+            session.close()
+
+    def run(self, fn: Callable[_P, _R], /, *args: _P.args, **kwargs: _P.kwargs) -> list[_R]:
+        """Call `fn(*args, **kwargs)` on every rank, and return the values in rank order.
+
+        Raises JobFailed. Where each node starts its own launcher, the other nodes' values are None.
+        """
+        from rankrun._launcher import packing
+
+        if not callable(fn):
+            raise TypeError(f"run takes a function, not {type(fn).__name__}. For a script use run_script.")
+        with self._ready() as (session, plan):
+            payload, warm = packing.pack(fn, args, kwargs, self._options, self._backend)
+            program = Program("entry", "rankrun._rank.function:call", [], [os.fspath(p) for p in sys.path])
+            work = Work(
+                program, warm, keep=bool(self._session), tell=(self._backend, payload), must_return=True
+            )
+            del payload
+            job = session.start(work, self._options, plan)
+            results = {}
+            while event := job.next():
+                results[event[0].rank] = event[1]
+            report = _good(job.wait())
+        return [packing.unpack(results.pop(r.rank)) if r.rank in results else None for r in report.ranks]  # type: ignore[misc]
+
+    def run_script(self, script: _Path, /, *args: _Path) -> Report:
+        """Run a Python script with these arguments on every rank. Raises JobFailed."""
+        for word in (script, *args):
+            if not isinstance(word, str | os.PathLike) or "\0" in os.fsdecode(word):
+                raise TypeError(f"a script and its arguments must be strings or paths, not {word!r}.")
+        program = Program("script", os.fsdecode(script), [os.fsdecode(word) for word in args])
+        with self._ready() as (session, plan):
+            warmth.check_program(program, self._options, os.getcwd())
+            warm, _ = warmth.for_program(program, self._options, os.getcwd())
+            work = Work(program, warm, keep=bool(self._session), stdin=plan.via == "local")
+            return _good(session.start(work, self._options, plan).wait())
+
+    def _plan(self) -> Plan:
+        options = self._options
+        return make_plan(
+            options, os.environ, stay_local=options.n is not None and options.nproc_per_node is None
+        )
+
+    @contextmanager
+    def _ready(self) -> Iterator[tuple[Session, Plan]]:
+        plan, session = self._plan(), self._session or Session()
+        try:
+            session.hurry(self._options, plan)
+            yield session, plan
+        finally:
+            if session is not self._session:
+                session.close()
+
+
+def _good(outcome: Outcome) -> Report:
+    if outcome.report.status == "ok":
+        return outcome.report
+    from rankrun._launcher import packing
+
+    try:
+        cause = packing.unpack(outcome.exception) if outcome.exception else None
+    except Exception:
+        cause = None  # its class is not known here, and the report has its text
+    raise JobFailed(outcome.report, outcome.text) from cause if isinstance(cause, BaseException) else None

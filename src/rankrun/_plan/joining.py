@@ -1,0 +1,149 @@
+"""Plans for a rankrun that runs only its own node's ranks, and joins the other nodes' rankruns."""
+
+import os
+from collections.abc import Callable, Mapping
+
+from rankrun._environ.variables import whole_number
+from rankrun._errors import UsageError
+from rankrun._plan.options import Options
+from rankrun._plan.plan import MAX_RANKS, Meeting, Node, Plan
+
+_STATIC_PORT, _C10D_PORT = 29500, 29400
+_LIMITS = {"timeout": "patience", "join_timeout": "patience", "last_call_timeout": "last_call"}
+# These tune torchrun's own store, and there is none.
+_WITHOUT_EFFECT = ("close_timeout", "read_timeout", "heartbeat_timeout", "keep_alive_interval", "use_libuv")
+_TASK_MARKS = ("SLURM_STEP_ID", "SLURM_STEPID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+
+
+def is_asked(options: Options) -> bool:
+    given = (options.nnodes, options.node_rank, options.rdzv_backend, options.rdzv_endpoint, options.rdzv_id)
+    return any(value is not None for value in (*given, options.rdzv_conf))
+
+
+def is_alone(options: Options) -> bool:
+    return node_range(options)[1] == 1
+
+
+def node_range(options: Options) -> tuple[int, int]:
+    words = str(1 if options.nnodes is None else options.nnodes).split(":")
+    least, most = whole_number(words[0].strip()), whole_number(words[-1].strip())
+    if len(words) > 2 or not least or not most or most > MAX_RANKS:
+        raise UsageError(f"--nnodes must be N or MIN:MAX, each at least 1, not {options.nnodes!r}.")
+    if least > most:
+        raise UsageError(f"--nnodes {options.nnodes} has its MIN above its MAX. Write {most}:{least}.")
+    return least, most
+
+
+def with_limits(plan: Plan, options: Options) -> Plan:
+    """Takes the times to wait for nodes from --rdzv-conf and --start-timeout."""
+    for key, text in _settings(options).items():
+        if key in _LIMITS:
+            try:
+                seconds = float(text)
+            except ValueError:
+                seconds = -1
+            if not seconds >= 0:
+                raise UsageError(f"--rdzv-conf {key} must be a number of seconds, not {text!r}.")
+            plan = (
+                plan._replace(patience=seconds)
+                if _LIMITS[key] == "patience"
+                else plan._replace(last_call=seconds)
+            )
+    return plan._replace(patience=options.start_timeout or plan.patience)
+
+
+def by_flags(options: Options, here: Plan) -> Plan:
+    """As torchrun's flags say. `here` has this node's ranks."""
+    least, most = node_range(options)
+    backend = options.rdzv_backend or "static"
+    if backend not in ("static", "c10d"):
+        raise UsageError(
+            f"--rdzv-backend {backend} is not supported. Use c10d or static; neither needs a server."
+        )
+    static = backend == "static"
+    if static and (options.node_rank or 0) >= most:
+        raise UsageError(f"--node-rank {options.node_rank} must be below --nnodes, which is {most}.")
+    here = with_limits(here._replace(patience=900.0 if static else 600.0), options)
+    if most == 1:
+        return here._replace(why="torchrun's flags ask for one node")
+    if options.n is not None:
+        raise UsageError(
+            "-n counts the ranks of all nodes, which this one cannot know. Give --nproc-per-node."
+        )
+    if options.rdzv_endpoint:
+        host, port = endpoint(options.rdzv_endpoint, None if static else _C10D_PORT)
+    elif static:
+        host, port = options.master_addr or "127.0.0.1", options.master_port or _STATIC_PORT
+    else:
+        host, port = "localhost", _C10D_PORT
+    if not port:
+        raise UsageError("the nodes need a port that they agree on. Write --rdzv-endpoint HOST:PORT.")
+    node_rank = options.node_rank or 0 if static else None
+    leads = node_rank == 0 if static else _is_host(options)
+    meeting = Meeting(host, port, leads, node_rank, options.rdzv_id or "none")
+    why = f"torchrun's flags ask to join the other nodes at {host}:{port}"
+    return here._replace(via="join", why=why, least=least, most=most, meeting=meeting)
+
+
+def by_launcher(
+    options: Options, env: Mapping[str, str], local: Callable[[Options, Mapping[str, str], str], Plan]
+) -> Plan | None:
+    """If srun or mpirun started this process: its task is a rank, or with --nproc-per-node a node."""
+    if not any(name in env for name in _TASK_MARKS):
+        return None
+    from rankrun._environ import ancestry
+    from rankrun._environ.placement import placement_from
+
+    place = placement_from(env, ancestry.ancestors())
+    if place.launcher is None:
+        return None
+    tasks = place.world_size
+    why = f"this is task {place.rank} of {tasks} under {place.launcher}"
+    if tasks == 1:
+        return local(options, env, why)
+    if options.n not in (None, tasks) and options.nproc_per_node is None:
+        raise UsageError(
+            f"-n {options.n} disagrees with the {tasks} tasks of {place.launcher}, each of which is one rank. "
+            "Leave out -n, or give --nproc-per-node to make each task a node."
+        )
+    placed = options.nproc_per_node is None
+    plan = local(options._replace(n=None), env, why)
+    if placed:
+        plan = plan._replace(nodes=[Node(os.uname().nodename, [place.rank], -1)])
+    host, port = options.master_addr or place.master_addr, options.master_port or place.master_port
+    name = (
+        f"{env.get('SLURM_JOB_ID', '')}.{env.get('SLURM_STEP_ID', '')}"
+        if place.launcher == "slurm"
+        else "none"
+    )
+    meeting = Meeting(host if port else None, port or 0, place.rank == 0, place.rank, name, placed)
+    return with_limits(plan._replace(via="join", least=tasks, most=tasks, meeting=meeting), options)
+
+
+def endpoint(text: str, default_port: int | None) -> tuple[str, int | None]:
+    host, colon, port = text.strip().rpartition(":")
+    if not colon or text.strip().endswith("]"):
+        return text.strip().strip("[]"), default_port
+    number = whole_number(port)
+    if not host or number is None or number > 65535:
+        raise UsageError(f"--rdzv-endpoint must be HOST or HOST:PORT, not {text!r}.")
+    return host.strip("[]"), number
+
+
+def _is_host(options: Options) -> bool | None:
+    text = _settings(options).get("is_host")
+    return None if text is None else text.lower() in ("1", "true", "t", "yes", "y")
+
+
+def _settings(options: Options) -> dict[str, str]:
+    settings = {}
+    for item in filter(str.strip, (options.rdzv_conf or "").split(",")):
+        key, _, value = (part.strip() for part in item.partition("="))
+        if not key or not value:
+            raise UsageError(f"--rdzv-conf must have the form KEY=VALUE,KEY=VALUE, not {item!r}.")
+        if key not in (*_LIMITS, *_WITHOUT_EFFECT, "is_host") and (key, value) != ("store_type", "tcp"):
+            raise UsageError(
+                f"--rdzv-conf {item} is not supported. It takes {', '.join(_LIMITS)} and is_host."
+            )
+        settings[key] = value
+    return settings

@@ -1,0 +1,68 @@
+"""Each rank's place in one attempt, and the variables that tell it so."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rankrun._plan.plan import Node
+
+
+class World(NamedTuple):
+    """What all ranks of an attempt have in common."""
+
+    run_id: str
+    attempt: int  # from 0
+    max_restarts: int
+    size: int
+    node_count: int
+    master_addr: str
+    master_port: int
+    endpoints: Sequence[str] = ()  # a host:port for each rank, if the framework needs them
+
+
+class Seat(NamedTuple):
+    rank: int
+    local_rank: int
+    local_size: int
+    node_rank: int
+    host: str
+    gpu: int | None
+
+
+def seats_of(nodes: Sequence[Node]) -> list[Seat]:
+    """In rank order."""
+    machines: dict[int, list[tuple[int, str, int | None]]] = {}
+    for node in nodes:
+        gpus: Sequence[int | None] = node.gpus or [None] * len(node.ranks)
+        machine = machines.setdefault(node.node_rank, [])
+        machine += [(rank, node.host, gpu) for rank, gpu in zip(node.ranks, gpus, strict=True)]
+    return sorted(
+        Seat(rank, local_rank, len(machine), node_rank, host, gpu)
+        for node_rank, machine in machines.items()
+        for local_rank, (rank, host, gpu) in enumerate(sorted(machine))
+    )
+
+
+def rank_variables(seat: Seat, world: World) -> dict[str, str]:
+    """torchrun's, so that a script written for it runs unchanged."""
+    values = {
+        "RANK": seat.rank,
+        "LOCAL_RANK": seat.local_rank,
+        "GROUP_RANK": seat.node_rank,
+        "ROLE_RANK": seat.rank,
+        "ROLE_NAME": "default",
+        "WORLD_SIZE": world.size,
+        "LOCAL_WORLD_SIZE": seat.local_size,
+        "GROUP_WORLD_SIZE": world.node_count,
+        "ROLE_WORLD_SIZE": world.size,
+        "MASTER_ADDR": world.master_addr,
+        "MASTER_PORT": world.master_port,
+        "TORCHELASTIC_RUN_ID": world.run_id,
+        "TORCHELASTIC_RESTART_COUNT": world.attempt,
+        "TORCHELASTIC_MAX_RESTARTS": world.max_restarts,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+        "TORCHELASTIC_ERROR_FILE": "",
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+        "RANKRUN_RUN_ID": world.run_id,
+        "RANKRUN_DEVICE": seat.gpu,
+    }
+    return {name: str(value) for name, value in values.items() if value is not None}
