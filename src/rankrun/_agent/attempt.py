@@ -208,7 +208,11 @@ class Attempt:
         self._sweep.stop(order)
 
     def _close(self, survivors: list[int]) -> None:
-        for part in (*self._ranks.values(), *self._ports, *([self._inlet] if self._inlet else [])):
-            part.close()
+        for rank in self._ranks.values():
+            rank.close()
+        for port in self._ports:
+            port.close()
+        if self._inlet:
+            self._inlet.close()
         self._driver.send(m.Closed(survivors), bulk=True)
         self._on_closed()

@@ -1,4 +1,4 @@
-"""Reads a command line. argparse cannot leave every word after the script alone, nor abbreviate only some flags."""
+"""Reads a command line. argparse can neither leave the script's words alone nor abbreviate only some flags."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

@@ -18,6 +18,7 @@ from rankrun._plan.seats import World, seats_of
 from rankrun._report import Cause, RankReport
 from rankrun._wire import joining, watch  # noqa: F401  (ranks send some of its messages unasked)
 from rankrun._wire import messages as m
+from rankrun._wire.loop import Timer
 
 # Started late, so that a short job does not pay for importing them.
 WATCHERS: list[str] = []
@@ -72,6 +73,7 @@ class Attempt:
         self._ports: dict[Link, list[int]] = {}
         self._exceptions: dict[int, bytes] = {}
         self._stopped: list[int] | None = None
+        self._close_timer: Timer | None = None
         self._alarm = float("inf")
         self._watchers: list[Watcher] | None = None
         self._preemption = Preemption(self)
@@ -190,7 +192,7 @@ class Attempt:
                 self.stage.start(link, world, link.hello.interface if link.hello else "")
 
     def _world(self) -> World:
-        endpoints = {}
+        endpoints: dict[int, str] = {}
         if FRAMEWORKS[self.options.framework].port_for_each_rank:
             for link, node in self._nodes.items():
                 address = link.hello.address if link.hello else link.host
@@ -247,7 +249,7 @@ class Attempt:
             running = (rank for rank in self.ranks if rank.pid and rank.ended is None and not rank.finished)
             self._stopped = [rank.seat.rank for rank in running]
             self._preemption.halt()
-        else:
+        if self._close_timer:
             self._close_timer.cancel()
         self._close_timer = self.loop.later(order.grace + _CLOSE_TIME, self._abandon)
 
@@ -266,9 +268,12 @@ class Attempt:
     def _finish(self, ending: Ending) -> None:
         self._nodes = {}
         self._watch_timer.cancel()
-        self._close_timer.cancel()
-        for part in (self.stage, self._preemption, *(self._watchers or ())):
-            part.close()
+        if self._close_timer:
+            self._close_timer.cancel()
+        self.stage.close()
+        self._preemption.close()
+        for watcher in self._watchers or ():
+            watcher.close()
         self._watchers = []
         verdict, logs = self._verdict, self._setting.logs
         ranks = [

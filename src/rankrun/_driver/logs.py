@@ -64,7 +64,7 @@ class Logs:
             logs = cls._in(os.path.abspath(given), run_id, shared) if given else None
         except OSError as error:
             raise UsageError(
-                f"cannot write logs in {given} ({error.strerror}). Give --log-dir a folder that you can write."
+                f"cannot write logs in {given} ({error.strerror}). Give --log-dir a writable folder."
             ) from None
         try:
             jobs = state_folder("jobs")

@@ -37,7 +37,7 @@ class Gatherer(Protocol):
 
 
 class Muster:
-    """For nodes that this rankrun starts. With spares or a range of nodes, it makes do with those that come."""
+    """For nodes that this rankrun starts. With spares or a range, it makes do with those that come."""
 
     def __init__(self, setting: Setting) -> None:
         self._setting, self._clock, plan = setting, setting.clock, setting.plan

@@ -92,6 +92,6 @@ class Writer:
 def descriptor_of(stream: TextIO | None) -> int | None:
     """None for a stream that the program has put in place of the real one, as a notebook does."""
     try:
-        return stream.fileno() if stream and stream in (sys.__stdout__, sys.__stderr__) else None
+        return stream.fileno() if stream and id(stream) in map(id, (sys.__stdout__, sys.__stderr__)) else None
     except (OSError, ValueError):
         return None

@@ -103,7 +103,7 @@ def by_launcher(
         return local(options, env, why)
     if options.n not in (None, tasks) and options.nproc_per_node is None:
         raise UsageError(
-            f"-n {options.n} disagrees with the {tasks} tasks of {place.launcher}, each of which is one rank. "
+            f"-n {options.n} disagrees with the {tasks} tasks of {place.launcher}, which are one rank each. "
             "Leave out -n, or give --nproc-per-node to make each task a node."
         )
     placed = options.nproc_per_node is None

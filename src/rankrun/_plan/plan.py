@@ -47,7 +47,8 @@ class Plan(NamedTuple):
 
 def numbered(shares: Iterable[tuple[str, int | None, Sequence[int]]]) -> list[Node]:
     """Nodes with consecutive ranks, from each one's host, count of ranks and GPUs."""
-    nodes, first = [], 0
+    nodes: list[Node] = []
+    first = 0
     for host, slots, gpus in shares:
         count = slots or 1
         if first + count > MAX_RANKS:

@@ -77,9 +77,10 @@ class Loop:
             wait = self._timers[0].when - time.monotonic() if self._timers else _LONGEST_WAIT
             for key, events in self._selector.select(min(max(wait, 0), _LONGEST_WAIT)):
                 # An earlier callback may have closed this descriptor, and its number be in use again.
+                callbacks: dict[int, Callback] = key.data
                 for event in (selectors.EVENT_READ, selectors.EVENT_WRITE):
-                    if events & event and self._watches.get(key.fd) is key.data and event in key.data:
-                        key.data[event]()
+                    if events & event and event in callbacks and self._watches.get(key.fd) is callbacks:
+                        callbacks[event]()
             now = time.monotonic()
             while self._timers and self._timers[0].when <= now:
                 if callback := heapq.heappop(self._timers).callback:

@@ -1,0 +1,1 @@
+"""Drop-in replacements for other projects' launchers and test harnesses."""
