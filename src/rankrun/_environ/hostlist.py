@@ -8,9 +8,11 @@ from rankrun._environ.variables import shorten, whole_number
 from rankrun._errors import UsageError
 
 MAX_HOSTS = 1_000_000
+MAX_NAME = 255
+MAX_TEXT = 4_000_000
 
 _BRACKETS = re.compile(r"\[([^\[\]]*)\]")
-_ITEM = re.compile(r"(?:\[[^\[\]]*\]|[^,\s])+")
+_ITEM = re.compile(r"(?:\[[^\[\]]*\]|[^,\s\[]+|\[)+")
 
 # The numbers of one `lo-hi`, and the width that they are padded to.
 _Span = tuple[range, int]
@@ -18,6 +20,8 @@ _Span = tuple[range, int]
 
 def split(text: str) -> list[str]:
     """The items of a list: commas and white space separate them, except inside brackets."""
+    if len(text) > MAX_TEXT:
+        raise UsageError(f"A list of hosts may have {MAX_TEXT:,} characters at most. Write it with ranges.")
     return _ITEM.findall(text)
 
 
@@ -54,7 +58,11 @@ def _parse(item: str) -> tuple[list[str], list[list[_Span]]]:
     texts = pieces[::2]
     if any("[" in text or "]" in text for text in texts):
         raise UsageError(f"{shorten(item)!r} has an unmatched bracket. Write a range as node[1-4,7].")
-    return texts, [[_span(item, word) for word in group.split(",")] for group in pieces[1::2]]
+    groups = [[_span(item, word) for word in group.split(",")] for group in pieces[1 : 2 * MAX_NAME + 2 : 2]]
+    digits = sum(max(max(width, len(str(numbers[-1]))) for numbers, width in group) for group in groups)
+    if sum(map(len, texts)) + digits > MAX_NAME:
+        raise UsageError(f"{shorten(item)!r} is too long: a host's name has {MAX_NAME} characters at most.")
+    return texts, groups
 
 
 def _span(item: str, word: str) -> _Span:

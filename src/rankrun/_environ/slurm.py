@@ -12,6 +12,8 @@ from rankrun._environ import ancestry, hostlist
 from rankrun._environ.variables import contradiction, first_set, number, show, whole_number
 from rankrun._errors import UsageError
 
+MAX_TASKS = 1_000_000
+
 # Step ids from here up mark the batch script, the container of adopted processes and salloc's shell.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 # Below the ports that Linux gives to outgoing connections, and below torch's defaults.
@@ -152,6 +154,8 @@ def _tasks(
         repeats = whole_number(rest[:-1] if rest.endswith(")") else "") if bracket else 1
         if tasks is None or not repeats:
             raise UsageError(f"{show(env, name)} must have the form 4,2(x3). Correct it or unset it.")
+        if tasks > MAX_TASKS:
+            raise UsageError(f"{show(env, name)} puts more than {MAX_TASKS:,} tasks on a node. Correct it.")
         runs.append((tasks, repeats))
     if sum(repeats for _, repeats in runs) != node_count:
         raise contradiction(env, f"the list has {node_count} hosts", name, nodes)

@@ -10,6 +10,8 @@ from rankrun._errors import UsageError
 from rankrun._plan.hosts import Host, mentions, parse_share
 
 MAX_BYTES = 64 * 2**20
+MAX_LINES = 2 * hostlist.MAX_HOSTS
+MAX_LINE = 100_000
 
 _FORMS = "HOST, HOST:4, HOST slots=4, HOST gpus=0+2 or Grid Engine's HOST 4 QUEUE RANGE"
 # Open MPI's and MPICH's spellings. The interface name is accepted and unused: the network finds itself.
@@ -35,9 +37,14 @@ def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
         raise UsageError(f"{name}: Cannot read the hostfile: {reason}. Check the path.") from None
     if len(data) > MAX_BYTES:
         raise UsageError(f"{name}: A hostfile may hold {MAX_BYTES // 2**20} MB at most. Check the path.")
-    hosts: list[Host] = []
     # Not splitlines(), which also breaks at characters that editors do not count as line ends.
-    for number, line in enumerate(re.split(r"\r*\n|\r", _decode(data).translate(_INVISIBLE)), 1):
+    text = (
+        _decode(data).translate(_INVISIBLE).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    )
+    if text.count("\n") > MAX_LINES:
+        raise UsageError(f"{name}: A hostfile may have {MAX_LINES:,} lines at most. Check the path.")
+    hosts: list[Host] = []
+    for number, line in enumerate(text.split("\n"), 1):
         try:
             hosts += _parse_line(line.partition("#")[0], hostlist.MAX_HOSTS - len(hosts))
         except UsageError as error:
@@ -62,6 +69,8 @@ def _decode(data: bytes) -> str:
 
 
 def _parse_line(line: str, room: int) -> list[Host]:
+    if len(line) > MAX_LINE:
+        raise UsageError(f"A line may have {MAX_LINE:,} characters at most.")
     line = re.sub(r" ?([=:,+]) ?", r"\1", " ".join(line.split()))
     if not line:
         return []

@@ -14,8 +14,8 @@ _FORMS = "HOST, HOST:4, HOST:gpus=0+2 or NAME[1-8]:2"
 # Nothing that a shell gives meaning to, and no leading dash, which ssh would take for an option.
 _NAME = re.compile(r"(?:\w[\w.@-]*@)?(?!\d+$)\w[\w.-]*", re.ASCII)
 _IPV6 = re.compile(
-    r"(?P<user>\w[\w.-]*@)?(?:\[(?P<enclosed>[^\]]*:[^\]]*)\](?::(?P<share>.*))?|(?P<bare>.*:.*:.*))",
-    re.ASCII,
+    r"(?P<user>\w[\w.-]*@)?(?:\[(?P<enclosed>[^\]]*:[^\]]*)\](?::(?P<share>.*))?|(?P<bare>[^:]*:[^:]*:.*))",
+    re.ASCII | re.DOTALL,
 )
 
 

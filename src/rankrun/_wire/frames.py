@@ -58,7 +58,8 @@ class Decoder:
             version, role, header_size, payload_size = _PREFIX.unpack_from(self._buffer)
             if version != VERSION:
                 raise WireError(f"protocol version {version}, where {VERSION} was expected")
-            if role > _LAST or header_size > MAX_HEADER or payload_size > self._max_payload:
+            oversized = header_size > MAX_HEADER or payload_size > self._max_payload
+            if oversized or role > _LAST or (role == _PART and payload_size != MAX_PAYLOAD):
                 raise WireError("malformed or oversized frame")
             middle = _PREFIX.size + header_size
             frame = self._take(middle + payload_size)

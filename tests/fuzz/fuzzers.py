@@ -1,0 +1,137 @@
+"""Feeds one of rankrun's parsers seeded nonsense, under a cap on time and memory.
+
+    python fuzzers.py PARSER [SEED [ROUNDS]]
+
+Every input must give a result or the parser's own error. It prints how many gave which.
+"""
+
+import collections
+import json
+import random
+import resource
+import struct
+import sys
+import tempfile
+
+from rankrun._environ import hostlist, slurm
+from rankrun._errors import UsageError
+from rankrun._plan.hostfile import read_hostfile
+from rankrun._plan.hosts import parse_hosts, place
+from rankrun._wire import messages
+from rankrun._wire.frames import VERSION, Decoder, frames
+from rankrun._wire.secret import Tagger
+
+MEMORY = 768 << 20
+CPU_SECONDS = 40
+
+PIECES = [
+    *"[]-,:=@+#()x \t\r\n\0\xa0\ufeff\u0663\u00b2\udcff",
+    "0",
+    "1",
+    "9",
+    "node",
+    "slots",
+    "gpus",
+    "(x",
+    "::",
+]
+NUMBERS = ["0", "-1", "999", "1000001", str(2**31), str(10**18 - 1), "9" * 5000, "1e3", "1_0"]
+
+
+def damaged(rng, text):
+    for _ in range(rng.randrange(4)):
+        at = rng.randrange(len(text) + 1)
+        piece = rng.choice(rng.choice([PIECES, PIECES, NUMBERS]))
+        # Long runs find the patterns that backtrack, and the sizes that multiply.
+        repeats = 200_000 // len(piece) if rng.random() < 0.02 else 1
+        text = text[:at] + piece * repeats + text[at + rng.randrange(3) :]
+    return text
+
+
+def fuzz_hostlists(rng):
+    text = damaged(
+        rng, rng.choice(["n[1-4,07]x[1-3],login", "a:4,b[1-8]:2,c:gpus=0+2", "u@[fd00::1]:2,fd00::2"])
+    )
+    if rng.random() < 0.5:
+        assert len(hostlist.expand(text)) == hostlist.count(text) <= hostlist.MAX_HOSTS
+    else:
+        assert all(host.slots for host in place(parse_hosts(text), None, None))
+
+
+def fuzz_hostfiles(rng):
+    forms = [
+        "a slots=2 max_slots=4\nb slots=1\n",
+        "n[1-3]:2 # x\r\nb\r\n",
+        "a 4 all.q@a UNDEFINED\n",
+        "a gpus=0+1",
+    ]
+    encoding = rng.choice(["utf-8", "utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(
+            damaged(rng, rng.choice(forms)).encode(encoding, "surrogatepass")[: rng.choice([None, -1])]
+        )
+        file.flush()
+        assert all(host.name.isprintable() for host in read_hostfile(file.name))
+
+
+def fuzz_slurm(rng):
+    env = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-3]", "SLURM_TASKS_PER_NODE": "4,1(x2)"}
+    if rng.random() < 0.6:
+        env |= {"SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "n[1-3]", "SLURM_STEP_TASKS_PER_NODE": "4,1(x2)"}
+        env |= {"SLURM_PROCID": "1", "SLURM_LOCALID": "1", "SLURM_NODEID": "0"}
+    optional = {
+        "SLURM_NTASKS": "6",
+        "SLURM_STEP_NUM_TASKS": "6",
+        "SLURM_GTIDS": "0,1,2,3",
+        "SLURM_NNODES": "3",
+    }
+    env |= {name: value for name, value in optional.items() if rng.random() < 0.4}
+    name = rng.choice(sorted(env))
+    env[name] = damaged(rng, env[name])
+    if allocation := slurm.allocation(env):
+        assert len(allocation.hosts) == len(allocation.tasks)
+    if step := slurm.step(env):
+        assert step.node_ranks[step.local_rank] == step.rank
+
+
+def fuzz_frames(rng):
+    sent = [
+        (messages.Output(1, 2), rng.randbytes(rng.randrange(40))),
+        (messages.Hello("1", "a", "3.10"), b""),
+    ]
+    sealed = rng.random() < 0.3
+    tag = Tagger(b"key") if sealed else lambda frame: b""
+    stream = bytearray(b"".join(frame + tag(frame) for item in sent for frame in frames(*item)))
+    if not sealed and rng.random() < 0.5:
+        header = rng.choice(['{"Hello":["a","b",{"":[1]}]}', '{"Beat":[1.5]}', "[" * 100_000, '{"Input":[]}'])
+        header = damaged(rng, header).encode(errors="replace")
+        stream[:0] = struct.pack(">BBII", VERSION, rng.randrange(3), len(header), 0) + header
+    for _ in range(rng.randrange(3)):
+        at = rng.randrange(len(stream))
+        stream[at : at + rng.randrange(3)] = rng.randbytes(rng.randrange(3))
+    decoder, received = Decoder(Tagger(b"key") if sealed else None, payloads=rng.random() < 0.9), []
+    size = rng.choice([1, 7, 4096]) if len(stream) < 1000 else 4096
+    for at in range(0, len(stream), size):
+        decoder.feed(bytes(stream[at : at + size]))
+        while item := decoder.next():
+            received.append(item)
+            assert not sealed or received == sent[: len(received)]
+
+
+def main(parser, seed="0", rounds="2000"):
+    resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS * (1 + int(rounds) // 5000),) * 2)
+    refusal = messages.WireError if parser == "frames" else UsageError
+    outcomes = collections.Counter()
+    for number in range(int(rounds)):
+        try:
+            globals()[f"fuzz_{parser}"](random.Random(f"{seed}/{number}"))
+            outcomes["accepted"] += 1
+        except refusal as error:
+            assert len(str(error)) < 1000 and str(error).isprintable(), f"round {number}: {error!r}"
+            outcomes["refused"] += 1
+    print(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
