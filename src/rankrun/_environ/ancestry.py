@@ -1,7 +1,7 @@
 """This process and those above it, as they were when each was started."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -9,6 +9,7 @@ class Ancestor(NamedTuple):
     name: str
     env: Mapping[str, str]
     """Empty where it may not be read, as for a daemon of root's."""
+    words: Sequence[str] = ()
 
 
 def ancestors() -> Iterator[Ancestor]:
@@ -17,7 +18,8 @@ def ancestors() -> Iterator[Ancestor]:
     while pid != "0" and (stat := _read(f"/proc/{pid}/stat")):
         head, _, tail = stat.rpartition(")")  # The name may hold brackets and spaces.
         entries = _read(f"/proc/{pid}/environ").split("\0")
-        yield Ancestor(head.partition("(")[2], dict(entry.partition("=")[::2] for entry in entries))
+        env = dict(entry.partition("=")[::2] for entry in entries)
+        yield Ancestor(head.partition("(")[2], env, _read(f"/proc/{pid}/cmdline").split("\0"))
         pid = tail.split()[1]
 
 

@@ -1,10 +1,12 @@
 """The variables that each launcher gives its ranks, and which launcher started this process."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from rankrun._environ import slurm
 from rankrun._environ.ancestry import Ancestor
+from rankrun._environ.variables import whole_number
 
 
 class Convention(NamedTuple):
@@ -133,6 +135,22 @@ def innermost(env: Mapping[str, str], ancestors: Iterable[Ancestor]) -> Conventi
                 # A daemon on another node has none of the variables that it was sent, the outer ones too.
                 return next((row for row in added if ancestor.name in row.daemons), added[0])
     return found[0] if found else None
+
+
+def told_node(row: Convention, env: Mapping[str, str], ancestors: Iterable[Ancestor]) -> int | None:
+    """The node's number under an mpirun, which has no variable for it.
+
+    The ranks' numbers alone cannot tell nodes that were filled one by one from nodes filled in turns.
+    """
+    if row.launcher == "openmpi" and env.get("OMPI_MCA_rmaps_base_mapping_policy", "").startswith("node"):
+        rank, nodes = (whole_number(env.get(name, "")) for name in (row.rank, row.node_count))
+        if rank is not None and nodes and str(rank // nodes) == env.get(row.local_rank):
+            return rank % nodes
+    for daemon in ancestors if row.launcher == "mpich" else ():
+        if daemon.name in row.daemons:
+            given = dict(itertools.pairwise(daemon.words)).get("--proxy-id", "")
+            return whole_number(daemon.env.get("SLURM_NODEID", "") if given == "-1" else given)
+    return None
 
 
 def _added_below(ancestor: Ancestor, row: Convention, env: Mapping[str, str]) -> bool:

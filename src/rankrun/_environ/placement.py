@@ -1,5 +1,6 @@
 """Where this process stands in its job, under any launcher or none."""
 
+import itertools
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from rankrun._environ import ancestry, slurm
 from rankrun._environ.gpus import visible_gpus
-from rankrun._environ.launchers import Convention, innermost
+from rankrun._environ.launchers import Convention, innermost, told_node
 from rankrun._environ.variables import contradiction, first_set, number, show
 from rankrun._errors import UsageError
 
@@ -55,6 +56,7 @@ def current() -> Placement:
 
 def placement_from(env: Mapping[str, str], ancestors: Iterable[ancestry.Ancestor] = ()) -> Placement:
     """The place of a process with `env`. With no `ancestors`, launchers nest in their usual order."""
+    ancestors, again = itertools.tee(ancestors)
     row = innermost(env, ancestors)
     launcher = row.launcher if row else None
     if row is None:
@@ -65,6 +67,9 @@ def placement_from(env: Mapping[str, str], ancestors: Iterable[ancestry.Ancestor
         layout = _from_sagemaker(env)
     else:
         layout = _from_convention(env, row)
+        node = told_node(row, env, again)
+        if node is not None and node < (layout.node_count or layout.world_size):
+            layout = layout._replace(node_rank=node)
     address, port = _stated_master(env, launcher)
     return Placement(
         *layout[:6],
