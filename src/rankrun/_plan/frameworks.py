@@ -28,7 +28,11 @@ def _paddle(seat: Seat, world: World) -> dict[str, object]:
 
 
 def _jax(seat: Seat, world: World) -> dict[str, object]:
-    return {"JAX_COORDINATOR_ADDRESS": f"{world.master_addr}:{world.master_port}"}
+    host = f"[{world.master_addr}]" if ":" in world.master_addr else world.master_addr
+    variables: dict[str, object] = {"JAX_COORDINATOR_ADDRESS": f"{host}:{world.master_port}"}
+    if host == "127.0.0.1":  # left alone, it listens on every interface
+        variables["JAX_COORDINATOR_BIND_ADDRESS"] = variables["JAX_COORDINATOR_ADDRESS"]
+    return variables
 
 
 def _tensorflow(seat: Seat, world: World) -> dict[str, object]:
