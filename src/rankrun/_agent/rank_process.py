@@ -1,23 +1,26 @@
 """One rank as its agent sees it: its streams, its control socket and its end."""
 
-import os
 import signal
 import socket
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from rankrun import _kernel
 from rankrun._agent import tree
 from rankrun._agent.streams import Outlet
 from rankrun._wire.channel import Channel
-from rankrun._wire.loop import Loop, Timer
+from rankrun._wire.loop import Loop
 from rankrun._wire.messages import Done, Exited, Failed, Look, Message, Release, Seen, Streams
 from rankrun._wire.peer import send_descriptors
+from rankrun._wire.watch import LookNative, Probed, Pulse, Usage, Watch
+
+if TYPE_CHECKING:
+    from rankrun._agent.looker import Looker
+    from rankrun._agent.sentry import Sentry
 
 _TAIL = 64 << 10
 _LAST_WORDS = 4 << 10
-_ANSWER_TIME = 0.5
-_DUMP_TIME = 0.3
 
 
 class RankProcess:
@@ -33,13 +36,16 @@ class RankProcess:
         self.pid = 0
         self.alive = False
         self.signalled_group = False
+        self.printed = 0  # bytes
         self.outlets = [Outlet(loop, terminals[stream - 1], partial(self.wrote, stream)) for stream in (1, 2)]
         self._loop, self._report, self._output = loop, report, output
         self._control: Channel | None = None
-        self._stderr = bytearray()
-        self._ending = False  # it has failed or finished, and is on its way out
+        self.stderr = bytearray()
+        self.ending = False  # it has failed or finished, and is on its way out
         self._final_code: int | None = None
-        self._looking: Timer | None = None
+        self._looker: Looker | None = None
+        self._sentry: Sentry | None = None
+        self._farewell: Probed | None = None  # its last word, kept until the driver watches
 
     def connect(self, fds: list[int]) -> socket.socket:
         """For a Python rank: the other end of a control socket on which these descriptors wait."""
@@ -50,9 +56,10 @@ class RankProcess:
         return theirs
 
     def wrote(self, stream: int, data: bytes) -> None:
+        self.printed += len(data)
         if stream == 2:
-            self._stderr += data
-            del self._stderr[:-_TAIL]
+            self.stderr += data
+            del self.stderr[:-_TAIL]
         self._output(self.rank, stream, data)
 
     def tell(self, message: Message, payload: bytes = b"") -> None:
@@ -70,26 +77,37 @@ class RankProcess:
         """
         if not self.alive:
             return
-        if number == signal.SIGKILL or not self._is_python:
+        if number == signal.SIGKILL or not self.is_python:
             tree.send(-self.pid, number)
             self.signalled_group = True
-        elif not self._ending:
+        elif not self.ending:
             self.signal(number)
         self.signal(signal.SIGCONT)
 
     def release(self) -> None:
         self.tell(Release(self.rank))
 
-    def look(self, force: bool) -> None:
-        if not self.alive or self._looking:
-            return
-        if _kernel.stat_fields(self.pid)[3:4] in ([b"T"], [b"t"]):
-            self._dump("stopped", force)
-        elif self._is_python:
-            self.tell(Look(force))
-            self._looking = self._loop.later(_ANSWER_TIME, partial(self._dump, "busy", force))
+    def handle(self, message: Message, payload: bytes) -> None:
+        """A message from the driver for this rank, or for every rank."""
+        if isinstance(message, Look | LookNative):
+            from rankrun._agent.looker import Looker
+
+            self._looker = self._looker or Looker(self, self._loop, self._report)
+            self._looker.look(
+                force=isinstance(message, Look) and message.force, native=isinstance(message, LookNative)
+            )
+        elif isinstance(message, Watch):
+            from rankrun._agent.sentry import Sentry
+
+            self._sentry = self._sentry or Sentry(self, self._loop, self._report, message)
+            if self._farewell:
+                self._sentry.hear(self._farewell)
+        elif isinstance(message, Usage):
+            from rankrun._agent.usage import usage
+
+            self._report(usage(self.rank, self.pid if self.alive else 0), b"")
         else:
-            self._seen(Seen(self.rank, "foreign", []))
+            self.tell(message, payload)
 
     def ended(self, status: int, out_of_memory: Callable[[], bool]) -> Exited:
         """Passes on all that the rank said and printed, so that none of it follows the news of its end."""
@@ -106,7 +124,7 @@ class RankProcess:
             return Exited(self.rank, 0, None)
         from rankrun import _stacks
 
-        text = self._stderr.decode(errors="replace")
+        text = self.stderr.decode(errors="replace")
         words = _stacks.before_crash(text)[-_LAST_WORDS:]
         if status > 0:
             return Exited(self.rank, status, None, words)
@@ -114,48 +132,29 @@ class RankProcess:
         return Exited(self.rank, None, -status, words, _stacks.crashed_thread(text), starved)
 
     def close(self) -> None:
-        if self._looking:
-            self._looking.cancel()
-        if self._control:
-            self._control.close()
+        for part in (self._looker, self._sentry, self._control):
+            if part:
+                part.close()
         for outlet in self.outlets:
             outlet.drain()
             outlet.close()
 
     @property
-    def _is_python(self) -> bool:
+    def is_python(self) -> bool:
         """No longer true of a rank that has replaced itself with another program."""
         return self._control is not None and not self._control.closed
 
     def _heard(self, message: Message, payload: bytes) -> None:
-        if isinstance(message, Seen):
-            if self._looking:
-                self._seen(message)
-            return
         if isinstance(message, Failed | Done):
-            self._ending = True
+            self.ending = True
         if isinstance(message, Done):
             self._final_code = message.code
-        self._report(message, payload)
-
-    def _seen(self, seen: Seen) -> None:
-        if self._looking:
-            self._looking.cancel()
-        self._looking = None
-        self._report(seen, b"")
-
-    def _dump(self, state: str, force: bool) -> None:
-        """The dump needs no GIL, but it can crash a busy process."""
-        if not (force and self.alive and self._is_python):
-            return self._seen(Seen(self.rank, state, []))
-        from rankrun import _stacks
-
-        def read() -> None:
-            self.outlets[1].drain()
-            self._seen(Seen(self.rank, state, _stacks.main_thread(self._stderr.decode(errors="replace"))))
-
-        self.outlets[1].drain()
-        self._stderr.clear()
-        os.kill(self.pid, _kernel.DUMP_SIGNAL)
-        self.signal(signal.SIGCONT)
-        self._looking = self._loop.later(_DUMP_TIME, read)
+        if isinstance(message, Seen):
+            if self._looker:
+                self._looker.answered(message)
+        elif not isinstance(message, Probed | Pulse):
+            self._report(message, payload)
+        elif self._sentry:
+            self._sentry.hear(message)
+        elif isinstance(message, Probed):
+            self._farewell = message

@@ -42,6 +42,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"{'rank' if len(distinct) == 1 else 'ranks'} {rank_set(distinct)}"
 
 
+def heading(ranks: list[int], clause: str) -> str:
+    return f"{name_ranks(ranks).capitalize()} {'is' if len(ranks) == 1 else 'are'} {clause}"
+
+
 def merge(seen: Iterable[Seen]) -> list[Place]:
     """The minority first. Ranks that differ only in folded frames are at one place."""
     places: dict[object, Place] = {}

@@ -1,12 +1,11 @@
-"""Turns an exception or a live stack into what the driver needs to know of it."""
+"""Turns an exception into what the driver needs to know of it."""
 
 import traceback
 from collections.abc import Iterator
-from types import FrameType
 
 from rankrun import _stacks
 from rankrun._symptoms import symptom_of
-from rankrun._wire.messages import Failed, Frame
+from rankrun._wire.messages import Failed
 
 _LONGEST_MESSAGE = 8 << 10
 _LONGEST_TRACEBACK = 64 << 10
@@ -30,18 +29,6 @@ def describe(rank: int, error: BaseException) -> Failed:
     symptom, displaced = _symptom(error)
     message, text = _clip(message, _LONGEST_MESSAGE), _clip(_traceback(error), _LONGEST_TRACEBACK)
     return Failed(rank, kind, code, message, text, symptom, displaced)
-
-
-def stack_of(innermost: FrameType | None) -> list[Frame]:
-    """The frames of the program, without those of whatever started it."""
-    places = []
-    for frame, line in traceback.walk_stack(innermost) if innermost else ():
-        code = frame.f_code
-        if not _stacks.is_ours(code.co_filename):
-            places.append((code.co_filename, line or code.co_firstlineno, code.co_name))
-        elif code.co_name == "run_program":
-            break
-    return [_stacks.frame(*place) for place in reversed(places)]
 
 
 def _symptom(error: BaseException) -> tuple[str, bool]:

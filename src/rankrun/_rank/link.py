@@ -4,15 +4,23 @@ import _thread
 import os
 import signal
 import sys
+from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from rankrun._wire.messages import Become, Failed, Look, Message, Release, Said, Seen, Tell
+from rankrun import _kernel
+from rankrun._rank.stack import stack_of
+from rankrun._wire.messages import Become, Done, Failed, Look, Message, Release, Said, Seen, Tell
 from rankrun._wire.peer import Peer
+from rankrun._wire.watch import THREAD_NAME, Probe, Probed, Pulse
+
+_SET_THREAD_NAME = 15
 
 
 class Link:
     """An entry function gets one, to talk with the front door that started it."""
+
+    current: "Link | None" = None  # this process's, if it is a rank or was forked by one
 
     def __init__(self, peer: Peer, become: Become, port_fd: int | None) -> None:
         self.rank = become.rank
@@ -20,12 +28,24 @@ class Link:
         self.variables = become.variables
         self.port_fd = port_fd
         self.linger = 0.0  # how long to stay, after a good end, while other ranks run
+        self.done = False
+        self.main_thread = _thread.get_ident()
+        # What the answering thread does with each type of message, and its payload. None may block.
+        self.handlers: dict[type, Callable[[Any, bytes], object]] = {
+            Tell: lambda told, payload: self._told.put((told.data, payload)),
+            Release: lambda *_: self._released.put(None),
+            Look: self._look,
+            Pulse: self._start_probing,
+            Probe: self._start_probing,
+        }
         self._peer = peer
         self._pid = os.getpid()
-        self._main_thread = _thread.get_ident()
         self._told: SimpleQueue[tuple[Any, bytes]] = SimpleQueue()
         self._released: SimpleQueue[None] = SimpleQueue()
+        Link.current = self
         os.register_at_fork(after_in_child=peer.close)
+        if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
+            sys.breakpointhook = self._break
         # A bare thread, which the program's threading.enumerate() does not list. It starts with
         # signals blocked, so that they always interrupt the main thread.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -38,8 +58,14 @@ class Link:
         return os.getpid() == self._pid
 
     def send(self, message: Message, payload: bytes = b"") -> None:
-        if self.in_rank:
-            self._peer.send(message, payload)
+        if not self.in_rank:
+            return
+        if isinstance(message, Done):
+            self.done = True
+            # Tells later whether a peer that still waits was left, or only has bytes yet to come.
+            if begun := operations_begun():
+                self._peer.send(Probed(self.rank, entered=begun))
+        self._peer.send(message, payload)
 
     def say(self, data: Any, payload: bytes = b"") -> None:
         self.send(Said(self.rank, data), payload)
@@ -61,21 +87,47 @@ class Link:
                 pass
 
     def _answer(self) -> None:
+        if _kernel.LINUX:
+            _kernel.libc.prctl(_SET_THREAD_NAME, THREAD_NAME)
         while received := self._peer.receive():
-            message, payload = received
-            if isinstance(message, Tell):
-                self._told.put((message.data, payload))
-            elif isinstance(message, Release):
-                self._released.put(None)
-            elif isinstance(message, Look):
-                self.send(self._seen())
-            del received, payload
+            try:  # noqa: SIM105
+                self.handlers[type(received[0])](*received)
+            except Exception:
+                pass  # the program may have broken anything, even imports, and must still be released
+            del received
         self._released.put(None)
 
-    def _seen(self) -> Seen:
-        from rankrun._rank import failure
-
-        handled: Any = sys._current_exceptions().get(self._main_thread)
+    def _look(self, message: Message, payload: bytes) -> None:
+        handled: Any = sys._current_exceptions().get(self.main_thread)
         error = handled[1] if isinstance(handled, tuple) else handled
-        frames = failure.stack_of(sys._current_frames().get(self._main_thread))
-        return Seen(self.rank, "answered", frames, error and failure.describe(self.rank, error))
+        seen = Seen(self.rank, "answered", stack_of(sys._current_frames().get(self.main_thread)))
+        # Describing an exception runs the program's own code, which a healthy rank is spared.
+        if error is not None and message == Look(force=True):
+            from rankrun._rank import failure
+
+            seen = seen._replace(handling=failure.describe(self.rank, error))
+        self.send(seen)
+
+    def _start_probing(self, message: Message, payload: bytes) -> None:
+        from rankrun._rank.probe import Prober
+
+        prober = Prober(self)
+        self.handlers[Pulse] = lambda *_: self.send(prober.pulse())
+        self.handlers[Probe] = lambda probe, _: self.send(prober.probe(probe.round))
+        self.handlers[type(message)](message, payload)
+
+    def _break(self, *args: Any, **options: Any) -> None:
+        if os.environ.get("PYTHONBREAKPOINT") == "0":
+            return
+        from rankrun._rank import debugger
+
+        debugger.set_trace(self, sys._getframe(1), options.get("header"))
+
+
+def operations_begun() -> dict[str, int]:
+    """For each of this rank's groups in torch, by name. Sends and receives count too."""
+    try:
+        names = list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_names.items())
+        return {name: int(group._get_sequence_number_for_group()) for group, name in names}
+    except Exception:  # no torch, or another version of it
+        return {}

@@ -1,0 +1,67 @@
+"""What a rank and its descendants use of the machine, from /proc. Reading it does not touch them."""
+
+import os
+import time
+
+from rankrun import _kernel
+from rankrun._agent import tree
+from rankrun._wire.watch import Usage
+
+_STATES = {b"R": "running", b"S": "sleeping", b"D": "in I/O", b"T": "stopped", b"t": "stopped"}
+
+
+def usage(rank: int, pid: int) -> Usage:
+    family = [fields for member in _family(pid) if (fields := _kernel.stat_fields(member))] if pid else []
+    if not family:
+        return Usage(rank)
+    state = _STATES.get(family[0][3], "")
+    if state == "sleeping" and any(fields[3] == b"R" for fields in family):
+        state = "running"
+    ticks = sum(int(count) for fields in family for count in fields[14:18])
+    pages = sum(int(fields[24]) for fields in family)
+    processor, memory = ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE")
+    return Usage(rank, state, processor, memory, time.monotonic())
+
+
+def is_stopped(pid: int) -> bool:
+    return _kernel.stat_fields(pid)[3:4] in ([b"T"], [b"t"])
+
+
+def runs(pid: int) -> bytes:
+    """Changes whenever the main thread runs. Empty where the kernel does not tell."""
+    counters = read(f"{pid}/schedstat")
+    if counters and not counters.startswith(b"0 "):
+        return counters
+    return read(f"{pid}/status").partition(b"voluntary_ctxt_switches")[2]
+
+
+def demand(pid: int) -> dict[int, float]:
+    """For each thread of the rank's processes, the seconds that it has run or has waited for a core."""
+    found = {}
+    for member in _family(pid):
+        for thread in threads(member):
+            if counters := read(f"{member}/task/{thread}/schedstat").split():
+                found[thread] = (int(counters[0]) + int(counters[1])) / 1e9
+    return found
+
+
+def threads(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return []
+
+
+def read(path: str) -> bytes:
+    try:
+        fd = os.open(f"/proc/{path}", os.O_RDONLY)
+        try:
+            return os.read(fd, 8192)
+        finally:
+            os.close(fd)
+    except OSError:
+        return b""
+
+
+def _family(pid: int) -> list[int]:
+    return [pid, *(process.pid for process in tree.descendants(root=pid))]

@@ -1,0 +1,59 @@
+"""Asks every running rank one question, and does not wait for ever."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from rankrun._wire.messages import Exited, Look, Message, Seen
+from rankrun._wire.watch import LookNative
+
+if TYPE_CHECKING:
+    from rankrun._driver.attempt import Attempt
+
+_LOOK_TIME, _NATIVE_TIME = 3.0, 20.0
+
+
+class Poll:
+    """Its owner passes on all messages. `done` is called once, with the answers by rank."""
+
+    def __init__(
+        self,
+        attempt: "Attempt",
+        question: Message,
+        answer: type,
+        seconds: float,
+        done: Callable[[dict[int, Any]], object],
+    ) -> None:
+        self._answer, self._done = answer, done
+        self._answers: dict[int, Any] = {}
+        self.missing = {rank for rank, state in enumerate(attempt.ranks) if state.pid and state.ended is None}
+        self.over = False
+        self._timer = attempt.loop.later(seconds if self.missing else 0, self._end)
+        attempt.send(question)
+
+    def hear(self, message: Message) -> None:
+        if self.over or not isinstance(message, self._answer | Exited) or message[0] not in self.missing:
+            return
+        self.missing.remove(message[0])
+        if not isinstance(message, Exited):
+            self._answers[message[0]] = message
+        if not self.missing:
+            self._end()
+
+    def cancel(self) -> None:
+        self.over = True
+        self._timer.cancel()
+
+    def _end(self) -> None:
+        self.cancel()
+        self._done(self._answers)
+
+
+def look(attempt: "Attempt", question: Look | LookNative, done: Callable[[list[Seen]], object]) -> Poll:
+    """Where every running rank is. One that does not answer in time is silent."""
+
+    def answered(answers: dict[int, Seen]) -> None:
+        done([*answers.values(), *(Seen(rank, "silent", []) for rank in poll.missing)])
+
+    gentle = isinstance(question, Look) and not question.force
+    poll = Poll(attempt, question, Seen, _LOOK_TIME if gentle else _NATIVE_TIME, answered)
+    return poll

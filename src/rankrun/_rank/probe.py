@@ -1,0 +1,156 @@
+"""Finds out whether this rank is truly blocked, and on what. Runs on the link's thread.
+
+A rank is blocked when some thread waits in torch.distributed and no other could move by itself: each
+is parked on a lock with no time-out, or is known to take no part. Whatever is not understood is a doubt.
+"""
+
+import _thread
+import os
+import sys
+import time
+
+from rankrun._rank import calls, recorder, threads
+from rankrun._rank.calls import Call
+from rankrun._rank.link import Link, operations_begun
+from rankrun._rank.stack import stack_of
+from rankrun._rank.threads import ASLEEP, PARKED, RUNNING, TIMED, Thread
+from rankrun._wire.watch import Probed, Pulse, Wait
+
+# A program that sets a time-out this short means to meet it, and may well recover.
+SHORT_TIMEOUT = 30.0
+
+_POLLER, _WORKER = "gloo_tcp_loop", "pt_gloo_runloop"
+_NATIVE_BYSTANDERS = ("pt_tcpstore", "jemalloc_bg", "cuda")
+_POLLER_TRIES = 30  # it wakes a hundred times a second, and on a busy machine then waits for a core
+
+
+class Prober:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._recorded: tuple[list[int], recorder.Record] | None = None
+
+    def pulse(self) -> Pulse:
+        frame = sys._current_frames().get(self._link.main_thread)
+        if not frame or frame.f_code is Link.hear.__code__:  # idle between two tasks
+            return Pulse(True)
+        advanced, call = calls.advanced(), calls.communication_in(frame)
+        if not call and _has_group() and calls.call_in(frame).kind in ("torch", "wait"):
+            call = "a collective" if _is_waiting() else ""
+        return Pulse(advanced, call)
+
+    def probe(self, round: int) -> Probed:
+        nothing = Probed(self._link.rank, round)
+        if not _has_group():
+            return nothing
+        try:
+            return self._probe(nothing)
+        except Exception:  # another version of torch, another kernel, or a rank on the move
+            return nothing._replace(doubt="has a torch or a kernel that does not tell enough")
+
+    def _probe(self, nothing: Probed) -> Probed:
+        link = self._link
+        in_call = {ident: calls.call_in(frame) for ident, frame in sys._current_frames().items()}
+        del in_call[_thread.get_ident()]
+        if not (link.done or in_call[link.main_thread].kind in ("c10d", "torch", "wait", "join")):
+            return nothing
+        c10d = recorder.c10d()
+        if (c10d.get_rank(), c10d.get_world_size()) != (link.rank, int(link.variables["WORLD_SIZE"])):
+            return nothing._replace(doubt="has another rank in torch than in the job")
+
+        native = {thread.id: thread for thread in threads.threads()}
+        del native[_thread.get_native_id()]
+        if native[os.getpid()].state == RUNNING:
+            return nothing
+        names = calls.native_ids(link.main_thread)
+        python = {ident: native.pop(names[ident][0]) for ident in in_call if ident in names}
+        moved = [_traffic(thread) for thread in native.values() if thread.name == _POLLER]
+        others = [one for one in native.values() if not one.name.startswith((_POLLER, *_NATIVE_BYSTANDERS))]
+        taking_part = [thread for ident, thread in python.items() if in_call[ident].kind != "bystander"]
+        mark = [sum(thread.id + thread.switches for thread in others + taking_part), sum(filter(None, moved))]
+        if self._recorded is None or self._recorded[0] != mark:
+            self._recorded = mark, recorder.read()
+        record = self._recorded[1]
+        entered = {name: min(most, record.begun.get(name, most)) for name, most in operations_begun().items()}
+        found = nothing._replace(entered=entered, drained=bool(moved) and None not in moved, mark=mark)
+        if link.done:
+            return found
+
+        waits, timeout, waiters = list(record.pending), record.timeout, []
+        doubts = ["has a thread that Python did not start"] if len(python) < len(in_call) else []
+        for ident, thread in python.items():
+            call = in_call[ident]
+            if direct := _direct_wait(call, thread):
+                waits.insert(0, direct[0])
+                timeout = min(timeout, direct[1])
+                waiters.append(ident)
+            elif thread.state == PARKED and call.kind in ("c10d", "torch", "wait") and record.pending:
+                waiters.append(ident)
+            elif call.kind != "bystander" and (thread.state != PARKED or _is_main(thread, call)):
+                doubts.append(f"has a thread, {names[ident][1]}, that may still act")
+        if not waiters:
+            return nothing._replace(doubt=doubts[0] if doubts else "")
+        doubts += _native_doubts(others, len(record.pending))
+        if timeout <= SHORT_TIMEOUT:
+            doubts.append(f"will meet its own time-out of {timeout:g} s")
+        waiter = link.main_thread if link.main_thread in waiters else waiters[0]
+        if len(waits) == 1 and in_call[waiter].function == waits[0].operation and waits[0].peer is None:
+            root = recorder.other_end(recorder.groups()[waits[0].group], in_call[waiter].variables)
+            waits = [waits[0]._replace(peer=root)]
+        if doubts:
+            return nothing._replace(waits=waits, doubt=doubts[0])
+        frames = stack_of(sys._current_frames().get(waiter)) if nothing.round else None
+        return found._replace(waits=waits, frames=frames)
+
+
+def _has_group() -> bool:
+    return bool(operations_begun())
+
+
+def _is_main(thread: Thread, call: Call) -> bool:
+    """A signal's handler can wake the main thread, so it is only trusted while it awaits other threads."""
+    return thread.id == os.getpid() and call.kind != "join"
+
+
+def _is_waiting() -> bool:
+    """Whether the main thread sleeps while one of gloo's works."""
+    try:
+        working = any(thread.name == _WORKER and thread.state == TIMED for thread in threads.threads())
+        return working and threads.thread(os.getpid()).state == PARKED
+    except OSError:
+        return False
+
+
+def _direct_wait(call: Call, thread: Thread) -> tuple[Wait, float] | None:
+    """With its time-out, a wait that the calling thread does itself. The flight recorder has none of these."""
+    world, given = recorder.c10d().group.WORLD, call.variables
+    if call.kind == "c10d" and call.function in ("send", "recv") and thread.state == TIMED:
+        group = given["group"] or world
+        peer = recorder.other_end(group, given)
+        wait = Wait(call.function, group.group_name, recorder.members_of(group), given["tag"], peer)
+        return wait, recorder.timeout_of(group)
+    if call.kind == "wait" and thread.state == TIMED:
+        timeout = min(map(recorder.timeout_of, recorder.groups().values()))
+        return Wait("wait", world.group_name, recorder.members_of(world), 0), timeout
+    # Unless it connects lazily, gloo waits at the store for every member of a new group.
+    connects = given.get("backend_str") == "gloo" and "TORCH_GLOO_LAZY_INIT" not in os.environ
+    if connects and given["global_ranks_in_group"] and thread.state == ASLEEP:
+        wait = Wait("new_group", given["group_name"], recorder.ranges(given["global_ranks_in_group"]), 0)
+        return wait, given["timeout"].total_seconds()
+    return None
+
+
+def _native_doubts(others: list[Thread], pending: int) -> list[str]:
+    working = [thread for thread in others if thread.name == _WORKER and thread.state == TIMED]
+    awake = [thread for thread in others if thread.state != PARKED and thread not in working]
+    if len(working) > pending:
+        return ["has an operation that torch's flight recorder does not show"]
+    return [f"has a native thread, {thread.name}, that may still act" for thread in awake]
+
+
+def _traffic(poller: Thread) -> int | None:
+    for _ in range(_POLLER_TRIES):
+        if poller.state != RUNNING:
+            break
+        time.sleep(0.001)
+        poller = threads.thread(poller.id)
+    return threads.traffic(poller) if poller.state == ASLEEP else None
