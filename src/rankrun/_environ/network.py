@@ -86,11 +86,11 @@ def source_toward(host: str) -> str:
     return ""
 
 
-def listen_everywhere() -> socket.socket:
-    """On a free port, without blocking."""
+def listen_everywhere(port: int = 0) -> socket.socket:
+    """By default on a free port. The socket does not block."""
     dual = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if dual else socket.AF_INET
-    sock = socket.create_server(("", 0), family=family, backlog=4096, dualstack_ipv6=dual)
+    sock = socket.create_server(("", port), family=family, backlog=4096, dualstack_ipv6=dual)
     sock.setblocking(False)
     return sock
 

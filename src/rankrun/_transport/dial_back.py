@@ -103,12 +103,17 @@ class DialBack(Remote):
         self._watching = False
         if self._closed:
             return
+        now = time.monotonic()
         statuses = {carrier: carrier.status for carrier in self._carriers}
+        # A launcher that gives up over one node takes the rest along, and they must not be blamed first.
+        excused = {self._carrier_of.get(node) for node in self._lost}
         for node in sorted({*self._door.awaited, *self._unexplained}):
-            status = statuses[self._carrier_of[node]]
-            overdue = time.monotonic() > self._unexplained.get(node, float("inf"))
-            if node not in self._lost and (status is not None or overdue or node in self._ended):
-                self._lose(node, self._reason(node, status))
+            carrier = self._carrier_of[node]
+            if statuses[carrier] is not None:
+                self._unexplained.setdefault(node, now + _EXPLAIN_TIME)
+            given_up = statuses[carrier] is not None and carrier not in excused
+            if given_up or node in self._ended or now > self._unexplained.get(node, now):
+                self._lose(node, self._reason(node, statuses[carrier]))
         if self._door.awaited or self._unexplained:
             self._watch()
 

@@ -1,0 +1,77 @@
+"""What `rankrun doctor` runs, as one rank on each node. Each check prints one line of findings."""
+
+import contextlib
+import json
+import os
+import platform
+import socket
+import time
+from importlib import metadata
+
+from rankrun._environ import network
+from rankrun._environ.gpus import visible_gpus
+from rankrun._environ.placement import Placement, current
+from rankrun._rank.group import init
+from rankrun._version import __version__
+
+_REACH_TIME = 8.0
+
+
+def facts() -> dict[str, str]:
+    place = current()
+    try:
+        torch = metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        torch = "none"
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "")
+    addresses = [address for address, name in network.interfaces().items() if name == interface]
+    return {
+        "host": socket.gethostname(),
+        "python": platform.python_version(),
+        "rankrun": __version__,
+        "torch": torch,
+        "GPUs": str(len(visible_gpus(os.environ))),
+        "address": " ".join([*addresses[:1], interface]),
+        "master": f"{place.master_addr} port {place.master_port}",
+        "reach": "ok" if _meet(place) else "no",
+    }
+
+
+def all_reduce() -> dict[str, str]:
+    import torch
+    import torch.distributed as dist
+
+    place = init()
+    backend = dist.get_backend()
+    total = torch.tensor(place.rank + 1, device="cuda" if backend == "nccl" else "cpu")
+    dist.all_reduce(total)
+    if int(total) != place.world_size * (place.world_size + 1) // 2:
+        raise ArithmeticError(f"all_reduce gave the wrong sum, {int(total)}")
+    return {"all_reduce": f"ok ({backend})" if place.world_size > 1 else f"ok ({backend}, alone)"}
+
+
+def report(check: str) -> None:
+    found = {"facts": facts, "all_reduce": all_reduce}[check]()
+    print("\n" + json.dumps(found), flush=True)
+
+
+def _meet(place: Placement) -> bool:
+    """Whether this rank can connect to the job's port, at which rank 0 waits for all the others."""
+    assert place.master_addr and place.master_port
+    deadline = time.monotonic() + _REACH_TIME
+    if place.rank == 0:
+        if place.world_size > 1:
+            with network.listen_everywhere(place.master_port) as server, contextlib.suppress(TimeoutError):
+                server.settimeout(_REACH_TIME)
+                for _ in range(place.world_size - 1):
+                    server.accept()[0].close()
+        return True
+    while (left := deadline - time.monotonic()) > 0:
+        try:
+            socket.create_connection((place.master_addr, place.master_port), left).close()
+            return True
+        except ConnectionRefusedError:
+            time.sleep(0.02)  # rank 0 may not listen yet
+        except OSError:
+            break
+    return False
