@@ -1,0 +1,40 @@
+"""Gives every test a user's ordinary environment, and fails any that leaves something behind."""
+
+import os
+import secrets
+import tempfile
+
+import pytest
+
+from support import leaks
+from support.running import Runner
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "torch: needs torch, and is left out where it is not installed")
+    config.addinivalue_line("markers", "keeps_processes: shares helpers with later tests, so no leak check")
+    patch = pytest.MonkeyPatch()
+    state = tempfile.TemporaryDirectory(prefix="state-", ignore_cleanup_errors=True)
+    config.add_cleanup(patch.undo)
+    config.add_cleanup(state.cleanup)
+    patch.setenv("XDG_STATE_HOME", state.name)
+    patch.setenv(leaks.MARK, f"{os.getpid()}-{secrets.token_hex(4)}")
+    patch.delenv("PYTHONUNBUFFERED", raising=False)  # it would hide output that is lost in a buffer
+    patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # every helper would compile rankrun anew
+
+
+@pytest.fixture(autouse=True)
+def no_leaks(request, tmp_path_factory):
+    """Fixtures with a wider scope are set up before this one, so what they start does not count."""
+    watch = leaks.Watch(tmp_path_factory.getbasetemp())
+    yield watch
+    if any(request.node.get_closest_marker(name) for name in ("keeps_processes", "ranks")):
+        return
+    if left := watch.end_leaked_processes() + watch.leaked_descriptors():
+        pytest.fail("The test left behind:\n" + "\n".join(left), pytrace=False)
+
+
+@pytest.fixture
+def cli(tmp_path):
+    with Runner(tmp_path) as runner:
+        yield runner
