@@ -5,7 +5,6 @@ import secrets
 import tempfile
 
 import pytest
-
 from support import leaks
 from support.running import Runner
 

@@ -1,7 +1,6 @@
 """The table of faults on one machine."""
 
 import pytest
-
 from support import faults
 
 STARTS = {"warm": ["--preload", "json"], "cold": ["--cold"]}

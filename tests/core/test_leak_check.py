@@ -4,7 +4,6 @@ import os
 import subprocess
 
 import pytest
-
 from support import leaks
 from support.waiting import alive, until
 
