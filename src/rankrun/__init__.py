@@ -1,4 +1,7 @@
-"""Run a script, a function or a test on N ranks, and get every result or the true cause of the failure."""
+"""Run a script, a function or a test on N ranks, and get every result or the true cause of the failure.
+
+PYTEST_DONT_REWRITE: ranks import this package before pytest starts.
+"""
 
 # Every helper process imports this file, so the public names are loaded when first used.
 _HOMES = {

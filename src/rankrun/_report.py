@@ -1,6 +1,7 @@
 """How a job ended. report.json holds the same fields."""
 
 from dataclasses import dataclass
+from typing import Any
 
 FORMAT = 1
 
@@ -50,6 +51,16 @@ class Report:
     ranks: list[RankReport]
     attempts: list[AttemptReport]
     """The attempts before the last."""
+
+
+def report_from(data: dict[str, Any]) -> Report:
+    """From what json reads of a report."""
+
+    def lists(entry: dict[str, Any]) -> tuple[list[Cause], list[RankReport]]:
+        return [Cause(**cause) for cause in entry["causes"]], [RankReport(**rank) for rank in entry["ranks"]]
+
+    attempts = [AttemptReport(attempt["status"], *lists(attempt)) for attempt in data["attempts"]]
+    return Report(data["format"], data["status"], int(data["exit_code"]), *lists(data), attempts)
 
 
 class JobFailed(RuntimeError):

@@ -8,6 +8,7 @@ from rankrun._agent.attempt import Attempt
 from rankrun._agent.children import Children
 from rankrun._agent.warm import Keeper
 from rankrun._wire import messages as m
+from rankrun._wire import preemption  # noqa: F401  (its messages pass through)
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop, Timer
 

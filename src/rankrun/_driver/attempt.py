@@ -21,7 +21,7 @@ from rankrun._wire import messages as m
 from rankrun._wire.loop import Timer
 
 # Started late, so that a short job does not pay for importing them.
-WATCHERS: list[str] = []
+WATCHERS = ["rankrun._hangs.watcher:Watcher"]
 _WATCH_AFTER = 0.2
 _CLOSE_TIME = 15.0  # after the grace; longer than an agent goes on killing
 _KEPT_EXCEPTIONS = 8  # the cause is among the first
@@ -170,8 +170,8 @@ class Attempt:
             self._signalled(link, message.signal)
         elif isinstance(message, joining.Expired):
             self._verdict.expire(now)
-        elif isinstance(message, m.Closed | Lost):
-            self._leave(link, message.why if isinstance(message, Lost) else "it ended its ranks unasked.")
+        elif isinstance(message, m.Closed | Lost | joining.Dropped):
+            self._leave(link, "it ended its ranks unasked." if isinstance(message, m.Closed) else message.why)
         elif not self._preemption.hear(message):
             self._watch()
         for watcher in self._watchers or ():
@@ -213,7 +213,7 @@ class Attempt:
         )
 
     def _signalled(self, link: Link, number: int) -> None:
-        if link.foreign and self.plan.least < self.plan.most and not self._preemption.polled:
+        if link.foreign and self.plan.least < self.plan.most:
             link.lose(f"its rankrun was stopped by {signal_name(number)}.")
         else:
             self.on_signal(number)
@@ -248,7 +248,8 @@ class Attempt:
         if self._stopped is None:
             running = (rank for rank in self.ranks if rank.pid and rank.ended is None and not rank.finished)
             self._stopped = [rank.seat.rank for rank in running]
-            self._preemption.halt()
+            if order.signal == signal.SIGTERM:
+                self._preemption.halt()
         if self._close_timer:
             self._close_timer.cancel()
         self._close_timer = self.loop.later(order.grace + _CLOSE_TIME, self._abandon)

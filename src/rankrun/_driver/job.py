@@ -51,13 +51,19 @@ class Job:
         self._outcome: Outcome | BaseException | None = None
         self._running = True
         conduct: Callable[[Setting, Callable[[Outcome], object]], Conductor] = Series
-        follows = False
+        door = None
         if plan.meeting:
             from rankrun._driver.join.meeting import take_part
 
-            conduct, follows = take_part(plan)
+            plan, conduct, door = take_part(plan)
         self.run_id = new_run_id()
-        logs = Logs.open(options.log_dir, self.run_id, shared=follows) if work.logs else Logs()
+        try:
+            follows = bool(plan.meeting) and not door
+            logs = Logs.open(options.log_dir, self.run_id, shared=follows) if work.logs else Logs()
+        except UsageError:
+            if door:
+                door.close()
+            raise
         console = Console(loop, alone=plan.world_size == 1, on_reader_gone=self._reader_gone)
         logs.warn = console.note
         environ = dict(os.environ if work.environ is None else work.environ)

@@ -31,6 +31,7 @@ class Link:
         self.lost = ""
         self.listener: Listener = deaf
         self.awaiting: Callable[[], str] = lambda: ""
+        self.vet: Callable[[Message], bool] = lambda message: True
         self.channel: Channel | None = None
         self._loop, self._lease = loop, lease
         self._timer: Timer | None = None
@@ -79,8 +80,12 @@ class Link:
     def _heard(self, message: Message, payload: bytes) -> None:
         if isinstance(message, Hello) and not self.hello and not self.foreign:
             self.greeted(message)
-        if not isinstance(message, Beat):
+        if isinstance(message, Beat):
+            return
+        if self.vet(message):
             self.listener(self, message, payload)
+        else:
+            self.lose(f"it sent a {type(message).__name__} message that rankrun does not accept from it.")
 
     def _beat(self) -> None:
         assert self.channel

@@ -12,7 +12,7 @@ from rankrun._version import __version__
 from rankrun._wire.messages import Hello, Message
 
 _START_TIME = {"local": 120.0, "ssh": 120.0, "mpi": 120.0, "slurm": 600.0, "queue": 86400.0}
-_FIRST_NOTE = 5.0
+FIRST_NOTE = 5.0
 _GATHER_TIME = 0.3  # hosts that fail for one reason fail at about one time
 _RETRY_TIME = 2.0
 
@@ -55,7 +55,7 @@ class Muster:
         self._began = self._clock.now()
         limit = plan.patience if self._elastic else options.start_timeout or _START_TIME[self._via]
         self._clock.set_alarm(self._give_up, self._began + limit)
-        self._clock.set_alarm(self._say_waiting, self._began + _FIRST_NOTE)
+        self._clock.set_alarm(self._say_waiting, self._began + FIRST_NOTE)
         self._last_call_set = False
         self._reach()
 

@@ -49,8 +49,9 @@ class Preemption:
         return isinstance(message, p.Polling | p.Warned | p.Heeded | p.Counted)
 
     def halt(self) -> None:
-        if self.polled:
-            self._attempt.send(p.Halt())
+        for rank in self._attempt.ranks if self.polled else ():
+            if not (rank.failure or rank.finished):
+                self._attempt.send(p.Halt(rank.seat.rank))
 
     def close(self) -> None:
         if self._grace:

@@ -65,7 +65,9 @@ class Rows:
 
     def _put(self, source: Hashable, label: bytes, data: bytes) -> bytes:
         text = (_ROW_START if self._terminal else _LINE_START).sub(lambda _: label, data) if label else data
-        if (source != self._owner and not (self._terminal and data.startswith(b"\r"))) or (self._row.endswith(b"\r") and data[:1] not in b"\r\n"):
+        if (source != self._owner and not (self._terminal and data.startswith(b"\r"))) or (
+            self._row.endswith(b"\r") and data[:1] not in b"\r\n"
+        ):
             text = label + text
         ended = data.endswith(b"\n")
         if self._owner not in (None, source):

@@ -16,7 +16,7 @@ from rankrun._plan.seats import Seat
 from rankrun._report import Cause
 from rankrun._wire import messages as m
 
-_GRACE_AFTER_FAILURE, GRACE_AFTER_SIGNAL, _GRACE_AFTER_SUCCESS = 5.0, 30.0, 2.0
+GRACE_AFTER_FAILURE, GRACE_AFTER_SIGNAL, _GRACE_AFTER_SUCCESS = 5.0, 30.0, 2.0
 _CULPRIT_TIME = 5.0  # it may be in a slow finally
 _JOIN_TIME = 1.0  # news that a peer got through after all may be under way
 _MOST_GATHERINGS = 6
@@ -225,5 +225,5 @@ class Verdict:
     def _end(self, ending: Ending, stop: m.Stop | None = None) -> None:
         if not self.ending:
             self.ending, self.deadline = ending, math.inf
-            grace = _GRACE_AFTER_FAILURE if self._grace is None else self._grace
+            grace = GRACE_AFTER_FAILURE if self._grace is None else self._grace
             self.orders.append(stop or m.Stop(signal.SIGTERM, grace))

@@ -116,7 +116,9 @@ def by_launcher(
         if place.launcher == "slurm"
         else "none"
     )
-    meeting = Meeting(host if port else None, port or 0, place.rank == 0, place.rank, name, placed)
+    meeting = Meeting(
+        host if port else None, port or 0, place.rank == 0, place.rank, name, placed, reopens=False
+    )
     return with_limits(plan._replace(via="join", least=tasks, most=tasks, meeting=meeting), options)
 
 

@@ -26,6 +26,7 @@ class Meeting(NamedTuple):
     node_rank: int | None  # None: given out in order of arrival
     name: str  # of the job, so that another job's node is turned away
     placed: bool = False  # the launcher has numbered the ranks already
+    reopens: bool = True  # a lost node may be started again, and is worth waiting for
 
 
 class Plan(NamedTuple):

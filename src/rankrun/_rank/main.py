@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from rankrun import _kernel
 from rankrun._errors import too_many_processes
-from rankrun._rank import leaving, store
+from rankrun._rank import leaving, preemption, store
 from rankrun._rank.link import Link
 from rankrun._rank.program import importer, run_program
 from rankrun._wire.messages import Become, Refused
@@ -56,6 +56,7 @@ def _become(peer: Peer, forked_by: int | None) -> Link:
         peer.send(Refused(too_many_processes(str(error))))
         os._exit(1)
     store.attend(link)
+    preemption.serve(link)
     importer.enter(become.program)
     return link
 

@@ -11,8 +11,7 @@ class Knock(NamedTuple):
 
     version: str
     name: str  # of the job
-    least: int
-    most: int
+    setup: str  # the options that all nodes must share
     node_rank: int | None
     host: str
     ranks: int
@@ -52,6 +51,13 @@ class Go(NamedTuple):
 @message
 class Expired(NamedTuple):
     """The node's own --timeout has run out."""
+
+
+@message
+class Dropped(NamedTuple):
+    """The node has lost its own agent."""
+
+    why: str
 
 
 @message

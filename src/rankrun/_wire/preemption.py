@@ -46,3 +46,5 @@ class Heeded(NamedTuple):
 @message
 class Halt(NamedTuple):
     """The SIGTERM that follows is no warning."""
+
+    rank: int

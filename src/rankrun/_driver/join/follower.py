@@ -1,0 +1,257 @@
+"""A rankrun that runs its own node's ranks at the word of the coordinating one, and reports their fate."""
+
+import json
+import os
+import signal
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from rankrun._driver import wording
+from rankrun._driver.join import terms, vetting
+from rankrun._driver.join.dialler import Dialler
+from rankrun._driver.link import Link, Lost, deaf
+from rankrun._driver.muster import FIRST_NOTE, Absence, Crew, Muster
+from rankrun._driver.setting import Setting
+from rankrun._driver.stage import Stage
+from rankrun._driver.verdict import GRACE_AFTER_FAILURE, GRACE_AFTER_SIGNAL, Ending
+from rankrun._driver.work import Outcome
+from rankrun._environ import network
+from rankrun._plan.seats import Seat, World
+from rankrun._report import FORMAT, Cause, RankReport, Report, report_from
+from rankrun._version import __version__
+from rankrun._wire import joining, preemption
+from rankrun._wire import messages as m
+from rankrun._wire.channel import Channel
+
+_TERM = signal.SIGTERM
+_FROM_COORDINATOR = (joining.Admitted, joining.Round, joining.Go, joining.Over, *vetting.FOR_AGENT)
+
+
+class Follower:
+    def __init__(self, setting: Setting, done: Callable[[Outcome], object], hosts: Sequence[str]) -> None:
+        assert setting.plan.meeting
+        self._setting, self._done, self._meeting = setting, done, setting.plan.meeting
+        self._where = f"{self._meeting.host}:{self._meeting.port}"
+        self._muster = Muster(setting)
+        self._dialler = Dialler(setting.loop, hosts, self._meeting.port, self._knock)
+        self._coordinator = Link(setting.loop, self._meeting.host or "", 0)
+        self._agent: Link | None = None  # while it has an attempt
+        self._stage: Stage | None = None
+        self._seats: list[Seat] = []
+        self._interface = ""
+        self._attempt = 0
+        self._exceptions: dict[int, bytes] = {}
+        self._polled = False
+        self._unprepared = False  # it has been given a round, which its agent knows nothing of
+        self._own_ending: Ending | None = None  # stands if the coordinator's word does not come
+        self._told: list[tuple[object, bytes]] = []
+
+    def start(self) -> None:
+        clock = self._setting.clock
+        clock.set_alarm(self._give_up, self._setting.plan.patience)
+        clock.set_alarm(self._say_waiting, 2 * FIRST_NOTE)
+        self._muster.gather(lambda _: None, lambda _: None)  # the agent boots while the others come
+        self._dialler.dial()
+
+    def signal(self, number: int) -> None:
+        if self._agent and self._polled and number in (signal.SIGUSR1, signal.SIGTERM):
+            self._coordinator.send(preemption.Warned(self._seats[0].rank, number))
+        elif number not in (signal.SIGUSR1, signal.SIGUSR2):
+            self.interrupt(number)
+        elif self._agent:
+            self._agent.send(m.Pass(number))
+
+    def interrupt(self, number: int, grace: float | None = None) -> None:
+        self._coordinator.send(m.Signalled(number))
+        passed = signal.SIGTERM if number == signal.SIGPIPE else number
+        self._withdraw(Ending("interrupted", 128 + number, []), passed, GRACE_AFTER_SIGNAL, grace)
+
+    def kill(self) -> None:
+        self.interrupt(signal.SIGINT, 0)
+
+    def expire(self) -> None:
+        if self._agent:
+            self._coordinator.send(joining.Expired())
+        else:
+            self._withdraw(
+                Ending("timeout", 124, [self._cause("start", f"had not been taken in at {self._where}")])
+            )
+
+    def freeze(self, frozen: bool) -> None:
+        """The other nodes go on, and will find this one lost if it stays silent."""
+
+    def tell(self, data: object, payload: bytes) -> None:
+        if self._stage:
+            self._stage.tell(data, payload)
+        else:
+            self._told.append((data, payload))
+
+    def sync(self, done: Callable[[], object]) -> None:
+        if self._stage:
+            self._stage.sync(done)
+        else:
+            done()
+
+    def _knock(self, sock: socket.socket) -> None:
+        setting, plan = self._setting, self._setting.plan
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        address = setting.options.local_addr or network.plain(sock.getsockname()[0])
+        link = self._coordinator = Link(
+            setting.loop, self._coordinator.host, setting.options.node_timeout, foreign=True
+        )
+        link.attach(
+            Channel(setting.loop, sock.detach(), payloads=False), lambda _: link.lose("its rankrun ended.")
+        )
+        link.listener, link.vet = self._ordered, partial(vetting.is_sound, kinds=_FROM_COORDINATOR)
+        setup = terms.setup_of(setting)
+        name, node_rank = self._meeting.name, self._meeting.node_rank
+        link.send(
+            joining.Knock(__version__, name, setup, node_rank, os.uname().nodename, plan.world_size, address)
+        )
+
+    def _ordered(self, link: Link, message: m.Message, payload: bytes) -> None:
+        if isinstance(message, Lost):
+            if not link.hello:
+                return self._dialler.dial()
+            lost = Cause([], link.host, f"{message.why} It was coordinating the job.", "", "node_lost")
+            self._withdraw(Ending("error", 125, [lost]))
+        elif isinstance(message, joining.Admitted):
+            self._admitted(link, message.refusal)
+        elif isinstance(message, joining.Round) and not self._agent:
+            self._unprepared = True
+            self._muster.cancel()
+            self._muster.gather(partial(self._prepare, message), self._no_agent)
+        elif isinstance(message, joining.Over):
+            self._over(message)
+        elif isinstance(message, joining.Go) and self._stage and self._agent:
+            self._attempt = message.attempt
+            self._stage.start(self._agent, World(*message), self._interface, {"RANKRUN_FOLLOWING": "1"})
+        elif self._agent:
+            self._agent.send(message)
+        elif isinstance(message, m.Stop) and self._unprepared:
+            self._unprepared = False
+            self._muster.cancel()
+            link.send(m.Closed([]))
+
+    def _admitted(self, link: Link, refusal: str) -> None:
+        for alarm in (self._give_up, self._say_waiting):
+            self._setting.clock.set_alarm(alarm, None)
+        if refusal:
+            why = f"the node at {self._where} turned this one away: {refusal}"
+            self._withdraw(Ending("error", 125, [self._cause("start", why)]))
+        else:
+            link.greeted(m.Hello(__version__, link.host, ""))
+
+    def _prepare(self, round_: joining.Round, crew: Crew) -> None:
+        options, host = self._setting.options, crew.nodes[0].host
+        if not len(round_.ranks) == len(round_.local_ranks) == len(crew.nodes[0].ranks):
+            return self._coordinator.lose("it gave this node another number of ranks than it has.")
+        places = zip(round_.ranks, round_.local_ranks, strict=True)
+        self._seats = [
+            Seat(rank, local, round_.local_size, round_.node_rank, host, None) for rank, local in places
+        ]
+        self._interface = terms.interface_for(round_.address)
+        self._exceptions, self._polled, self._unprepared = {}, False, False
+        self._stage = Stage(self._setting, 1, keep=self._setting.work.keep or options.max_restarts > 0)
+        while self._told:
+            self._stage.tell(*self._told.pop(0))
+        self._agent = crew.links[0]
+        self._agent.listener = self._reported
+        self._stage.prepare(self._agent, self._seats, 0)
+        self._stage.open_logs()
+
+    def _no_agent(self, absent: list[Absence]) -> None:
+        self._coordinator.send(m.Refused(absent[0].why))
+
+    def _reported(self, link: Link, message: m.Message, payload: bytes) -> None:
+        assert self._stage
+        if self._stage.take(link, message, payload):
+            return
+        if isinstance(message, m.Signalled):
+            return self.signal(message.signal)
+        if isinstance(message, m.Failed) and payload and not self._exceptions and not message.symptom:
+            self._exceptions[message.rank] = payload
+        self._polled |= isinstance(message, preemption.Polling)
+        if isinstance(message, Lost):
+            self._coordinator.send(joining.Dropped(message.why))
+        elif isinstance(message, vetting.FROM_FOLLOWER):
+            self._coordinator.send(message)
+        if isinstance(message, m.Closed | Lost):
+            link.listener, self._agent = deaf, None
+            self._stage.left(link)
+            if self._own_ending and self._coordinator.lost:
+                self._withdraw(self._own_ending)
+
+    def _over(self, over: joining.Over) -> None:
+        try:
+            report = report_from(json.loads(over.report))
+        except (ValueError, TypeError, KeyError, RecursionError):
+            return self._coordinator.lose("it sent a report that cannot be read.")
+        logs, own = self._setting.logs, [seat.rank for seat in self._seats]
+        if self._agent:
+            self._coordinator.lose("it ended the job while this node's ranks still ran.")
+        elif over.last:
+            ranks = [
+                replace(rank, log=logs.path(rank.rank) if rank.rank in own else None) for rank in report.ranks
+            ]
+            first = report.causes[0].ranks if report.causes else []
+            exception = next((pickled for rank, pickled in self._exceptions.items() if rank in first), b"")
+            if not own:
+                self._setting.note("the job has ended without needing this node")
+            self._finish(Outcome(replace(report, ranks=ranks), over.text, exception))
+        elif self._own_ending:
+            self._withdraw(self._own_ending)
+        else:
+            logs.retire(self._attempt, own)
+            self._seats = []
+            self._setting.console.end_lines(words_follow=True)
+            self._setting.console.note(over.text + "\n")
+
+    def _withdraw(
+        self,
+        ending: Ending,
+        number: int = _TERM,
+        usual: float = GRACE_AFTER_FAILURE,
+        grace: float | None = None,
+    ) -> None:
+        """Stop this node's ranks, for a reason that arose here."""
+        ending = self._own_ending = self._own_ending or ending
+        if self._agent:
+            chosen = self._setting.options.grace if grace is None else grace
+            for seat in self._seats if self._polled and number == signal.SIGTERM else ():
+                self._agent.send(preemption.Halt(seat.rank))
+            return self._agent.send(m.Stop(number, usual if chosen is None else chosen))
+        path = self._setting.logs.path
+        ranks = [
+            RankReport(s.rank, s.local_rank, s.host, None, None, None, None, path(s.rank))
+            for s in self._seats
+        ]
+        text = wording.failure_text(ending, [], self._setting.clock.now(), "")
+        self._finish(Outcome(Report(FORMAT, *ending, ranks, []), text, b""))
+
+    def _finish(self, outcome: Outcome) -> None:
+        self._dialler.cancel()
+        self._muster.cancel()
+        self._coordinator.close()
+        self._setting.clock.set_alarm(self._give_up, None)
+        self._setting.clock.set_alarm(self._say_waiting, None)
+        self._done(outcome)
+
+    def _cause(self, kind: str, message: str) -> Cause:
+        return Cause([], os.uname().nodename, message, "", kind)
+
+    def _give_up(self) -> None:
+        why = (
+            f"the coordinating node was not at {self._where} within {self._setting.plan.patience:g} s: "
+            f"{self._dialler.problem}. Start rankrun there, and check the address and any firewall."
+        )
+        self._withdraw(Ending("error", 125, [self._cause("start", why)]))
+
+    def _say_waiting(self) -> None:
+        waited = self._setting.clock.now()
+        self._setting.note(
+            f"waiting for the node at {self._where}, after {waited:.0f} s: {self._dialler.problem}"
+        )
+        self._setting.clock.set_alarm(self._say_waiting, 4 * waited)

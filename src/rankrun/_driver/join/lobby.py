@@ -1,0 +1,280 @@
+"""The coordinating rankrun's side: takes in the other nodes, and numbers their ranks for each attempt."""
+
+import json
+import socket
+from collections.abc import Callable
+from functools import partial
+
+from rankrun._driver.join import terms, vetting
+from rankrun._driver.link import Link, Lost
+from rankrun._driver.muster import FIRST_NOTE, Absence, Crew, Muster
+from rankrun._driver.setting import Setting
+from rankrun._environ import network
+from rankrun._plan.plan import MAX_RANKS, Meeting, Node, numbered
+from rankrun._report import Report
+from rankrun._version import __version__
+from rankrun._wire import messages as m
+from rankrun._wire.channel import Channel
+from rankrun._wire.joining import Admitted, Knock, Over
+
+_MOST_STRANGERS = 128
+_KNOCK_TIME = 10.0
+_FAREWELL_TIME = 3.0
+
+
+def listen(meeting: Meeting) -> socket.socket:
+    """On every interface, unless the nodes were told to meet on the loopback."""
+    if meeting.host in ("localhost", network.LOOPBACK):
+        door = socket.create_server((network.LOOPBACK, meeting.port), backlog=4096)
+    else:
+        dual = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if dual else socket.AF_INET
+        door = socket.create_server(("", meeting.port), family=family, backlog=4096, dualstack_ipv6=dual)
+    door.setblocking(False)
+    return door
+
+
+class Lobby:
+    def __init__(self, setting: Setting, door: socket.socket) -> None:
+        assert setting.plan.meeting
+        self._setting, self._plan, self._meeting = setting, setting.plan, setting.plan.meeting
+        self._clock, self._loop = setting.clock, setting.loop
+        self._door: socket.socket | None = door
+        self._muster = Muster(setting)
+        self._own: Crew | None = None
+        self._address = network.LOOPBACK  # at which the others have reached this node
+        self._strangers: dict[Link, str] = {}
+        self._members: dict[Link, Knock] = {}
+        self._gone: list[tuple[Knock, str]] = []
+        self._done: Callable[[Crew], object] | None = None
+        self._rounds = 0
+
+    def gather(self, done: Callable[[Crew], object], failed: Callable[[list[Absence]], object]) -> None:
+        self._done, self._failed, self._own = done, failed, None
+        self._began = self._clock.now()
+        self._last_call = False
+        for link in list(self._members):
+            link.listener = self._heard
+            if link.lost:
+                self._gone.append((self._members.pop(link), link.lost))
+        try:
+            self._door = self._door or listen(self._meeting)
+        except OSError as error:
+            why = f"port {self._meeting.port} cannot be opened again ({error.strerror}). Choose another."
+            return self._fail([Absence(self._plan.nodes[0], why)])
+        self._loop.on_readable(self._door.fileno(), self._accept)
+        hopeless = self._gone and not self._meeting.reopens
+        self._clock.set_alarm(self._give_up, self._began + (0 if hopeless else self._plan.patience))
+        self._clock.set_alarm(self._say_waiting, self._began + 2 * FIRST_NOTE)
+        self._muster.gather(self._own_ready, self._fail)
+
+    def cancel(self) -> list[Absence]:
+        self._done = None
+        for alarm in (self._give_up, self._say_waiting, self._go):
+            self._clock.set_alarm(alarm, None)
+        return self._muster.cancel() or self._missing()
+
+    def announce(self, report: Report, text: str, *, last: bool) -> None:
+        if last:
+            self._shut_door()  # a node's next job must not knock here
+        over = Over(json.dumps(report, default=vars), text, last)
+        for link in self._members:
+            link.send(over)
+
+    def close(self, done: Callable[[], object]) -> None:
+        """Each node hangs up once it has read the last announcement."""
+
+        def finish() -> None:
+            timer.cancel()
+            for link in self._members:
+                link.close()
+            done()
+
+        def left(link: Link, message: m.Message, payload: bytes) -> None:
+            if isinstance(message, Lost):
+                waiting.discard(link)
+                if not waiting:
+                    finish()
+
+        timer = self._loop.later(_FAREWELL_TIME, finish)
+        waiting = {link for link in self._members if not link.lost}
+        for link in waiting:
+            link.listener = left
+        if not waiting:
+            finish()
+
+    def _accept(self) -> None:
+        assert self._door
+        try:
+            sock, _ = self._door.accept()
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            address = network.plain(sock.getsockname()[0])
+        except OSError:
+            return
+        if len(self._strangers) >= _MOST_STRANGERS:
+            self._turn_away(next(iter(self._strangers)))
+        link = Link(self._loop, "", self._setting.options.node_timeout, foreign=True)
+        link.attach(
+            Channel(self._loop, sock.detach(), payloads=False), lambda _: link.lose("its rankrun ended.")
+        )
+        link.listener = self._heard
+        self._strangers[link] = address
+        self._loop.later(_KNOCK_TIME, partial(self._turn_away, link))
+
+    def _turn_away(self, link: Link) -> None:
+        if self._strangers.pop(link, None):
+            link.close()
+
+    def _heard(self, link: Link, message: m.Message, payload: bytes) -> None:
+        if link in self._members:
+            if isinstance(message, Lost):
+                self._gone.append((self._members.pop(link), message.why))
+        elif isinstance(message, Knock) and vetting.is_sound(message, (Knock,)):
+            refusal = self._objection(message)
+            link.send(Admitted(refusal))
+            if not refusal:
+                self._admit(link, message)
+        else:
+            self._turn_away(link)
+
+    def _objection(self, knock: Knock) -> str:
+        setup = terms.setup_of(self._setting)
+        taken = {
+            self._meeting.node_rank,
+            *(one.node_rank for link, one in self._members.items() if not link.lost),
+        }
+        if knock.version != __version__:
+            return f"it has rankrun {__version__}, and this node {knock.version}. Install one version on all."
+        if knock.name != self._meeting.name:
+            return "it coordinates another job. Give all nodes one --rdzv-id, and each job its own port."
+        if knock.setup != setup or (knock.node_rank is None) != (self._meeting.node_rank is None):
+            return f"it was started with {setup}. Give all nodes the same, and the same --rdzv-backend."
+        if knock.node_rank is not None and (
+            knock.node_rank in taken or not 0 < knock.node_rank < self._plan.most
+        ):
+            return f"node rank {knock.node_rank} is taken. Give each node its own --node-rank."
+        if not 0 < knock.ranks <= MAX_RANKS // self._plan.most:
+            return f"{knock.ranks} ranks on each node would be more than {MAX_RANKS:,} in all."
+        return ""
+
+    def _admit(self, link: Link, knock: Knock) -> None:
+        reached_at = self._strangers.pop(link)
+        if network.is_loopback(self._address) and not network.is_loopback(reached_at):
+            self._address = reached_at
+        link.host = knock.host
+        link.greeted(m.Hello(knock.version, knock.host, "", knock.address))
+        self._members[link] = knock
+        self._gone = [
+            (old, why)
+            for old, why in self._gone
+            if (old.host, old.node_rank) != (knock.host, knock.node_rank)
+        ]
+        self._consider()
+
+    def _own_ready(self, crew: Crew) -> None:
+        self._own = crew
+        self._consider()
+
+    def _consider(self) -> None:
+        present = 1 + len(self._members)
+        if not (self._done and self._own) or present < self._plan.least:
+            return
+        if present >= self._plan.most or self._rounds:
+            self._go()
+        elif not self._last_call:
+            self._last_call = True
+            self._clock.set_alarm(self._go, self._clock.now() + self._plan.last_call)
+
+    def _go(self) -> None:
+        done, own, options = self._done, self._own, self._setting.options
+        self._last_call = False
+        if not (done and own) or 1 + len(self._members) < self._plan.least:
+            return
+        self.cancel()
+        self._rounds += 1
+        self._gone = []
+        chosen = sorted(self._members.items(), key=lambda member: member[1].node_rank or 0)[
+            : self._plan.most - 1
+        ]
+        address = options.local_addr or self._address
+        links = [own.links[0], *(link for link, _ in chosen)]
+        for link in links:
+            assert link.hello
+            if not link.foreign:
+                link.hello = link.hello._replace(address=address, interface=terms.interface_for(address))
+            elif network.is_loopback(link.hello.address):  # it is on this machine
+                link.hello = link.hello._replace(address=self._address)
+        shares = [
+            (own.nodes[0].host, len(own.nodes[0].ranks)),
+            *((knock.host, knock.ranks) for _, knock in chosen),
+        ]
+        # With fixed places nobody else is expected, so the agreed port can go to the ranks' store.
+        fixed = self._meeting.node_rank is not None and self._plan.least == self._plan.most
+        if fixed:
+            self._shut_door()
+        nodes = self._numbered(shares)
+        for link, node in zip(links[1:], nodes[1:], strict=True):
+            link.vet = partial(vetting.is_sound, kinds=vetting.FROM_FOLLOWER, ranks=set(node.ranks))
+        master = (
+            options.master_addr if self._meeting.node_rank is not None and not options.rdzv_endpoint else None
+        )
+        done(Crew(nodes, links, master or address, self._meeting.port if fixed else 0))
+
+    def _numbered(self, shares: list[tuple[str, int]]) -> list[Node]:
+        nodes = numbered((host, count, ()) for host, count in shares)
+        if not self._meeting.placed:
+            return nodes
+        machines = {host: index for index, host in enumerate(dict.fromkeys(host for host, _ in shares))}
+        return [node._replace(node_rank=machines[node.host]) for node in nodes]
+
+    def _missing(self) -> list[Absence]:
+        short = self._plan.least - 1 - len(self._members)
+        if short <= 0:
+            return []
+        absent = [
+            Absence(Node(knock.host, [], -1), f"it was lost, and has not come back: {why}")
+            for knock, why in self._gone
+        ]
+        if short > len(absent):
+            waited = self._clock.now() - self._began
+            why = (
+                f"had not joined {self._meeting.host}:{self._meeting.port} after {waited:.0f} s. "
+                "Start rankrun on every node, and check that they can reach that address."
+            )
+            absent.append(Absence(Node(self._awaited(short), [], -1), why))
+        return absent
+
+    def _awaited(self, short: int) -> str:
+        if self._meeting.node_rank is None:
+            here = ", ".join(
+                [self._plan.nodes[0].host, *(knock.host for knock in self._members.values())][:8]
+            )
+            return f"{short} of {self._plan.least} nodes (present: {here})"
+        from rankrun._hangs.merge import rank_set
+
+        ranks = set(range(1, self._plan.most)) - {knock.node_rank for knock in self._members.values()}
+        return f"{'task' if self._meeting.placed else 'node rank'}{'s' * (len(ranks) > 1)} {rank_set(ranks)}"
+
+    def _give_up(self) -> None:
+        if self._own and 1 + len(self._members) >= self._plan.least:
+            self._go()
+        else:
+            self._fail(self._missing() or self._muster.cancel())
+
+    def _fail(self, absent: list[Absence]) -> None:
+        self.cancel()
+        self._failed(absent)
+
+    def _say_waiting(self) -> None:
+        waited = self._clock.now() - self._began
+        if (short := self._plan.least - 1 - len(self._members)) > 0:
+            where = f"{self._meeting.host}:{self._meeting.port}"
+            self._setting.note(f"waiting for {self._awaited(short)} to join {where}, after {waited:.0f} s")
+        self._clock.set_alarm(self._say_waiting, self._began + 4 * waited)
+
+    def _shut_door(self) -> None:
+        if self._door:
+            self._loop.close_fd(self._door.detach())
+            self._door = None
+        for link in list(self._strangers):
+            self._turn_away(link)
