@@ -3,6 +3,7 @@
 import io
 import pickle
 import sys
+from typing import Any
 
 from rankrun._rank import pickles
 from rankrun._rank.group import start_group
@@ -12,10 +13,8 @@ from rankrun._rank.link import Link
 def call(link: Link) -> None:
     backend, payload = link.hear()
     start_group(link, backend)
-    unpickler = pickle.Unpickler(io.BytesIO(payload))
-    function, args, kwargs = unpickler.load()
-    _install(unpickler.load())
-    del unpickler, payload
+    function, args, kwargs = load_call(payload)
+    del payload
     value = function(*args, **kwargs)
     try:
         result = pickles.pickle_value(value)
@@ -25,6 +24,14 @@ def call(link: Link) -> None:
             "Return plain data or tensors, without open files, locks or process groups."
         ) from None
     link.say(None, result)
+
+
+def load_call(payload: bytes) -> tuple[Any, Any, Any]:
+    """The function, arguments and keywords that _launcher/packing.py packed."""
+    unpickler = pickle.Unpickler(io.BytesIO(payload))
+    function, args, kwargs = unpickler.load()
+    _install(unpickler.load())
+    return function, args, kwargs
 
 
 def _install(by_value: dict[int, object]) -> None:

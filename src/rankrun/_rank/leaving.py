@@ -26,7 +26,7 @@ def leave(link: Link, code: int, returned: bool) -> NoReturn:
     try:
         _carefully(_join_threads)
         _carefully(atexit._run_exitfuncs)
-        _carefully(_finalize_objects)
+        _carefully(lambda: _finalize_objects(link))
         if code == 0:
             _carefully(_finalize_mpi)
         flush_streams()
@@ -72,7 +72,7 @@ def _finalize_mpi() -> None:
         mpi.Finalize()
 
 
-def _finalize_objects() -> None:
+def _finalize_objects(link: Link) -> None:
     """Run every __del__, which closes files. Nothing is freed, so each still finds its globals."""
     import ctypes
 
@@ -80,8 +80,13 @@ def _finalize_objects() -> None:
         # Python would halt daemon threads here. They may now trip over a closed file instead.
         threading.excepthook = lambda _: None  # type: ignore[attr-defined]
     objects = gc.get_objects()
+    if id(link) not in map(id, objects):  # the program has frozen its own objects along with the template's
+        gc.unfreeze()
+        objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if _has_finalizer(kind)}
     pending = {id(item): item for item in objects if type(item) in kinds}
+    for item in (inner for outer in _near(link) for inner in _near(outer)):
+        pending.pop(id(item), None)  # the rank has more to tell its agent
     streams = [sys.stdin, sys.stdout, sys.stderr, sys.__stdin__, sys.__stdout__, sys.__stderr__]
     in_use = _owners_first([item for item in streams if id(item) in pending], pending)
     for item in in_use:

@@ -56,14 +56,16 @@ class Outlook:
         return list(steps)
 
     def why(self) -> str:
+        """To follow "warm, because" or "cold, because"."""
         steps = self.steps()
-        names = ", ".join(step for step in steps if step in libraries.PRELOADABLE or step == _DYNAMO)
+        names = ", ".join(step for step in steps if step in libraries.PRELOADABLE)
         if not steps and self.change:
             return f"the program {self.change}, before it imports anything that could be preloaded"
         if not steps:
             return "the program imports nothing that is worth preloading"
-        if self.wants_dynamo and _DYNAMO not in steps and self._against_dynamo:
-            return f"preloads {names}, but not {_DYNAMO}, since the program {self._against_dynamo}"
-        if self.change:
-            return f"preloads {names}, which the program imports before it {self.change}"
-        return f"preloads {names}, since the program changes nothing that an import reads"
+        reason = f"the program imports {names} before it {self.change or 'changes anything that an import reads'}"
+        if _DYNAMO in steps:
+            return f"{reason}, and it will need {_DYNAMO}"
+        if self.wants_dynamo and self._against_dynamo:
+            return f"{reason}; each rank imports {_DYNAMO} itself, since the program {self._against_dynamo}"
+        return reason
