@@ -25,7 +25,7 @@ class Sentry:
         self, rank: "RankProcess", loop: Loop, report: Callable[[Message, bytes], object], order: Watch
     ) -> None:
         self._rank, self._loop, self._order = rank, loop, order
-        self._send = lambda message: report(message, b"")
+        self._send: Callable[[Message], object] = lambda message: report(message, b"")
         self._runs = b""
         self._told = Probed(rank.rank)
         self._next_probe = 0.0

@@ -71,7 +71,7 @@ class Stall:
         return frozenset(merge.where(place.frames) for place in self._waiting or self._elsewhere)
 
     def causes(self, limit: str, host_of: HostOf) -> list[Cause]:
-        causes = []
+        causes: list[Cause] = []
         for place, clause in self._clauses():
             more = (
                 []

@@ -14,6 +14,10 @@ _STATES = {
     "stopped": "stopped by a signal",
     "busy": "holding the GIL",
     "silent": "silent",
+    "starting": "still starting",
+    "finished": "finished",
+    "failed": "finished with an error",
+    "exited": "gone",
     "foreign": "running a program that has no Python stack",
 }
 

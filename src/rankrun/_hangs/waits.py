@@ -149,7 +149,7 @@ class _Scene:
         return self._reports[rank].entered if rank in self._still and rank in self._reports else None
 
     def _astray_in(self, group: Key) -> set[int]:
-        """At the group's first pending operation on which its members disagree. Later ones queue behind it."""
+        """At the first pending operation on which the group disagrees. Later ones queue behind it."""
         if group not in self._astray:
             self._astray[group] = set()
             for _, alongside in sorted(self._pending[group].items()):

@@ -64,8 +64,9 @@ class _Pdb(pdb.Pdb):
     """Has the terminal only while it is stopped, so that a step may wait for a rank that needs a turn."""
 
     def __init__(self, link: Link) -> None:
-        self._terminal: Any = _Terminal(link)
-        super().__init__(stdin=self._terminal, stdout=self._terminal, nosigint=True, skip=["rankrun._*"])
+        self._terminal = _Terminal(link)
+        file: Any = self._terminal
+        super().__init__(stdin=file, stdout=file, nosigint=True, skip=["rankrun._*"])
         self.prompt = f"(Pdb rank {link.rank}) "
         self._continued = self._ended = False
 

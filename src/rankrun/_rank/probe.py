@@ -121,7 +121,7 @@ def _is_waiting() -> bool:
 
 
 def _direct_wait(call: Call, thread: Thread) -> tuple[Wait, float] | None:
-    """With its time-out, a wait that the calling thread does itself. The flight recorder has none of these."""
+    """A wait that the calling thread does itself, with its time-out. The recorder has none of these."""
     world, given = recorder.c10d().group.WORLD, call.variables
     if call.kind == "c10d" and call.function in ("send", "recv") and thread.state == TIMED:
         group = given["group"] or world

@@ -1,0 +1,212 @@
+"""rankrun ps, stacks, logs and stop."""
+
+import argparse
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from rankrun._driver.wording import duration
+from rankrun._errors import UsageError
+from rankrun._hangs import merge
+from rankrun._live import client, registry, tail
+from rankrun._live.registry import Entry
+from rankrun._wire.messages import Frame
+
+_SUMMARIES = {
+    "ps": "List your running jobs, and each rank's host, pid, state, CPU and memory.",
+    "stacks": "Show where the ranks of a running job are. Ranks at one place are shown once.",
+    "logs": "Print the output of a job: by default the running one, or else the last.",
+    "stop": "Stop a job as SIGTERM would, and wait until its ranks are gone.",
+}
+_APPEAR_TIME = 0.4  # a job is listed from shortly after its start
+_NATIVE_TIME = 25.0
+_LISTED = 10
+
+
+def main(command: str, argv: list[str]) -> int:
+    args = _parser(command).parse_args(argv)
+    try:
+        return {"ps": _ps, "stacks": _stacks, "logs": _logs, "stop": _stop}[command](args)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        return _fail(f"{error.filename or command}: {error.strerror}")
+
+
+def _parser(command: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"rankrun {command}", description=_SUMMARIES[command])
+    parser.add_argument("job", nargs="?", help="its id, the start or the end of that, or its rankrun's pid")
+    if command in ("stacks", "logs"):
+        parser.add_argument(
+            "--rank", type=int, action="append", metavar="N", help="only this rank; repeatable"
+        )
+    if command == "ps":
+        parser.add_argument("--json", action="store_true", help="print a list with an object for each job")
+    elif command == "stacks":
+        parser.add_argument(
+            "--native", action="store_true", help="add native frames; py-spy pauses each rank"
+        )
+    elif command == "logs":
+        parser.add_argument("-f", "--follow", action="store_true", help="go on printing until the job ends")
+    else:
+        parser.add_argument("--force", action="store_true", help="kill at once, with no grace")
+    return parser
+
+
+def _ps(args: argparse.Namespace) -> int:
+    entries = [_choose(args.job)] if args.job else _entries(lambda entry: True)
+    listed = [found for entry in entries if (found := _describe(entry))["state"]]
+    if args.json:
+        print(json.dumps(listed, indent=2))
+    else:
+        _print("\n\n".join(map(_table, listed)) or "No jobs are running.")
+    return 0
+
+
+def _describe(entry: Entry) -> dict[str, Any]:
+    try:
+        ranks = client.ask(entry, "ps") if entry.kind == "job" else []
+        state = client.state_of(entry)
+    except client.Silent:
+        ranks, state = [], "silent" if entry in registry.entries() else ""
+    fields = {name: getattr(entry, name) for name in ("id", "kind", "command", "host", "pid", "log_folder")}
+    return fields | {"state": state, "seconds": round(time.time() - entry.started, 1), "ranks": ranks}
+
+
+def _table(job: dict[str, Any]) -> str:
+    process = f", pid {job['pid']}" if job["pid"] else ""
+    title = (
+        f"{job['kind']} {job['id']} ({job['state']}, {duration(job['seconds'])}{process}): {job['command']}"
+    )
+    rows = [["RANK", "HOST", "PID", "STATE", "CPU", "MEMORY"]] if job["ranks"] else []
+    for rank in job["ranks"]:
+        cpu = "-" if rank["cpu_percent"] is None else f"{rank['cpu_percent']:.0f}%"
+        memory = "-" if rank["memory_bytes"] is None else f"{rank['memory_bytes'] / 2**20:,.0f} MiB"
+        rows.append([str(rank["rank"]), rank["host"], str(rank["pid"] or "-"), rank["state"], cpu, memory])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([_clip(title), *lines])
+
+
+def _stacks(args: argparse.Namespace) -> int:
+    entry = _choose(args.job, only_jobs=True)
+    try:
+        found = client.ask(entry, *(("native stacks", _NATIVE_TIME) if args.native else ("stacks",)))
+    except client.Silent:
+        over = entry not in registry.entries()
+        return _fail(f"job {entry.id} " + ("has ended." if over else "does not answer. Is it suspended?"))
+    wanted = set(_chosen_ranks(args.rank, [rank for place in found for rank in place["ranks"]], entry.id))
+    blocks = []
+    for place in found:
+        if ranks := sorted(wanted.intersection(place["ranks"])):
+            frames = [Frame(*frame) for frame in place["frames"]]
+            clause, stack = merge.describe(merge.Place(ranks, place["state"], frames))
+            blocks.append(f"{merge.heading(ranks, clause)}\n{stack}".rstrip())
+    _print("\n\n".join(blocks))
+    if args.native and all(frame[1] for place in found for frame in place["frames"]):
+        return _fail(
+            "no native frames: they need py-spy (pip install 'rankrun[py-spy]') and leave to use ptrace."
+        )
+    return 0
+
+
+def _logs(args: argparse.Namespace) -> int:
+    running = {entry.id: entry for entry in registry.entries() if entry.kind == "job"}
+    known = tail.known_jobs()
+    if args.job:
+        pids = {str(entry.pid): entry.id for entry in running.values()}
+        job = pids.get(args.job) or _match(args.job, known, "with logs", str)
+    elif running:
+        job = _choose(None, only_jobs=True).id
+    elif known:
+        job = known[-1]
+    else:
+        raise UsageError("no job has left logs yet.")
+    folder = tail.folder_of(job)
+    if not (existing := tail.ranks_in(folder)):
+        return _fail(f"job {job} has no logs in {os.path.realpath(folder)}.")
+    ranks = _chosen_ranks(args.rank, existing, job)
+    entry = running.get(job)
+    if args.follow and not entry and not os.path.exists(os.path.join(folder, "report.json")):
+        entry = next(iter(_entries(lambda entry: entry.id == job)), None)
+
+    def goes_on() -> bool:
+        ended = os.path.exists(os.path.join(folder, "report.json"))
+        return bool(args.follow and entry and registry.is_alive(entry) and not ended)
+
+    tail.show(folder, ranks, sys.stdout.buffer, label=len(ranks) > 1, running=goes_on)
+    return 0
+
+
+def _stop(args: argparse.Namespace) -> int:
+    entry = _choose(args.job)
+    if problem := client.stop(entry, args.force):
+        return _fail(f"cannot stop {entry.id}: {problem}")
+    print(f"Stopped {entry.kind} {entry.id}.")
+    return 0
+
+
+def _entries(wanted: Callable[[Entry], bool]) -> list[Entry]:
+    deadline = time.monotonic() + _APPEAR_TIME
+    while not (found := list(filter(wanted, registry.entries()))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return found
+
+
+def _choose(given: str | None, *, only_jobs: bool = False) -> Entry:
+    """Without a name the one job, or if there is none the one entry of another kind."""
+    entries = _entries(lambda entry: entry.kind == "job" or not only_jobs)
+    by_id = {entry.id: entry for entry in entries}
+
+    def line(id: str) -> str:
+        return _clip(f"{id}  {by_id[id].command}")
+
+    if given:
+        by_pid = [entry for entry in entries if str(entry.pid) == given]
+        return by_pid[0] if len(by_pid) == 1 else by_id[_match(given, by_id, "running", line)]
+    entries = [entry for entry in entries if entry.kind == "job"] or entries
+    if not entries:
+        raise UsageError("no job is running.")
+    if len(entries) > 1:
+        raise UsageError(
+            f"{len(entries)} jobs are running. Name one:{_listing([e.id for e in entries], line)}"
+        )
+    return entries[0]
+
+
+def _match(given: str, ids: Collection[str], which: str, line: Callable[[str], str]) -> str:
+    found = [given] if given in ids else [id for id in ids if id.startswith(given) or id.endswith(given)]
+    if len(found) > 1:
+        raise UsageError(f"{given!r} could be any of these jobs:{_listing(found, line)}")
+    if not found:
+        others = f"Jobs {which}:{_listing(list(ids), line)}" if ids else f"There are no jobs {which}."
+        raise UsageError(f"there is no job {given!r}. {others}")
+    return found[0]
+
+
+def _listing(ids: Sequence[str], line: Callable[[str], str]) -> str:
+    earlier = [f"({len(ids) - _LISTED} earlier ones)"] if len(ids) > _LISTED else []
+    return "".join(f"\n  {text}" for text in [*earlier, *map(line, ids[-_LISTED:])])
+
+
+def _chosen_ranks(given: list[int] | None, existing: list[int], job: str) -> list[int]:
+    if unknown := set(given or ()).difference(existing):
+        raise UsageError(f"job {job} has no rank {min(unknown)}. It has {merge.name_ranks(existing)}.")
+    return sorted(set(given or existing))
+
+
+def _clip(line: str) -> str:
+    return line if len(line) <= 200 else f"{line[:197]}..."
+
+
+def _print(text: str) -> None:
+    """Arguments and file names need not be valid text."""
+    sys.stdout.buffer.write(f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))
+
+
+def _fail(text: str) -> int:
+    print(f"rankrun: {text}", file=sys.stderr)
+    return 1

@@ -1,0 +1,1 @@
+"""Reaching a running job from outside: listing, inspecting, stopping and debugging it."""
