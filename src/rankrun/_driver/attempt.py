@@ -58,7 +58,7 @@ class Attempt:
         again = number < self.options.max_restarts
         self._verdict = Verdict(
             seats_of(crew.nodes),
-            grace=self.options.grace,
+            grace=self.options.grace_after_failure,
             gather=0.01 if again else 0.5,
             look_time=self.options.node_timeout + 3,
             must_return=self.work.must_return,
@@ -137,7 +137,7 @@ class Attempt:
         return self._preemption.begin(number)
 
     def interrupt(self, number: int, grace: float | None = None) -> None:
-        self._verdict.interrupt(number, grace)
+        self._verdict.interrupt(number, self.options.grace_after_signal if grace is None else grace)
         self._act()
 
     def kill(self) -> None:
@@ -200,9 +200,8 @@ class Attempt:
                 endpoints |= {
                     rank: f"{address}:{port}" for rank, port in zip(node.ranks, ports, strict=False)
                 }
-        meeting = self.plan.meeting
         return World(
-            run_id=meeting.name if meeting and meeting.name != "none" else self.run_id,
+            run_id=self.plan.name or self.run_id,
             attempt=self._number,
             max_restarts=self.options.max_restarts,
             size=len(self.ranks),

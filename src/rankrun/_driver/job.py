@@ -21,7 +21,7 @@ from rankrun._wire.loop import Loop
 from rankrun._wire.messages import Said
 
 _WAKE = 0.5  # a signal that another thread received is handled only when the main one wakes
-_SHORT_GRACE = 5.0
+_KILL_TIME = 5.0
 
 
 class Conductor(Protocol):
@@ -66,6 +66,8 @@ class Job:
             raise
         console = Console(loop, alone=plan.world_size == 1, on_reader_gone=self._reader_gone)
         logs.warn = console.note
+        if work.on_logs:
+            work.on_logs(logs)
         environ = dict(os.environ if work.environ is None else work.environ)
         self.notes: list[str] = []
         self._setting = Setting(
@@ -123,12 +125,15 @@ class Job:
         if number not in (signal.SIGUSR1, signal.SIGUSR2):
             self._loop.post(self._setting.console.lose_patience)
 
+    def interrupt(self, number: int) -> None:
+        """End the job with this signal, whatever it would otherwise mean."""
+        self._post(partial(self._conductor.interrupt, number))
+        self._loop.post(self._setting.console.lose_patience)
+
     def stop(self) -> None:
         """End the ranks now, and blame nobody."""
-        grace = self._setting.options.grace
-        self._post(
-            partial(self._conductor.interrupt, signal.SIGTERM, _SHORT_GRACE if grace is None else grace)
-        )
+        grace = self._setting.options.grace_after_failure
+        self._post(partial(self._conductor.interrupt, signal.SIGTERM, grace))
 
     def kill(self) -> None:
         self._post(self._conductor.kill)
@@ -179,7 +184,7 @@ class Job:
                 pass
         except BaseException:
             self.kill()
-            self._ended.wait(_SHORT_GRACE)
+            self._ended.wait(_KILL_TIME)
 
     def _expire(self) -> None:
         self._setting.console.lose_patience()
@@ -188,7 +193,7 @@ class Job:
 
     def _reader_gone(self) -> None:
         if self._running:
-            self._conductor.interrupt(signal.SIGPIPE, _SHORT_GRACE)
+            self._conductor.interrupt(signal.SIGPIPE, self._setting.options.grace_after_failure)
 
     def _finish(self, outcome: Outcome) -> None:
         self._running = False

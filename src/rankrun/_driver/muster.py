@@ -146,9 +146,9 @@ class Muster:
         for node, why in absent:
             if node in self._setting.plan.nodes and self._offered.index(node) not in self._let_down:
                 self._setting.note(f"going on without {node.host}: {why}")
-        options, hello = self._setting.options, links[0].hello
+        (address, port), hello = self._setting.plan.master, links[0].hello
         assert hello
-        self._done(Crew(nodes, links, options.master_addr or hello.address, options.master_port or 0))
+        self._done(Crew(nodes, links, address or hello.address, port))
 
     def _count(self, node: Node, link: Link) -> int:
         counted = self._setting.plan.counted

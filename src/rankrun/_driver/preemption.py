@@ -3,7 +3,6 @@
 import signal
 from typing import TYPE_CHECKING
 
-from rankrun._driver.verdict import GRACE_AFTER_SIGNAL
 from rankrun._wire import preemption as p
 from rankrun._wire.loop import Timer
 from rankrun._wire.messages import Done, Exited, Message
@@ -28,7 +27,7 @@ class Preemption:
         if not self.signal:  # a scheduler sends it to every process, and may send both signals
             self.signal = number
             self._uncounted = {rank.seat.rank for rank in attempt.ranks if not (rank.finished or rank.exited)}
-            grace = GRACE_AFTER_SIGNAL if attempt.options.grace is None else attempt.options.grace
+            grace = attempt.options.grace_after_signal
             self._grace = attempt.loop.later(grace, lambda: attempt.interrupt(number, 0))
             attempt.send(p.Count())
         return True

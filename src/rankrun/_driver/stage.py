@@ -22,7 +22,12 @@ _WINDOW_RANGE = (32 << 10, 1 << 20)
 class Stage:
     def __init__(self, setting: Setting, node_count: int, *, keep: bool) -> None:
         self._setting, self._keep = setting, keep
-        self._alone = node_count == 1 and setting.plan.via == "local"
+        # Nothing outside this machine is to reach the job.
+        self._alone = setting.plan.via == "local" and setting.plan.master[0] in (
+            None,
+            "127.0.0.1",
+            "localhost",
+        )
         self._window = min(max(_ALL_WINDOWS // node_count, _WINDOW_RANGE[0]), _WINDOW_RANGE[1])
         self._framework = FRAMEWORKS[setting.options.framework]
         self._here = setting.plan.via in ("local", "join")
@@ -47,7 +52,6 @@ class Stage:
             defaults["PYTHONUNBUFFERED"] = "1"  # as -u does for a script
         defaults |= self._framework.defaults(link.hello.gpus if link.hello else 0)
         has_rank_0 = seats[0].rank == 0
-        quiet = work.sink and not work.view
         order = m.Prepare(
             ranks=[seat.rank for seat in seats],
             program=work.program,
@@ -58,9 +62,9 @@ class Stage:
             ),
             warmth=m.Warmth([]) if options.mpi_ranks else work.warmth,
             keep=self._keep,
-            address="127.0.0.1" if self._alone and not options.master_addr else "",
+            address="127.0.0.1" if self._alone else "",
             ports=[master_port] * has_rank_0 + [0] * (len(seats) * self._framework.port_for_each_rank),
-            terminals=[0, 0] if quiet else setting.console.terminals,
+            terminals=[0, 0] if work.sink else setting.console.terminals,
             window=self._window,
             stdin="none" if not work.stdin else "inherit" if self._here else "relay",
         )
@@ -81,7 +85,7 @@ class Stage:
             all_variables.append(variables)
             self._labels |= {(seat.rank, stream): self._label(seat, stream) for stream in (1, 2)}
         if self._alone:
-            interface = "" if setting.options.master_addr else "lo" if sys.platform == "linux" else "lo0"
+            interface = "lo" if sys.platform == "linux" else "lo0"
         nccl = interface not in ("lo", "lo0")  # NCCL finds the loopback by itself, as a last resort
         defaults = _job_variables.interface_variables(interface, nccl=nccl) if interface else {}
         link.send(m.Start(all_args, all_variables, defaults))
@@ -149,7 +153,10 @@ class Stage:
     def _observe(self, link: Link, message: m.Message) -> None:
         if isinstance(message, m.Failed):
             # The console gets it once, in the report. The rank's own log should still be whole.
-            self._setting.logs.write(message.rank, message.traceback.encode(errors="backslashreplace"))
+            text = message.traceback.encode(errors="backslashreplace")
+            self._setting.logs.write(message.rank, text)
+            if self._setting.work.on_traceback:
+                self._setting.work.on_traceback(message.rank, text)
         elif isinstance(message, m.Ready) and message.note and message.note not in self._setting.notes:
             self._setting.notes.append(message.note)
             if message.note.partition(" ")[0] in self._setting.options.preload:

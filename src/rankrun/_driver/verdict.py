@@ -16,7 +16,7 @@ from rankrun._plan.seats import Seat
 from rankrun._report import Cause
 from rankrun._wire import messages as m
 
-GRACE_AFTER_FAILURE, GRACE_AFTER_SIGNAL, _GRACE_AFTER_SUCCESS = 5.0, 30.0, 2.0
+_GRACE_AFTER_SUCCESS = 2.0
 _CULPRIT_TIME = 5.0  # it may be in a slow finally
 _JOIN_TIME = 1.0  # news that a peer got through after all may be under way
 _MOST_GATHERINGS = 6
@@ -36,7 +36,7 @@ class Verdict:
         self,
         seats: Sequence[Seat],
         *,
-        grace: float | None = None,
+        grace: float = 5.0,
         gather: float = 0.5,  # how long a failure waits for others like it
         look_time: float = 22.0,  # long enough for a silent node to be found lost
         must_return: bool = False,
@@ -99,13 +99,11 @@ class Verdict:
         elif not self._expired and self._unseen is None:
             self.tick(now, early=True)
 
-    def interrupt(self, number: int, grace: float | None = None) -> None:
+    def interrupt(self, number: int, grace: float = 30.0) -> None:
         """A signal to the whole job may have reached its ranks first, and is then no failure of theirs."""
         own = [cause for cause in self._causes if cause.code != 128 + number]
         if own:
             self._blame(own)
-        if grace is None:
-            grace = GRACE_AFTER_SIGNAL if self._grace is None else self._grace
         passed = signal.SIGTERM if number == signal.SIGPIPE else number
         self._end(Ending("interrupted", 128 + number, []), m.Stop(passed, grace))
 
@@ -193,7 +191,7 @@ class Verdict:
         elif self._unseen == set() or (self._symptoms and not self._open):
             self._explain()
         elif not self._alive:
-            grace = min(_GRACE_AFTER_SUCCESS, math.inf if self._grace is None else self._grace)
+            grace = min(_GRACE_AFTER_SUCCESS, self._grace)
             self._end(Ending("ok", 0, []), m.Stop(signal.SIGTERM, grace))
         elif not self.troubled:
             self.deadline = (
@@ -225,5 +223,4 @@ class Verdict:
     def _end(self, ending: Ending, stop: m.Stop | None = None) -> None:
         if not self.ending:
             self.ending, self.deadline = ending, math.inf
-            grace = GRACE_AFTER_FAILURE if self._grace is None else self._grace
-            self.orders.append(stop or m.Stop(signal.SIGTERM, grace))
+            self.orders.append(stop or m.Stop(signal.SIGTERM, self._grace))

@@ -7,6 +7,7 @@ from rankrun._plan.seats import Seat
 from rankrun._wire.messages import Program, Warmth
 
 if TYPE_CHECKING:
+    from rankrun._driver.logs import Logs
     from rankrun._report import Report
 
 
@@ -26,6 +27,9 @@ class Work(NamedTuple):
     logs: bool = True
     must_return: bool = False  # a rank that exits with 0 inside its entry function has left early
     stdin: bool = False  # rank 0 gets this process's standard input
+    on_logs: "Callable[[Logs], object] | None" = None  # learns the job's folder, before any rank starts
+    # Takes a failed rank's traceback, which the rank itself does not print.
+    on_traceback: Callable[[int, bytes], object] | None = None
     environ: Mapping[str, str] | None = None  # in place of this process's variables
     cwd: str | None = None
     prints_failure: bool = False  # on standard error, after all output

@@ -53,6 +53,7 @@ class Launcher:
         rdzv_conf: str | None = None,
         timeout: float | None = None,
         grace: float | None = None,
+        shutdown_timeout: float | None = None,
         start_timeout: float | None = None,
         node_timeout: float = 20.0,
         hang_timeout: float | None = None,

@@ -122,6 +122,16 @@ def by_launcher(
     return with_limits(plan._replace(via="join", least=tasks, most=tasks, meeting=meeting), options)
 
 
+def master_of(options: Options) -> tuple[str | None, int]:
+    """The ranks' MASTER_ADDR and MASTER_PORT, as far as the flags fix them."""
+    if options.rdzv_backend == "c10d":
+        return options.local_addr, 0
+    if options.rdzv_endpoint:
+        host, port = endpoint(options.rdzv_endpoint, None)
+        return host, port or 0
+    return options.master_addr, options.master_port or 0
+
+
 def endpoint(text: str, default_port: int | None) -> tuple[str, int | None]:
     host, colon, port = text.strip().rpartition(":")
     if not colon or text.strip().endswith("]"):

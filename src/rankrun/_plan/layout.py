@@ -11,7 +11,13 @@ from rankrun._plan.plan import Node, Plan, count_for, numbered
 
 def make_plan(options: Options, env: Mapping[str, str], *, stay_local: bool = False) -> Plan:
     """With `stay_local`, only the options can take the job off this machine."""
+    if options.standalone and not joining.is_alone(options):
+        raise UsageError(
+            f"--standalone means one node, and --nnodes is {options.nnodes}. Leave out one of them."
+        )
     plan = _choose(options, env, stay_local)
+    if not options.standalone:
+        plan = plan._replace(name=options.rdzv_id, master=joining.master_of(options))
     if options.cmd is not None and plan.via in ("local", "join"):
         raise UsageError("--cmd is the command that reaches other nodes. Add --via, or leave it out.")
     if not options.mpi_ranks:

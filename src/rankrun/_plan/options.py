@@ -38,6 +38,7 @@ class Options(NamedTuple):
     # Limits, in seconds
     timeout: float | None = None
     grace: float | None = None
+    shutdown_timeout: float | None = None  # the grace after a signal, and not after a failure
     start_timeout: float | None = None
     node_timeout: float = 20.0
     hang_timeout: float | None = None
@@ -55,6 +56,14 @@ class Options(NamedTuple):
     log_dir: str | None = None
     label: bool | None = None
 
+    @property
+    def grace_after_failure(self) -> float:
+        return 5.0 if self.grace is None else self.grace
+
+    @property
+    def grace_after_signal(self) -> float:
+        return next(seconds for seconds in (self.shutdown_timeout, self.grace, 30.0) if seconds is not None)
+
 
 def checked(options: Options) -> Options:
     """The same options with paths and lists in their plain form. Raises UsageError for a bad value."""
@@ -64,7 +73,8 @@ def checked(options: Options) -> Options:
         _check_count("nproc_per_node", options.nproc_per_node, 1, ", or gpu, cpu or auto")
     for name in ("timeout", "start_timeout", "node_timeout", "hang_timeout", "keep_warm"):
         _check_seconds(name, getattr(options, name), zero=False)
-    _check_seconds("grace", options.grace, zero=True)
+    for name in ("grace", "shutdown_timeout"):
+        _check_seconds(name, getattr(options, name), zero=True)
     _check_choice("via", options.via, (None, *VIAS))
     _check_choice("framework", options.framework, tuple(FRAMEWORKS))
     _check_choice("on_deadlock", options.on_deadlock, ("stop", "warn"))

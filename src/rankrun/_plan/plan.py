@@ -40,6 +40,8 @@ class Plan(NamedTuple):
     patience: float = 600.0  # for enough nodes to come
     last_call: float = 30.0  # for more to come, once there are enough
     meeting: Meeting | None = None
+    name: str | None = None  # the run id that the user chose
+    master: tuple[str | None, int] = (None, 0)  # the address and port that the user chose
 
     @property
     def world_size(self) -> int:

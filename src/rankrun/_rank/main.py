@@ -47,6 +47,8 @@ def _become(peer: Peer, forked_by: int | None) -> Link:
     _adopt_streams(fds[:3])
     os.chdir(become.cwd)
     os.environ.update(become.variables)
+    if cpus := become.variables.get("RANKRUN_CPUS"):
+        os.sched_setaffinity(0, map(int, cpus.split(",")))
     if become.program.kind != "entry":
         sys.orig_argv = become.program.command_line(sys.executable)
         _kernel.set_command_line(sys.orig_argv)

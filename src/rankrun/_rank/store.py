@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from rankrun._rank.link import Link
+from rankrun._rank.reducer import outlive_reducers
 from rankrun._wire.messages import Joining
 
 # Under torchrun the store outlives rank 0, and every rank takes a while to finalize. Programs rely
@@ -28,6 +29,7 @@ _hosted: list[Any] = []
 
 def attend(link: Link) -> None:
     def wrap(module: ModuleType) -> None:
+        outlive_reducers()
         if real := getattr(module, "TCPStore", None):
             vars(module)["TCPStore"] = lambda *args, **options: _open(link, real, args, options)
 
@@ -48,7 +50,8 @@ def _open(link: Link, real: Callable[..., Any], args: Sequence[Any], options: di
     if hosting and not _hosted:
         options = {**options, "master_listen_fd": _listen(link)}
     elif not options.get("is_master"):
-        _await_listener(address, options.get("timeout"))
+        timeout = options.get("timeout")
+        await_listener(address, min(timeout.total_seconds() if timeout else 0, 10))
     store = real(**options)
     if hosting and not _hosted:
         _hosted.append(store)
@@ -68,9 +71,9 @@ def _listen(link: Link) -> int | None:
         return port.detach()
 
 
-def _await_listener(address: tuple[str, int], timeout: Any) -> None:
-    """Leaves all errors but a refusal, and the end of the time-out, for torch to report."""
-    deadline = time.monotonic() + min(timeout.total_seconds() if timeout else 0, 10)
+def await_listener(address: tuple[str, int], seconds: float) -> None:
+    """Leaves all errors but a refusal, and the end of the time-out, for the framework to report."""
+    deadline = time.monotonic() + seconds
     pause = 0.001
     while time.monotonic() < deadline:
         try:

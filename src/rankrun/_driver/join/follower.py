@@ -15,7 +15,7 @@ from rankrun._driver.link import Link, Lost, deaf
 from rankrun._driver.muster import FIRST_NOTE, Absence, Crew, Muster
 from rankrun._driver.setting import Setting
 from rankrun._driver.stage import Stage
-from rankrun._driver.verdict import GRACE_AFTER_FAILURE, GRACE_AFTER_SIGNAL, Ending
+from rankrun._driver.verdict import Ending
 from rankrun._driver.work import Outcome
 from rankrun._environ import network
 from rankrun._plan.seats import Seat, World
@@ -25,7 +25,6 @@ from rankrun._wire import joining, preemption
 from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
 
-_TERM = signal.SIGTERM
 _FROM_COORDINATOR = (joining.Admitted, joining.Round, joining.Go, joining.Over, *vetting.FOR_AGENT)
 
 
@@ -66,7 +65,8 @@ class Follower:
     def interrupt(self, number: int, grace: float | None = None) -> None:
         self._coordinator.send(m.Signalled(number))
         passed = signal.SIGTERM if number == signal.SIGPIPE else number
-        self._withdraw(Ending("interrupted", 128 + number, []), passed, GRACE_AFTER_SIGNAL, grace)
+        stop = m.Stop(passed, self._setting.options.grace_after_signal if grace is None else grace)
+        self._withdraw(Ending("interrupted", 128 + number, []), stop)
 
     def kill(self) -> None:
         self.interrupt(signal.SIGINT, 0)
@@ -209,20 +209,14 @@ class Follower:
             self._setting.console.end_lines(words_follow=True)
             self._setting.console.note(over.text + "\n")
 
-    def _withdraw(
-        self,
-        ending: Ending,
-        number: int = _TERM,
-        usual: float = GRACE_AFTER_FAILURE,
-        grace: float | None = None,
-    ) -> None:
+    def _withdraw(self, ending: Ending, stop: m.Stop | None = None) -> None:
         """Stop this node's ranks, for a reason that arose here."""
         ending = self._own_ending = self._own_ending or ending
         if self._agent:
-            chosen = self._setting.options.grace if grace is None else grace
-            for seat in self._seats if self._polled and number == signal.SIGTERM else ():
+            stop = stop or m.Stop(signal.SIGTERM, self._setting.options.grace_after_failure)
+            for seat in self._seats if self._polled and stop.signal == signal.SIGTERM else ():
                 self._agent.send(preemption.Halt(seat.rank))
-            return self._agent.send(m.Stop(number, usual if chosen is None else chosen))
+            return self._agent.send(stop)
         path = self._setting.logs.path
         ranks = [
             RankReport(s.rank, s.local_rank, s.host, None, None, None, None, path(s.rank))

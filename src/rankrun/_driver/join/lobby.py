@@ -215,10 +215,7 @@ class Lobby:
         nodes = self._numbered(shares)
         for link, node in zip(links[1:], nodes[1:], strict=True):
             link.vet = partial(vetting.is_sound, kinds=vetting.FROM_FOLLOWER, ranks=set(node.ranks))
-        master = (
-            options.master_addr if self._meeting.node_rank is not None and not options.rdzv_endpoint else None
-        )
-        done(Crew(nodes, links, master or address, self._meeting.port if fixed else 0))
+        done(Crew(nodes, links, self._plan.master[0] or address, self._meeting.port if fixed else 0))
 
     def _numbered(self, shares: list[tuple[str, int]]) -> list[Node]:
         nodes = numbered((host, count, ()) for host, count in shares)
