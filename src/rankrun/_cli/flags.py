@@ -1,7 +1,12 @@
 """The flags of the rankrun command, as a table."""
 
+import signal
 from collections.abc import Callable
 from typing import NamedTuple
+
+
+class Unfit(Exception):
+    """A flag's reader cannot take the value. The text says what it needs."""
 
 
 class Flag(NamedTuple):
@@ -19,6 +24,45 @@ class Flag(NamedTuple):
 
 def count_or_word(text: str) -> int | str:
     return int(text) if text.lstrip("+-").isdecimal() else text
+
+
+def _streams(text: str) -> int | dict[int, int]:
+    """A bit for standard output and one for error: the same for all local ranks, or for each its own."""
+    pairs = [part.strip().split(":") for part in text.split(",")]
+    if all(pair[-1] in ("0", "1", "2", "3") for pair in pairs):
+        if len(pairs) == len(pairs[0]) == 1:
+            return int(text)
+        if all(len(pair) == 2 and pair[0].isdecimal() for pair in pairs):
+            return {int(rank): int(bits) for rank, bits in pairs}
+    raise Unfit("0 (none), 1 (stdout), 2 (stderr), 3 (both), or one for each local rank as in 0:1,1:3")
+
+
+def _ranks(text: str) -> set[int]:
+    words = text.split(",") if text else []
+    if not all(word.strip().isdecimal() for word in words):
+        raise Unfit("local ranks, as in 0,1,2")
+    return set(map(int, words))
+
+
+def _texts(text: str) -> list[str]:
+    """Two commas stand for one that belongs to a text."""
+    return [part.replace("\0", ",") for part in text.replace(",,", "\0").split(",")] if text else []
+
+
+def _signals(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if not set(names) <= set(signal.Signals.__members__) - {"SIGKILL", "SIGSTOP", "SIGCHLD"}:
+        raise Unfit("signals that can be caught and are meant for the job, as in SIGTERM,SIGUSR1")
+    return names
+
+
+def _one_of(*choices: str, why: str = "") -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if text not in choices:
+            raise Unfit(" or ".join(choices) + (why and f" ({why})"))
+        return text
+
+    return read
 
 
 OWN = (
@@ -51,7 +95,7 @@ OWN = (
     Flag("--help", short="-h"),
 )
 
-# Only these may be abbreviated, as they may in torchrun.
+# Only these may be abbreviated, as they may in torchrun, and only these have a PET_ variable.
 TORCHRUN = (
     Flag("--module", "", "the program is a module", short="-m"),
     Flag("--no-python", "", "the program is any command"),
@@ -68,4 +112,20 @@ TORCHRUN = (
     Flag("--rdzv-endpoint", "HOST:PORT"),
     Flag("--rdzv-id", "ID"),
     Flag("--rdzv-conf", "K=V,..."),
+    Flag("--redirects", "STREAMS", read=_streams, short="-r"),
+    Flag("--tee", "STREAMS", read=_streams, short="-t"),
+    Flag("--local-ranks-filter", "R,...", read=_ranks),
+    Flag("--duplicate-stdout-filters", "TEXT,...", read=_texts),
+    Flag("--duplicate-stderr-filters", "TEXT,...", read=_texts),
+    Flag("--role", "NAME"),
+    Flag("--run-path"),
+    Flag("--signals-to-handle", "SIG,...", read=_signals),
+    Flag("--shutdown-timeout", "S", read=float),
+    Flag("--virtual-local-rank"),
+    Flag("--numa-binding", "MODE", read=_one_of("node", "socket", "exclusive", "core-complex")),
+    Flag("--start-method", "NAME", read=_one_of("spawn", "fork", "forkserver")),
+    Flag("--monitor-interval", "S", read=float),
+    Flag("--logs-specs", "NAME", read=_one_of("default", why="rankrun loads none of torchrun's plug-ins")),
+    Flag("--event-log-handler", "NAME", read=_one_of("null", why="rankrun's events are in report.json")),
+    Flag("--use-env"),  # of torch.distributed.launch, where it asks for what is the rule here
 )

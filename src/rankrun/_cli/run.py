@@ -5,36 +5,72 @@ from typing import TYPE_CHECKING
 
 from rankrun._cli.parser import Command
 from rankrun._cli.signals import Signals
+from rankrun._cli.torchrun_logs import Layout
+from rankrun._cli.torchrun_workers import Workers
 from rankrun._driver.session import Session
 from rankrun._plan.layout import make_plan
+from rankrun._plan.seats import Seat
+from rankrun._wire.messages import Warmth
 
 if TYPE_CHECKING:
-    from rankrun._driver.work import Outcome
-    from rankrun._wire.messages import Warmth
+    from rankrun._driver.work import Outcome, Work
 
 
-def run(command: Command) -> "Outcome":
+def run(command: Command, error_files: dict[int, str] | None = None) -> "Outcome":
+    """`error_files` is filled with the place where each rank's @record would write."""
     options = command.options
     plan = make_plan(options, os.environ)
-    with Signals() as signals, Session() as session:
-        session.hurry(options, plan)
-        from rankrun._driver.work import Work
+    workers = Workers(command, plan, os.environ)
+    layout = Layout(command.values, os.environ, here=workers.here)
+    try:
+        with Signals(command.values.get("signals_to_handle", ())) as signals, Session() as session:
+            session.hurry(options, plan)
+            job = session.start(_work(command, workers, layout), options, plan)
+            signals.give_to(job)
+            outcome = job.wait()
+    finally:
+        layout.close()
+    if error_files is not None:
+        error_files |= layout.error_files
+    if outcome.report.causes and (own_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+        from rankrun._cli.torchrun_errors import pass_on
 
-        work = Work(command.program, _warmth(command)[0], stdin=True, prints_failure=True)
-        job = session.start(work, options, plan)
-        signals.give_to(job)
-        return job.wait()
+        pass_on(outcome.report, layout.error_files, own_file)
+    return outcome
 
 
 def dry_run(command: Command) -> str:
     from rankrun._cli.explain import plan_text
 
     plan = make_plan(command.options, os.environ)
-    return plan_text(plan, *_warmth(command), as_json=bool(command.values.get("json")))
+    warmth, why = _warmth(command, Workers(command, plan, os.environ))
+    return plan_text(plan, warmth, why, as_json=bool(command.values.get("json")))
 
 
-def _warmth(command: Command) -> "tuple[Warmth, str]":
+def _work(command: Command, workers: Workers, layout: Layout) -> "Work":
+    from rankrun._driver.work import Work
+
+    def adapt(seat: Seat, args: list[str], variables: dict[str, str]) -> None:
+        workers.adapt(seat, args, variables)
+        layout.seat(seat, variables)
+
+    return Work(
+        workers.program,
+        _warmth(command, workers)[0],
+        sink=layout.write if layout.writes else None,
+        view=layout.view if layout.writes or command.values.get("local_ranks_filter") else None,
+        adapt=adapt,
+        on_logs=layout.open,
+        on_traceback=lambda rank, text: layout.write(rank, 2, text),
+        stdin=True,
+        prints_failure=True,
+    )
+
+
+def _warmth(command: Command, workers: Workers) -> tuple[Warmth, str]:
     from rankrun._plan import warmth
 
     warmth.check_program(command.program, command.options, os.getcwd())
+    if workers.why_cold and not command.options.preload:
+        return Warmth([]), workers.why_cold
     return warmth.for_program(command.program, command.options, os.getcwd())

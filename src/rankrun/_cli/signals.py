@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,7 +16,9 @@ _ALL = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 class Signals:
     """Those that come before the job exists are kept for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, ending: Iterable[str] = ()) -> None:
+        """The signals named in `ending` stop the job too, whatever they would otherwise do."""
+        self._ending = {signal.Signals[name] for name in ending}.difference(STOPPING)
         self._job: Job | None = None
         self._early: list[int] = []
         self._interrupts = 0
@@ -23,7 +26,7 @@ class Signals:
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():
-            for number in _ALL:
+            for number in {*_ALL, *self._ending}:
                 # A shell makes its background jobs ignore SIGINT, yet `kill -INT` should still stop one.
                 if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
                     self._before[number] = signal.signal(number, self._handle)
@@ -42,6 +45,8 @@ class Signals:
         job = self._job
         if job is None:
             self._early.append(number)
+        elif number in self._ending:
+            job.interrupt(number)
         elif number == signal.SIGTSTP:
             job.freeze(True)  # the ranks are in sessions of their own, which a Ctrl-Z does not reach
             os.kill(os.getpid(), signal.SIGSTOP)

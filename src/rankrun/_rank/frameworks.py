@@ -2,11 +2,10 @@
 
 import importlib.util
 import os
-from datetime import timedelta
 
 from rankrun._environ.placement import Placement
 from rankrun._errors import UsageError
-from rankrun._rank.store import _await_listener
+from rankrun._rank.store import await_listener
 
 _NO_PROXY = "no_grpc_proxy"
 
@@ -51,7 +50,7 @@ def _paddle(placement: Placement) -> None:
 def _await_rank_0(placement: Placement) -> None:
     """A client that comes too early sleeps before it tries again: JAX's for 1 s, Paddle's for 3."""
     if placement.rank != 0 and placement.master_addr and placement.master_port:
-        _await_listener((placement.master_addr, placement.master_port), timedelta(seconds=10))
+        await_listener((placement.master_addr, placement.master_port), 10)
 
 
 _STARTERS = {"jax": (_jax, "jax"), "paddle": (_paddle, "paddlepaddle")}
