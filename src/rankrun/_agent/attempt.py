@@ -41,6 +41,7 @@ class Attempt:
         self._ports: list[socket.socket] = []
         self._ranks: dict[int, RankProcess] = {}
         self._unborn: deque[tuple[RankProcess, m.Become, socket.socket]] = deque()
+        self._early: deque[tuple[m.Message, bytes]] = deque()
         self._inlet: Inlet | None = None
         self._credit = prepare.window
         self._sweep: Sweep | None = None
@@ -78,6 +79,8 @@ class Attempt:
                 for outlet in rank.outlets:
                     outlet.drain()
             self._driver.send(message, bulk=True)
+        elif self._unborn:
+            self._early.append((message, payload))  # a rank must hear Become first
         else:
             wanted = getattr(message, "rank", None)
             for rank in self._ranks.values() if wanted is None else filter(None, [self._ranks.get(wanted)]):
@@ -160,6 +163,8 @@ class Attempt:
             if data:
                 self._output(rank.rank, stream, bytes(data))
         self._started(rank, pid)
+        while self._early and not self._unborn:
+            self.handle(*self._early.popleft())
 
     def _started(self, rank: RankProcess, pid: int) -> None:
         rank.pid, rank.alive = pid, True

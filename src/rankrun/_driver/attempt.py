@@ -21,7 +21,11 @@ from rankrun._wire import messages as m
 from rankrun._wire.loop import Timer
 
 # Started late, so that a short job does not pay for importing them.
-WATCHERS = ["rankrun._hangs.watcher:Watcher"]
+WATCHERS = [
+    "rankrun._hangs.watcher:Watcher",
+    "rankrun._live.server:Server",
+    "rankrun._live.debugging:Debugging",
+]
 _WATCH_AFTER = 0.2
 _CLOSE_TIME = 15.0  # after the grace; longer than an agent goes on killing
 _KEPT_EXCEPTIONS = 8  # the cause is among the first
