@@ -1,0 +1,1 @@
+"""The pytest plugin, which runs tests marked with ranks on ranks."""

@@ -1,0 +1,76 @@
+"""A test rank's dealings with torch's process groups. Nothing here imports torch."""
+
+import os
+import sys
+from contextlib import suppress
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+from rankrun._rank.link import operations_begun
+
+_UNUSED_TAG = 0x72616E00
+_FORMING = ("init_process_group", "_new_process_group_helper", "_store_based_barrier")
+
+
+def close_all() -> None:
+    """Make every peer that waits for this rank fail at once, and this rank's own collectives too.
+
+    Destroying a group closes nothing while anything refers to it, and gloo has no abort. It does close
+    all of a group's connections when a receive times out.
+    """
+    for group in _groups():
+        with suppress(Exception):  # a group may lack either backend, or be broken already
+            _close_gloo(group)
+        with suppress(Exception):
+            if "nccl" in sys.modules["torch.distributed"].get_backend(group):
+                group.abort()
+
+
+def default_group() -> Any:
+    return next(iter(_groups()), None)
+
+
+def operations(group: Any) -> int:
+    """How many this rank has begun in the group, where torch tells."""
+    return operations_begun().get(getattr(group, "group_name", ""), 0)
+
+
+def in_step() -> bool:
+    """Whether a collective that all ranks call now comes out right."""
+    torch, dist = sys.modules["torch"], sys.modules["torch.distributed"]
+    mark = torch.tensor([_UNUSED_TAG], device="cuda" if dist.get_backend() == "nccl" else "cpu")
+    try:
+        dist.all_reduce(mark, async_op=True).wait(timedelta(seconds=1))
+    except RuntimeError:
+        return False
+    return bool(mark.item() == _UNUSED_TAG * dist.get_world_size())
+
+
+def waiting_for(frame: FrameType | None) -> str:
+    """What a thread whose innermost frame this is may be waiting for: a group, a collective or nothing.
+
+    Ranks form a group at the store, so closing connections does not release them from that.
+    """
+    in_collective = frame is not None and "/torch/distributed/" in frame.f_code.co_filename
+    while frame is not None and frame.f_code.co_name not in _FORMING:
+        frame = frame.f_back
+    return "group" if frame else "collective" if in_collective else ""
+
+
+def _groups() -> list[Any]:
+    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    return list(world.pg_map) if world else []
+
+
+def _close_gloo(group: Any) -> None:
+    torch = sys.modules["torch"]
+    backend = group._get_backend(torch.device("cpu"))
+    if backend.name() != "gloo":
+        return
+    # Each interface has connections of its own, and the tag chooses among them.
+    interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1
+    for tag in range(_UNUSED_TAG, _UNUSED_TAG + interfaces):
+        for peer in set(range(group.size())) - {group.rank()}:
+            with suppress(RuntimeError):
+                backend.recv([torch.empty(1, device="cpu")], peer, tag).wait(timedelta(milliseconds=1))

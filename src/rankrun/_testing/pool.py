@@ -1,0 +1,109 @@
+"""Starts teams, and keeps their sessions, and so the imports, from one test to the next."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from rankrun._driver.session import Session
+from rankrun._driver.work import Work
+from rankrun._environ.gpus import visible_gpus
+from rankrun._plan.layout import make_plan
+from rankrun._plan.options import Options, checked
+from rankrun._plan.seats import Seat
+from rankrun._testing.gpus import Claim
+from rankrun._testing.settings import Settings
+from rankrun._testing.team import START_TIME, Printed, Team
+from rankrun._wire.messages import Program, Warmth
+
+_GRACE = 2.0  # for the teardown of a rank that is stopped
+_DEFAULTS = {
+    "OMP_NUM_THREADS": "1",  # for a lone rank too, which would otherwise need a template of its own
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # else a skipif that asks for a GPU starts CUDA in the template
+}
+
+
+class TooFewGpus(Exception):
+    """Its text is the reason to skip the test."""
+
+
+class Recipe(NamedTuple):
+    """What a team runs, and where."""
+
+    program: Program
+    warmth: Warmth
+    options: Options
+    env: Mapping[str, str]
+    cwd: str
+    capture: bool
+
+
+class Pool:
+    def __init__(self) -> None:
+        # Ranks that are kept hold their session, and each kind of warmth needs a template of its own.
+        self._idle: dict[bool, list[Session]] = {False: [], True: []}
+        self._sessions: list[Session] = []
+
+    def start(self, settings: Settings, recipe: Recipe, make_room: Callable[[], object]) -> Team:
+        """Raises TooFewGpus or UsageError. `make_room` must stop this process's teams that hold GPUs."""
+        options = recipe.options._replace(n=settings.n, framework=settings.framework, timeout=START_TIME)
+        defaults = {name: value for name, value in _DEFAULTS.items() if name not in recipe.env}
+        options = checked(
+            options._replace(grace=options.grace or _GRACE, env={**defaults, **(options.env or {})})
+        )
+        plan = make_plan(options, recipe.env, stay_local=True)
+        printed = Printed()
+        with ExitStack() as held:
+            env = {**recipe.env, **(options.env or {})}
+            devices = _devices(settings, env, plan.via == "local", make_room, held)
+
+            def adapt(seat: Seat, _: list[str], variables: dict[str, str]) -> None:
+                if devices is not None:
+                    hip = ["HIP_VISIBLE_DEVICES"] if "HIP_VISIBLE_DEVICES" in env else []
+                    variables.update(dict.fromkeys(["CUDA_VISIBLE_DEVICES", *hip], ",".join(devices)))
+                    variables.pop("RANKRUN_DEVICE", None)
+
+            idle = self._idle[recipe.warmth.data is None]
+            if not idle:
+                idle.append(Session())
+                self._sessions.append(idle[0])
+            session = idle.pop()
+            held.callback(idle.append, session)
+            sink = printed.add if recipe.capture else None
+            work = Work(recipe.program, recipe.warmth, keep=True, sink=sink, adapt=adapt, logs=False)
+            job = session.start(
+                work._replace(must_return=True, environ=recipe.env, cwd=recipe.cwd), options, plan
+            )
+            return Team(job, settings, printed, held.pop_all().close)
+
+    def close(self) -> None:
+        with ExitStack() as closing:
+            for session in self._sessions:
+                closing.callback(session.close)
+            self._sessions = []
+            self._idle = {False: [], True: []}
+
+
+def _devices(
+    settings: Settings, env: Mapping[str, str], local: bool, make_room: Callable[[], object], held: ExitStack
+) -> list[str] | None:
+    """The GPUs that the ranks are to see, or None for all that their node has."""
+    if settings.gpus == 0:
+        return []
+    run = os.environ.get("PYTEST_XDIST_TESTRUNUID")
+    if not local:
+        if run and settings.gpus:  # the ranks count their nodes' GPUs, so such tests take turns
+            held.callback(Claim(["hosts"], 1, run, make_room).release)
+        return None
+    devices, count = visible_gpus(env), settings.gpus
+    if count is None:
+        if not run or not devices or settings.backend not in ("auto", "nccl"):
+            return None
+        count = min(settings.n, len(devices))
+    if count > len(devices):
+        raise TooFewGpus(f"needs {count} GPU{'s' * (count > 1)}, and this machine has {len(devices)}")
+    if not run:
+        return devices[:count]
+    claim = Claim(devices, count, run, make_room)
+    held.callback(claim.release)
+    return claim.devices

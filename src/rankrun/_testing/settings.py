@@ -1,0 +1,55 @@
+"""The arguments of the ranks marker and decorator."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rankrun._errors import UsageError
+from rankrun._plan.frameworks import FRAMEWORKS
+from rankrun._plan.plan import MAX_RANKS
+
+DEFAULT_TIMEOUT = 60.0
+
+
+class Settings(NamedTuple):
+    n: int
+    backend: str | None = "auto"
+    timeout: float | None = None
+    gpus: int | None = None
+    reuse: bool = False
+    framework: str = "torch"
+
+
+def read_settings(counts: Sequence[Any], keywords: Mapping[str, Any]) -> list[Settings]:
+    """One for each count. Raises UsageError."""
+    known = Settings._fields[1:]
+    if unknown := [name for name in keywords if name not in known]:
+        raise UsageError(
+            f"ranks() has no keyword {unknown[0]!r}. It takes counts, then any of {', '.join(known)}."
+        )
+    if not counts:
+        raise UsageError("ranks() needs a count of ranks, such as ranks(2) or ranks(1, 2, 4).")
+    for count in counts:
+        if not _is_whole(count) or not 1 <= count <= MAX_RANKS:
+            raise UsageError(
+                f"ranks() takes whole numbers from 1, not {count!r}. Write ranks(2), or ranks(1, 2, 4)."
+            )
+    given = Settings(counts[0], **keywords)
+    backend, timeout, gpus, reuse, framework = given[1:]
+    for name, good, wanted in (
+        ("backend", backend is None or (isinstance(backend, str) and backend), "a backend's name or None"),
+        ("timeout", timeout is None or is_seconds(timeout), "a number of seconds above 0"),
+        ("gpus", gpus is None or (_is_whole(gpus) and gpus >= 0), "a whole number, 0 or more"),
+        ("reuse", isinstance(reuse, bool), "True or False"),
+        ("framework", framework in list(FRAMEWORKS), f"one of {', '.join(FRAMEWORKS)}"),
+    ):
+        if not good:
+            raise UsageError(f"{name} in ranks() must be {wanted}, not {keywords[name]!r}.")
+    return [given._replace(n=count) for count in dict.fromkeys(counts)]
+
+
+def is_seconds(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)

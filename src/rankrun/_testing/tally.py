@@ -1,0 +1,110 @@
+"""What the ranks have reported of one test, and what follows from it. No I/O and no clock."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+SETUP, SUBTEST, CALL, TEARDOWN = "setup", "subtest", "call", "teardown"
+
+# A failure outranks an expected one, that a skip, and that an error which only shows a peer's absence.
+FAILED, EXPECTED, SKIPPED, LOST, PASSED = _KINDS = "failed", "expected", "skipped", "lost", "passed"
+
+_PEER_TIME = 1.0  # for the other ranks to show a failure of their own
+TEARDOWN_TIME = 5.0  # after a failure
+_CULPRIT_TIME = 5.0  # it may be in a slow finally
+
+
+class Step(NamedTuple):
+    """One rank's result for a phase or a subtest."""
+
+    rank: int
+    phase: str
+    point: str  # ranks that report the same point are in step there
+    kind: str
+    late: bool  # some rank had closed its connections before, so this may be a consequence
+    payload: bytes
+
+
+class Tally:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.steps: list[Step] = []
+        self.parted: set[int] = set()  # have closed their connections
+        self._points: dict[str, list[Step]] = {}
+        self._trouble: list[Step] = []
+        self._past_call: set[int] = set()
+
+    def add(self, rank: int, phase: str, point: str, kind: str, payload: bytes = b"") -> bool:
+        """True if every rank has now reached this point, and some wait to hear so."""
+        step = Step(rank, phase, point, kind, bool(self.parted - {rank}), payload)
+        self.steps.append(step)
+        if kind != PASSED:
+            self._trouble.append(step)
+        if phase in (CALL, TEARDOWN) or (phase == SETUP and kind != PASSED):
+            self._past_call.add(rank)
+        here = self._points.setdefault(point, [])
+        here.append(step)
+        return len(here) == self.size and any(other.kind != PASSED for other in here)
+
+    @property
+    def all_past_call(self) -> bool:
+        return len(self._past_call) == self.size
+
+    @property
+    def harmless(self) -> bool:
+        """Nothing happened that could have left the ranks out of step."""
+        return not self.parted and all(step.kind == SKIPPED for step in self._trouble)
+
+    def patience(self) -> float | None:
+        """How long the ranks get from now on, or None if they may run to their end."""
+        kinds = {step.kind for step in self._decisive()}
+        if kinds & {FAILED, EXPECTED}:
+            return TEARDOWN_TIME if self.all_past_call else _PEER_TIME
+        return _CULPRIT_TIME if kinds == {LOST} else None
+
+    def of(self, phase: str) -> list[Step]:
+        return sorted((step for step in self.steps if step.phase == phase), key=lambda step: step.rank)
+
+    def body(self) -> list[Step]:
+        """Why the test did not pass before its teardown, the leading reason first."""
+        steps = self._decisive()
+        own = [step for step in steps if step.phase != SUBTEST]
+        # A subtest speaks for the whole test when its rank's parting cut the test short.
+        cut_short = not self.all_past_call or any(step.kind == LOST for step in self._trouble)
+        return _ranked(steps if cut_short else own)
+
+    def teardown(self) -> list[Step]:
+        explained = any(step.phase != TEARDOWN for step in self._trouble)
+        steps = [step for step in self._trouble if step.phase == TEARDOWN]
+        return _ranked(step for step in steps if not (explained and step.kind == LOST))
+
+    def subtests(self) -> list[list[Step]]:
+        """For each, the ranks' results, the leading one first. None that a parting has spoiled."""
+        found = [_ranked(steps) for steps in self._points.values() if steps[0].phase == SUBTEST]
+        leader = self.body()[:1]
+        return [
+            steps
+            for steps in found
+            if steps[0] not in leader
+            and steps[0].kind != LOST
+            and (steps[0].kind != PASSED or len(steps) == self.size)
+        ]
+
+    def reached(self, ranks: Iterable[int]) -> str:
+        """The phase to which a crash or a time-out of these ranks belongs."""
+        if self.all_past_call:
+            return TEARDOWN
+        set_up = {step.rank for step in self.of(SETUP)}
+        return CALL if set_up and set_up >= set(ranks) else SETUP
+
+    def _decisive(self) -> list[Step]:
+        """A subtest that all ranks left together lets the test go on."""
+        return [
+            step
+            for step in self._trouble
+            if step.phase in (SETUP, CALL)
+            or (step.phase == SUBTEST and (step.rank in self.parted or step.kind == LOST))
+        ]
+
+
+def _ranked(steps: Iterable[Step]) -> list[Step]:
+    return sorted(steps, key=lambda step: (_KINDS.index(step.kind), step.late, step.rank))

@@ -1,0 +1,219 @@
+"""The caller's side of a test: gives orders to one job's ranks and gathers what comes of them."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from rankrun._driver.work import Outcome
+from rankrun._hangs.merge import name_ranks
+from rankrun._stacks import before_crash
+from rankrun._testing import measuring
+from rankrun._testing.settings import Settings
+from rankrun._testing.tally import FAILED, LOST, Tally
+
+if TYPE_CHECKING:
+    from rankrun._driver.job import Job
+
+START_TIME = 600.0  # for imports, collection and the group, which are not on the test's clock
+_CHECK_TIME = 5.0
+
+
+class Round:
+    """All that came of one order."""
+
+    def __init__(self, size: int, limit: float) -> None:
+        self.tally = Tally(size)
+        self.output: dict[tuple[int, int], str] = {}  # by rank and stream
+        self.facts: dict[int, dict[str, Any]] = {}  # of the ranks that carried it out
+        self.refusal: tuple[str, str] | None = None  # its kind, such as skip or error, and the details
+        self.accident: Outcome | None = None  # a crash, a time-out, a deadlock or a job that did not start
+        self.begun = False  # by all ranks
+        self.limit = limit  # seconds
+        self.start_up = self.seconds = 0.0  # until then, and from then on
+
+    @property
+    def deserted(self) -> str:
+        """Why the test did not come to its end, where no report and no accident says."""
+        if self.accident or len(self.facts) == self.tally.size or self.tally.all_past_call:
+            return ""
+        return f"{name_ranks(self.facts)} left the test while the others waited to form a group"
+
+    @property
+    def crashed(self) -> bool:
+        return self.accident is not None and self.accident.report.status == "failed"
+
+    @property
+    def accident_leads(self) -> bool:
+        return self.accident is not None and all(step.kind != FAILED for step in self.tally.body())
+
+    def accident_phase(self) -> str:
+        assert self.accident is not None
+        blamed = [rank for cause in self.accident.report.causes for rank in cause.ranks]
+        return self.tally.reached(blamed if self.crashed and blamed else range(self.tally.size))
+
+
+class Printed:
+    """Holds what the ranks print until the test is over."""
+
+    def __init__(self) -> None:
+        self._chunks: list[tuple[int, int, bytes]] = []
+
+    def add(self, rank: int, stream: int, data: bytes) -> None:
+        self._chunks.append((rank, stream, data))
+
+    def take(self) -> dict[tuple[int, int], str]:
+        count = len(self._chunks)  # the driver's thread may be adding more
+        streams: dict[tuple[int, int], bytearray] = {}
+        for rank, stream, data in self._chunks[:count]:
+            streams.setdefault((rank, stream), bytearray()).extend(data)
+        del self._chunks[:count]
+        return {key: streams[key].decode(errors="replace") for key in sorted(streams)}
+
+
+class Team:
+    def __init__(
+        self, job: "Job", settings: Settings, printed: Printed, on_end: Callable[[], object]
+    ) -> None:
+        self.job, self.settings = job, settings
+        self.alive = True
+        self._printed, self._on_end = printed, on_end
+        self._fresh = True
+
+    def run(self, order: dict[str, Any], payload: bytes, limit: float, *, last: bool) -> Round:
+        """With `last` the ranks leave afterwards. They also go if the order ends badly."""
+        round_ = Round(self.settings.n, limit)
+        common = {"backend": self.settings.backend, "gpus": self.settings.gpus or 0, "last": last}
+        coverage = measuring.wanted() if order.get("measure", True) else None
+        started = time.monotonic()
+        try:
+            self.job.limit(START_TIME if self._fresh else limit)
+            self._fresh = False
+            self.job.tell(["order", {**order, **common, "coverage": coverage}], payload)
+            cut_short = _Follower(self.job, round_, hurry=not order.get("debug")).follow()
+            if last or len(round_.facts) < self.settings.n:
+                round_.accident = _accident(self._finish(), round_, cut_short)
+            else:
+                self.job.limit(None)
+                self.job.sync()
+        except BaseException:
+            self.stop()
+            raise
+        round_.seconds = time.monotonic() - started - round_.start_up
+        round_.output = self._printed.take()
+        for cause in round_.accident.report.causes if round_.accident else ():
+            for key in [(rank, 2) for rank in cause.ranks if cause.kind == "signal" and cause.traceback]:
+                round_.output[key] = before_crash(round_.output.get(key, ""))  # the report has the stack
+        for facts in round_.facts.values():
+            if "coverage" in facts:
+                measuring.merge(facts.pop("coverage"), order.get("context"))
+        return round_
+
+    def in_step(self, after: Round) -> bool:
+        """Whether the ranks are fit for another test."""
+        counts = {facts["operations"] for facts in after.facts.values()}
+        if not self.alive or not after.tally.harmless or None in counts:
+            return False
+        if len(counts) == 1:
+            return True
+        # Sends and receives count too, so the ranks may rightly differ.
+        checked = self.run({"check": True}, b"", _CHECK_TIME, last=False)
+        return self.alive and all(facts["in_step"] for facts in checked.facts.values())
+
+    def is_waiting(self) -> bool:
+        """False if the ranks are gone, as when something killed one between two tests."""
+        if self.alive and self.job.ended:
+            self._finish()
+        return self.alive
+
+    def stop(self) -> None:
+        if self.alive:
+            self.job.stop()
+            self._finish()
+
+    def _finish(self) -> Outcome:
+        self.alive = False
+        try:
+            return self.job.wait()
+        finally:
+            self._on_end()
+
+
+class _Follower:
+    """Answers what the ranks say during one round, and keeps its time limit."""
+
+    def __init__(self, job: "Job", round_: Round, *, hurry: bool) -> None:
+        self._job, self._round, self._hurry = job, round_, hurry
+        self._began = time.monotonic()
+        self._begun = 0
+        self._stranded: dict[int, str] = {}  # with what each waits for
+        self._patience: float | None = None
+
+    def follow(self) -> bool:
+        """True if the ranks' time was cut short, so that a time-out is not the test's own."""
+        round_ = self._round
+        while len(round_.facts) < round_.tally.size and (heard := self._job.next()):
+            said, payload = heard
+            self._hear(said.rank, payload, *said.data)
+            waits = self._waits() if said.data[0] == "stranded" else set()
+            if round_.refusal or waits == {"group"}:
+                self._job.stop()
+                return True
+            if waits == {"collective"}:  # kept ranks that have finished would stay connected for ever
+                self._job.tell(["part", list(round_.facts)])
+            if self._hurry and (patience := round_.tally.patience()) != self._patience:
+                self._patience = patience
+                self._job.limit(patience or self._remaining())
+        return self._patience is not None
+
+    def _hear(self, rank: int, payload: bytes, word: str, *details: Any) -> None:
+        round_, tally = self._round, self._round.tally
+        if word == "step":
+            phase, point, kind = details
+            if tally.add(rank, phase, point, kind, payload):
+                self._job.tell(["met", point])
+        elif word == "ended":
+            round_.facts[rank] = json.loads(payload)
+        elif word == "begun":
+            self._begun += 1
+            if tally.parted:  # it was not yet listening
+                self._job.tell(["watch", None])
+            if self._begun == tally.size:
+                round_.begun, round_.start_up = True, time.monotonic() - self._began
+                self._restart(round_.limit)
+        elif word == "limit":
+            self._restart(details[0])
+        elif word == "parting":
+            if not tally.parted:
+                self._job.tell(["watch", None])
+            tally.parted.add(rank)
+        elif word == "stranded":
+            self._stranded[rank] = details[0]
+        elif word == "idle" and rank in round_.facts:
+            self._job.tell(["watch", None])
+        elif word == "refused":
+            round_.refusal = details[0], details[1]
+
+    def _waits(self) -> set[str]:
+        """Of the ranks that have not finished, once some have."""
+        rest = set(range(self._round.tally.size)) - set(self._round.facts)
+        return {self._stranded.get(rank, "") for rank in rest} if self._round.facts else set()
+
+    def _restart(self, seconds: float) -> None:
+        self._began, self._round.limit = time.monotonic(), seconds
+        if self._patience is None:
+            self._job.limit(seconds)
+
+    def _remaining(self) -> float:
+        return max(self._round.limit - (time.monotonic() - self._began), 0.1)
+
+
+def _accident(outcome: Outcome, round_: Round, cut_short: bool) -> Outcome | None:
+    """None if the job's end tells nothing that the ranks' own reports do not."""
+    status, causes = outcome.report.status, outcome.report.causes
+    if status == "ok" or (cut_short and status in ("timeout", "deadlock", "interrupted")):
+        return None
+    excused = {step.rank for step in round_.tally.body() if step.kind != LOST} & set(round_.facts)
+    if causes and all(cause.kind == "left_early" and excused & set(cause.ranks) for cause in causes):
+        return None
+    return outcome

@@ -1,0 +1,53 @@
+"""Run a unittest test on several ranks, with or without pytest."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+__all__ = ["ranks"]
+
+_Test = TypeVar("_Test", bound=Callable[..., Any])
+__unittest = True  # hides this module's frames in unittest's tracebacks
+
+
+def ranks(
+    *counts: int,
+    backend: str | None = "auto",
+    timeout: float | None = None,
+    gpus: int | None = None,
+    reuse: bool = False,
+    framework: str = "torch",
+    **unknown: Any,
+) -> Callable[[_Test], _Test]:
+    """Run the test method, or each one of a class, on so many ranks with the process group ready.
+
+    `setUp` and `tearDown` run once, in the caller, and each rank gets a copy of `self`. With several
+    counts the method runs once for each. `timeout` is 60 seconds by default. With `gpus` the test is
+    skipped where there are fewer. With `reuse` the tests of a class share their ranks.
+    A bad argument fails the test when it runs, and leaves the rest of the module alone.
+    """
+    keywords = {"backend": backend, "timeout": timeout, "gpus": gpus, "reuse": reuse, "framework": framework}
+    if len(counts) == 1 and callable(bare := cast(Any, counts[0])):  # the parentheses were forgotten
+        return cast(Any, _decorate(bare, (), keywords))  # type: ignore[no-any-return]
+    return lambda test: _decorate(test, counts, {**keywords, **unknown})
+
+
+def _decorate(test: _Test, counts: tuple[int, ...], keywords: dict[str, Any]) -> _Test:
+    from rankrun._testing import bodies
+
+    if isinstance(test, type):
+        for name in dir(test):
+            method = getattr(test, name) if name.startswith("test") else None
+            if callable(method) and not bodies.is_wrapped(method):
+                setattr(test, name, _decorate(method, counts, keywords))
+        return cast(_Test, test)
+
+    @functools.wraps(test)
+    def on_ranks(*args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        from rankrun._testing import methods
+
+        methods.run_decorated(on_ranks, args, kwargs, counts, keywords)
+
+    bodies.attach(on_ranks, test)
+    return cast(_Test, on_ranks)
