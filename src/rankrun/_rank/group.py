@@ -40,7 +40,8 @@ def init(backend: str = "auto", *, init_method: str | None = None) -> Placement:
         torch.cuda.set_device(placement.device)
     if backend == "auto":
         # NCCL refuses two ranks on one GPU.
-        enough = placement.launcher != "rankrun" or (placement.local_size or 1) <= torch.cuda.device_count()
+        assigned = placement.launcher != "rankrun" or "RANKRUN_DEVICE" in os.environ
+        enough = assigned or (placement.local_size or 1) <= torch.cuda.device_count()
         backend = "nccl" if on_gpu and enough and dist.is_nccl_available() else "gloo"
     place = meeting.arrange(placement, init_method)
     dist.init_process_group(backend, rank=placement.rank, world_size=placement.world_size, **place)

@@ -15,7 +15,7 @@ from rankrun import _boot
 from rankrun._plan.options import Options
 from rankrun._version import __version__
 
-_ENDED = re.compile(r"rankrun-agent-ended (\d{1,9}) (\d{1,3}) (.*)")
+_ENDED = re.compile(r"rankrun-agent-ended (\d{1,9}) (\d{1,3})(.*)")
 _OTHER_VERSION = re.compile(r"^rankrun-version (\S+)$", re.MULTILINE)
 
 # The empty entry is the login's folder. What is added is where the driver has rankrun from.

@@ -1,5 +1,6 @@
 """A local process that carries agents, or is one: what it printed, how it ended, and how to end it."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from rankrun._wire.loop import Loop
 _KEPT = 8 << 10
 _READ_SIZE = 64 << 10
 _POLL = 0.005
+_TIME_TO_END = 2.0
 
 
 class Carrier:
@@ -45,6 +47,7 @@ class Carrier:
             raise
         finally:
             os.close(theirs)
+        self.pid = self._process.pid
         os.set_blocking(self._fd, False)
         loop.on_readable(self._fd, self._read)
 
@@ -67,7 +70,7 @@ class Carrier:
 
     def signal(self, number: int) -> None:
         if self.status is None:
-            os.killpg(self._process.pid, number)
+            os.killpg(self.pid, number)
 
     def close(self) -> None:
         if self._fd >= 0:
@@ -96,22 +99,34 @@ class Carrier:
 
 def end_all(carriers: Collection[Carrier], patience: float, first: int = signal.SIGKILL) -> None:
     """Wait for them to end by themselves, then send `first`, then SIGKILL."""
-    for number in (first, signal.SIGKILL, 0):
-        if _wait(carriers, patience) or not number:
-            break
-        for carrier in carriers:
-            carrier.signal(number)
-        patience = 2
+    if left := _wait(carriers, patience):
+        for carrier in left:
+            carrier.signal(first)
+        if first != signal.SIGKILL:
+            for carrier in _wait(left, _TIME_TO_END):
+                carrier.signal(signal.SIGKILL)
+            _kill_sessions({carrier.pid for carrier in left})
+        _wait(left, _TIME_TO_END)
     for carrier in carriers:
         carrier.close()
 
 
-def _wait(carriers: Collection[Carrier], seconds: float) -> bool:
-    # Popen's own timed wait sleeps in doubling steps, which a short job would notice.
+def _kill_sessions(sessions: Collection[int]) -> None:
+    """Open MPI gives each of its ssh clients a process group, and leaves behind those of lost nodes."""
+    from rankrun import _kernel
+
+    for name in filter(str.isdigit, os.listdir("/proc") if _kernel.LINUX else ()):
+        if (fields := _kernel.stat_fields(name)) and int(fields[6]) in sessions:
+            with contextlib.suppress(OSError):
+                os.kill(int(name), signal.SIGKILL)
+
+
+def _wait(carriers: Collection[Carrier], seconds: float) -> list[Carrier]:
+    """Gives those that still run. Popen's wait sleeps in doubling steps, which a short job would notice."""
     began = time.monotonic()
-    while carriers := [carrier for carrier in carriers if carrier.status is None]:
+    while left := [carrier for carrier in carriers if carrier.status is None]:
         waited = time.monotonic() - began
         if waited >= seconds:
-            return False
+            break
         time.sleep(0.0003 + waited / 20)
-    return True
+    return left
