@@ -174,6 +174,32 @@ class Cluster:
             yield addresses
 
     @contextlib.contextmanager
+    def side_network(self) -> Iterator[dict[str, str]]:
+        """A cable from the login node to each node, like a management network. Gives the nodes' addresses."""
+        addresses = {}
+        with contextlib.ExitStack() as undo:
+            for index, node in enumerate(self.nodes):
+                addresses[node] = f"172.20.{index}.2"
+                ends = {"login": (f"to-{node}", f"172.20.{index}.1"), node: ("side0", addresses[node])}
+                near, far = (
+                    f"{name} netns /proc/{self.holders[host]}/ns/net" for host, (name, _) in ends.items()
+                )
+                self._ip("switch", f"link add {near} type veth peer name {far}")
+                undo.callback(self._ip, node, "link delete side0")
+                for host, (name, address) in ends.items():
+                    self._ip(host, f"address add {address}/24 dev {name}", f"link set {name} up")
+            yield addresses
+
+    @contextlib.contextmanager
+    def apart(self, one: str, other: str) -> Iterator[None]:
+        """The two have no route to each other, and keep those to all the rest."""
+        with contextlib.ExitStack() as undo:
+            for host, peer in ((one, other), (other, one)):
+                self._ip(host, f"route add unreachable {self.address(peer)}")
+                undo.callback(self._ip, host, f"route delete {self.address(peer)}")
+            yield
+
+    @contextlib.contextmanager
     def login_noise(
         self,
         banner: str = "Authorised use only.\n",

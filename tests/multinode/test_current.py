@@ -176,8 +176,8 @@ def test_a_rank_that_never_comes_ends_the_job(cluster, mpi):
     assert "waited 1 s for all 4 ranks" in done.stderr
 
 
+@pytest.mark.torch
 def test_torchrun_inside_srun(probe):
-    pytest.importorskip("torch")
     meeting = "--nnodes 2 --nproc-per-node 2 --master-addr node1 --master-port 29511"
     seen = probe(f"""srun -w node[1-2] sh -c '{TORCHRUN} {meeting} --node-rank $SLURM_NODEID "$@"' sh""")
     check(seen, "torchrun", "1122")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-pytest.importorskip("torch")
+pytestmark = pytest.mark.torch
 
 PROGRAM = """
 import os, sys, torch, torch.distributed as dist

@@ -1,0 +1,50 @@
+"""Each way to put three ranks on two nodes of the test cluster, from its login node."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+QUEUE_COMMAND = str(Path(__file__).with_name("slurm.pl"))
+
+
+class Way(NamedTuple):
+    words: tuple[str, ...]  # rankrun's options
+    around: tuple[str, ...] = ()  # the command that rankrun runs under
+
+    def start(self, cli, cluster, *words, env=None, **options):
+        return cli.start(*self.words, *words, prefix=cluster.command("login", self.around, env), **options)
+
+    def run(self, cli, cluster, *words, env=None, **options):
+        return cli.run(*self.words, *words, prefix=cluster.command("login", self.around, env), **options)
+
+
+_HOSTS = ("--hosts", "node1:2,node2")
+WAYS = {
+    "ssh": Way(_HOSTS),
+    "slurm": Way((), ("salloc", "--quiet", "--no-kill", "--nodelist=node[1-2]", "--ntasks=3")),
+    "openmpi": Way((*_HOSTS, "--via", "mpi", "--cmd", "mpirun.openmpi")),
+    "mpich": Way((*_HOSTS, "--via", "mpi", "--cmd", "mpirun.mpich")),
+    "queue": Way(("--via", "queue", "--cmd", QUEUE_COMMAND, "--nnodes", "2", "-n", "3")),
+}
+SSH = WAYS["ssh"]
+
+# Each rank leaves a child in a session of its own, says where it is, and runs until a file appears.
+WAITER = """
+import os, socket, subprocess, time
+subprocess.Popen(["sleep", "600"], start_new_session=True)
+print(f"rank {os.environ['RANK']} is on {socket.gethostname()}.")
+while not os.path.exists("finish"):
+    time.sleep(0.05)
+"""
+
+
+def each_way(*names):
+    return pytest.mark.parametrize("way", [pytest.param(WAYS[name], id=name) for name in names or WAYS])
+
+
+def hosts_of_waiters(job, ranks=3):
+    """Waits until all ranks of WAITER run, and gives the host of each."""
+    job.wait_for(" is on ", ranks)
+    return [host for _, host in sorted(re.findall(r"rank (\d) is on (\w+)\.", job.stdout))]
