@@ -1,18 +1,30 @@
 """Serves one driver, one attempt after another, until the driver or the guardian is gone."""
 
+import os
 import signal
+import sys
 import time
 
 from rankrun._agent import guardian, tree
 from rankrun._agent.attempt import Attempt
 from rankrun._agent.children import Children
 from rankrun._agent.warm import Keeper
+from rankrun._environ.gpus import visible_gpus
+from rankrun._version import __version__
 from rankrun._wire import messages as m
 from rankrun._wire import preemption  # noqa: F401  (its messages pass through)
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop, Timer
 
 _ECHO_TIME = 1.0
+
+
+def hello_at(address: str = "127.0.0.1", interface: str = "") -> m.Hello:
+    python = "{}.{}".format(*sys.version_info)
+    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return m.Hello(
+        __version__, os.uname().nodename, python, address, interface, len(visible_gpus(os.environ)), cpus
+    )
 
 
 class Agent:
@@ -31,14 +43,20 @@ class Agent:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         self._loop.on_signals([signal.SIGCHLD, *heeded], self._on_signal)
         self._loop.on_readable(guardian_gone, self._loop.stop)
-        self._driver.listen(self._on_message, lambda _: self._loop.stop())
-        self._driver.send(hello)
+        self._greet(hello)
         try:
             self._loop.run()
         finally:
             if self._attempt:
                 self._attempt.abandon()
             tree.kill_all()
+
+    def _greet(self, hello: m.Hello) -> None:
+        self._driver.listen(self._on_message, lambda _: self._driver_gone())
+        self._driver.send(hello)
+
+    def _driver_gone(self) -> None:
+        self._loop.stop()
 
     def _on_message(self, message: m.Message, payload: bytes) -> None:
         if isinstance(message, m.Beat):

@@ -8,12 +8,13 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from rankrun._agent import environment, resources
+from rankrun._agent import environment, resources, tree
 from rankrun._agent.children import Children
 from rankrun._agent.rank_process import RankProcess
 from rankrun._agent.streams import Inlet
 from rankrun._agent.sweep import Sweep
-from rankrun._agent.warm import Keeper, Template
+from rankrun._agent.template_process import Template
+from rankrun._agent.warm import Keeper
 from rankrun._errors import UsageError, too_many_processes
 from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
@@ -87,7 +88,8 @@ class Attempt:
                 if isinstance(message, m.Release):
                     rank.release()
                 elif isinstance(message, m.Pass):
-                    rank.signal(message.signal)
+                    if not message.only_if_handled or tree.handles(rank.pid, message.signal):
+                        rank.signal(message.signal)
                 else:
                     rank.handle(message, payload)
 
@@ -204,8 +206,7 @@ class Attempt:
 
     def _stop(self, order: m.Stop) -> None:
         if not self._sweep:
-            if self._keeper.template and (self._keeper.template.busy or not self._prepare.keep):
-                self._keeper.discard()
+            self._keeper.end_attempt(self._prepare.keep)
             while self._unborn:
                 self._unborn.pop()[2].close()
             ranks = list(self._ranks.values())

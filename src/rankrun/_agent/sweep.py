@@ -55,7 +55,7 @@ class Sweep:
         self._children.reap()
         overdue = time.monotonic() - self._deadline
         living = [rank for rank in self._ranks if rank.alive]
-        spare = {self._keeper.template.pid} if self._keeper.template else set()
+        spare = self._keeper.pids
         if overdue < 0:
             spare |= {rank.pid for rank in living}  # a rank's children are its own affair while it lives
         left = tree.descendants(spare) if self._children.any else []

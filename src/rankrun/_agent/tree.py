@@ -30,6 +30,11 @@ def descendants(spare: Collection[int] = (), root: int | None = None) -> list[Pr
     return found
 
 
+def handles(pid: int, number: int) -> bool:
+    fields = _kernel.stat_fields(pid)
+    return bool(fields and int(fields[34]) >> (number - 1) & 1)
+
+
 def send(pid: int, *signals: int) -> None:
     """A negative pid stands for a process group."""
     try:

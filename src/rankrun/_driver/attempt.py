@@ -51,6 +51,7 @@ class Attempt:
         self.run_id, self.console, self.log_folder = setting.run_id, setting.console, setting.logs.folder
         self.plan = setting.plan._replace(nodes=crew.nodes)
         self.note = setting.note
+        self.warned_early = False
         self.on_signal: Callable[[int], object] = self.interrupt
         self._setting, self._clock, self._crew, self._number, self._done = (
             setting,
@@ -68,9 +69,7 @@ class Attempt:
             must_return=self.work.must_return,
         )
         self.ranks = self._verdict.ranks
-        self.stage = Stage(
-            setting, len(crew.nodes), keep=again or self.work.keep or bool(self.options.keep_warm)
-        )
+        self.stage = Stage(setting, len(crew.nodes), restarts=again)
         self._nodes = dict(zip(crew.links, crew.nodes, strict=True))
         self._link_of = {rank: link for link, node in self._nodes.items() for rank in node.ranks}
         self._open = set(crew.links)

@@ -1,12 +1,14 @@
 """The agents of a session, which outlive a job so that their imports stay warm."""
 
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from rankrun._driver.link import Link
 from rankrun._plan.options import Options
+from rankrun._transport.base import Transport
 from rankrun._transport.choose import transport_for
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
@@ -26,7 +28,15 @@ class Fleet:
 
     def reach(self, via: str, hosts: Sequence[str], options: Options) -> list[Link]:
         """A link for each entry, starting agents for those that have none or have lost theirs."""
-        setting = (via, options.python, options.cmd, options.envfile, options.mpi_ranks, options.node_timeout)
+        setting = (
+            via,
+            options.python,
+            options.cmd,
+            options.envfile,
+            options.mpi_ranks,
+            options.node_timeout,
+            options.keep_warm,
+        )
         if setting != self._made_for:
             self.close()
             self._made_for = setting
@@ -79,7 +89,12 @@ class _Squad:
         self._fleet = fleet
         # On one machine an end is never missed, and a silence may be a debugger or heavy swapping.
         self.links = [Link(loop, host, 0 if via == "local" else options.node_timeout) for host in hosts]
-        self.transport = transport_for(via, loop, hosts, options, peer)
+        if via == "local" and options.keep_warm and sys.platform == "linux":
+            from rankrun._transport.kept import Kept
+
+            self.transport: Transport = Kept(loop, options.python or sys.executable, options.keep_warm)
+        else:
+            self.transport = transport_for(via, loop, hosts, options, peer)
         for index, link in enumerate(self.links):
             link.awaiting = partial(self.transport.awaiting, index)
 

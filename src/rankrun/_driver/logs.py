@@ -5,11 +5,11 @@ import fcntl
 import json
 import os
 import re
-import stat
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from rankrun._errors import UsageError
+from rankrun._state import state_folder
 
 KEPT_JOBS = 100
 KEPT_EARLIER = 10
@@ -26,23 +26,18 @@ def new_run_id() -> str:
     )
 
 
-def state_folder(name: str) -> str:
-    """A folder that only this user can enter. Raises OSError."""
-    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    folder = os.path.join(home, "rankrun", name)
-    with contextlib.suppress(OSError):
-        if os.path.isabs(folder):
-            os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
-            os.makedirs(folder, 0o700, exist_ok=True)
-            if os.access(folder, os.W_OK):
-                return folder
-    root = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"rankrun-{os.getuid()}")
-    os.makedirs(root, 0o700, exist_ok=True)
-    found = os.lstat(root)
-    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode) or found.st_mode & 0o077:
-        raise PermissionError(0, f"{root} is not this user's private folder")
-    os.makedirs(os.path.join(root, name), 0o700, exist_ok=True)
-    return os.path.join(root, name)
+def list_submitted(job_id: str, folder: str) -> None:
+    """Make a batch job's folder known by Slurm's id, and prune those of earlier ones. Raises OSError."""
+    jobs, submitted = state_folder("jobs"), state_folder("submitted")
+    for name in sorted(os.listdir(submitted))[:-KEPT_JOBS]:
+        if os.path.exists(os.path.join(submitted, name, "report.json")):  # the others may still be queued
+            with contextlib.suppress(OSError):
+                os.close(_lock(os.path.join(submitted, name)))
+                _remove(os.path.join(submitted, name))
+    for name in filter(str.isdigit, os.listdir(jobs)):
+        if name == job_id or not os.path.exists(os.path.join(jobs, name)):
+            os.unlink(os.path.join(jobs, name))
+    os.symlink(folder, os.path.join(jobs, job_id))
 
 
 class Logs:

@@ -36,6 +36,8 @@ class Preemption:
         """Whether the message was meant for this alone."""
         if isinstance(message, p.Polling):
             self.polled = True
+            if self._attempt.warned_early:
+                self.begin(signal.SIGUSR1)
         elif isinstance(message, p.Warned):
             self.begin(message.signal)
         elif isinstance(message, p.Heeded):

@@ -29,6 +29,7 @@ class Series:
         self._earlier: list[AttemptReport] = []
         self._began = 0.0
         self._stopping = False  # whatever becomes of this attempt, it is the last
+        self._warned = False  # before the program had asked whether it is preempted
         self._told: list[tuple[object, bytes]] = []
 
     def start(self) -> None:
@@ -39,9 +40,12 @@ class Series:
         if self._attempt and self._attempt.warn(number):
             return
         if number not in (signal.SIGUSR1, signal.SIGUSR2):
-            self.interrupt(number)
-        elif self._attempt:
-            self._attempt.send(Pass(number))
+            return self.interrupt(number)
+        is_warning = number == signal.SIGUSR1 and self._setting.options.submitted
+        self._warned |= is_warning
+        if self._attempt:
+            self._attempt.warned_early = self._warned
+            self._attempt.send(Pass(number, only_if_handled=is_warning))
 
     def interrupt(self, number: int, grace: float | None = None) -> None:
         self._stopping = True
@@ -83,7 +87,7 @@ class Series:
 
     def _run(self, crew: Crew) -> None:
         self._attempt = Attempt(self._setting, crew, len(self._earlier), self._attempted)
-        self._attempt.on_signal = self.signal
+        self._attempt.on_signal, self._attempt.warned_early = self.signal, self._warned
         while self._told:
             self._attempt.stage.tell(*self._told.pop(0))
         self._attempt.start()

@@ -20,8 +20,9 @@ _WINDOW_RANGE = (32 << 10, 1 << 20)
 
 
 class Stage:
-    def __init__(self, setting: Setting, node_count: int, *, keep: bool) -> None:
-        self._setting, self._keep = setting, keep
+    def __init__(self, setting: Setting, node_count: int, *, restarts: bool) -> None:
+        self._setting = setting
+        self._keep = restarts or setting.work.keep or bool(setting.options.keep_warm)
         # Nothing outside this machine is to reach the job.
         self._alone = setting.plan.via == "local" and setting.plan.master[0] in (
             None,

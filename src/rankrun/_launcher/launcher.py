@@ -70,7 +70,7 @@ class Launcher:
         label: bool | None = None,
     ) -> None:
         given: dict[str, Any] = locals()
-        self._options = checked(Options(**{name: given[name] for name in Options._fields}))
+        self._options = checked(Options(**{name: given[name] for name in Options._fields if name in given}))
         if backend is not None and not isinstance(backend, str):
             raise UsageError(f'backend must be "auto", a name such as "gloo", or None, not {backend!r}.')
         self._backend = backend

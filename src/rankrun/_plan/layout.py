@@ -20,6 +20,10 @@ def make_plan(options: Options, env: Mapping[str, str], *, stay_local: bool = Fa
         plan = plan._replace(name=options.rdzv_id, master=joining.master_of(options))
     if options.cmd is not None and plan.via in ("local", "join"):
         raise UsageError("--cmd is the command that reaches other nodes. Add --via, or leave it out.")
+    if options.keep_warm and plan.via not in ("local", "join"):
+        raise UsageError(
+            f"--keep-warm keeps imports on this machine only, not over {plan.via}. Leave it out."
+        )
     if not options.mpi_ranks:
         return plan
     if plan.via not in ("mpi", "slurm") or plan.counted or plan.least:

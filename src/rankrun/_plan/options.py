@@ -55,6 +55,8 @@ class Options(NamedTuple):
     # Where their output goes
     log_dir: str | None = None
     label: bool | None = None
+    # Not a flag: SIGUSR1 is the warning that rankrun submit asked for, and must kill nothing.
+    submitted: bool = False
 
     @property
     def grace_after_failure(self) -> float:

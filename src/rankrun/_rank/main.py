@@ -46,6 +46,8 @@ def _become(peer: Peer, forked_by: int | None) -> Link:
     _kernel.die_with(become.agent)
     _adopt_streams(fds[:3])
     os.chdir(become.cwd)
+    if process := sys.modules.get("multiprocessing.process"):
+        vars(process)["ORIGINAL_DIR"] = os.getcwd()  # a kept template may have loaded it elsewhere
     os.environ.update(become.variables)
     if cpus := become.variables.get("RANKRUN_CPUS"):
         os.sched_setaffinity(0, map(int, cpus.split(",")))

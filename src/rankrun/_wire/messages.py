@@ -147,6 +147,7 @@ class Stop(NamedTuple):
 @message
 class Pass(NamedTuple):
     signal: int
+    only_if_handled: bool = False
 
 
 @message
@@ -192,6 +193,13 @@ class Beat(NamedTuple):
     """A sign of life, promising another well within the lease."""
 
     lease: float
+
+
+@message
+class Visit(NamedTuple):
+    """To a kept agent, with the driver's standard input and a pipe to close when the job is cleaned up."""
+
+    keep_warm: float
 
 
 # From an agent to the driver
@@ -315,6 +323,7 @@ class Preload(NamedTuple):
     warmth: Warmth
     program: Program
     cwd: str
+    lasting: bool = False  # it will be reviewed, and must remember what it depends on
 
 
 @message
@@ -324,10 +333,20 @@ class Preloaded(NamedTuple):
 
 
 @message
+class Review(NamedTuple):
+    """Asks a kept template whether a new one would be any different. The answer is a Preloaded."""
+
+    program: Program
+    cwd: str
+    env: dict[str, str]  # which it takes on, if it is still fit
+
+
+@message
 class Fork(NamedTuple):
-    """Comes with one control socket for each rank."""
+    """Comes with one control socket for each rank, or for a branch: another template."""
 
     last: bool
+    branch: bool = False
 
 
 @message

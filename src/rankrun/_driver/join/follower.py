@@ -154,7 +154,7 @@ class Follower:
         ]
         self._interface = terms.interface_for(round_.address)
         self._exceptions, self._polled, self._unprepared = {}, False, False
-        self._stage = Stage(self._setting, 1, keep=self._setting.work.keep or options.max_restarts > 0)
+        self._stage = Stage(self._setting, 1, restarts=options.max_restarts > 0)
         while self._told:
             self._stage.tell(*self._told.pop(0))
         self._agent = crew.links[0]

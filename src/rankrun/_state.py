@@ -1,0 +1,24 @@
+"""Where rankrun keeps a user's logs and its list of what is running."""
+
+import contextlib
+import os
+import stat
+
+
+def state_folder(name: str) -> str:
+    """A folder that only this user can enter. Raises OSError."""
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    folder = os.path.join(home, "rankrun", name)
+    with contextlib.suppress(OSError):
+        if os.path.isabs(folder):
+            os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+            os.makedirs(folder, 0o700, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                return folder
+    root = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"rankrun-{os.getuid()}")
+    os.makedirs(root, 0o700, exist_ok=True)
+    found = os.lstat(root)
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode) or found.st_mode & 0o077:
+        raise PermissionError(0, f"{root} is not this user's private folder")
+    os.makedirs(os.path.join(root, name), 0o700, exist_ok=True)
+    return os.path.join(root, name)
