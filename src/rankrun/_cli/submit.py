@@ -70,7 +70,7 @@ def main(words: list[str]) -> int:
             raise PermissionError(0, "Permission denied", folder)
     except OSError as error:
         raise UsageError(
-            f"cannot write logs in {error.filename} ({error.strerror}). Give --log-dir a folder that all nodes share."
+            f"cannot write logs in {error.filename} ({error.strerror}). Give --log-dir a shared folder."
         ) from None
     return _submit(text, folder, " ".join(rest), wait=bool(values.get("wait")))
 

@@ -156,7 +156,7 @@ class Stage:
             # The console gets it once, in the report. The rank's own log should still be whole.
             text = message.traceback.encode(errors="backslashreplace")
             self._setting.logs.write(message.rank, text)
-            if self._setting.work.on_traceback:
+            if self._setting.work.on_traceback and message.kind == "exception":
                 self._setting.work.on_traceback(message.rank, text)
         elif isinstance(message, m.Ready) and message.note and message.note not in self._setting.notes:
             self._setting.notes.append(message.note)

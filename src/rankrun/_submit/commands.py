@@ -32,7 +32,7 @@ def submit(script: str) -> tuple[str, str]:
 
 
 def state_of(job_id: str) -> tuple[str, int]:
-    """Such as RUNNING, and the script's exit status. GONE once Slurm has forgotten it; UNKNOWN if it is silent."""
+    """Such as RUNNING, and the script's exit status. GONE if Slurm has forgotten it, or UNKNOWN."""
     status, answer, complaints = ask("squeue", "-h", "-t", "all", "-j", job_id, "-O", "State:40,exit_code:20")
     if status or not answer:
         return ("GONE" if not status or "Invalid job id" in complaints else "UNKNOWN"), 0

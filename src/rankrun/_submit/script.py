@@ -67,7 +67,7 @@ def _resources(values: Mapping[str, Any], options: Options) -> dict[str, object]
 def _warning(values: Mapping[str, Any], options: Options) -> int:
     """Seconds before the time limit. Slurm looks only now and then, and so may warn a minute earlier."""
     if "warn_before" in values:
-        return round(values["warn_before"])
+        return int(values["warn_before"])
     seconds = options.grace_after_signal + _EXIT_TIME
     if (match := _TIME.fullmatch(values.get("time", ""))) and any(int(part or 0) for part in match.groups()):
         days, *given = (None if part is None else int(part) for part in match.groups())

@@ -7,8 +7,10 @@ from typing import NoReturn
 
 from rankrun._rank import main as rank
 from rankrun._rank.program import importer, load
+from rankrun._template import teardown
+from rankrun._template.review import Record
 from rankrun._template.safety import Watch, freshen
-from rankrun._wire.messages import Fork, Forked, Preload, Preloaded
+from rankrun._wire.messages import Fork, Forked, Preload, Preloaded, Review, Streams
 from rankrun._wire.peer import Peer
 
 
@@ -22,6 +24,7 @@ class _Template:
     def __init__(self, agent: Peer) -> None:
         self._agent = agent
         self._watch = Watch()
+        self._record: Record | None = None
 
     def serve(self) -> NoReturn:
         while received := self._agent.receive():
@@ -29,13 +32,24 @@ class _Template:
             if isinstance(request, Preload):
                 self._preload(request)
             elif isinstance(request, Fork):
-                self._fork(self._agent.take_descriptors(), request.last)
+                self._fork(self._agent.take_descriptors(), request)
+            elif isinstance(request, Review) and self._record:
+                os.chdir(request.cwd)
+                importer.enter(request.program)
+                self._agent.send(Preloaded(0, self._record.adopt(request.env, self._watch.read)))
+            elif isinstance(request, Streams):  # a branch gets its own
+                for number, fd in enumerate(self._agent.take_descriptors()):
+                    os.dup2(fd, number)
+                    os.close(fd)
         os._exit(0)
 
     def _preload(self, request: Preload) -> None:
         os.chdir(request.cwd)
         importer.enter(request.program)
         steps = request.warmth.steps
+        if request.lasting:
+            self._record = self._record or Record(os.environ)
+            sys.meta_path.insert(0, self._record)
         self._watch.start()
 
         def finish_and_serve() -> NoReturn:
@@ -48,12 +62,17 @@ class _Template:
                 if step.endswith("()"):
                     load(step[:-2])(request.warmth.data, finish_and_serve)
                     self._check(done, "ended early")
-                loaded = len(sys.modules)
+                loaded, had_torch = len(sys.modules), "torch" in sys.modules
                 _import(step)
+                if step.partition(".")[0] == "torch" and not had_torch:
+                    teardown.skip_native()
             except BaseException as error:
                 self._check(done, f"raised {type(error).__name__}: {error}")
             if len(sys.modules) != loaded:
                 self._check(done, self._watch.problem())
+        if self._record:
+            sys.meta_path.remove(self._record)
+            self._record.take(steps)
         self._finish(len(steps))
 
     def _check(self, done: int, problem: str) -> None:
@@ -63,27 +82,28 @@ class _Template:
 
     def _finish(self, done: int) -> None:
         self._watch.stop()
+        teardown.skip_python()
         gc.freeze()
         self._agent.send(Preloaded(done, ""))
 
-    def _fork(self, controls: list[int], last: bool) -> None:
+    def _fork(self, controls: list[int], request: Fork) -> None:
         """The ranks' parent ends at once, which hands them to the agent.
 
         The last time, that parent is the template itself. Otherwise it is a copy made for the purpose.
         """
         try:
-            middle = 0 if last else os.fork()
+            middle = 0 if request.last else os.fork()
         except OSError as error:
             self._agent.send(Forked([], str(error)))
             os._exit(0)
         if middle == 0:
-            self._fork_ranks(controls)
+            self._fork_ranks(controls, request.branch)
         for fd in controls:
             os.close(fd)
         if os.waitpid(middle, 0)[1] != 0:
             os._exit(0)  # the agent waits for an answer, and takes this end of file for one
 
-    def _fork_ranks(self, controls: list[int]) -> NoReturn:
+    def _fork_ranks(self, controls: list[int], branch: bool) -> NoReturn:
         pids, problem, parent = [], "", os.getpid()
         for index, control in enumerate(controls):
             try:
@@ -96,6 +116,8 @@ class _Template:
                 for fd in controls[index + 1 :]:
                     os.close(fd)
                 os.setsid()
+                if branch:
+                    _Template(Peer(control)).serve()
                 freshen()
                 rank.live(control, parent)
             os.close(control)

@@ -12,19 +12,18 @@ _DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/infiniband/", "/dev/ac
 
 
 class Watch:
-    """Notes the rank variables that are asked of os.environ, which has none in a template."""
+    """Notes the variables that are asked of os.environ, which has no rank's own in a template."""
 
     def __init__(self) -> None:
-        self._read: list[str] = []
+        self.read: dict[str, None] = {}
         self._plain = type(os.environ)
 
     def start(self) -> None:
-        read = self._read
+        read = self.read
 
         class Watched(self._plain):  # type: ignore[name-defined,misc]
             def __getitem__(self, name: str) -> Any:
-                if is_rank_variable(name):
-                    read.append(name)
+                read[name] = None
                 return super().__getitem__(name)
 
         os.environ.__class__ = Watched
@@ -34,8 +33,8 @@ class Watch:
 
     def problem(self) -> str:
         """What has happened that a fork would get wrong, if anything."""
-        if self._read:
-            return f"reads {self._read[0]} when it is imported"
+        if name := next(filter(is_rank_variable, self.read), None):
+            return f"reads {name} when it is imported"
         if device := next((file for file in _open_files() if file.startswith(_DEVICES)), None):
             return f"opens {device}"
         return "leaves threads running" if _has_threads() else ""
@@ -51,6 +50,8 @@ def freshen() -> None:
         sympy_random.seed()
     if process := sys.modules.get("multiprocessing.process"):
         process.current_process().authkey = os.urandom(32)
+    if threading := sys.modules.get("threading"):
+        threading.main_thread()._set_native_id()  # older Pythons leave it as the template's
     gc.enable()
 
 
