@@ -84,7 +84,7 @@ OWN = (
     Flag("--clean-env", "", "start from a minimal environment"),
     Flag("--envfile", "F", "source this shell file on each node"),
     Flag("--framework", "NAME", "torch, paddle, jax, tensorflow or deepspeed"),
-    Flag("--label", "", "prefix lines with [rank N] (default on a terminal)"),
+    Flag("--label", "", "prefix lines with [rank N] (default on a terminal); or --no-label"),
     Flag("--no-label"),
     Flag("--preload", "M,...", "import these once, before forking", repeats=True),
     Flag("--cold", "", "start every rank as a fresh interpreter"),

@@ -79,7 +79,8 @@ def options_of(values: Mapping[str, Any]) -> Options:
 
 
 def command_of(values: dict[str, Any], rest: Sequence[str], environ: Mapping[str, str]) -> Command:
-    values = {**defaults(values, environ), **values}
+    implied = defaults(values, environ)
+    values = {**implied, **values}
     kinds = [kind for key, kind in _KINDS.items() if values.get(key) and not values.get("run_path")]
     if len(kinds) > 1:
         raise UsageError("-m, -c and --no-python each say what the program is. Give one of them.")
@@ -94,7 +95,13 @@ def command_of(values: dict[str, Any], rest: Sequence[str], environ: Mapping[str
             values["python"] = python
         else:  # a profiler or a container's wrapper, which expects the words that torchrun gives it
             program = Program("command", python, program.command_line(python)[1:])
-    return Command(options_of(values), program, values)
+    try:
+        return Command(options_of(values), program, values)
+    except UsageError as error:
+        key = str(error).partition(" ")[0].lstrip("-").replace("-", "_")
+        if key in implied and (variable := f"PET_{key.upper()}") in environ:
+            raise UsageError(f"{error} It comes from {variable}.") from None
+        raise
 
 
 def need_program(rest: Sequence[str]) -> None:
