@@ -1,4 +1,4 @@
-"""Runs the rows of each area, prints them as they come, and saves them. Exits with 1 if a target is missed."""
+"""Runs, prints and saves the rows of each area. Exits with 1 if a target is missed."""
 
 import argparse
 import compileall
