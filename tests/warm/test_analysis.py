@@ -13,8 +13,11 @@ from rankrun._plan.options import Options
 from rankrun._plan.warmth import for_program, libraries, modules
 from rankrun._wire.messages import Program
 
+pytestmark = pytest.mark.torch  # only what is installed is preloaded
+
 DYNAMO = "torch._dynamo"
 SET = "os.environ['OMP_NUM_THREADS'] = '2'"
+BAD = f"import os\ndef bad():\n {SET}"
 TRAIN = "torch.optim.SGD([])"
 
 
@@ -171,10 +174,10 @@ def test_parts_with_side_effects_are_left_to_the_ranks(plan):
         ("from torch.nn.parallel import DistributedDataParallel as DDP\nDDP(model)", True),
         (f"os.environ['MY_SETTING'] = '1'\n{TRAIN}", True),
         (f"os.environ['TORCHELASTIC_RUN_ID'] = '1'\n{TRAIN}", True),
-        (f"sys.path.append('..')\n{TRAIN}", True),
+        (f"sys.path.append(folder)\n{TRAIN}", True),
         (f"os.environ['TORCHDYNAMO_VERBOSE'] = '1'\n{TRAIN}", False),
         (f"{TRAIN}\nos.environ[name] = '1'", False),
-        (f"sys.path.append('..')\nimport not_found_here\n{TRAIN}", False),
+        (f"sys.path.append(folder)\nimport not_found_here\n{TRAIN}", False),
     ],
 )
 def test_dynamo_is_preloaded_when_needed_and_safe(plan, code, expected):
@@ -200,22 +203,26 @@ def test_every_variable_that_dynamo_reads_is_known():
     ("code", "files", "warm"),
     [
         ("import model", {"model.py": "import torch"}, True),
-        ("from pkg import a", {"pkg/__init__.py": "", "pkg/a.py": "from .b import c", "pkg/b.py": "import torch"}, True),
+        ("from pkg import a", {"pkg/a.py": "from .b import c", "pkg/b.py": "import torch"}, True),
         ("import space.deep.a", {"space/deep/a.py": "from .. import b", "space/b.py": "import torch"}, True),
         ("import a", {"a.py": "import b\nimport torch", "b.py": "import a"}, True),
         ("import a\nimport torch", {"a.py": f"import os\nif __name__ == '__main__':\n {SET}"}, True),
-        ("from a import good\ngood()\nimport torch", {"a.py": f"import os\ndef good(): pass\ndef bad():\n {SET}"}, True),
+        ("from a import good\ngood()\nimport torch", {"a.py": f"{BAD}\ndef good(): pass"}, True),
         ("import a\nimport torch", {"a.py": f"import os\n{SET}"}, False),
         ("import pkg.a", {"pkg/__init__.py": f"import os\n{SET}", "pkg/a.py": "import torch"}, False),
-        ("import a\na.bad()\nimport torch", {"a.py": f"import os\ndef bad():\n {SET}"}, False),
-        ("import a\ngetattr(a, name)()\nimport torch", {"a.py": f"import os\ndef bad():\n {SET}"}, False),
-        ("from a import *\nbad()\nimport torch", {"a.py": f"import os\ndef bad():\n {SET}"}, False),
-        ("from a import job\njob.go()\nimport torch", {"a.py": f"import os\nclass J:\n def go(s):\n  {SET}\njob = J()"}, False),
+        ("import a\na.bad()\nimport torch", {"a.py": BAD}, False),
+        ("import a\ngetattr(a, name)()\nimport torch", {"a.py": BAD}, False),
+        ("from a import *\nbad()\nimport torch", {"a.py": BAD}, False),
+        (
+            "from a import job\njob.go()\nimport torch",
+            {"a.py": f"{BAD}\nclass J:\n go = bad\njob = J()"},
+            False,
+        ),
         ("import a\nimport torch", {"a.py": "def ("}, False),
         ("import yaml\nimport torch", {"yaml.py": f"import os\n{SET}"}, False),
         ("import torch", {"torch.py": ""}, False),
     ],
-)  # fmt: skip
+)
 def test_the_programs_own_modules_are_followed(plan, code, files, warm):
     warmth, why = plan(code, files)
     assert warmth.steps == (["torch"] if warm else []), why
@@ -232,6 +239,31 @@ def test_the_programs_own_modules_are_followed(plan, code, files, warm):
 def test_unknown_libraries_are_followed(plan, tmp_path, library, steps):
     env = {"PYTHONPATH": str(tmp_path / "site-packages")}
     assert plan("import rare", {"site-packages/rare.py": library}, env=env)[0].steps == steps
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "sys.path.append('lib')",
+        "sys.path.insert(0, os.path.join(os.path.dirname(os.path.abspath(__file__)), 'lib'))",
+        "sys.path.insert(1, os.getcwd() + '/lib')",
+        "import os.path as osp\nsys.path.append(osp.realpath(osp.join('lib', os.pardir, 'lib')))",
+        "from pathlib import Path\nP = Path(__file__).resolve().parents[0] / 'lib'\nsys.path.append(str(P))",
+        "import pathlib\nif x:\n sys.path.insert(0, str(pathlib.Path(__file__).parent / 'lib'))",
+    ],
+)
+@pytest.mark.parametrize(
+    ("files", "steps"),
+    [
+        ({"lib/model.py": f"import torch\n{TRAIN}", "lib/json/data.txt": ""}, ["torch", DYNAMO]),
+        ({"lib/model.py": f"import os\n{SET}"}, []),
+        ({"lib/model.py": "", "lib/numpy/__init__.py": ""}, []),
+        ({"lib/model.py": "", "lib/mpmath.py": ""}, []),
+    ],
+    ids=["harmless", "sets a variable", "hides a known library", "hides another"],
+)
+def test_a_folder_added_to_the_path_is_looked_into(plan, change, files, steps):
+    assert plan(f"{change}\nimport model\nimport torch", files)[0].steps == steps
 
 
 def test_too_much_code_starts_cold(plan):

@@ -1,11 +1,14 @@
 """Pickles a call for the ranks, and unpickles what they send back."""
 
+import dis
 import io
+import linecache
+import marshal
 import os
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -15,7 +18,7 @@ from rankrun._plan import warmth
 from rankrun._plan.options import Options
 from rankrun._plan.warmth import libraries
 from rankrun._plan.warmth.finding import Finder
-from rankrun._plan.warmth.functions import Contents
+from rankrun._plan.warmth.functions import Contents, nested_code
 from rankrun._rank import pickles
 from rankrun._stacks import is_library
 from rankrun._wire.messages import Warmth
@@ -38,7 +41,8 @@ def pack(
             pickler.dump((fn, args, kwargs))
         except Exception as error:
             raise TypeError(_explain(fn, args, kwargs, options, error)) from None
-        pickler.dump(dict(pickler.by_value))
+        files = {code.co_filename for code in pickler.code}
+        pickler.dump((dict(pickler.by_value), {file: linecache.getlines(file) for file in files}))
     pickles.sent_classes.update({key: it for key, it in pickler.by_value.items() if isinstance(it, type)})
     contents = Contents(tuple(pickler.references), tuple(pickler.code))
     return buffer.getvalue(), warmth.for_function(contents, options, group=backend is not None)
@@ -73,6 +77,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             _registry_lock.release()
 
     def reducer_override(self, item: Any) -> Any:
+        if type(item) is CodeType:
+            return marshal.loads, (marshal.dumps(item),)  # cloudpickle would leave out the file's name
         if issubclass(type(item), ModuleType):
             if self._travels_by_name(item.__name__):
                 self.references[item.__name__, ""] = None
@@ -89,6 +95,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             self.by_value[id(item)] = item
             if isinstance(item, FunctionType):
                 self.code[item.__code__] = None
+                names = set(_read_by_class_bodies(item.__code__)) & item.__globals__.keys()
+                reduced[2][1]["__globals__"].update({name: item.__globals__[name] for name in names})
         return reduced
 
     def _travels_by_name(self, name: str) -> bool:
@@ -117,6 +125,17 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return os.path.realpath(spec.origin or "") == os.path.realpath(file)
         # An installed package may have its own ways to find its parts.
         return is_library(file) and self._finder.find(package) is not None
+
+
+def _read_by_class_bodies(function: CodeType) -> Iterator[str]:
+    """cloudpickle overlooks these, as `torch` in a local class's `@torch.no_grad()` or `x: torch.Tensor`."""
+    for code in nested_code(function):
+        own = set()
+        for step in dis.get_instructions(code) if "__qualname__" in code.co_names else ():
+            if step.opname == "STORE_NAME":
+                own.add(step.argval)
+            elif step.opname == "LOAD_NAME" and step.argval not in own and not step.argval.startswith("__"):
+                yield step.argval
 
 
 def _explain(

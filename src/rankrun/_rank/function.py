@@ -1,6 +1,7 @@
 """The entry of a rank that runs a function for Launcher.run."""
 
 import io
+import linecache
 import pickle
 import sys
 from typing import Any
@@ -30,7 +31,10 @@ def load_call(payload: bytes) -> tuple[Any, Any, Any]:
     """The function, arguments and keywords that _launcher/packing.py packed."""
     unpickler = pickle.Unpickler(io.BytesIO(payload))
     function, args, kwargs = unpickler.load()
-    _install(unpickler.load())
+    by_value, sources = unpickler.load()
+    _install(by_value)
+    # For tracebacks and inspect.getsource: a notebook's cell has no file, and another node may lack one.
+    linecache.cache.update({file: (0, None, lines, file) for file, lines in sources.items() if lines})
     return function, args, kwargs
 
 

@@ -102,7 +102,7 @@ def _fresh_main() -> dict[str, Any]:
     namespace = vars(sys.modules["__main__"])
     namespace.clear()
     namespace.update(__name__="__main__", __doc__=None, __package__=None, __spec__=None)
-    namespace.update(__loader__=builtins.__loader__, __annotations__={}, __builtins__=builtins)  # type: ignore[attr-defined]
+    namespace.update(__loader__=builtins.__loader__, __annotations__={}, __builtins__=builtins)
     return namespace
 
 

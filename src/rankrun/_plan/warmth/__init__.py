@@ -41,8 +41,11 @@ def for_function(contents: "Contents", options: Options, *, group: bool) -> Warm
     """For ranks that have this process's sys.path. `group` if they start torch's process group."""
     if _must_be_cold(options):
         return Warmth([])
+    from rankrun._plan.warmth.check import check_preload
+    from rankrun._plan.warmth.finding import Finder
     from rankrun._plan.warmth.functions import foresee
 
+    check_preload(options, Finder(sys.path, options, os.getcwd()))
     outlook = foresee(contents, sys.path, options, os.getcwd(), group=group)
     # With these two there is always a template, so that every call after the first is a fork.
     return _warmth(["rankrun._rank.function", "cloudpickle"], outlook, options)

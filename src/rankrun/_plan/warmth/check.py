@@ -21,6 +21,13 @@ def check(program: Program, options: Options, cwd: str) -> None:
         _check_syntax(program.target, "<string>")
     elif program.kind == "module" and finder.same_python:
         _check_module(program.target, finder)
+    check_preload(options, finder)
+
+
+def check_preload(options: Options, finder: finding.Finder) -> None:
+    for name in options.preload if finder.same_python else ():
+        if not finder.find(name.partition(".")[0]):
+            raise UsageError(f"--preload names {name}, which {sys.executable} cannot find. Check the name.")
 
 
 def _read_script(script: str, cwd: str) -> bytes | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.machinery import BuiltinImporter, FrozenImporter, ModuleSpec, PathFinder
 
 from rankrun._plan.options import Options
+from rankrun._plan.warmth import libraries
 from rankrun._stacks import is_library
 from rankrun._wire.messages import Program
 
@@ -13,6 +14,8 @@ from rankrun._wire.messages import Program
 class Finder:
     def __init__(self, path: Sequence[str], options: Options, cwd: str) -> None:
         self._path = [os.path.join(cwd, entry) for entry in path if isinstance(entry, str)]
+        self.cwd = cwd
+        self._beside = self._path[0] if self._path else cwd
         self._found: dict[str, ModuleSpec | None] = {}
         # Another interpreter has other packages, and perhaps another grammar.
         self.same_python = options.envfile is None and options.python in (None, sys.executable)
@@ -26,10 +29,28 @@ class Finder:
         return self._found[name]
 
     def is_beside_program(self, package: str) -> bool:
-        """Whether the first folder of the path has it, and so hides any library of that name."""
-        stem = os.path.join(self._path[0], package) if self._path else ""
+        """Whether the program's own folder has it, and so hides any library of that name."""
+        stem = os.path.join(self._beside, package)
         found = os.path.isfile(f"{stem}.py") or os.path.isfile(f"{stem}/__init__.py")
         return found and package not in sys.builtin_module_names and not is_library(stem)
+
+    def add_folder(self, folder: str, *, first: bool) -> bool:
+        """Unless it holds something that a library might import, or have imported in its place."""
+        folder = os.path.join(self.cwd, folder)
+        try:
+            entries = os.listdir(folder)
+        except (OSError, ValueError):
+            return False
+        for name in {entry.partition(".")[0] for entry in entries} - {"", "test", "tests"}:
+            if (own := _in_folders(name, [folder])) and own.origin:
+                other = self.find(name)
+                if libraries.is_known(name) or (other and is_library(other.origin or "")):
+                    return False
+        if not self.same_python or any(entry.endswith(".dist-info") for entry in entries):
+            return False
+        self._path.insert(0 if first else len(self._path), folder)
+        self._found.clear()
+        return True
 
     def _search(self, name: str) -> ModuleSpec | None:
         parent, _, last = name.rpartition(".")

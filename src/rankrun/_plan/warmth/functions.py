@@ -51,7 +51,7 @@ def _read(contents: Contents, walk: Walk, outlook: Outlook) -> None:
     values = [value for module, name in contents.references for value in walk.import_(module, name)]
     outlook.wants_dynamo |= any(libraries.needs_dynamo(value) for value in values if isinstance(value, str))
     walk.mention(values)
-    for code in (inner for outer in contents.code for inner in _nested(outer)):
+    for code in (inner for outer in contents.code for inner in nested_code(outer)):
         where = f"(in {code.co_name})"
         names = set(code.co_names)
         outlook.wants_dynamo |= bool(names & libraries.NEED_DYNAMO) or names >= {"torch", "compile"}
@@ -73,15 +73,17 @@ def _read(contents: Contents, walk: Walk, outlook: Outlook) -> None:
             elif operation == "IMPORT_FROM" and module:
                 outlook.wants_dynamo |= libraries.needs_dynamo(module)
                 walk.mention(walk.import_(module, argument, certain=False))
+                if argument == "environ":  # under a name that is not followed
+                    outlook.sets(None, where)
             elif argument == "environ" and operation.startswith("LOAD_") and operation != "LOAD_CONST":
                 _use_environment(operations[index + 1 : index + 3], outlook, where)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 def _use_environment(following: list[tuple[str, object]], outlook: Outlook, where: str) -> None:

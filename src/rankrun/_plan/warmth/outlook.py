@@ -63,7 +63,9 @@ class Outlook:
             return f"the program {self.change}, before it imports anything that could be preloaded"
         if not steps:
             return "the program imports nothing that is worth preloading"
-        reason = f"the program imports {names} before it {self.change or 'changes anything that an import reads'}"
+        reason = (
+            f"the program imports {names} before it {self.change or 'changes anything that an import reads'}"
+        )
         if _DYNAMO in steps:
             return f"{reason}, and it will need {_DYNAMO}"
         if self.wants_dynamo and self._against_dynamo:

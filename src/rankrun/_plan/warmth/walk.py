@@ -9,7 +9,7 @@ import ast
 import os
 from collections.abc import Callable, Iterable, Sequence
 
-from rankrun._plan.warmth import effects
+from rankrun._plan.warmth import effects, paths
 from rankrun._plan.warmth.finding import Finder
 from rankrun._plan.warmth.modules import Modules
 from rankrun._plan.warmth.outlook import Outlook
@@ -30,7 +30,7 @@ class _Settled(Exception):
 class Walk:
     def __init__(self, finder: Finder, outlook: Outlook) -> None:
         self.modules = Modules(finder, outlook, self._run_module)
-        self._outlook = outlook
+        self._finder, self._outlook = finder, outlook
         self._certain = True
         self._returned = False  # the function in hand may have ended by now
         self._seen: dict[object, bool] = {}  # whether it was read as certain
@@ -148,6 +148,13 @@ class Walk:
         for name in constant_texts(self._values(key, scope)) if key else [None]:
             self._outlook.sets(name, _where(node, scope))
 
+    def _extends_path(self, function: str, node: ast.Call, scope: Scope) -> bool:
+        """With a folder that can be named, and that changes nothing for the libraries."""
+        if function not in ("sys.path.append", "sys.path.insert") or not node.args:
+            return False
+        folder = paths.evaluate(node.args[-1], scope, self._finder.cwd)
+        return folder is not None and self._finder.add_folder(folder, first=len(node.args) == 2)
+
     # Expressions
 
     def _read_Constant(self, node: ast.Constant, scope: Scope) -> list[Value]:
@@ -202,7 +209,7 @@ class Walk:
                 self._set_variables(key, node, scope)
             for keyword in node.keywords:
                 self._outlook.sets(keyword.arg, _where(node, scope))
-        else:
+        elif not self._extends_path(known, node, scope):
             for callee in callees:
                 if (
                     isinstance(callee, Function)
@@ -237,6 +244,8 @@ class Walk:
 
     def _read_Assign(self, node: ast.Assign | ast.AnnAssign, scope: Scope) -> None:
         values: list[Value] = self._values(node.value, scope) if node.value else [None]
+        if values == [None] and node.value and (text := paths.evaluate(node.value, scope, self._finder.cwd)):
+            values = [ast.Constant(text)]
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             if isinstance(target, ast.Name) and not scope.is_class:
                 self._bind(target.id, values, scope)
