@@ -1,0 +1,33 @@
+"""Runs commands that are not written for torchrun as the ranks of a job."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from rankrun._driver.work import Work
+from rankrun._job_variables import is_rank_variable
+from rankrun._plan.plan import Node, Plan
+from rankrun._plan.seats import Seat
+from rankrun._wire.messages import Program, Warmth
+
+
+def plain_command(words: Sequence[str]) -> Work:
+    """It gets the caller's variables and none of a rank's, which a launcher or a trainer would act on."""
+    outer = {name: value for name, value in os.environ.items() if is_rank_variable(name)}
+
+    def adapt(seat: Seat, args: list[str], variables: dict[str, str]) -> None:
+        replace(args, words[1:], variables, outer)
+
+    program = Program("command", words[0], list(words[1:]))
+    return Work(program, Warmth([]), adapt=adapt, logs=False, stdin=True)
+
+
+def replace(
+    args: list[str], words: Sequence[str], variables: dict[str, str], others: Mapping[str, str]
+) -> None:
+    args[:] = words  # as given, so that even ${local_rank} stays text
+    variables.clear()
+    variables.update(others)
+
+
+def one_process() -> Plan:
+    return Plan("local", "it is one command", [Node(os.uname().nodename, [0], 0)])

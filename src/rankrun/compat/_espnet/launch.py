@@ -1,0 +1,143 @@
+"""Carries out a request as one job of the engine."""
+
+import contextlib
+import os
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping
+
+from rankrun._cli.signals import Signals
+from rankrun._driver.session import Session
+from rankrun._driver.work import Outcome, Work
+from rankrun._errors import UsageError
+from rankrun._plan.options import Options, checked
+from rankrun._plan.plan import Node, Plan
+from rankrun._plan.seats import Seat
+from rankrun.compat._commands import one_process, plain_command, replace
+from rankrun.compat._espnet.logs import Log, rotate, shown_log
+from rankrun.compat._espnet.modes import Request
+from rankrun.compat._tails import tail
+
+_SHOWN_LINES = 1000
+
+
+def launch(request: Request) -> None:
+    """Raises RuntimeError if the job fails, and KeyboardInterrupt or SystemExit if a signal stops it."""
+    path = None if request.flags.log == "-" else request.flags.log
+    commands: dict[int, list[str]] = {}
+    with contextlib.ExitStack() as stack:
+        if request.init_file:
+            _make_folder_for(request.init_file)
+            stack.callback(_remove, request.init_file)
+        if path:
+            rotate(path, request.flags.max_num_log_files)
+            print(f"rankrun: the log is {path}", file=sys.stderr)
+        if request.script:
+            commands[0] = request.by_script(path or stack.enter_context(shown_log()))
+            outcome = _by_script(commands[0])
+        else:
+            log = Log(path, labelled=bool(request.slots)) if path else None
+            if log:
+                stack.callback(log.close)
+            if request.slots:
+                outcome = _by_ssh(request, log, commands)
+            else:
+                commands[0] = request.on_one_node()
+                outcome = _here(commands[0], log)
+    _conclude(outcome, commands, path, on_ranks=bool(request.slots))
+
+
+def _by_script(words: list[str]) -> Outcome:
+    # Or srun lets a failed task's peers wait. sbatch hands on SLURM_ variables even with --export=PATH.
+    stop_the_rest = {"SLURM_KILL_BAD_EXIT": "1"} if "--dist_launcher" in words else {}
+    work = plain_command(words)._replace(environ={**stop_the_rest, **os.environ})
+    return _run(work, Options(label=False), one_process(), _Cancelling)
+
+
+def _here(words: list[str], log: Log | None) -> Outcome:
+    """Writes the log as run.pl does, since recipes read its first and last lines."""
+    work = plain_command(words)
+    if not log:
+        return _run(work, Options(label=False), one_process())
+    started = time.time()
+    log.add("# " + shlex.join(words).replace("\n", "\n# "), f"# Started at {_date()}", "#")
+    outcome = _run(work._replace(sink=log.take), Options(), one_process())
+    seconds, [rank] = int(time.time() - started), outcome.report.ranks
+    if rank.pid is None:
+        log.add(*(cause.message for cause in outcome.report.causes))
+    # 127 is a shell's word for a command that did not start.
+    ending = f"0; signal {rank.signal}" if rank.signal else 127 if rank.exit_code is None else rank.exit_code
+    log.add(
+        f"# Accounting: time={seconds} threads=1",
+        f"# Ended (code {ending}) at {_date()}, elapsed time {seconds} seconds",
+    )
+    return outcome
+
+
+def _by_ssh(request: Request, log: Log | None, commands: dict[int, list[str]]) -> Outcome:
+    ranks_on: dict[str, list[int]] = {}
+    for rank, slot in enumerate(request.slots):
+        ranks_on.setdefault(slot.host, []).append(rank)
+    nodes = [Node(host, ranks, index) for index, (host, ranks) in enumerate(ranks_on.items())]
+
+    def adapt(seat: Seat, args: list[str], variables: dict[str, str]) -> None:
+        commands[seat.rank] = request.by_ssh(seat.rank, int(variables["MASTER_PORT"]))
+        replace(args, commands[seat.rank][1:], variables, {})
+
+    work = plain_command(request.child)._replace(adapt=adapt, sink=log.take if log else None, stdin=False)
+    options = Options(envfile=request.envfile, label=True)
+    return _run(work, options, Plan("ssh", "--host names the nodes", nodes))
+
+
+class _Cancelling(Signals):
+    """A queue's script cancels its job on SIGINT and SIGTERM. Any other signal would end the script alone."""
+
+    def _handle(self, number: int, frame: object) -> None:
+        super()._handle(number if number in (signal.SIGINT, signal.SIGTSTP) else signal.SIGTERM, frame)
+
+
+def _run(work: Work, options: Options, plan: Plan, relay: Callable[[], Signals] = Signals) -> Outcome:
+    with relay() as signals, Session() as session:
+        job = session.start(work, checked(options), plan)
+        signals.give_to(job)
+        return job.wait()
+
+
+def _conclude(
+    outcome: Outcome, commands: Mapping[int, list[str]], log: str | None, *, on_ranks: bool
+) -> None:
+    report = outcome.report
+    if report.status == "ok":
+        return
+    if report.status == "interrupted":
+        raise KeyboardInterrupt if report.exit_code == 128 + signal.SIGINT else SystemExit(report.exit_code)
+    parts = []
+    if log and (end := tail(log, _SHOWN_LINES)):
+        parts.append(f"################### The last {_SHOWN_LINES} lines of {log} ###################\n{end}")
+    blamed = [cause.ranks[0] for cause in report.causes if cause.ranks and cause.ranks[0] in commands]
+    parts.append(outcome.text)
+    for rank in blamed[:1]:
+        whose = f"Rank {rank}'s" if on_ranks else "The"
+        parts.append(f"{whose} command was: {shlex.join(commands[rank])}")
+    raise RuntimeError("\n\n".join(parts))
+
+
+def _make_folder_for(file: str) -> None:
+    try:
+        os.makedirs(os.path.dirname(file), exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"cannot make the folder of {file} ({error.strerror}). Give --init_file_prefix a shared, "
+            "writable place, or give --master_port."
+        ) from None
+
+
+def _remove(file: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(file)
+
+
+def _date() -> str:
+    return time.strftime("%a %b %e %H:%M:%S %Z %Y")

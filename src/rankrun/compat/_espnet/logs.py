@@ -1,0 +1,110 @@
+"""The log of a launch: its rotation, its writing, and its copy on standard output."""
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from rankrun._driver.rows import Rows
+from rankrun._errors import UsageError
+
+_POLL = 0.1
+
+
+def rotate(log: str, limit: int) -> None:
+    """run.log becomes run.1.log, and so on. `limit` counts the log that is about to be written."""
+    path = Path(log)
+    numbered = re.compile(rf"{re.escape(path.stem)}\.([1-9][0-9]*){re.escape(path.suffix)}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            raise IsADirectoryError(0, "it is a folder")
+        if path.parent == Path("/dev") or (path.exists() and not path.is_file()):
+            return  # a device or a pipe
+        old = {
+            int(found[1]): file for file in path.parent.iterdir() if (found := numbered.fullmatch(file.name))
+        }
+        if path.exists():
+            old[0] = path
+        for index in sorted(old, reverse=True):
+            if index == limit - 1:
+                old[index].unlink()
+            elif index < limit:
+                old[index].replace(path.with_name(f"{path.stem}.{index + 1}{path.suffix}"))
+    except OSError as error:
+        raise _unwritable(log, error) from None
+
+
+class Log:
+    """Takes the ranks' output as whole lines. A disk that fails during the job costs one warning."""
+
+    def __init__(self, path: str, *, labelled: bool) -> None:
+        self._path, self._labelled, self._warned = path, labelled, False
+        self._rows = Rows(terminal=False, alone=not labelled)
+        try:
+            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        except OSError as error:
+            raise _unwritable(path, error) from None
+
+    def take(self, rank: int, stream: int, data: bytes) -> None:
+        label = b"[rank %d] " % rank if self._labelled else b""
+        self._write(self._rows.feed((rank, stream), label, data))
+        if b"\r" in data:  # a progress bar's line may never end
+            self._write(self._rows.show_stale(0))
+
+    def add(self, *lines: str) -> None:
+        text = "".join(f"{line}\n" for line in lines)
+        self._write(self._rows.flush() + self._rows.end_row() + os.fsencode(text))
+
+    def close(self) -> None:
+        self.add()
+        os.close(self._fd)
+
+    def _write(self, data: bytes) -> None:
+        try:
+            while data:
+                data = data[os.write(self._fd, data) :]
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                print(
+                    f"rankrun: cannot write {self._path} ({error.strerror}). The job goes on.",
+                    file=sys.stderr,
+                )
+
+
+@contextlib.contextmanager
+def shown_log() -> Iterator[str]:
+    """For a job script, which can log only to a file: one in the shared folder, shown as it grows."""
+    try:
+        holder = tempfile.TemporaryDirectory(prefix=".rankrun-", dir=".", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise _unwritable("the working folder", error) from None
+    with holder as folder:
+        path, over = os.path.join(os.path.basename(folder), "run.log"), threading.Event()
+        follower = threading.Thread(target=_follow, args=(path, over), daemon=True)
+        follower.start()
+        try:
+            yield path
+        finally:
+            over.set()
+            follower.join()
+
+
+def _follow(path: str, over: threading.Event) -> None:
+    shown, last = 0, False
+    while not last:
+        last = over.wait(_POLL)
+        # Opened each time, which is what makes NFS look for another node's writes.
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            file.seek(shown)
+            while data := file.read(1 << 16):
+                shown = file.seek(shown + os.write(1, data))
+
+
+def _unwritable(log: str, error: OSError) -> UsageError:
+    return UsageError(f"cannot write the log in {log} ({error.strerror}). Give --log a writable file.")

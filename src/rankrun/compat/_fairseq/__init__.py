@@ -1,0 +1,1 @@
+"""The parts of fairseq's distributed start-up."""

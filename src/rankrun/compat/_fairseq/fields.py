@@ -1,0 +1,96 @@
+"""fairseq's distributed fields, on a whole config, on its section or on a flat namespace."""
+
+import os
+import sys
+from typing import Any
+
+from rankrun._environ.gpus import visible_gpus
+from rankrun._environ.variables import number, whole_number
+from rankrun._errors import UsageError
+
+
+class Mismatch(UsageError, AssertionError):
+    """fairseq asserts these conditions."""
+
+
+class Fields:
+    """Reads a missing field as its default."""
+
+    def __init__(self, cfg: Any) -> None:
+        self._section = _part(cfg, "distributed_training")
+        self._common = _part(cfg, "common")
+
+    @property
+    def method(self) -> str | None:
+        method: str | None = self.get("distributed_init_method")
+        return method
+
+    @property
+    def world_size(self) -> int:
+        return self.count("distributed_world_size", max(self.gpus, 1), lowest=1)
+
+    @property
+    def rank(self) -> int:
+        return self.count("distributed_rank", 0)
+
+    @property
+    def port(self) -> int | None:
+        """None unless it is positive."""
+        given = self.get("distributed_port", -1)
+        if str(given).startswith("-") and whole_number(str(given)[1:]) is not None:
+            return None
+        if (port := self.count("distributed_port", 0)) > 65535:
+            raise UsageError(f"distributed_port must be at most 65535, not {port}.")
+        return port or None
+
+    @property
+    def device(self) -> int:
+        told = number(os.environ, "LOCAL_RANK") if os.environ.get("LOCAL_RANK") else 0
+        alias = whole_number(str(self.get("local_rank")))
+        return self.count("device_id", told if alias is None else alias)
+
+    @property
+    def gpus(self) -> int:
+        if self.general("cpu"):
+            return 0
+        torch = sys.modules.get("torch")  # which knows best, but is slow to import
+        return int((torch and torch.cuda.device_count()) or len(visible_gpus(os.environ)))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = getattr(self._section, name, None)
+        return default if value is None else value
+
+    def general(self, name: str) -> Any:
+        return getattr(self._common, name, None) or self.get(name)
+
+    def count(self, name: str, default: int, lowest: int = 0) -> int:
+        given = self.get(name, default)
+        value = whole_number(str(given).strip())
+        if value is None or value < lowest:
+            raise UsageError(f"{name} must be a whole number, {lowest} or more, not {given!r}.")
+        return value
+
+    def set(self, **values: object) -> None:
+        if type(self._section).__module__.partition(".")[0] == "omegaconf":
+            with sys.modules["omegaconf"].open_dict(self._section):  # or it refuses a new key
+                self._section.update(values)
+            return
+        for name, value in values.items():
+            setattr(self._section, name, value)
+
+    def complete(self) -> None:
+        """Add the fields that callers read afterwards."""
+        defaults = {
+            "distributed_init_method": None,
+            "distributed_world_size": self.world_size,
+            "distributed_rank": self.rank,
+            "distributed_port": -1,
+            "distributed_no_spawn": False,
+            "device_id": self.device,
+        }
+        self.set(**{name: value for name, value in defaults.items() if self.get(name) is None})
+
+
+def _part(cfg: Any, name: str) -> Any:
+    part = getattr(cfg, name, None)
+    return cfg if part is None or isinstance(part, int | str) else part

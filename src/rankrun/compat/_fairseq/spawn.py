@@ -1,0 +1,68 @@
+"""Starts this node's ranks."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from rankrun._driver.verdict import Ending
+from rankrun._driver.wording import failure_text
+from rankrun._launcher.launcher import Launcher
+from rankrun._report import JobFailed
+from rankrun.compat._fairseq.fields import Fields, Mismatch
+
+_STORE = ("MASTER_ADDR", "MASTER_PORT")
+
+
+def process_count(fields: Fields) -> int:
+    first, size = fields.rank, fields.world_size
+    count = min(fields.count("distributed_num_procs", fields.gpus or max(size - first, 1), lowest=1), size)
+    if first + count > size:
+        raise Mismatch(
+            f"{count} ranks from distributed_rank {first} do not fit a distributed_world_size of {size}. "
+            "Correct these, or set distributed_no_spawn for one rank a process."
+        )
+    return count
+
+
+def spawn(cfg: Any, main: Callable[..., object], kwargs: dict[str, Any], *, inferred: bool) -> None:
+    fields = Fields(cfg)
+    first, count = fields.rank, process_count(fields)
+    whole = count == fields.world_size
+    # The engine's own store stays on the loopback, and tells it who waits for whom.
+    own_store = whole and (fields.method == "env://" or (inferred and not fields.port))
+    # The engine sees only this node's ranks, so it must not confine them to it or judge a deadlock.
+    partly: dict[str, Any] = {} if whole else {"master_addr": "localhost", "on_deadlock": "warn"}
+    store = {} if whole else {name: os.environ.get(name, "") for name in _STORE}
+    launcher = Launcher(count, backend=None, standalone=True, preload="torch.distributed", **partly)
+    try:
+        launcher.run(_spawned, cfg, main, kwargs, "env://" if own_store else fields.method, store)
+    except JobFailed as failure:
+        if whole:
+            raise
+        raise _renumbered(failure, first) from failure.__cause__
+
+
+def _spawned(
+    cfg: Any, main: Callable[..., object], kwargs: dict[str, Any], method: str | None, store: dict[str, str]
+) -> None:
+    from rankrun.compat._fairseq import rank
+
+    fields, index = Fields(cfg), int(os.environ["LOCAL_RANK"])
+    fields.set(distributed_rank=fields.rank + index, device_id=index)
+    if store:
+        # Those of the engine's job would have rankrun.current() and torch take this node for the world.
+        for name in ("RANKRUN_RUN_ID", "TORCHELASTIC_RUN_ID", "GROUP_RANK", "GROUP_WORLD_SIZE"):
+            del os.environ[name]
+        os.environ.update(store, RANK=str(fields.rank), WORLD_SIZE=str(fields.world_size))
+    rank.run(cfg, main, kwargs, method)
+
+
+def _renumbered(failure: JobFailed, first: int) -> JobFailed:
+    """In the whole world's numbers."""
+    report = failure.report
+    causes = [replace(cause, ranks=[first + rank for rank in cause.ranks]) for cause in report.causes]
+    ranks = [replace(rank, rank=first + rank.rank) for rank in report.ranks]
+    seconds = max(rank.seconds or 0 for rank in ranks)
+    text = failure_text(Ending(report.status, report.exit_code, causes), [], seconds, "")
+    return JobFailed(replace(report, causes=causes, ranks=ranks), text)

@@ -1,0 +1,125 @@
+"""What a launcher's variables and node_to_rank.json say of this process."""
+
+import json
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from rankrun._environ import hostlist, slurm
+from rankrun._environ.launchers import CONVENTIONS
+from rankrun._environ.placement import Placement, placement_from
+from rankrun._environ.variables import contradiction, first_set, number, shorten, show
+from rankrun._errors import UsageError
+from rankrun.compat._fairseq.fields import Mismatch
+
+NODE_MAP = "node_to_rank.json"
+
+_MPI = ("openmpi", "mvapich", "mpich")
+
+
+class Task(NamedTuple):
+    launcher: str  # torchrun, mpi or slurm
+    rank: int
+    size: int
+    local_rank: int
+    node_count: int | None = None
+    host: str | None = None  # rank 0's
+    port: int | None = None  # that the launcher's other tasks will arrive at too
+
+
+def launched(env: Mapping[str, str]) -> Task | None:
+    """torchrun's variables count first, then an mpirun's, then Slurm's."""
+    stated = env.get("RANK") and env.get("WORLD_SIZE")
+    if stated and env.get("MASTER_ADDR") and env.get("MASTER_PORT"):
+        return _from_torchrun(env)
+    if place := under_mpi(env):
+        return Task("mpi", place.rank, place.world_size, place.local_rank, place.node_count)
+    return _from_slurm(env) or (_from_torchrun(env) if stated else None)
+
+
+def under_mpi(env: Mapping[str, str]) -> Placement | None:
+    for row in CONVENTIONS:
+        if row.launcher in _MPI and all(env.get(name) for name in (row.rank, *row.marks)):
+            names = (row.rank, row.world_size, row.local_rank, row.local_size, row.node_count)
+            own = {name: env[name] for name in names if name in env}
+            if row.launcher == "openmpi" and not own.get(row.world_size) and env.get("OMPI_UNIVERSE_SIZE"):
+                own[row.world_size] = env["OMPI_UNIVERSE_SIZE"]  # it counts slots, so it comes last
+            return placement_from(own)
+    return None
+
+
+def node_map() -> list[str]:
+    """The hosts by their index; none if there is no such file in the working folder."""
+    form = 'Write {"host1": 0, "host2": 1}, or remove the file.'
+    try:
+        with open(NODE_MAP, "rb") as file:
+            indices = json.load(file)
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"{NODE_MAP} cannot be read as JSON ({error}). {form}") from None
+    if not isinstance(indices, dict) or not indices:
+        raise UsageError(f"{NODE_MAP} holds {shorten(json.dumps(indices))}, which maps no host. {form}")
+    hosts: dict[int, str] = {}
+    for host, index in indices.items():
+        entry = shorten(f"{json.dumps(host)}: {json.dumps(index)}")
+        if len(host.split()) != 1 or "/" in host:
+            raise UsageError(f"{NODE_MAP} has the entry {entry}, whose key is not a host's name. {form}")
+        if type(index) is not int or not 0 <= index < len(indices) or index in hosts:
+            raise UsageError(
+                f"{NODE_MAP} has the entry {entry}, but its hosts must have the numbers 0 to "
+                f"{len(indices) - 1}, each once. {form}"
+            )
+        hosts[index] = host.strip()
+    return [hosts[index] for index in range(len(hosts))]
+
+
+def _from_torchrun(env: Mapping[str, str]) -> Task:
+    rank, size = number(env, "RANK"), number(env, "WORLD_SIZE", 1)
+    if rank >= size:
+        raise contradiction(env, "ranks count from 0 and stay below the size", "RANK", "WORLD_SIZE")
+    local = first_set(env, "RANKRUN_DEVICE", "LOCAL_RANK")
+    return Task("torchrun", rank, size, number(env, local) if local else -1)
+
+
+def _from_slurm(env: Mapping[str, str]) -> Task | None:
+    if env.get("SLURM_STEP_TASKS_PER_NODE") and (step := slurm.step(env)):
+        place = step.rank, sum(step.tasks), step.local_rank, len(step.hosts)
+        return Task("slurm", *place, step.master_host, step.master_port)
+    # A wrapper, such as a container's, may pass on only the variables that fairseq reads.
+    nodes = first_set(env, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST")
+    who = first_set(env, "SLURM_PROCID", "SLURM_NODEID")
+    if not nodes or not who or _is_script(env):
+        return None
+    try:
+        hosts = hostlist.expand(env[nodes])
+    except UsageError as error:
+        raise UsageError(f"{nodes}: {error}") from None
+    if not hosts:
+        raise UsageError(f"{show(env, nodes)} names no host. Correct it or unset it.")
+    count_name = first_set(env, "SLURM_STEP_NUM_NODES", "SLURM_NNODES")
+    count = number(env, count_name, 1) if count_name else len(hosts)
+    total = first_set(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    each = number(env, "SLURM_NTASKS_PER_NODE", 1) if env.get("SLURM_NTASKS_PER_NODE") else 1
+    size = number(env, total, 1) if total else count * each
+    if total and size % count:
+        raise Mismatch(
+            f"{show(env, total)} does not divide among {count} nodes. Pass on all SLURM_ variables."
+        )
+    if size == count and env.get("SLURM_NODEID"):
+        who = "SLURM_NODEID"
+    if (rank := number(env, who)) >= size:
+        raise Mismatch(f"{show(env, who)} is not one of {size} tasks. Pass on all SLURM_ variables.")
+    local = number(env, "SLURM_LOCALID") if env.get("SLURM_LOCALID") else rank % (size // count)
+    return Task("slurm", rank, size, local, count, hosts[0], _job_port(env))
+
+
+def _is_script(env: Mapping[str, str]) -> bool:
+    """An sbatch script and an salloc shell are one process, whatever SLURM_NTASKS says."""
+    if first_set(env, "SLURM_STEP_ID", "SLURM_STEPID"):
+        return not slurm.in_step(env)
+    return not env.get("SLURM_STEP_NODELIST") and "SLURM_TASKS_PER_NODE" in env
+
+
+def _job_port(env: Mapping[str, str]) -> int:
+    job, step = (first_set(env, name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    return slurm._master_port(env, number(env, job) if job else 0, number(env, step) if step else 0)

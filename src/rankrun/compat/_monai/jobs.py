@@ -1,0 +1,148 @@
+"""The caller's side of DistCall and TimedCall."""
+
+import atexit
+import functools
+import multiprocessing
+import os
+import sys
+import time
+import unittest
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rankrun._driver.job import Job
+from rankrun._driver.session import Session
+from rankrun._driver.work import Outcome, Work
+from rankrun._job_variables import is_rank_variable
+from rankrun._launcher import packing
+from rankrun._plan.layout import make_plan
+from rankrun._plan.options import Options, checked
+from rankrun._testing import bodies, methods, parcel
+from rankrun._testing.settings import Settings
+from rankrun._wire.messages import Program
+from rankrun.compat._monai import rank
+from rankrun.compat._rebuilt import rebuilt
+
+__unittest = __tracebackhide__ = True  # both runners hide this module's frames
+
+_FAILED = "Distributed call failed"
+_SKIPS = ("SkipTest", "Skipped")  # unittest's and pytest's
+_POLL = 0.01
+
+_idle: list[Session] = []  # they keep the imports warm from call to call
+
+_Body = Callable[..., Any]
+_Kwargs = Mapping[str, Any]
+
+
+def distributed(
+    body: _Body, args: Sequence[Any], kwargs: _Kwargs, group: rank.Group, options: Options
+) -> None:
+    call = functools.partial(rank.in_group, group, _travelling(body, args))
+    if options.nnodes:
+        with _started(call, args, kwargs, options, None) as job:
+            outcome = job.wait()
+        if outcome.report.status != "ok":
+            _skip_if_asked(outcome)
+            raise AssertionError(f"{_FAILED}: {outcome.text}") from rebuilt(outcome.exception)
+        return
+    assert options.n
+    try:
+        methods.run_method(call, args, kwargs, Settings(options.n, None, float("inf")), options)
+    except Exception as error:
+        told = error.__cause__  # the ranks' tracebacks
+        if told is None and not isinstance(error, AssertionError):
+            raise  # a skip, or something that cannot travel
+        error.__cause__ = None
+        text = f"{type(error).__name__}: {error}\n\n{told}" if told else str(error)
+        raise AssertionError(f"{_FAILED}: {text}") from error.with_traceback(None)
+
+
+def timed(body: _Body, args: Sequence[Any], kwargs: _Kwargs, limit: float, force_quit: bool) -> Any:
+    name = getattr(body, "__qualname__", repr(body))
+    outer = {name: value for name, value in os.environ.items() if is_rank_variable(name)}
+    result = None
+    with _started(_travelling(body, args), args, kwargs, Options(n=1, label=False), outer) as job:
+        if job.next():
+            if force_quit:
+                job.limit(limit)
+            elif not _ends_within(job, limit):
+                warnings.warn(f"TimedCall: {name} is past its {limit:g} s, and is waited for.", stacklevel=3)
+            result = job.next()
+        outcome = job.wait()
+    late = f"{name} in {body.__module__} did not finish in {limit:g} s."
+    if outcome.report.status == "timeout" and not result:
+        raise multiprocessing.TimeoutError(f"{late}\n{outcome.text}")
+    if outcome.report.status not in ("ok", "timeout") or not result:
+        _skip_if_asked(outcome)
+        raised = [cause.traceback for cause in outcome.report.causes if cause.kind == "exception"]
+        raise RuntimeError(raised[0] if raised else outcome.text) from rebuilt(outcome.exception)
+    if result[0].data > limit:
+        raise multiprocessing.TimeoutError(late)
+    return packing.unpack(result[1])
+
+
+@contextmanager
+def _started(
+    body: Any, args: Sequence[Any], kwargs: _Kwargs, options: Options, outer: dict[str, str] | None
+) -> Iterator[Job]:
+    options = checked(options)
+    plan = make_plan(options, os.environ, stay_local=True)
+    payload, warmth = parcel.pack(body, args, kwargs, options, None)
+    program = Program("entry", f"{rank.__name__}:serve", [], [os.fspath(entry) for entry in sys.path])
+    warmth = warmth._replace(steps=[rank.__name__, *warmth.steps] if warmth.steps else [])
+    work = Work(program, warmth, keep=True, tell=(outer, payload), logs=False, must_return=True)
+    session = _idle.pop() if _idle else Session()
+    try:
+        yield session.start(work, options, plan)
+    except BaseException:
+        session.close()
+        raise
+    _idle.append(session)
+
+
+@atexit.register
+def _close() -> None:
+    while _idle:
+        _idle.pop().close()
+
+
+def _ends_within(job: Job, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not job.ended and time.monotonic() < deadline:
+        time.sleep(_POLL)
+    return job.ended
+
+
+def _skip_if_asked(outcome: Outcome) -> None:
+    """Goes by the message, since no exception travels between nodes."""
+    told = [cause.message.partition(": ") for cause in outcome.report.causes]
+    if told and all(kind in _SKIPS for kind, _, _ in told):
+        raise unittest.SkipTest(told[0][2])
+
+
+class _Place:
+    """Pickles as the function that lies so many of these decorators below a class's method."""
+
+    def __init__(self, owner: type, name: str, depth: int) -> None:
+        self._place = owner, name, depth
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rank.find, self._place
+
+
+def _travelling(body: _Body, args: Sequence[Any]) -> Any:
+    """By name where there is one, so that it runs with its module's own globals. Else by value."""
+    owner = type(args[0]) if args else object
+    if owner.__module__ == "__main__" or owner.__module__ not in sys.modules:
+        return body
+    # parameterized gives each case a name of its own.
+    for name in (getattr(body, "__name__", ""), getattr(args[0], "_testMethodName", "") if args else ""):
+        function, depth = getattr(owner, name, None), 0
+        while function is not None and bodies.is_wrapped(function):
+            function, depth = bodies.body_of(function), depth + 1
+            if function is body:
+                return _Place(owner, name, depth)
+    return body

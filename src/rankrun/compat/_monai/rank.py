@@ -1,0 +1,75 @@
+"""What runs in the processes of DistCall and TimedCall."""
+
+import os
+import time
+import unittest
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from rankrun._job_variables import is_rank_variable
+from rankrun._rank import pickles
+from rankrun._rank.link import Link
+from rankrun._testing import bodies, parcel
+
+# Freeing a group while gloo's threads run can deadlock on the GIL.
+_kept: list[Any] = []
+
+
+class Group(NamedTuple):
+    backend: str | None
+    init_method: str | None
+    timeout: float
+    variables: dict[str, str]
+
+
+def in_group(group: Group, body: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    import torch
+    import torch.distributed as dist
+
+    if not dist.is_available():
+        raise unittest.SkipTest("this build of torch has no torch.distributed")
+    os.environ.update(group.variables)
+    if Link.current:  # so that the store at this address is still known as the job's
+        Link.current.variables["MASTER_ADDR"] = os.environ["MASTER_ADDR"]
+    if on_gpu := torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    if group.init_method != "no_init":
+        dist.init_process_group(
+            group.backend or ("nccl" if on_gpu and dist.is_nccl_available() else "gloo"),
+            group.init_method,
+            timedelta(seconds=group.timeout),
+            world_size=int(os.environ["WORLD_SIZE"]),
+            rank=int(os.environ["RANK"]),
+        )
+        _kept.append(dist.group.WORLD)
+    if Link.current:  # gloo fails a peer that is still connecting to a rank that has gone
+        Link.current.linger = max(Link.current.linger, 1.0)
+    return body(*args, **kwargs)
+
+
+def serve(link: Link) -> None:
+    """The entry of a job from jobs.py. It says when the body begins, and then what it took and gave."""
+    outer, payload = link.hear()
+    if outer is not None:  # a mere child, which stands where its caller does
+        for name in list(filter(is_rank_variable, os.environ)):
+            del os.environ[name]
+        os.environ.update(outer)
+    body, args, kwargs = parcel.unpack(payload)
+    link.say(None)
+    began = time.monotonic()
+    try:
+        value = body(*args, **kwargs)
+        seconds = time.monotonic() - began
+    finally:
+        if args and isinstance(args[0], unittest.TestCase):
+            for function, its_args, its_kwargs in reversed(vars(args[0])["_cleanups"]):
+                function(*its_args, **its_kwargs)
+    link.say(seconds, pickles.pickle_value(None if outer is None else value))
+
+
+def find(owner: type, name: str, depth: int) -> Callable[..., Any]:
+    function: Callable[..., Any] = getattr(owner, name)
+    for _ in range(depth):
+        function = bodies.body_of(function)
+    return function

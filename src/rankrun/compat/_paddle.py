@@ -1,0 +1,85 @@
+"""Does what paddle.distributed.launch does for a collective test."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Mapping
+
+from rankrun._driver.session import Session
+from rankrun._driver.work import Outcome, Work
+from rankrun._environ.gpus import visible_gpus
+from rankrun._errors import UsageError
+from rankrun._plan import joining, warmth
+from rankrun._plan.layout import make_plan
+from rankrun._plan.options import Options, checked
+from rankrun._plan.seats import Seat
+from rankrun._report import Report
+from rankrun._wire.messages import Program
+from rankrun.compat._tails import tail
+
+_PROXIES = ("http_proxy", "https_proxy")
+_SHOWN_LINES, _SHOWN_LOGS = 50, 4
+
+
+class _Refused(UsageError, RuntimeError):
+    """Paddle's launcher would have failed on it, which its callers know as a RuntimeError."""
+
+
+def launch(model_file: str, env: Mapping[str, str], python: str, folder: str, limit: float) -> Outcome:
+    # Callers put a worker's arguments in with its name.
+    script, *args = [model_file] if os.path.exists(model_file) else model_file.split() or [""]
+    program = Program("script", script, args)
+    try:
+        options = _options(env)._replace(timeout=limit, log_dir=folder)
+        options = checked(options._replace(python=None if python == sys.executable else python))
+        plan = make_plan(options, {}, stay_local=True)
+        warmth.check_program(program, options, os.getcwd())
+    except UsageError as error:
+        raise _Refused(f"test failed! {error}") from None
+
+    def adapt(seat: Seat, _: list[str], variables: dict[str, str]) -> None:
+        variables.update(PADDLE_LOG_DIR=folder, PADDLE_AUTO_CLUSTER="0", POD_NAME=f"node{seat.node_rank}")
+        with contextlib.suppress(OSError):  # the engine warns of a folder that cannot be written
+            link = _worker_log(folder, seat.local_rank)
+            os.symlink(f"rank-{seat.rank}.log", f"{link}.new")
+            os.replace(f"{link}.new", link)
+
+    def view(seat: Seat, stream: int) -> str | None:
+        return None if seat.local_rank else ""
+
+    warm, _ = warmth.for_program(program, options, os.getcwd())
+    with Session() as session:
+        return session.start(Work(program, warm, view=view, adapt=adapt, environ={}), options, plan).wait()
+
+
+def tails(report: Report, folder: str) -> str:
+    """Of this node's logs, with those of the ranks to blame first."""
+    blamed = {rank for cause in report.causes for rank in cause.ranks}
+    own = sorted((rank for rank in report.ranks if rank.log), key=lambda rank: rank.rank not in blamed)
+    paths = [_worker_log(folder, rank.local_rank) for rank in own[:_SHOWN_LOGS]]
+    return "".join(f"The end of {path}:\n{end}\n\n" for path in paths if (end := tail(path, _SHOWN_LINES)))
+
+
+def _options(env: Mapping[str, str]) -> Options:
+    kept = {
+        name: value for name, value in env.items() if not name.startswith("PADDLE_") and name not in _PROXIES
+    }
+    count = max(len(visible_gpus(kept)), 1)
+    options = Options(nproc_per_node=count, env=kept, framework="paddle")
+    nodes, master = env.get("PADDLE_NNODES") or 1, env.get("PADDLE_MASTER", "").removeprefix("http://")
+    try:
+        if joining.is_alone(options._replace(nnodes=nodes)):
+            return options
+    except UsageError:
+        raise UsageError(f"PADDLE_NNODES must be N or MIN:MAX, each at least 1, not {nodes!r}.") from None
+    host, _, port = master.rpartition(":")
+    if not host or not port.isdigit() or "://" in master:
+        raise UsageError(
+            f"PADDLE_NNODES is {nodes}, so PADDLE_MASTER must be one node's HOST:PORT (etcd is not "
+            f"supported), not {master!r}. Pass it in need_envs."
+        )
+    return options._replace(nnodes=nodes, rdzv_backend="c10d", rdzv_endpoint=master)
+
+
+def _worker_log(folder: str, local_rank: int) -> str:
+    return os.path.join(folder, f"workerlog.{local_rank}")

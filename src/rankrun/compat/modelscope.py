@@ -1,0 +1,138 @@
+"""Stands in for DistributedTestCase of modelscope.utils.test_utils, and for EasyCV's twin."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+import unittest
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rankrun._driver.session import Session
+from rankrun._errors import UsageError
+from rankrun._hangs.merge import name_ranks
+from rankrun._launcher import packing
+from rankrun._launcher.launcher import Launcher
+from rankrun._plan.options import Options, checked
+from rankrun._report import JobFailed, Report
+from rankrun.compat import _modelscope
+from rankrun.compat._commands import one_process, plain_command
+from rankrun.compat._rebuilt import rebuilt
+
+__all__ = ["DistributedTestCase"]
+
+_Function = Callable[..., Any]
+_Call = tuple[_Function, tuple[Any, ...], dict[str, Any], bool]
+
+# They keep the imports warm until the tests of their class are over.
+_launchers: dict[tuple[object, ...], Launcher] = {}
+
+
+class _RunFailed(JobFailed, AssertionError):
+    """Test runners count it as a failure, as they did the original's assertion."""
+
+
+class DistributedTestCase(unittest.TestCase):
+    def start(
+        self,
+        func: _Function,
+        num_gpus: int,
+        assert_callback: Callable[[Any], object] | None = None,
+        save_all_ranks: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Call `func(*args, **kwargs)` on `num_gpus` ranks. It starts the process group itself.
+
+        Gives `assert_callback`, and returns, rank 0's value, or with `save_all_ranks` a list in rank order.
+        The keyword `dist_start_cmd` is a shell command that launches the ranks in rankrun's place.
+        """
+        command = kwargs.pop("dist_start_cmd", None)
+        return self._start(command, func, num_gpus, assert_callback, save_all_ranks, *args, **kwargs)
+
+    start_with_torch = start
+
+    def _start(
+        self,
+        dist_start_cmd: str | None,
+        func: _Function,
+        num_gpus: int,
+        assert_callback: Callable[[Any], object] | None = None,
+        save_all_ranks: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if not callable(func):
+            raise TypeError(f"func must be a function, not {type(func).__name__}.")
+        if isinstance(num_gpus, bool) or not isinstance(num_gpus, int) or num_gpus < 1:
+            raise UsageError(f"num_gpus counts the ranks, so it must be 1 or more, not {num_gpus!r}.")
+        call, env = (func, args, kwargs, bool(save_all_ranks)), _variables(func)
+        if dist_start_cmd:
+            results = _by_command(dist_start_cmd, call, num_gpus, env)
+        else:
+            try:
+                results = self._launcher(num_gpus, env).run(_modelscope.call, *call)
+            except JobFailed as failure:
+                _fail(func, failure.report, str(failure), failure.__cause__)
+        result = results if save_all_ranks else results[0]
+        if assert_callback:
+            assert_callback(result)
+        return result
+
+    def clean_tmp(self, tmp_file_list: Iterable[str | os.PathLike[str]]) -> None:
+        """Remove these files and folders, where they exist."""
+        for path in tmp_file_list:
+            with contextlib.suppress(FileNotFoundError):
+                (shutil.rmtree if os.path.isdir(path) and not os.path.islink(path) else os.unlink)(path)
+
+    def _launcher(self, count: int, env: dict[str, str]) -> Launcher:
+        key = (type(self), count, *env.items())
+        if key not in _launchers:
+            _launchers[key] = Launcher(count, backend=None, env=env).__enter__()
+            self.addClassCleanup(lambda: _launchers.pop(key).__exit__())
+        return _launchers[key]
+
+
+def _variables(func: _Function) -> dict[str, str]:
+    file = getattr(getattr(func, "__code__", None), "co_filename", "")
+    folder = os.path.dirname(os.path.abspath(file)) if os.path.isfile(file) else ""
+    path = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), folder)))
+    return {"NCCL_P2P_DISABLE": "1", **({"PYTHONPATH": path} if path else {})}
+
+
+def _by_command(command: str, call: _Call, count: int, env: Mapping[str, str]) -> list[Any]:
+    func, all_ranks = call[0], call[3]
+    payload, _ = packing.pack(_modelscope.call, call, {}, Options(cold=True), None)
+    with tempfile.TemporaryDirectory(prefix="rankrun-") as name, Session() as session:
+        folder = Path(name)
+        (folder / _modelscope.CALL).write_bytes(payload)
+        path = ascii([os.path.abspath(entry) for entry in sys.path])
+        (folder / "run.py").write_text(_modelscope.SCRIPT.format(path=path), encoding="ascii")
+        words = [str(folder / "run.py"), f"--save_all_ranks={all_ranks}", f"--save_file={folder / 'result'}"]
+        work = plain_command(["/bin/sh", "-c", f"{command.strip()} {shlex.join(words)}"])
+        outcome = session.start(work, checked(Options(env=env, label=False)), one_process()).wait()
+        heard = _modelscope.hear(folder)
+    if heard.failures:
+        failed, exception = heard.failures[0]
+        text = f"Rank {failed.rank}: {failed.message}\n\n{failed.traceback}"
+        _fail(func, outcome.report, text, rebuilt(exception))
+    if outcome.report.status != "ok":
+        told = "\n".join(cause.message for cause in outcome.report.causes)
+        _fail(func, outcome.report, f"The command `{command}` {told}", None)
+    wanted = range(count if all_ranks else 1)
+    if silent := [rank for rank in wanted if rank not in heard.results]:
+        text = (
+            f"`{command}` ended with no result from {name_ranks(silent)}. It must start {count} ranks here."
+        )
+        _fail(func, outcome.report, text, None)
+    return [packing.unpack(heard.results[rank]) for rank in wanted]
+
+
+def _fail(func: _Function, report: Report, text: str, cause: BaseException | None) -> NoReturn:
+    if isinstance(cause, unittest.SkipTest):
+        raise cause from None
+    name = getattr(func, "__qualname__", repr(func))
+    raise _RunFailed(report, f"The test function {name} failed.\n{text}") from cause
