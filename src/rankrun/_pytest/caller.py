@@ -60,7 +60,11 @@ class Caller:
     def pytest_runtest_teardown(self, nextitem: pytest.Item | None) -> None:
         """An unmarked test may be the last of a class or module whose fixtures kept ranks hold."""
         if failed := self._unwind_kept(nextitem):
-            pytest.fail("\n\n".join(report.longreprtext for report in failed), pytrace=False)
+            texts = [
+                "a fixture of the reused ranks failed in its teardown",
+                *(it.longreprtext for it in failed),
+            ]
+            pytest.fail("\n\n".join(texts), pytrace=False)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Generator[None, object, None]:
@@ -97,6 +101,8 @@ class Caller:
         team = team or self._pool.start(settings, self._recipes.for_file(str(item.path)), self._free_gpus)
         limit = choices.limit_of(item, settings, self._choices)
         round_ = team.run(order, b"", limit, last=not stays)
+        if kept and round_.never_began:
+            return self._on_ranks(item, following, settings)
         self._learn(item, team, round_)
         if round_.accident and round_.accident.report.status == "interrupted":
             pytest.exit("the ranks were stopped from outside, or by quitting the debugger")

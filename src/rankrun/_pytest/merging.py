@@ -11,7 +11,7 @@ import pytest
 from rankrun._hangs.merge import name_ranks
 from rankrun._pytest import internals
 from rankrun._symptoms import symptom_of
-from rankrun._testing.tally import CALL, LOST, PASSED, SETUP, SKIPPED, TEARDOWN, Step
+from rankrun._testing.tally import CALL, LOST, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN, Step
 from rankrun._testing.team import Round
 from rankrun._testing.wording import STREAMS, Failure, accident_text, notes_on
 
@@ -79,7 +79,7 @@ class Merger:
 
     def test(self) -> Reports:
         """In the order of a test that ran in this process, so with the teardown last."""
-        subtests = [self._lead(steps) for steps in self._tally.subtests()]
+        subtests = [self._lead(steps, whole=False) for steps in self._tally.subtests()]
         setup, body = self._passed(SETUP), self._body()
         failed = sum(report.failed for report in subtests)
         if failed and (body is None or not body.failed):
@@ -127,8 +127,13 @@ class Merger:
             return made_up(self._item, phase, "passed")
         return max(reports, key=lambda report: (report.failed, hasattr(report, "wasxfail")))
 
-    def _lead(self, steps: list[Step]) -> pytest.TestReport:
+    def _lead(self, steps: list[Step], *, whole: bool = True) -> pytest.TestReport:
         report = self._reports[steps[0]]
+        if whole and steps[0].phase == SUBTEST:  # it cut the test short
+            part, report = report, made_up(self._item, CALL, "passed")
+            report.outcome, report.longrepr = part.outcome, part.longrepr
+            if hasattr(part, "wasxfail"):
+                report.wasxfail = part.wasxfail
         if steps[0].kind in (PASSED, SKIPPED):
             return report
         failures = [

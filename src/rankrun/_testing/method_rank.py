@@ -1,7 +1,9 @@
 """The entry of a rank that runs decorated test methods."""
 
+import inspect
 import pickle
 import sys
+import traceback
 import unittest
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +27,7 @@ class Result(NamedTuple):
     traceback: str = ""
     exception: bytes = b""
     is_assertion: bool = False
+    line: int = 0  # of the method itself
     subtest: _Subtest | None = None
 
 
@@ -115,7 +118,11 @@ class _Test:
             pytest and isinstance(error, pytest.fail.Exception)
         )
         pickled = pickles.pickle_exception(error) if isinstance(error, Exception) else b""
-        return kind_of(error), Result(described.message, described.traceback, pickled, is_assertion)
+        code = getattr(inspect.unwrap(self._body), "__code__", None)
+        line = next(
+            (line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code is code), 0
+        )
+        return kind_of(error), Result(described.message, described.traceback, pickled, is_assertion, line)
 
 
 def _trim(error: BaseException) -> None:

@@ -1,14 +1,17 @@
 """Runs a test method on ranks, and gives its caller the merged result in unittest's own terms."""
 
 import atexit
+import inspect
 import os
 import pickle
 import sys
 import unittest
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from types import FunctionType, TracebackType
 from typing import Any, NoReturn
 
+from rankrun._errors import StartError, UsageError
 from rankrun._plan.options import Options
 from rankrun._testing import bodies, parcel
 from rankrun._testing.method_rank import Result
@@ -41,9 +44,8 @@ def run_decorated(
     case = _case_of(args)
     try:
         every = read_settings(counts, keywords)
-    except ValueError:
-        _expect_no_failure(case)
-        raise
+    except UsageError as error:
+        raise _inexcusable(case, _placed(error, wrapper)) from None
     for settings in every:
         with case.subTest(ranks=settings.n) if case is not None and len(every) > 1 else nullcontext():
             run_method(bodies.body_of(wrapper), args, kwargs, settings)
@@ -66,9 +68,8 @@ def run_method(
         round_ = _play(body, args, kwargs, settings, options)
     except TooFewGpus as error:
         raise unittest.SkipTest(str(error)) from None
-    except Exception:
-        _expect_no_failure(case)
-        raise
+    except (UsageError, StartError, TypeError) as error:
+        raise _inexcusable(case, _placed(error, body)) from None
     for (rank, stream), text in round_.output.items():
         print(
             f"--- {STREAMS[stream]} of rank {rank} ---\n{text.rstrip()}", file=getattr(sys, STREAMS[stream])
@@ -81,19 +82,18 @@ def run_method(
         shown = {name: _Shown(text) for name, text in parameters.items()}
         with case.subTest(*([] if message is None else [message]), **shown):
             if steps[0].kind != PASSED:
-                _raise(steps, round_, None)
+                _raise(body, steps, round_, None)
     if round_.accident and round_.accident_leads:
         if round_.crashed and round_.begun:
-            raise AssertionError(accident_text(round_))
-        _expect_no_failure(case)
-        raise Unfinished(accident_text(round_))
+            raise _placed(AssertionError(accident_text(round_)), body)
+        raise _inexcusable(case, _placed(Unfinished(accident_text(round_)), body))
     steps, clean_up = round_.tally.body(), round_.tally.teardown()
     if steps and (steps[0].kind != SKIPPED or not clean_up):
-        _raise(steps, round_, accident_text(round_) if round_.accident else None)
+        _raise(body, steps, round_, accident_text(round_) if round_.accident else None)
     if clean_up:
-        _raise(clean_up, round_, None)
+        _raise(body, clean_up, round_, None)
     if round_.deserted:
-        raise Unfinished(round_.deserted)
+        raise _inexcusable(case, _placed(Unfinished(round_.deserted), body))
 
 
 def _play(
@@ -106,7 +106,7 @@ def _play(
     case = _case_of(args)
     payload, warmth = parcel.pack(body, args, kwargs, options, settings.backend)
     key = type(case), settings._replace(timeout=None)
-    team = _kept.pop(key, None)
+    team = kept = _kept.pop(key, None)
     if team is None or not team.is_waiting():
         program = Program("entry", f"{_ENTRY}:run", [], [os.fspath(entry) for entry in sys.path])
         warmth = warmth._replace(steps=[_ENTRY, *warmth.steps] if warmth.steps else [])
@@ -115,6 +115,8 @@ def _play(
         )
     stays = settings.reuse and case is not None
     round_ = team.run({}, payload, settings.timeout or DEFAULT_TIMEOUT, last=not stays)
+    if kept and round_.never_began:
+        return _play(body, args, kwargs, settings, options)
     if case is not None and stays and team.in_step(round_):
         _kept[key] = team
         case.addClassCleanup(_dismiss)
@@ -130,7 +132,7 @@ def _dismiss() -> None:
             team.run({}, b"", TEARDOWN_TIME, last=True)
 
 
-def _raise(steps: list[Step], round_: Round, afterwards: str | None) -> NoReturn:
+def _raise(body: Callable[..., Any], steps: list[Step], round_: Round, afterwards: str | None) -> NoReturn:
     lead = _result(steps[0])
     if steps[0].kind == SKIPPED:
         raise unittest.SkipTest(lead.summary)
@@ -145,7 +147,7 @@ def _raise(steps: list[Step], round_: Round, afterwards: str | None) -> NoReturn
         error = pickle.loads(lead.exception)
     except Exception:
         error = (AssertionError if lead.is_assertion else RuntimeError)(lead.summary)
-    raise error from _OnRanks("\n\n".join(part.strip() for part in parts if part))
+    raise _placed(error, body, lead.line) from _OnRanks("\n\n".join(part.strip() for part in parts if part))
 
 
 def _result(step: Step) -> Result:
@@ -157,9 +159,21 @@ def _case_of(args: Sequence[Any]) -> unittest.TestCase | None:
     return args[0] if args and isinstance(args[0], unittest.TestCase) else None
 
 
-def _expect_no_failure(case: unittest.TestCase | None) -> None:
+def _inexcusable(case: unittest.TestCase | None, error: BaseException) -> BaseException:
+    """Keeps unittest.expectedFailure from taking this error for the expected one."""
     if outcome := getattr(case, "_outcome", None):
         outcome.expecting_failure = False
+    return error
+
+
+def _placed(error: BaseException, body: Callable[..., Any], line: int = 0) -> BaseException:
+    """Gives the error a traceback that ends in the method's source, which is what the runners show."""
+    code = getattr(inspect.unwrap(body), "__code__", None)
+    if code is None:
+        return error
+    place = {"co_filename": code.co_filename, "co_name": code.co_name, "co_firstlineno": code.co_firstlineno}
+    frame = FunctionType((lambda: sys._getframe()).__code__.replace(**place), {"sys": sys})()
+    return error.with_traceback(TracebackType(None, frame, -1, line or code.co_firstlineno))
 
 
 class _OnRanks(Exception):

@@ -40,6 +40,11 @@ class Round:
         return f"{name_ranks(self.facts)} left the test while the others waited to form a group"
 
     @property
+    def never_began(self) -> bool:
+        """True of kept ranks that something killed just before the order. The test is not to blame."""
+        return self.accident is not None and not self.begun
+
+    @property
     def crashed(self) -> bool:
         return self.accident is not None and self.accident.report.status == "failed"
 
@@ -104,6 +109,7 @@ class Team:
         for cause in round_.accident.report.causes if round_.accident else ():
             for key in [(rank, 2) for rank in cause.ranks if cause.kind == "signal" and cause.traceback]:
                 round_.output[key] = before_crash(round_.output.get(key, ""))  # the report has the stack
+        round_.output = {key: text for key, text in round_.output.items() if text}
         for facts in round_.facts.values():
             if "coverage" in facts:
                 measuring.merge(facts.pop("coverage"), order.get("context"))

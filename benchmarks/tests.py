@@ -1,0 +1,132 @@
+"""The cost of one more test on two ranks, beside torch's own harnesses."""
+
+import json
+import os
+import statistics
+from itertools import pairwise
+
+from benchmarks.harness import PYTHON, Failed, Row, timed
+
+# Times whole tests from the pytest process, so start-up and collection are left out for both sides.
+CONFTEST = """
+import json, time, psutil, pytest
+
+moments, sizes = [], []
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    yield
+    moments.append(time.perf_counter())
+    if item.config.getoption("census") and len(moments) % 100 == 0:
+        helpers = psutil.Process().children(recursive=True)
+        descriptors = sum(process.num_fds() for process in [psutil.Process(), *helpers])
+        sizes.append([sum(process.memory_info().rss for process in helpers), descriptors])
+
+def pytest_addoption(parser):
+    parser.addoption("--census", action="store_true")
+
+def pytest_sessionfinish():
+    with open("measured.json", "w") as file:
+        json.dump([moments, sizes], file)
+"""
+BODY = """
+import pytest, torch, torch.distributed as dist
+
+def all_reduce(self):
+    value = torch.ones(4)
+    dist.all_reduce(value)
+    assert value.tolist() == [2] * 4
+"""
+FRESH = "@pytest.mark.ranks(2)\nclass TestSum:\n    test = all_reduce\n"
+REUSED = "@pytest.mark.ranks(2, reuse=True)\nclass TestSum:\n    test = all_reduce\n"
+SPAWNED = """
+from torch.testing._internal import common_distributed
+
+class TestSum(common_distributed.MultiProcessTestCase):
+    world_size = 2
+
+    def setUp(self):
+        super().setUp()
+        self._spawn_processes()
+
+    def test(self):
+        dist.init_process_group("gloo", store=dist.FileStore(self.file_name, 2), rank=self.rank, world_size=2)
+        all_reduce(self)
+        dist.destroy_process_group()
+"""
+CONTINUOUS = """
+from torch.testing._internal import common_distributed
+
+class TestSum(common_distributed.MultiProcContinuousTest):
+    world_size = 2
+    backend_str = classmethod(lambda cls: "gloo")
+    test = all_reduce
+"""
+COPIES = """
+def copy(test):
+    return lambda self: test(self)
+
+for number in range({count}):
+    setattr(TestSum, f"test_{{number:04}}", copy(TestSum.test))
+del TestSum.test
+"""
+
+
+def rows(bench):
+    def cost(harness, count):
+        # The first test also starts the harness, and the last one stops it.
+        moments, _ = _session(bench.folder, harness, count + 2)
+        return (moments[-2] - moments[0]) / count
+
+    yield Row(
+        "One more test, 2 fresh ranks",
+        ours=lambda: cost(FRESH, 100),
+        peer=lambda: cost(SPAWNED, 1),
+        peer_name="MultiProcessTestCase",
+        ratio=50,
+        runs=4,
+        warm_up=False,
+    )
+    yield Row(
+        "One more test, 2 reused ranks",
+        ours=lambda: cost(REUSED, 300),
+        peer=lambda: cost(CONTINUOUS, 300),
+        peer_name="MultiProcContinuousTest",
+        ratio=1,
+        runs=4,
+        warm_up=False,
+    )
+    count = 400 if bench.quick else 2000
+    long_suite = []
+
+    def growth(figure):
+        if not long_suite:
+            long_suite.extend(_session(bench.folder, FRESH, count, "--census"))
+        return figure(*long_suite)
+
+    for name, figure, limit in (
+        ("time a test", _time_growth, 1.2),
+        ("helpers' memory", lambda _, sizes: sizes[-1][0] / sizes[0][0], 1.05),
+        ("descriptors", lambda _, sizes: sizes[-1][1] / sizes[0][1], 1.0),
+    ):
+        title = f"{count:,} tests, end over start: {name}"
+        yield Row(title, lambda figure=figure: growth(figure), limit=limit, runs=1, unit="x", warm_up=False)
+
+
+def _time_growth(moments, _):
+    gaps = [later - earlier for earlier, later in pairwise(moments)]
+    part = len(gaps) // 4
+    return statistics.median(gaps[-part:]) / statistics.median(gaps[:part])
+
+
+def _session(scratch, harness, count, *words):
+    folder = scratch / "suite"
+    folder.mkdir(exist_ok=True)
+    (folder / "conftest.py").write_text(CONFTEST)
+    (folder / "test_sum.py").write_text(BODY + harness + COPIES.format(count=count))
+    env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONDONTWRITEBYTECODE": ""}
+    timed([PYTHON, "-m", "pytest", "-p", "rankrun", "-q", *words], cwd=folder, env=env, timeout=1200)
+    moments, sizes = json.loads((folder / "measured.json").read_text())
+    if len(moments) != count:
+        raise Failed(f"{len(moments)} tests ran, not {count}")
+    return moments, sizes
