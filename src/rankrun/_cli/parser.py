@@ -31,7 +31,7 @@ class Command(NamedTuple):
 
 def split(words: Sequence[str], more: Sequence[Flag] = ()) -> tuple[dict[str, Any], list[str]]:
     """The flags' values, and the words from the program on."""
-    flags = _FLAGS | {flag.name: flag for flag in more}
+    flags = _FLAGS | {name: flag for flag in more for name in (flag.name, flag.short) if name}
     values: dict[str, Any] = {}
     rest = list(words)
     while rest and rest[0].startswith("-") and rest[0] != "-":
