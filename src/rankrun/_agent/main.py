@@ -11,12 +11,9 @@ import sys
 from typing import NoReturn
 
 from rankrun._agent import guardian
-from rankrun._agent.agent import Agent
-from rankrun._environ.gpus import visible_gpus
-from rankrun._version import __version__
+from rankrun._agent.agent import Agent, hello_at
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Hello
 
 
 def main(arguments: list[str]) -> NoReturn:
@@ -38,10 +35,7 @@ def main(arguments: list[str]) -> NoReturn:
         loop = Loop()
         driver = Channel(loop, *line.fds, seals=line.seals)
         place = remote.find_address(loop, driver, line)
-    python = "{}.{}".format(*sys.version_info)
-    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    hello = Hello(__version__, os.uname().nodename, python, *place, len(visible_gpus(os.environ)), cpus)
-    Agent(loop, driver).serve(hello, guardian_gone)
+    Agent(loop, driver).serve(hello_at(*place), guardian_gone)
     os._exit(0)
 
 

@@ -1,7 +1,7 @@
 """The messages by which a transport finds the network that its nodes share. They come before Hello.
 
-transport   Survey              Probe            Settle
-agent                Addresses         Probed              Hello
+transport   Survey              Knock             Settle
+agent                Addresses         Knocked              Hello
 """
 
 from typing import NamedTuple
@@ -23,13 +23,13 @@ class Addresses(NamedTuple):
 
 
 @message
-class Probe(NamedTuple):
+class Knock(NamedTuple):
     addresses: list[str]
     port: int
 
 
 @message
-class Probed(NamedTuple):
+class Knocked(NamedTuple):
     """The two ends of the connection that was made. Both are empty if none was."""
 
     own: str
