@@ -11,6 +11,9 @@ _PACKAGE = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _THREAD = re.compile(r"^(Current thread|Thread|Stack) .*\(most recent call first\):$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
+_DUMP = re.compile(
+    rb"(?:Current thread|Thread|Stack) .*\(most recent call first\):\n(?:  (?:File |<|\.\.\.|Garbage).*\n)*\n?"
+)
 _FATAL = "Fatal Python error"
 
 
@@ -37,6 +40,10 @@ def format_frames(frames: Iterable[Frame]) -> str:
 def main_thread(dump: str) -> list[Frame]:
     """From a dump of all threads, of which the oldest comes last."""
     return _frames(_THREAD.split(dump)[-1])
+
+
+def without_dumps(stderr: bytes) -> bytes:
+    return _DUMP.sub(b"", stderr)
 
 
 def crashed_thread(stderr: str) -> list[Frame]:

@@ -1,8 +1,6 @@
 """Gets one rank's stack, by the gentlest means that works. Every look ends in a Seen."""
 
 import linecache
-import os
-import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -25,6 +23,7 @@ class Looker:
     def __init__(self, rank: "RankProcess", loop: Loop, report: Callable[[Message, bytes], object]) -> None:
         self._rank, self._loop, self._report = rank, loop, report
         self._looking = self._force = self._native = False
+        self._dumping = ""  # the state that called for it
         self._asked: Timer | None = None
         self._busy: Timer | spy.Spy | None = None
 
@@ -53,6 +52,13 @@ class Looker:
             self._spy(True, lambda found: self._end(seen._replace(frames=seen.frames + _native_part(found))))
         else:
             self._end(seen)
+
+    def hurry(self) -> None:
+        """Take a dump that is under way as it is."""
+        if self._dumping:
+            self.close()
+            state, self._dumping = self._dumping, ""
+            self._end(Seen(self._rank.rank, state, self._rank.end_dump()))
 
     def close(self) -> None:
         for pending in (self._asked, self._busy):
@@ -92,18 +98,9 @@ class Looker:
             done([])
 
     def _dump(self, state: str) -> None:
-        """The dump needs no GIL, but it can crash a busy process."""
-        rank = self._rank
-
-        def read() -> None:
-            rank.outlets[1].drain()
-            self._end(Seen(rank.rank, state, _stacks.main_thread(rank.stderr.decode(errors="replace"))))
-
-        rank.outlets[1].drain()
-        rank.stderr.clear()
-        os.kill(rank.pid, _kernel.DUMP_SIGNAL)
-        rank.signal(signal.SIGCONT)
-        self._busy = self._loop.later(_DUMP_TIME, read)
+        self._rank.begin_dump()
+        self._dumping = state
+        self._busy = self._loop.later(_DUMP_TIME, self.hurry)
 
     def _end(self, seen: Seen) -> None:
         self._looking = self._force = self._native = False

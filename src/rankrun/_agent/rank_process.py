@@ -11,7 +11,7 @@ from rankrun._agent import tree
 from rankrun._agent.streams import Outlet
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Done, Exited, Failed, Look, Message, Release, Seen, Streams
+from rankrun._wire.messages import Done, Exited, Failed, Frame, Look, Message, Release, Seen, Streams
 from rankrun._wire.peer import send_descriptors
 from rankrun._wire.watch import LookNative, Probed, Pulse, Usage, Watch
 
@@ -40,7 +40,8 @@ class RankProcess:
         self.outlets = [Outlet(loop, terminals[stream - 1], partial(self.wrote, stream)) for stream in (1, 2)]
         self._loop, self._report, self._output = loop, report, output
         self._control: Channel | None = None
-        self.stderr = bytearray()
+        self._stderr = bytearray()
+        self._dump: bytearray | None = None  # standard error, held back while a dump is in it
         self.ending = False  # it has failed or finished, and is on its way out
         self._final_code: int | None = None
         self._looker: Looker | None = None
@@ -56,10 +57,13 @@ class RankProcess:
         return theirs
 
     def wrote(self, stream: int, data: bytes) -> None:
+        if stream == 2 and self._dump is not None:
+            self._dump += data
+            return
         self.printed += len(data)
         if stream == 2:
-            self.stderr += data
-            del self.stderr[:-_TAIL]
+            self._stderr += data
+            del self._stderr[:-_TAIL]
         self._output(self.rank, stream, data)
 
     def tell(self, message: Message, payload: bytes = b"") -> None:
@@ -109,9 +113,30 @@ class RankProcess:
         else:
             self.tell(message, payload)
 
+    def begin_dump(self) -> None:
+        """The rank prints its threads without needing the GIL, which can crash a busy process."""
+        self.outlets[1].drain()
+        self._dump = bytearray()
+        self.signal(_kernel.DUMP_SIGNAL)
+        self.signal(signal.SIGCONT)
+
+    def end_dump(self) -> list[Frame]:
+        """The main thread's stack. All else that the rank printed meanwhile is passed on."""
+        if self._dump is None:
+            return []
+        from rankrun import _stacks
+
+        self.outlets[1].drain()
+        text, self._dump = bytes(self._dump), None
+        if rest := _stacks.without_dumps(text):
+            self.wrote(2, rest)
+        return _stacks.main_thread(text.decode(errors="replace"))
+
     def ended(self, status: int, out_of_memory: Callable[[], bool]) -> Exited:
         """Passes on all that the rank said and printed, so that none of it follows the news of its end."""
         self.alive = False
+        if self._looker:
+            self._looker.hurry()
         if self._control:
             self._control.drain()
             self._control.close()
@@ -124,7 +149,7 @@ class RankProcess:
             return Exited(self.rank, 0, None)
         from rankrun import _stacks
 
-        text = self.stderr.decode(errors="replace")
+        text = self._stderr.decode(errors="replace")
         words = _stacks.before_crash(text)[-_LAST_WORDS:]
         if status > 0:
             return Exited(self.rank, status, None, words)
@@ -132,6 +157,7 @@ class RankProcess:
         return Exited(self.rank, None, -status, words, _stacks.crashed_thread(text), starved)
 
     def close(self) -> None:
+        self.end_dump()
         for part in (self._looker, self._sentry, self._control):
             if part:
                 part.close()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rankrun import _kernel
-from rankrun._driver.logs import state_folder
+from rankrun._state import state_folder
 
 _LONGEST_ADDRESS = 100
 

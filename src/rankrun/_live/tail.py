@@ -6,22 +6,24 @@ import time
 from collections.abc import Callable
 from typing import BinaryIO
 
-from rankrun._driver.logs import state_folder
+from rankrun._state import state_folder
 
 _LOG = re.compile(r"rank-(\d+)\.log")
+_RUN_ID = re.compile(r"\d{8}-\d{6}-")
 _POLL = 0.1
 _CHUNK = 1 << 20
 
 
 def known_jobs() -> list[str]:
     """Those that have logs, oldest first."""
-    return _names(state_folder("jobs"))
+    jobs = state_folder("jobs")
+    return sorted(_names(jobs), key=lambda name: _began(jobs, name))
 
 
 def folder_of(job: str) -> str:
     """A later job with the same --log-dir has moved this one's files aside, under its own id."""
     folder = os.path.join(state_folder("jobs"), job)
-    later = [name for name in _names(os.path.join(folder, "earlier")) if name > job]
+    later = [name for name in _names(os.path.join(folder, "earlier")) if _RUN_ID.match(job) and name > job]
     return os.path.join(folder, "earlier", later[0]) if later else folder
 
 
@@ -87,6 +89,15 @@ class _Tail:
         if len(self._unfinished) > _CHUNK:
             lines, self._unfinished = [*lines, self._unfinished], b""
         out.write(b"".join(self._label + line + b"\n" for line in lines))
+
+
+def _began(jobs: str, name: str) -> str:
+    """A scheduler's id, unlike ours, does not tell."""
+    try:
+        made = os.lstat(os.path.join(jobs, name)).st_mtime
+    except OSError:
+        return ""
+    return name if _RUN_ID.match(name) else time.strftime("%Y%m%d-%H%M%S", time.localtime(made))
 
 
 def _names(folder: str) -> list[str]:

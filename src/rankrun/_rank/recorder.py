@@ -17,7 +17,7 @@ _MOST_PENDING = 200
 
 class Record(NamedTuple):
     pending: list[Wait]
-    begun: dict[str, int]  # by group, as far as the recorder reaches back
+    begun: dict[str, int]  # by group; none for one that the recorder may have forgotten
     timeout: float  # the shortest among the pending
 
 
@@ -32,11 +32,17 @@ def groups() -> dict[str, Any]:
 def read() -> Record:
     """Holds the GIL for tens of milliseconds when the flight recorder is full."""
     pending, begun, timeouts, known = [], {}, [float("inf")], groups()
+    records = []  # the first one's number
+    recording = False
 
     # Keeps no entry, since thousands of new objects would run the collector, and finalizers, on this thread.
     def take(entry: dict[str, Any]) -> None:
+        nonlocal recording
+        recording = recording or "ranks" in entry  # it lists groups only while it is on
         if "collective_seq_id" not in entry:
             return
+        if not records:
+            records.append(entry["record_id"])
         name, number = entry["process_group"][0], entry["collective_seq_id"]
         begun[name] = number
         if not entry["retired"]:
@@ -55,6 +61,8 @@ def read() -> Record:
         Wait(operation, name, members[name], number, None, shape)
         for operation, name, number, shape in pending
     ]
+    if recording and not any(records):
+        begun = dict.fromkeys(known, 0) | begun
     return Record(waits, begun, min(timeouts))
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import stat
 import struct
 from typing import NamedTuple
 
@@ -59,6 +60,8 @@ def traffic(poller: Thread) -> int | None:
 
 
 def _bytes_moved(fd: int) -> int | None:
+    if not stat.S_ISSOCK(os.fstat(fd).st_mode):
+        return 0
     # Not through a socket object, which may change the descriptor's blocking mode.
     info, size = ctypes.create_string_buffer(_COUNTERS.size), ctypes.c_uint(_COUNTERS.size)
     if _kernel.libc.getsockopt(fd, _TCP, _TCP_INFO, info, ctypes.byref(size)) or size.value < _COUNTERS.size:

@@ -1,0 +1,294 @@
+"""Programs for three ranks on gloo, run as `scenarios.py NAME`. The tests find lines by their comments."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+LONG = 2.5  # twice what the proof of a true deadlock takes
+
+
+def one():
+    return torch.ones(1)
+
+
+def pairs():
+    return [dist.new_group(ranks) for ranks in ([0, 1], [1, 2], [0, 2])]
+
+
+# Deadlocks
+
+
+def different_collectives(rank):
+    if rank == 1:
+        dist.barrier()  # odd barrier
+    dist.all_reduce(one())  # usual all_reduce
+
+
+def skipped_collective(rank):
+    for step in range(2100):  # more than the flight recorder holds
+        if rank != 2 or step < 2099:
+            dist.all_reduce(one())  # skipped all_reduce
+    dist.broadcast(one(), 0)  # early broadcast
+
+
+def cycle_of_groups(rank):
+    dist.all_reduce(one(), group=pairs()[rank])  # cycle
+
+
+def two_of_three(rank):
+    pair = pairs()[0]
+    if rank == 2:
+        time.sleep(600)
+    dist.barrier(pair) if rank else dist.all_reduce(one(), group=pair)  # pair
+
+
+def ddp_backward(rank):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    if rank:
+        model(torch.ones(2)).sum().backward()  # backward
+    dist.barrier()  # after backward
+
+
+def receive_against_barrier(rank):
+    if rank == 2:
+        dist.recv(one(), 0)  # lone recv
+    dist.barrier()  # beside recv
+
+
+def all_receive_first(rank):
+    request = dist.irecv(one(), (rank + 1) % 3)
+    request.wait()  # request
+
+
+def different_roots(rank):
+    dist.broadcast(one(), 1 if rank == 0 else 0)  # roots
+
+
+def lone_new_group(rank):
+    if rank == 0:
+        dist.new_group([0, 1])  # lone new_group
+    dist.barrier()  # beside new_group
+
+
+def awaited_later(rank):
+    work = dist.barrier(async_op=True) if rank else dist.all_reduce(one(), async_op=True)
+    work.wait()  # later
+
+
+def in_a_thread(rank):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(different_collectives, rank).result()
+
+
+def beside_loader_workers(rank):
+    for _ in torch.utils.data.DataLoader(range(100), num_workers=1):
+        different_collectives(rank)
+
+
+def after_a_thread_has_ended(rank):
+    threading.Thread(target=time.sleep, args=(1.5,)).start()
+    different_collectives(rank)
+
+
+def host_leaves(rank):
+    if rank:
+        dist.all_reduce(one())  # left behind
+
+
+def leaves_its_sockets_open(rank):
+    if rank != 1:
+        dist.barrier()  # left behind by a parent
+    elif os.fork() == 0:
+        time.sleep(600)
+
+
+def leaves_before_new_group(rank):
+    if rank != 1:
+        dist.new_group([0, 1, 2])  # left behind at the store
+
+
+# Healthy jobs
+
+
+def slow_rank(rank):
+    if rank == 0:
+        time.sleep(LONG)
+    dist.barrier()
+
+
+def holds_the_gil(rank):
+    if rank == 0:
+        ctypes.PyDLL(None).usleep(int(LONG * 1e6))
+    dist.barrier()
+
+
+def stopped_inside_a_collective(rank):
+    """To its peers this is a collective that takes very long, as a huge one does."""
+    if rank == 0:
+        pid = os.getpid()
+        helper = multiprocessing.get_context("fork").Process(target=suspend, args=(pid,))
+        helper.start()
+    else:
+        time.sleep(0.5)
+    dist.all_reduce(torch.ones(20_000_000))
+
+
+def suspend(pid):
+    time.sleep(0.2)
+    os.kill(pid, signal.SIGSTOP)
+    time.sleep(LONG)
+    os.kill(pid, signal.SIGCONT)
+
+
+def sends_among_collectives(rank):
+    for _ in range(3):
+        if rank < 2:
+            (dist.recv if rank else dist.send)(one(), 1 - rank)
+        dist.all_reduce(one())
+    if rank == 0:
+        dist.recv(one(), 2)
+    elif rank == 2:
+        time.sleep(LONG)
+        dist.send(one(), 0)
+    dist.barrier()
+
+
+def pending_but_not_blocked(rank):
+    """Were rank 0 blocked in what it has begun, this would be a cycle."""
+    pair = pairs()[0]
+    if rank == 0:
+        work = dist.barrier(async_op=True)
+        time.sleep(LONG)
+        dist.all_reduce(one(), group=pair)
+        work.wait()
+        return
+    if rank == 1:
+        dist.all_reduce(one(), group=pair)
+    dist.barrier()
+
+
+def unblocked_by(start, rank):
+    pair = pairs()[0]
+    if rank == 0:
+        start(lambda: dist.all_reduce(one(), group=pair))
+    elif rank == 1:
+        dist.all_reduce(one(), group=pair)
+    dist.barrier()
+
+
+def unblocked_by_a_timer(rank):
+    unblocked_by(lambda act: threading.Timer(LONG, act).start(), rank)
+
+
+def unblocked_by_a_bare_thread(rank):
+    import _thread
+
+    unblocked_by(lambda act: _thread.start_new_thread(lambda: (time.sleep(LONG), act()), ()), rank)
+
+
+def unblocked_by_another_process(rank):
+    def start(act):
+        context = multiprocessing.get_context("fork")
+        event = context.Semaphore(0)
+        context.Process(target=lambda: (time.sleep(LONG), event.release())).start()
+        threading.Thread(target=lambda: (event.acquire(), act())).start()
+
+    unblocked_by(start, rank)
+
+
+def unblocked_by_a_signal(rank):
+    pair = pairs()[0]
+    if rank == 0:
+        woken = threading.Event()
+        signal.signal(signal.SIGALRM, lambda *_: woken.set())
+        signal.setitimer(signal.ITIMER_REAL, LONG)
+        waiter = threading.Thread(target=dist.barrier)
+        waiter.start()
+        woken.wait()
+    if rank < 2:
+        dist.all_reduce(one(), group=pair)
+    dist.barrier() if rank else waiter.join()
+
+
+def gives_up_waiting(rank):
+    pair = pairs()[0]
+    if rank == 0:
+        work = dist.barrier(async_op=True)
+        with contextlib.suppress(RuntimeError):
+            work.wait(timedelta(seconds=LONG))
+    if rank < 2:
+        dist.all_reduce(one(), group=pair)
+    dist.barrier() if rank else work.wait()
+
+
+def means_to_time_out(rank):
+    hasty = dist.new_group(timeout=timedelta(seconds=LONG + 1))
+    if rank == 0:
+        with contextlib.suppress(RuntimeError):
+            dist.barrier(hasty)
+    dist.barrier()
+
+
+def slow_root(rank):
+    """Rank 1 needs only the root for its broadcast, not rank 2, which waits for it."""
+    pair = pairs()[1]
+    if rank == 0:
+        time.sleep(LONG)
+    if rank == 2:
+        dist.barrier(pair)
+    dist.broadcast(one(), 0)
+    if rank == 1:
+        dist.barrier(pair)
+
+
+def finishes_early_by_right(rank):
+    pair = pairs()[1]
+    dist.barrier()
+    if rank == 1:
+        time.sleep(LONG)
+    if rank:
+        dist.barrier(pair)
+
+
+# Stalls
+
+
+def sleeps_for_ever(rank):
+    if rank == 1:
+        time.sleep(600)  # asleep
+    dist.all_reduce(one())  # waits for the sleeper
+
+
+def deadlock_with_a_live_thread(rank):
+    if rank == 0:
+        threading.Thread(target=time.sleep, args=(600,), name="uploader", daemon=True).start()
+    dist.barrier() if rank == 0 else dist.all_reduce(one())
+
+
+def deadlock_under_another_torch(rank):
+    del torch._C._distributed_c10d._dump_fr_trace_json
+    different_collectives(rank)
+
+
+def patient(rank):
+    import rankrun
+
+    if rank == 0:
+        with rankrun.patience(60):
+            time.sleep(LONG + 1)
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    globals()[sys.argv[1]](dist.get_rank())

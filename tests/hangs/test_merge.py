@@ -1,0 +1,45 @@
+"""Rank sets and merged stacks."""
+
+import pytest
+
+from rankrun._hangs import merge
+from rankrun._wire.messages import Frame, Seen
+
+OWN = Frame("/home/me/train.py", 88, "step", "loss.backward()")
+
+
+def library(line):
+    return Frame("/env/lib/python3.11/site-packages/torch/x.py", line, f"inner{line}", "")
+
+
+@pytest.mark.parametrize(
+    "ranks, text",
+    [
+        ([3], "3"),
+        ([1, 0, 1], "0-1"),
+        ([*range(7), *range(8, 64)], "0-6,8-63"),
+        (range(0, 8192, 2), "0,2,4,6,8,10,12,14,16,18,...,8190 (4096 ranks)"),
+    ],
+)
+def test_rank_set(ranks, text):
+    assert merge.rank_set(ranks) == text
+
+
+def test_the_minority_comes_first_and_folded_frames_do_not_split_a_place():
+    seen = [Seen(rank, "answered", [OWN, library(rank), library(99)]) for rank in range(64) if rank != 7]
+    odd, usual = merge.merge([*seen, Seen(7, "busy", [OWN])])
+    assert (odd.ranks, merge.describe(odd)[0]) == ([7], "holding the GIL at train.py:88 in step")
+    clause, stack = merge.describe(usual)
+    assert (merge.rank_set(usual.ranks), clause) == ("0-6,8-63", "at train.py:88 in step")
+    assert "[1 frame in torch]" in stack and "inner99" in stack and "inner0" not in stack
+
+
+def test_an_installed_program_is_not_folded_away():
+    clause, stack = merge.describe(merge.Place([0], "answered", [library(1), library(2)]))
+    assert clause == "at x.py:2 in inner2" and "inner1" in stack
+
+
+def test_a_deep_stack_loses_its_middle():
+    frames = [OWN._replace(line=line) for line in range(1, 1001)]
+    stack = merge.stack_text(frames)
+    assert "line 1," in stack and "line 1000," in stack and len(stack.splitlines()) < 70
