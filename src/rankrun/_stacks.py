@@ -12,7 +12,8 @@ _THREAD = re.compile(r"^(Current thread|Thread|Stack) .*\(most recent call first
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _DUMP = re.compile(
-    rb"(?:Current thread|Thread|Stack) .*\(most recent call first\):\n(?:  (?:File |<|\.\.\.|Garbage).*\n)*\n?"
+    rb"(?:Current thread|Thread|Stack) .*\(most recent call first\):\n"
+    rb"(?:  (?:File |<|\.\.\.|Garbage).*\n)*\n?"
 )
 _FATAL = "Fatal Python error"
 

@@ -70,9 +70,9 @@ class Link:
     def say(self, data: Any, payload: bytes = b"") -> None:
         self.send(Said(self.rank, data), payload)
 
-    def hear(self) -> tuple[Any, bytes]:
-        """Wait for what the front door tells all ranks next."""
-        return self._told.get()
+    def hear(self, timeout: float | None = None) -> tuple[Any, bytes]:
+        """Wait for what the front door tells all ranks next. Raises queue.Empty after the time-out."""
+        return self._told.get(timeout=timeout)
 
     def fail(self, failure: Failed, pickled: bytes = b"") -> None:
         """Report, then keep the connections open, so that no peer can fail because of this first."""
