@@ -132,7 +132,7 @@ def test_another_interpreter_and_no_logs(compare, cli, port):
 
 def test_launch_hands_over_the_local_rank(compare):
     found = compare(
-        "--nproc_per_node 2 worker.py --lr 3",
+        "--nproc_per_node 2 worker.py -- --lr 3",
         theirs=[sys.executable, "-m", "torch.distributed.launch"],
         ours=[sys.executable, "-m", "rankrun.compat.launch"],
     )

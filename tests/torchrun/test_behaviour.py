@@ -5,6 +5,9 @@ import signal
 import sys
 
 import pytest
+from cluster.fixtures import cluster
+
+__all__ = ["cluster"]
 
 TALKER = """
     import os, sys
@@ -149,3 +152,12 @@ def test_what_cannot_be_done_is_refused_before_anything_starts(cli, line, said):
     assert said in result.stderr
     assert len(result.stderr.splitlines()) == 1
     assert not (cli.folder / "logs").exists()
+
+
+def test_nodes_that_rankrun_starts_get_a_folder_each_and_no_error_file(cli, cluster):
+    script = cli.write(TALKER + "    assert not os.environ['TORCHELASTIC_ERROR_FILE']\n")
+    words = ("--hosts", "node1,node2", "--tee", 1, "--log-dir", "logs", script)
+    result = cli.run(*words, prefix=cluster.command("login", []))
+    assert result.ok().lines == ["[default0]:out 0 0", "[default0]:out 1 0"]
+    written = sorted(file.read_text() for file in cli.folder.glob("logs/*/attempt_0/0/stdout.log"))
+    assert written == ["out 0 0\n", "out 1 0\n"]

@@ -31,6 +31,11 @@ def test_tensorflow_has_a_reserved_port_for_each_rank(cli):
     assert len({*workers, f"127.0.0.1:{ranks[0]['MASTER_PORT']}"}) == 4
 
 
+def test_tensorflow_is_spared_torch(cli):
+    code = "import rankrun, sys; rankrun.init(); print('torch' in sys.modules)"
+    assert cli.run("--framework", "tensorflow", "-c", code).ok().stdout == "False\n"
+
+
 def test_deepspeed(cli):
     ranks = variables(cli, "--hosts", "localhost:2", "--framework", "deepspeed")
     names = ("LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")

@@ -12,6 +12,8 @@ _NO_PROXY = "no_grpc_proxy"
 
 def start(name: str, placement: Placement) -> None:
     """Does nothing if the framework has been started already."""
+    if name not in _STARTERS:
+        return  # TensorFlow starts with the program's own strategy, which reads TF_CONFIG
     starter, package = _STARTERS[name]
     if not importlib.util.find_spec(name):
         raise UsageError(f"the job's framework is {name}, which is missing here. Install {package}.")

@@ -59,6 +59,8 @@ def _command(rewrite: _Rewrite) -> int:
     except (UsageError, StartError) as error:
         print(f"rankrun: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    except (KeyboardInterrupt, BrokenPipeError):
+        return 1
 
 
 def _run(
@@ -74,6 +76,8 @@ def _run(
     except UsageError as error:
         print(f"rankrun: {error}", file=sys.stderr)
         raise SystemExit(2) from None
+    if rest[1:2] == ["--"]:
+        del rest[1]  # torchrun's parser swallows it
     values = {**parser.defaults(values, os.environ), **values}
     if not values.keys() & {"n", "hosts", "hostfile", "via"}:
         values.setdefault("nnodes", "1")
