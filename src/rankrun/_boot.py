@@ -9,12 +9,16 @@ import sys
 
 
 def main() -> None:
+    import gc
     import signal
 
     # A Ctrl-C before the program runs must not show a traceback of ours.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     role, *arguments = sys.argv[1:]
-    __import__(f"rankrun._{role}.main", fromlist=["main"]).main(arguments)
+    gc.disable()  # the imports make no garbage
+    module = __import__(f"rankrun._{role}.main", fromlist=["main"])
+    gc.enable()
+    module.main(arguments)
 
 
 if __name__ == "__main__":

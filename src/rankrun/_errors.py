@@ -1,5 +1,7 @@
 """The errors that rankrun raises for its own reasons."""
 
+import os
+
 
 class UsageError(ValueError):
     """The request cannot be carried out as given. The text names the cause and the cure."""
@@ -14,3 +16,10 @@ def too_many_processes(detail: str) -> str:
         f"the system refused to start another process ({detail}). "
         "Run fewer ranks, or raise the process limit (ulimit -u)."
     )
+
+
+def working_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        raise UsageError("the working folder no longer exists. Change to another.") from None

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from rankrun import _kernel
 from rankrun._agent import tree
+from rankrun._errors import too_many_processes
 
 # A scheduler sends these to every process of a job. The agent and the driver decide what they mean.
 JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -16,7 +17,10 @@ def split(agent_fds: Collection[int]) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it was ignored, exit statuses would be lost
     _kernel.adopt_orphans()
     gone, alive = os.pipe()
-    agent = os.fork()
+    try:
+        agent = os.fork()
+    except OSError as error:
+        raise SystemExit(too_many_processes(str(error.strerror))) from None
     if agent == 0:
         os.close(alive)
         os.setpgid(0, 0)

@@ -1,10 +1,11 @@
 """The entry point of the rankrun command."""
 
+import gc
 import os
 import signal
 import sys
 
-from rankrun._errors import StartError, UsageError
+from rankrun._errors import StartError, UsageError, working_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def main() -> "NoReturn":
+    gc.set_threshold(50_000)  # the imports make no garbage, and would be searched for it many times over
     _fill_closed_streams()
     try:
         status = dispatch(sys.argv[1:])
@@ -24,20 +26,21 @@ def main() -> "NoReturn":
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains once more as it exits
         status = 128 + signal.SIGPIPE
+    gc.freeze()  # or Python takes a tenth of a short job's time to free what is about to go anyway
     sys.exit(status)
 
 
 def dispatch(words: list[str]) -> int:
     if words[:1] == ["doctor"]:
-        from rankrun._cli import doctor
+        import rankrun._cli.doctor as doctor
 
         return doctor.main(words[1:])
     if words[:1] == ["submit"]:
-        from rankrun._cli import submit
+        import rankrun._cli.submit as submit
 
         return submit.main(words[1:])
     if words and words[0] in ("ps", "stacks", "logs", "stop"):
-        from rankrun._cli import live
+        import rankrun._cli.live as live
 
         return live.main(words[0], words[1:])
     return _job(words)
@@ -46,6 +49,7 @@ def dispatch(words: list[str]) -> int:
 def _job(words: list[str]) -> int:
     from rankrun._cli import parser, run
 
+    working_folder()
     values, rest = parser.split(words)
     if values.get("help"):
         from rankrun._cli.explain import help_text

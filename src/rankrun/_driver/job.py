@@ -14,7 +14,7 @@ from rankrun._driver.logs import Logs, new_run_id
 from rankrun._driver.series import Series
 from rankrun._driver.setting import Clock, Setting
 from rankrun._driver.work import Outcome, Work
-from rankrun._errors import UsageError
+from rankrun._errors import UsageError, working_folder
 from rankrun._plan.options import Options
 from rankrun._plan.plan import Plan
 from rankrun._wire.loop import Loop
@@ -41,10 +41,7 @@ class Job:
     """Its public methods may be called from any thread but the driver's, and from signal handlers."""
 
     def __init__(self, loop: Loop, fleet: Fleet, work: Work, options: Options, plan: Plan) -> None:
-        try:
-            cwd = work.cwd or os.getcwd()
-        except OSError:
-            raise UsageError("the working folder no longer exists. Change to another.") from None
+        cwd = work.cwd or working_folder()
         self._loop = loop
         self._events: SimpleQueue[tuple[Said, bytes] | None] = SimpleQueue()
         self._ended = threading.Event()

@@ -114,7 +114,7 @@ class Logs:
             return
         with self._trying():
             if rank not in self._fds:
-                if len(self._fds) >= _OPEN_LOGS:
+                if len(self._fds) >= min(_OPEN_LOGS, os.sysconf("SC_OPEN_MAX") // 4):
                     os.close(self._fds.pop(next(iter(self._fds))))
                 self._fds[rank] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             while data:

@@ -23,6 +23,7 @@ class Rows:
         self._held: dict[Hashable, tuple[bytes, bytearray]] = {}  # each one's label and unwritten bytes
         self._owner: Hashable | None = None
         self._row = b""  # on a terminal, what the owner has drawn
+        self._is_bar = False  # else it may be a prompt, which the user has answered since
         self._drawn_at = 0.0
 
     @property
@@ -71,9 +72,10 @@ class Rows:
             text = label + text
         ended = data.endswith(b"\n")
         if self._owner not in (None, source):
-            if self._terminal and ended and len(self._row) <= 1000:
+            if self._is_bar and ended and len(self._row) <= 1000:
                 return _ERASE + text + self._row
             text = self.end_row() + text
         row = b"" if ended or not self._terminal else (self._row + text).rpartition(b"\n")[2]
+        self._is_bar = b"\r" in row or (self._is_bar and source == self._owner and b"\n" not in data)
         self._owner, self._row = None if ended else source, row[row.rfind(b"\r", 0, -1) + 1 :][-_LONGEST_BAR:]
         return text

@@ -65,7 +65,7 @@ class Stage:
             keep=self._keep,
             address="127.0.0.1" if self._alone else "",
             ports=[master_port] * has_rank_0 + [0] * (len(seats) * self._framework.port_for_each_rank),
-            terminals=[0, 0] if work.sink else setting.console.terminals,
+            terminals=[self._columns(seats[-1], stream) for stream in (1, 2)],
             window=self._window,
             stdin="none" if not work.stdin else "inherit" if self._here else "relay",
         )
@@ -167,6 +167,11 @@ class Stage:
             self._setting.note(
                 f"processes {pids} on {link.host} outlive SIGKILL; they are stuck in the kernel"
             )
+
+    def _columns(self, seat: Seat, stream: int) -> int:
+        """Less the label, or a bar of the full width would wrap and take a new row at each update."""
+        columns = 0 if self._setting.work.sink else self._setting.console.terminals[stream - 1]
+        return columns and max(1, columns - len(self._label(seat, stream) or b""))
 
     def _label(self, seat: Seat, stream: int) -> bytes | None:
         work, label = self._setting.work, self._setting.options.label

@@ -13,6 +13,7 @@ from rankrun._report import Cause, RankReport
 
 _LINES = 24  # for all tracebacks together
 _SHOWN_CAUSES = 3
+_LISTED_PLACES = 5  # after those, with a line each
 _WIDTH = 400
 _FRAME = re.compile(r'  File "(.*)", line \d+.*\n(?:    .*\n)*')
 _CARETS = re.compile(r"^ +[~^]+ *\n", re.MULTILINE)
@@ -37,8 +38,11 @@ def failure_text(
             line = f"{'Also' if index else 'Root cause'}: {line}"
         body = _body(cause, _LINES // len(shown))
         blocks.append((line if index else f"{opening} {line}") + (f"\n\n{body}" if body else ""))
-    if rest := [rank for cause in causes if not any(cause is one for one in shown) for rank in cause.ranks]:
-        more = len(causes) - len(shown)
+    others = [cause for cause in causes if not any(cause is one for one in shown)]
+    if listed := others[:_LISTED_PLACES] if ending.status == "timeout" else []:
+        blocks.append("\n".join(f"Also {headline(cause, ranks)}" for cause in listed))
+    if rest := [rank for cause in others[len(listed) :] for rank in cause.ranks]:
+        more = len(others) - len(listed)
         blocks.append(
             f"The report has {more} more {'cause' if more == 1 else 'causes'}, on {name_ranks(rest)}."
         )

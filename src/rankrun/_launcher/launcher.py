@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from rankrun._driver.session import Session
 from rankrun._driver.work import Outcome, Work
-from rankrun._errors import UsageError
+from rankrun._errors import UsageError, working_folder
 from rankrun._plan import warmth
 from rankrun._plan.layout import make_plan
 from rankrun._plan.options import Options, checked
@@ -132,6 +132,7 @@ class Launcher:
 
     @contextmanager
     def _ready(self) -> Iterator[tuple[Session, Plan]]:
+        working_folder()
         plan, session = self._plan(), self._session or Session()
         try:
             session.hurry(self._options, plan)

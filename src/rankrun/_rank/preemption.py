@@ -6,6 +6,7 @@ answered waits at its next call until it hears that number, so none can run past
 
 import os
 import signal
+from collections.abc import Iterable
 from queue import SimpleQueue
 from typing import Any
 
@@ -97,9 +98,19 @@ def _listen(state: _State) -> None:
             state.own_handler = signal.SIG_IGN  # the agent sends one too
             handler(number, frame)
 
+    masks: list[Iterable[int]] = []
+
+    def before_fork() -> None:
+        masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]))
+
+    def after_fork() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop())
+
     def in_child() -> None:
+        """A pool ends its workers with SIGTERM, perhaps before they have got this far."""
         if signal.getsignal(signal.SIGTERM) is warned:
-            signal.signal(signal.SIGTERM, state.own_handler)  # a pool ends its workers with it
+            signal.signal(signal.SIGTERM, state.own_handler)
+        after_fork()
 
     try:
         state.own_handler = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
@@ -108,4 +119,4 @@ def _listen(state: _State) -> None:
             signal.siginterrupt(number, False)
     except ValueError:
         return  # not the main thread; signals to rankrun itself still count
-    os.register_at_fork(after_in_child=in_child)
+    os.register_at_fork(before=before_fork, after_in_parent=after_fork, after_in_child=in_child)

@@ -4,12 +4,12 @@ import os
 import sys
 from collections.abc import Collection, Mapping
 
-# Native code reads these as it loads, where no watch on os.environ sees it.
+# Native code reads these as it loads, or Python code searches for them. No watch on os.environ sees that.
 _READ_NATIVELY = tuple(
     """
     LD_ PYTHON PATH LC_ LANG TZ TMP MALLOC GLIBC OMP GOMP KMP MKL OPENBLAS GOTO BLIS DNNL ONEDNN ATEN C10
     CAFFE2 TORCH PYTORCH CUDA CUBLAS CUDNN NVIDIA NCCL GLOO HIP ROC HSA NPY NUMPY GLOG KINETO FBGEMM TP_ UCX
-    SSL OPENSSL RAYON RUST TOKENIZERS
+    SSL OPENSSL RAYON RUST TOKENIZERS TQDM HF_ TRANSFORMERS ACCELERATE TRITON COVERAGE
     """.split()  # noqa: SIM905
 )
 # The list above is for these. With any other library, every variable counts but the shell's own.

@@ -26,6 +26,11 @@ class Watch:
                 read[name] = None
                 return super().__getitem__(name)
 
+            def items(self) -> Any:
+                """A search for some prefix, and no use of each variable."""
+                value_of = super().__getitem__
+                return {name: value_of(name) for name in self}.items()
+
         os.environ.__class__ = Watched
 
     def stop(self) -> None:

@@ -21,6 +21,7 @@ class Knock(NamedTuple):
 @message
 class Admitted(NamedTuple):
     refusal: str  # empty for a welcome
+    late: bool = False  # the job is running without it
 
 
 @message

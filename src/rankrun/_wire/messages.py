@@ -23,6 +23,7 @@ class WireError(Exception):
 
 def message(cls: _M) -> _M:
     """Let a named tuple travel."""
+    assert cls.__name__ not in _TYPES, cls.__name__
     _TYPES[cls.__name__] = cls
     return cls
 

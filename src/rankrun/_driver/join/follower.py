@@ -41,6 +41,7 @@ class Follower:
         self._seats: list[Seat] = []
         self._interface = ""
         self._attempt = 0
+        self._retired: dict[int, list[int]] = {}  # this node's ranks in each earlier attempt
         self._exceptions: dict[int, bytes] = {}
         self._polled = False
         self._unprepared = False  # it has been given a round, which its agent knows nothing of
@@ -118,7 +119,7 @@ class Follower:
             lost = Cause([], link.host, f"{message.why} It was coordinating the job.", "", "node_lost")
             self._withdraw(Ending("error", 125, [lost]))
         elif isinstance(message, joining.Admitted):
-            self._admitted(link, message.refusal)
+            self._admitted(link, *message)
         elif isinstance(message, joining.Round) and not self._agent:
             self._unprepared = True
             self._muster.cancel()
@@ -135,7 +136,7 @@ class Follower:
             self._muster.cancel()
             link.send(m.Closed([]))
 
-    def _admitted(self, link: Link, refusal: str) -> None:
+    def _admitted(self, link: Link, refusal: str, late: bool) -> None:
         for alarm in (self._give_up, self._say_waiting):
             self._setting.clock.set_alarm(alarm, None)
         if refusal:
@@ -143,6 +144,8 @@ class Follower:
             self._withdraw(Ending("error", 125, [self._cause("start", why)]))
         else:
             link.greeted(m.Hello(__version__, link.host, ""))
+            if late:
+                self._setting.note("the job is running. This node stands by for its next restart.")
 
     def _prepare(self, round_: joining.Round, crew: Crew) -> None:
         options, host = self._setting.options, crew.nodes[0].host
@@ -193,21 +196,29 @@ class Follower:
         if self._agent:
             self._coordinator.lose("it ended the job while this node's ranks still ran.")
         elif over.last:
-            ranks = [
-                replace(rank, log=logs.path(rank.rank) if rank.rank in own else None) for rank in report.ranks
+            attempts = [
+                replace(one, ranks=self._with_logs(one.ranks, n)) for n, one in enumerate(report.attempts)
             ]
+            report = replace(report, ranks=self._with_logs(report.ranks, None), attempts=attempts)
             first = report.causes[0].ranks if report.causes else []
             exception = next((pickled for rank, pickled in self._exceptions.items() if rank in first), b"")
             if not own:
                 self._setting.note("the job has ended without needing this node")
-            self._finish(Outcome(replace(report, ranks=ranks), over.text, exception))
+            self._finish(Outcome(report, over.text, exception))
         elif self._own_ending:
             self._withdraw(self._own_ending)
         else:
             logs.retire(self._attempt, own)
+            self._retired[self._attempt] = own or self._retired.get(self._attempt, [])
             self._seats = []
             self._setting.console.end_lines(words_follow=True)
             self._setting.console.note(over.text + "\n")
+
+    def _with_logs(self, ranks: list[RankReport], attempt: int | None) -> list[RankReport]:
+        """The coordinator's paths mean nothing here."""
+        own = {seat.rank for seat in self._seats} if attempt is None else set(self._retired.get(attempt, ()))
+        path = self._setting.logs.path
+        return [replace(rank, log=path(rank.rank, attempt) if rank.rank in own else None) for rank in ranks]
 
     def _withdraw(self, ending: Ending, stop: m.Stop | None = None) -> None:
         """Stop this node's ranks, for a reason that arose here."""

@@ -131,7 +131,7 @@ class Lobby:
                 self._gone.append((self._members.pop(link), message.why))
         elif isinstance(message, Knock) and vetting.is_sound(message, (Knock,)):
             refusal = self._objection(message)
-            link.send(Admitted(refusal))
+            link.send(Admitted(refusal, late=self._done is None))
             if not refusal:
                 self._admit(link, message)
         else:

@@ -1,0 +1,77 @@
+"""rankrun submit, as far as it can be tried without Slurm."""
+
+import json
+import os
+
+import pytest
+
+AWKWARD = [
+    "a b",
+    "$HOME",
+    "`id`",
+    "it's",
+    '"q"',
+    "",
+    "x\n#SBATCH --evil",
+    "cr\r\nlf",
+    "\\",
+    "é",
+    os.fsdecode(b"\xff"),
+]
+
+
+def directives(text):
+    return [line.removeprefix("#SBATCH ") for line in text.splitlines() if line.startswith("#SBATCH")]
+
+
+def test_the_script_asks_for_what_was_given(cli):
+    words = [
+        "--nodes",
+        2,
+        "--gpus-per-node",
+        4,
+        "--time",
+        "2:00:00",
+        "--partition",
+        "big",
+        "--sbatch=--mem=1G",
+    ]
+    asked = directives(
+        cli.run("submit", "--dry-run", *words, "--sbatch", "--qos high", cli.write("")).ok().stdout
+    )
+    wanted = "--nodes=2 --gres=gpu:4 --ntasks-per-node=4 --time=2:00:00 --partition=big --mem=1G --requeue"
+    assert {*wanted.split(), "--qos high", "--signal=B:USR1@45", "--job-name=script.py"} <= set(asked)
+
+
+@pytest.mark.parametrize(("time", "seconds"), [("1", 15), ("2:00", 30), ("1-0", 45), ("UNLIMITED", 45)])
+def test_a_short_job_is_not_warned_as_it_starts(cli, time, seconds):
+    assert (
+        f"--signal=B:USR1@{seconds}" in cli.run("submit", "--dry-run", "--time", time, "-c", "0").ok().stdout
+    )
+
+
+def test_the_users_words_stay_text(cli):
+    folder = cli.folder / "a $(b) 'c'"
+    folder.mkdir()
+    code = "import json, sys; print(json.dumps(sys.argv[1:]))"
+    text = cli.run("submit", "--dry-run", "-c", code, *AWKWARD, cwd=folder).ok().stdout
+    assert "--evil" not in directives(text)
+    (cli.folder / "job.sh").write_text(text)
+    assert json.loads(cli.run("job.sh", command=["bash"]).ok().stdout) == AWKWARD
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["-c", "0"], "there is no sbatch"),
+        (["--dry-run", "absent.py"], "absent.py"),
+        (["--dry-run", "--nodes", "0", "-c", "0"], "--nodes must be"),
+        (["--dry-run", "--max-requeues", "-1", "-c", "0"], "--max-requeues must be"),
+        (["--dry-run", "--hosts", "a", "-c", "0"], "Slurm chooses the nodes"),
+        (["--dry-run", "--partition", "a\nrm x", "-c", "0"], "line break"),
+        (["--dry-run", "--sbatch", "mem", "-c", "0"], "sbatch's own options"),
+    ],
+)
+def test_bad_input_is_refused_at_once(cli, words, said):
+    result = cli.run("submit", *words, env={"PATH": str(cli.folder)})
+    assert result.returncode == 2 and said in result.stderr and "Traceback" not in result.stderr, result
