@@ -68,8 +68,8 @@ def find_address(loop: Loop, driver: Channel, line: Line) -> tuple[str, str]:
         if isinstance(message, survey.Survey):
             addresses = _likeliest_first(message, *line.ends)
             driver.send(survey.Addresses(os.uname().nodename, addresses, beacon.getsockname()[1]))
-        elif isinstance(message, survey.Knock):
-            driver.send(survey.Knocked(*network.probe(message.addresses, message.port)))
+        elif isinstance(message, survey.Reach):
+            driver.send(survey.Reached(*network.probe(message.addresses, message.port)))
         elif isinstance(message, survey.Settle):
             settled.append(message)
             driver.hold()

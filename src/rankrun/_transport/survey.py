@@ -12,7 +12,7 @@ from rankrun._transport.base import Listener
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop, Timer
 from rankrun._wire.messages import Message
-from rankrun._wire.survey import Addresses, Knock, Knocked, Settle, Survey
+from rankrun._wire.survey import Addresses, Reach, Reached, Settle, Survey
 
 # A hub that is still alone by then takes its likeliest address, since a job may do without the rest.
 _COMPANY_TIME = 3.0
@@ -64,7 +64,7 @@ class Surveyor:
         if isinstance(message, Addresses):
             self._found[node] = message
             self._advance(node)
-        elif isinstance(message, Knocked):
+        elif isinstance(message, Reached):
             self._probed(node, message)
         self._settle_hub_if_alone()
 
@@ -82,13 +82,13 @@ class Surveyor:
         hub = self._found[self._hub]
         if (own.host, set(own.addresses)) != (hub.host, set(hub.addresses)):
             self._probing[node] = self._hub
-            self.channels[node].send(Knock(self._hub_addresses(hub), hub.port))
+            self.channels[node].send(Reach(self._hub_addresses(hub), hub.port))
         elif self._hub_address:
             self._settle(node, self._hub_address)
         else:
             self._beside_hub.append(node)
 
-    def _probed(self, node: int, probed: Knocked) -> None:
+    def _probed(self, node: int, probed: Reached) -> None:
         hub = self._probing.pop(node)
         if hub == self._hub and probed.theirs:
             self._settle_hub(probed.theirs)

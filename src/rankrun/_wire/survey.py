@@ -1,7 +1,7 @@
 """The messages by which a transport finds the network that its nodes share. They come before Hello.
 
-transport   Survey              Knock             Settle
-agent                Addresses         Knocked              Hello
+transport   Survey              Reach             Settle
+agent                Addresses         Reached              Hello
 """
 
 from typing import NamedTuple
@@ -23,13 +23,13 @@ class Addresses(NamedTuple):
 
 
 @message
-class Knock(NamedTuple):
+class Reach(NamedTuple):
     addresses: list[str]
     port: int
 
 
 @message
-class Knocked(NamedTuple):
+class Reached(NamedTuple):
     """The two ends of the connection that was made. Both are empty if none was."""
 
     own: str
