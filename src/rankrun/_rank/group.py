@@ -7,7 +7,7 @@ from typing import Any
 from rankrun._environ.placement import Placement, current
 from rankrun._rank.link import Link
 
-_OTHER_FRAMEWORKS = ("jax", "paddle")
+_OTHER_FRAMEWORKS = ("jax", "paddle", "tensorflow")
 
 # If a DDP model held the last reference, freeing it would join gloo's threads with the GIL held.
 _kept: list[Any] = []
@@ -18,7 +18,7 @@ def init(backend: str = "auto", *, init_method: str | None = None) -> Placement:
 
     `backend` is "auto" (nccl with GPUs, else gloo) or a backend's name. `init_method` is a tcp:// or
     file:// address to meet at, in place of the launcher's. Calling it again does nothing, and so does
-    "auto" where torch is not installed. In a job whose framework is JAX or Paddle it starts that instead.
+    "auto" where torch is not installed. In a job of another --framework it starts that instead.
     """
     placement = current()
     if (framework := os.environ.get("RANKRUN_FRAMEWORK")) in _OTHER_FRAMEWORKS:
