@@ -32,7 +32,8 @@ resume.main()
 """
 UNTIL_GO = """
 import os, socket, time
-print("attempt", os.environ["TORCHELASTIC_RESTART_COUNT"], "of", os.environ["WORLD_SIZE"], socket.gethostname())
+env = os.environ
+print("attempt", env["TORCHELASTIC_RESTART_COUNT"], "of", env["WORLD_SIZE"], socket.gethostname())
 while not os.path.exists("go"):
     time.sleep(0.01)
 """
@@ -161,7 +162,8 @@ def test_every_transport_restarts(lab, cli, outer, words):
 
 
 def test_wait_shows_the_output_and_exits_as_the_job_did(login, cli):
-    code = "import os, sys; print(sys.argv[1], os.environ['CUDA_VISIBLE_DEVICES']); sys.exit(7 * (os.environ['RANK'] == '3'))"
+    code = "import os, sys; print(sys.argv[1], os.environ['CUDA_VISIBLE_DEVICES'])\n"
+    code += "sys.exit(7 * (os.environ['RANK'] == '3'))"
     words = (
         "--nodes",
         2,

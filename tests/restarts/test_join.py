@@ -162,7 +162,7 @@ def test_garbage_and_stalled_connections_are_dropped(static, port):
     leader = static(0, "-c", PLACE)
     with connect(port) as stalled, connect(port) as noisy, connect(port) as wrong:
         noisy.sendall(b"GET / HTTP/1.1\r\n\r\n")
-        wrong.sendall(b"".join(frames(joining.Knock(*[None] * 7))))
+        wrong.sendall(b"".join(frames(joining.Candidate(*[None] * 7))))
         assert noisy.recv(1) == wrong.recv(1) == b""
         static(1, "-c", PLACE).wait().ok()
         assert stalled.recv(1) == b""
@@ -174,7 +174,7 @@ def test_a_node_may_tell_only_its_own_ranks_status_and_is_sent_no_program(static
     leader = static(0, "--env", "TOKEN=hidden", "-c", "import time; time.sleep(600)")
     with connect(port) as node:
         node.sendall(
-            b"".join(frames(joining.Knock(__version__, "none", "--nnodes 2", 1, "b", 1, "127.0.0.1")))
+            b"".join(frames(joining.Candidate(__version__, "none", "--nnodes 2", 1, "b", 1, "127.0.0.1")))
         )
         decoder, heard = Decoder(payloads=False), b""
         while data := node.recv(4096):

@@ -62,11 +62,14 @@ def of_exit(exited: Exited) -> Failure:
 
 def may_be_a_consequence(failure: Failure) -> bool:
     """Whether a peer's death could explain it, in a framework whose errors are not known by name."""
+    aborted = failure.kind == "signal" and failure.code == 128 + signal.SIGABRT
+    return aborted or failure.kind == "exit" or is_a_broken_connection(failure)
+
+
+def is_a_broken_connection(failure: Failure) -> bool:
     if failure.kind == "signal":
-        return failure.code - 128 in (signal.SIGABRT, signal.SIGPIPE)
-    return failure.kind == "exit" or (
-        failure.kind == "exception" and _symptoms.is_about_a_connection(failure.message)
-    )
+        return failure.code == 128 + signal.SIGPIPE
+    return failure.kind == "exception" and _symptoms.is_about_a_connection(failure.message)
 
 
 def causes_of(failures: Iterable[Failure], ranks: list[RankState]) -> list[Cause]:

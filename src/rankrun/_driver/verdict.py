@@ -170,11 +170,18 @@ class Verdict:
         elif self._deaths and name not in self._deaths and evidence.may_be_a_consequence(failure):
             self.followers.append(failure.rank)
         else:
+            if not failure.held and not evidence.is_a_broken_connection(failure):
+                self._died(name)
             self._causes.append(failure)
-            if not failure.held:
-                self._deaths.add(name)
             self._gather_until = min(self._gather_until, now + _MOST_GATHERINGS * self._gather)
             self.deadline = min(now + (0 if failure.kind == "start" else self._gather), self._gather_until)
+
+    def _died(self, name: tuple[str, str]) -> None:
+        """A process loses its sockets before its end is known, so its peers' news may have come first."""
+        if not self._deaths:
+            self.followers += [one.rank for one in self._causes if evidence.is_a_broken_connection(one)]
+            self._causes = [one for one in self._causes if not evidence.is_a_broken_connection(one)]
+        self._deaths.add(name)
 
     def _close(self, rank: int) -> None:
         self._open.remove(rank)

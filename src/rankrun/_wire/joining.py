@@ -6,7 +6,7 @@ from rankrun._wire.messages import message
 
 
 @message
-class Knock(NamedTuple):
+class Candidate(NamedTuple):
     """A node asks the coordinating one to take it in."""
 
     version: str

@@ -109,7 +109,9 @@ class Follower:
         setup = terms.setup_of(setting)
         name, node_rank = self._meeting.name, self._meeting.node_rank
         link.send(
-            joining.Knock(__version__, name, setup, node_rank, os.uname().nodename, plan.world_size, address)
+            joining.Candidate(
+                __version__, name, setup, node_rank, os.uname().nodename, plan.world_size, address
+            )
         )
 
     def _ordered(self, link: Link, message: m.Message, payload: bytes) -> None:

@@ -15,7 +15,7 @@ from rankrun._report import Report
 from rankrun._version import __version__
 from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
-from rankrun._wire.joining import Admitted, Knock, Over
+from rankrun._wire.joining import Admitted, Candidate, Over
 
 _MOST_STRANGERS = 128
 _KNOCK_TIME = 10.0
@@ -44,8 +44,8 @@ class Lobby:
         self._own: Crew | None = None
         self._address = network.LOOPBACK  # at which the others have reached this node
         self._strangers: dict[Link, str] = {}
-        self._members: dict[Link, Knock] = {}
-        self._gone: list[tuple[Knock, str]] = []
+        self._members: dict[Link, Candidate] = {}
+        self._gone: list[tuple[Candidate, str]] = []
         self._done: Callable[[Crew], object] | None = None
         self._rounds = 0
 
@@ -129,7 +129,7 @@ class Lobby:
         if link in self._members:
             if isinstance(message, Lost):
                 self._gone.append((self._members.pop(link), message.why))
-        elif isinstance(message, Knock) and vetting.is_sound(message, (Knock,)):
+        elif isinstance(message, Candidate) and vetting.is_sound(message, (Candidate,)):
             refusal = self._objection(message)
             link.send(Admitted(refusal, late=self._done is None))
             if not refusal:
@@ -137,37 +137,37 @@ class Lobby:
         else:
             self._turn_away(link)
 
-    def _objection(self, knock: Knock) -> str:
+    def _objection(self, candidate: Candidate) -> str:
         setup = terms.setup_of(self._setting)
         taken = {
             self._meeting.node_rank,
             *(one.node_rank for link, one in self._members.items() if not link.lost),
         }
-        if knock.version != __version__:
-            return f"it has rankrun {__version__}, and this node {knock.version}. Install one version on all."
-        if knock.name != self._meeting.name:
+        if candidate.version != __version__:
+            return f"it has rankrun {__version__}, and this node {candidate.version}. Install one version on all."
+        if candidate.name != self._meeting.name:
             return "it coordinates another job. Give all nodes one --rdzv-id, and each job its own port."
-        if knock.setup != setup or (knock.node_rank is None) != (self._meeting.node_rank is None):
+        if candidate.setup != setup or (candidate.node_rank is None) != (self._meeting.node_rank is None):
             return f"it was started with {setup}. Give all nodes the same, and the same --rdzv-backend."
-        if knock.node_rank is not None and (
-            knock.node_rank in taken or not 0 < knock.node_rank < self._plan.most
+        if candidate.node_rank is not None and (
+            candidate.node_rank in taken or not 0 < candidate.node_rank < self._plan.most
         ):
-            return f"node rank {knock.node_rank} is taken. Give each node its own --node-rank."
-        if not 0 < knock.ranks <= MAX_RANKS // self._plan.most:
-            return f"{knock.ranks} ranks on each node would be more than {MAX_RANKS:,} in all."
+            return f"node rank {candidate.node_rank} is taken. Give each node its own --node-rank."
+        if not 0 < candidate.ranks <= MAX_RANKS // self._plan.most:
+            return f"{candidate.ranks} ranks on each node would be more than {MAX_RANKS:,} in all."
         return ""
 
-    def _admit(self, link: Link, knock: Knock) -> None:
+    def _admit(self, link: Link, candidate: Candidate) -> None:
         reached_at = self._strangers.pop(link)
         if network.is_loopback(self._address) and not network.is_loopback(reached_at):
             self._address = reached_at
-        link.host = knock.host
-        link.greeted(m.Hello(knock.version, knock.host, "", knock.address))
+        link.host = candidate.host
+        link.greeted(m.Hello(candidate.version, candidate.host, "", candidate.address))
         self._members[link] = knock
         self._gone = [
             (old, why)
             for old, why in self._gone
-            if (old.host, old.node_rank) != (knock.host, knock.node_rank)
+            if (old.host, old.node_rank) != (candidate.host, candidate.node_rank)
         ]
         self._consider()
 
@@ -206,7 +206,7 @@ class Lobby:
                 link.hello = link.hello._replace(address=self._address)
         shares = [
             (own.nodes[0].host, len(own.nodes[0].ranks)),
-            *((knock.host, knock.ranks) for _, knock in chosen),
+            *((candidate.host, candidate.ranks) for _, candidate in chosen),
         ]
         # With fixed places nobody else is expected, so the agreed port can go to the ranks' store.
         fixed = self._meeting.node_rank is not None and self._plan.least == self._plan.most
@@ -229,8 +229,8 @@ class Lobby:
         if short <= 0:
             return []
         absent = [
-            Absence(Node(knock.host, [], -1), f"it was lost, and has not come back: {why}")
-            for knock, why in self._gone
+            Absence(Node(candidate.host, [], -1), f"it was lost, and has not come back: {why}")
+            for candidate, why in self._gone
         ]
         if short > len(absent):
             waited = self._clock.now() - self._began
@@ -244,12 +244,12 @@ class Lobby:
     def _awaited(self, short: int) -> str:
         if self._meeting.node_rank is None:
             here = ", ".join(
-                [self._plan.nodes[0].host, *(knock.host for knock in self._members.values())][:8]
+                [self._plan.nodes[0].host, *(candidate.host for candidate in self._members.values())][:8]
             )
             return f"{short} of {self._plan.least} nodes (present: {here})"
         from rankrun._hangs.merge import rank_set
 
-        ranks = set(range(1, self._plan.most)) - {knock.node_rank for knock in self._members.values()}
+        ranks = set(range(1, self._plan.most)) - {candidate.node_rank for candidate in self._members.values()}
         return f"{'task' if self._meeting.placed else 'node rank'}{'s' * (len(ranks) > 1)} {rank_set(ranks)}"
 
     def _give_up(self) -> None:
