@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import tempfile
 
 import pytest
@@ -23,8 +24,10 @@ launcher.run(sleep)
 
 class Kernel:
     def __init__(self, manager, client):
-        self.interrupt = manager.interrupt_kernel
-        self._client = client
+        self._group, self._client = manager.provisioner.pgid, client
+
+    def interrupt(self):
+        os.killpg(self._group, signal.SIGINT)  # as Jupyter's stop button does
 
     def run(self, code, on_output=lambda text: None):
         """The reply, and what appeared in the cell."""
@@ -53,7 +56,6 @@ def kernel(tmp_path_factory):
         client.start_channels()
         try:
             client.wait_for_ready(DEADLINE)
-            manager.interrupt_kernel()  # opens its control channel now, and not during a test
             yield Kernel(manager, client)
         finally:
             client.stop_channels()

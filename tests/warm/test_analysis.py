@@ -266,6 +266,16 @@ def test_a_folder_added_to_the_path_is_looked_into(plan, change, files, steps):
     assert plan(f"{change}\nimport model\nimport torch", files)[0].steps == steps
 
 
+def test_a_large_library_is_read_to_its_end_only_if_that_matters(plan, tmp_path):
+    files = {
+        "site-packages/big.py": "#" * 200_000 + "\nimport last",
+        "site-packages/last.py": f"import os\n{SET}",
+    }
+    env = {"PYTHONPATH": str(tmp_path / "site-packages")}
+    assert "OMP_NUM_THREADS" in plan("import big\nimport torch", files, env=env)[1]
+    assert "nothing that is worth preloading" in plan("import big", files, env=env)[1]
+
+
 def test_too_much_code_starts_cold(plan):
     warmth, why = plan("import big\nimport torch", {"big.py": "#" * modules.BUDGET})
     assert warmth.steps == []

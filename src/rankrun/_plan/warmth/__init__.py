@@ -64,16 +64,12 @@ def _warmth(first: list[str], outlook: "Outlook", options: Options) -> Warmth:
 
 def _foresee(program: Program, options: Options, cwd: str) -> "Outlook":
     from rankrun._plan.warmth import finding
-    from rankrun._plan.warmth.outlook import Outlook
     from rankrun._plan.warmth.scopes import Source
     from rankrun._plan.warmth.walk import Walk
 
-    finder = finding.for_program(program, options, cwd)
-    outlook = Outlook(finder)
-    walk = Walk(finder, outlook)
     kind, target = program[:2]
 
-    def start() -> None:
+    def start(walk: Walk) -> None:
         if kind == "code":
             walk.modules.run_source(Source("__main__", "", "-c", own=True), target)
         elif kind == "script":
@@ -82,9 +78,8 @@ def _foresee(program: Program, options: Options, cwd: str) -> "Outlook":
             walk.modules.run_source(Source("__main__", "", file, own=True))
         elif kind == "module" and walk.modules.is_known(target):
             walk.import_(target.rpartition(".")[0] or target)
-            outlook.changes(f"runs {target}", unknown=True)
+            walk.outlook.changes(f"runs {target}", unknown=True)
         elif kind == "module":
             walk.modules.run_as_main(target)
 
-    walk.through(start)
-    return outlook
+    return Walk.through(finding.for_program(program, options, cwd), start).outlook

@@ -34,6 +34,7 @@ def use(outlook: Outlook, dotted: str, where: str, *, own: bool) -> None:
         outlook.changes(f"runs code that cannot be read ahead {where}", unknown=own)
     elif dotted in _ALTER_IMPORTS or owner in _ALTER_IMPORTS:
         outlook.changes(f"calls {dotted} {where}")
+        outlook.knows_path &= not dotted.endswith("dir")
     elif own and dotted == "rankrun.init":
         outlook.imports("torch.distributed", certain=False)
     elif own and owner == "transformers":
@@ -53,9 +54,10 @@ def alter(outlook: Outlook, dotted: str, where: str) -> None:
         outlook.sets(None, where)
     elif dotted in _IMPORT_SYSTEM:
         outlook.changes(f"changes {dotted} {where}")
+        outlook.knows_path &= dotted == "sys.modules"
 
 
 def assign(outlook: Outlook, dotted: str, where: str) -> None:
     alter(outlook, dotted, where)
-    if dotted.partition(".")[0] in _PATCHABLE and dotted not in _SAFE_TO_ASSIGN:
+    if dotted.rpartition(".")[0] in _PATCHABLE and dotted not in _SAFE_TO_ASSIGN:
         outlook.changes(f"replaces {dotted} {where}")

@@ -31,12 +31,8 @@ def foresee(contents: Contents, path: list[str], options: Options, cwd: str, *, 
     key = (contents, tuple(path), options.python, options.envfile, cwd, group)
     outlook, files = _remembered.get(key, (None, {}))
     if outlook is None or any(_modified(file) != time for file, time in files.items()):
-        finder = Finder(path, options, cwd)
-        outlook = Outlook(finder)
-        walk = Walk(finder, outlook)
-        if group:
-            outlook.imports("torch.distributed", certain=True)  # the group is made first
-        walk.through(lambda: _read(contents, walk, outlook))
+        walk = Walk.through(Finder(path, options, cwd), lambda walk: _read(contents, walk, group))
+        outlook = walk.outlook
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
         _remembered[key] = outlook, {file: _modified(file) for file in walk.modules.own_files}
@@ -47,7 +43,10 @@ def _modified(file: str) -> float:
     return os.path.getmtime(file) if os.path.exists(file) else 0
 
 
-def _read(contents: Contents, walk: Walk, outlook: Outlook) -> None:
+def _read(contents: Contents, walk: Walk, group: bool) -> None:
+    outlook = walk.outlook
+    if group:
+        outlook.imports("torch.distributed", certain=True)  # the group is made first
     values = [value for module, name in contents.references for value in walk.import_(module, name)]
     outlook.wants_dynamo |= any(libraries.needs_dynamo(value) for value in values if isinstance(value, str))
     walk.mention(values)
@@ -59,6 +58,7 @@ def _read(contents: Contents, walk: Walk, outlook: Outlook) -> None:
             outlook.sets(None, where)
         if names & _ALTER_IMPORTS or names >= {"sys", "path"}:
             outlook.changes(f"may change how modules load {where}")
+            outlook.knows_path = False
         operations = [(i.opname, i.argval) for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
         module = ""
         for index, (operation, argument) in enumerate(operations):

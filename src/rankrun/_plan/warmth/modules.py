@@ -11,11 +11,17 @@ from rankrun._plan.warmth.outlook import Outlook
 from rankrun._plan.warmth.scopes import Scope, Source, Value
 from rankrun._stacks import is_library
 
-BUDGET = 1_500_000  # bytes of source, which take about half a second
+BUDGET = 1_500_000  # bytes of source, which take about a second
+_GLANCE = 150_000  # of libraries' source
 
 
 class Modules:
-    def __init__(self, finder: Finder, outlook: Outlook, run: Callable[[ast.Module, Scope], None]) -> None:
+    def __init__(
+        self, finder: Finder, outlook: Outlook, run: Callable[[ast.Module, Scope], None], *, glance: bool
+    ) -> None:
+        """With `glance`, libraries past the first few modules are taken to be harmless."""
+        self.skipped = False
+        self._glance = glance
         self.own_files: list[str] = []
         self.own_package = ""  # of a program that is installed as libraries are
         self._finder, self._outlook, self._run = finder, outlook, run
@@ -63,7 +69,7 @@ class Modules:
         spec = self._finder.find(name)
         if spec is None:
             # Most likely an optional one, unless the rank will look in other places.
-            if self._outlook.change or not self._finder.same_python:
+            if not self._outlook.knows_path:
                 self._outlook.changes(f"imports {name}, which was not found", unknown=True)
             return None
         file = spec.origin or ""
@@ -72,6 +78,9 @@ class Modules:
         source = Source(run_as, name if is_package else name.rpartition(".")[0], file, own)
         if file.endswith((".so", ".pyd")):
             self._outlook.changes(f"loads the native module {name}")
+            return None
+        if self._glance and not own and BUDGET - self._budget > _GLANCE:
+            self.skipped = True
             return None
         tree = self._parse(source, None if file else "")
         return (tree, Scope(source)) if tree else None

@@ -28,30 +28,37 @@ class _Settled(Exception):
 
 
 class Walk:
-    def __init__(self, finder: Finder, outlook: Outlook) -> None:
-        self.modules = Modules(finder, outlook, self._run_module)
-        self._finder, self._outlook = finder, outlook
+    def __init__(self, finder: Finder, *, glance: bool) -> None:
+        self._finder, self.outlook = finder, Outlook(finder)
+        self.modules = Modules(finder, self.outlook, self._run_module, glance=glance)
         self._certain = True
         self._returned = False  # the function in hand may have ended by now
         self._seen: dict[object, bool] = {}  # whether it was read as certain
         self._registered: list[Value] = []
 
-    def through(self, start: Callable[[], object]) -> None:
-        try:
-            start()
-            while self._registered:
-                self.mention([self._registered.pop()])
-        except _Settled:
-            pass
-        except RecursionError:
-            self._outlook.changes("is nested too deeply to read", unknown=True)
+    @classmethod
+    def through(cls, finder: Finder, start: Callable[["Walk"], object]) -> "Walk":
+        """Large libraries are read only if a glance finds something to preload."""
+        for glance in (True, False):
+            walk = cls(finder, glance=glance)
+            try:
+                start(walk)
+                while walk._registered:
+                    walk.mention([walk._registered.pop()])
+            except _Settled:
+                pass
+            except RecursionError:
+                walk.outlook.changes("is nested too deeply to read", unknown=True)
+            if not walk.modules.skipped or not walk.outlook.steps():
+                break
+        return walk
 
     def import_(self, module: str, name: str = "", *, own: bool = True, certain: bool = True) -> list[Value]:
         """The module, or the name from it."""
         certain = certain and self._certain
         if self.modules.is_known(module):
             if certain or own:  # libraries have optional ways to work with torch, which few programs use
-                self._outlook.imports(module, name, certain=certain)
+                self.outlook.imports(module, name, certain=certain)
             return [f"{module}.{name}" if name else module]
         outer, self._certain = self._certain, certain
         found = self.modules.load(module)
@@ -93,7 +100,7 @@ class Walk:
         for node in nodes:
             self._certain = outer and certain and not self._returned
             self._visit(node, scope)
-            if self._outlook.settled:
+            if self.outlook.settled:
                 raise _Settled
         self._certain = outer
 
@@ -104,9 +111,9 @@ class Walk:
         for value in values:
             if isinstance(value, str):
                 where = _where(node, scope)
-                effects.use(self._outlook, value, where, own=scope.source.own)
+                effects.use(self.outlook, value, where, own=scope.source.own)
                 if not looking:
-                    effects.hand_over(self._outlook, value, where)
+                    effects.hand_over(self.outlook, value, where)
                 if value in _REACH_GLOBALS and scope.source.own:
                     self.mention([scope.module])
         self.mention(values)
@@ -146,7 +153,7 @@ class Walk:
 
     def _set_variables(self, key: ast.AST | None, node: ast.AST, scope: Scope) -> None:
         for name in constant_texts(self._values(key, scope)) if key else [None]:
-            self._outlook.sets(name, _where(node, scope))
+            self.outlook.sets(name, _where(node, scope))
 
     def _extends_path(self, function: str, node: ast.Call, scope: Scope) -> bool:
         """With a folder that can be named, and that changes nothing for the libraries."""
@@ -172,7 +179,7 @@ class Walk:
             return values
         for value in values:
             if isinstance(value, str):
-                effects.assign(self._outlook, value, _where(node, scope))
+                effects.assign(self.outlook, value, _where(node, scope))
         return [None]
 
     def _read_Subscript(self, node: ast.Subscript, scope: Scope) -> None:
@@ -182,7 +189,7 @@ class Walk:
             elif owner == "os.environ":
                 self._set_variables(node.slice, node, scope)
             else:
-                effects.alter(self._outlook, owner, _where(node, scope))
+                effects.alter(self.outlook, owner, _where(node, scope))
         self._visit(node.slice, scope)
 
     def _read_Lambda(self, node: ast.Lambda, scope: Scope) -> list[Value]:
@@ -208,15 +215,11 @@ class Walk:
             for key in first.keys if isinstance(first, ast.Dict) else [None] * len(node.args):
                 self._set_variables(key, node, scope)
             for keyword in node.keywords:
-                self._outlook.sets(keyword.arg, _where(node, scope))
+                self.outlook.sets(keyword.arg, _where(node, scope))
         elif not self._extends_path(known, node, scope):
-            for callee in callees:
-                if (
-                    isinstance(callee, Function)
-                    and not self._seen.get(callee.node)
-                    and callee.runs_when_called
-                ):
-                    self._run_function(callee, certain=self._certain and len(callees) == 1)
+            callee = callees[0] if len(callees) == 1 and self._certain else None
+            if isinstance(callee, Function) and not self._seen.get(callee.node) and callee.runs_when_called:
+                self._run_function(callee, certain=True)
             self._use(callees, node, scope)
         return [None]
 
@@ -240,7 +243,7 @@ class Walk:
                 for name, values in list(found.names.items()):
                     self._bind(name, values, scope)
             elif module in ("os", "sys", "dotenv"):
-                self._outlook.sets(None, _where(node, scope))
+                self.outlook.sets(None, _where(node, scope))
 
     def _read_Assign(self, node: ast.Assign | ast.AnnAssign, scope: Scope) -> None:
         values: list[Value] = self._values(node.value, scope) if node.value else [None]
