@@ -24,6 +24,7 @@ CASES = {
     "localhost": ("node1", Way(("--hosts", "localhost:2,node2"))),
     "slurm": ("node1", Way((), BATCH)),
     "mpich": ("login", WAYS["mpich"]),
+    "openmpi": ("login", WAYS["openmpi"]),
     "join": ("login", Way((), ("srun", "--nodelist=node[1-2]", "--ntasks=3"))),
 }
 
@@ -39,7 +40,7 @@ def run(cli, lab, case, *words):
     return cli.run(*way.words, *words, prefix=lab.command(host, way.around)).ok()
 
 
-@pytest.mark.parametrize("case", ["ssh", "ssh-from-a-node", "localhost", "slurm", "mpich"])
+@pytest.mark.parametrize("case", ["ssh", "ssh-from-a-node", "localhost", "slurm", "mpich", "openmpi"])
 def test_the_shared_network_is_chosen(cli, awkward, case):
     result = run(cli, awkward, case, "-c", SHOW)
     assert (result.lines, result.stderr) == ([f"{awkward.address('node1')} eth0 eth0"] * 3, "")

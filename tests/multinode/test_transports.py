@@ -11,6 +11,8 @@ from cluster import MPI4PY_ON_MPICH
 from multinode.ways import SSH, WAITER, WAYS, Way, each_way, hosts_of_waiters
 from support.waiting import until
 
+import rankrun
+
 AWKWARD = [
     "",
     "a b",
@@ -206,6 +208,22 @@ def test_mpi4py_sees_the_job_as_its_world(cli, lab, way, env):
     )
     result = way.run(cli, lab, "--mpi-ranks", "-c", code, env=env)
     assert result.ok().lines == ["0 0 3 3", "1 1 3 3", "2 2 3 3"]
+
+
+def test_a_launcher_that_ends_the_job_for_mpi_abort_is_named(cli, lab):
+    pytest.importorskip("mpi4py")
+    code = "from mpi4py.MPI import COMM_WORLD as world; world.rank == 2 and world.Abort(7); world.Barrier()"
+    result = WAYS["mpich"].run(cli, lab, "--mpi-ranks", "-c", code, env=MPI4PY_ON_MPICH)
+    assert result.returncode == 125
+    assert "mpirun.mpich ended with status 7" in result.stderr and "rank calls MPI_Abort" in result.stderr
+
+
+def test_logins_past_the_bound_wait_their_turn(cli, monkeypatch):
+    monkeypatch.chdir(cli.folder)
+    monkeypatch.setattr("rankrun._transport.ssh.MAX_LOGINS", 1)
+    cli.write('mkdir busy || exit 255; sleep 0.2; rmdir busy; exec sh -c "$7"', "ssh.sh")
+    launcher = rankrun.Launcher(hosts="n[1-3]", cmd="sh ssh.sh", timeout=60)
+    assert [rank.host for rank in launcher.run_script(cli.write("")).ranks] == ["n1", "n2", "n3"]
 
 
 def test_open_mpi_does_not_pin_an_agent(cli, lab):

@@ -123,6 +123,9 @@ class DialBack(Remote):
         if node in self._ended:
             return bootstrap.diagnosis(self._ended[node], self._options)
         said = excerpt("\n".join(line for line in lines if not bootstrap.ended_in(line)))
+        if node in self._channels and status:
+            guess = ", as it does when a rank calls MPI_Abort" if self._options.mpi_ranks else ""
+            return f"{self._name} ended with status {status} and took rankrun's agents along{guess}.\n{said}"
         if node in self._channels:
             return f"rankrun's agent there ended.\n{said}"
         return f"{self._name} ended with status {status} before the agent had started. {self.cure}\n{said}"
