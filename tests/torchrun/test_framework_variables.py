@@ -33,7 +33,7 @@ def test_tensorflow_has_a_reserved_port_for_each_rank(cli):
 
 def test_tensorflow_is_spared_torch(cli):
     code = "import rankrun, sys; rankrun.init(); print('torch' in sys.modules)"
-    assert cli.run("--framework", "tensorflow", "-c", code).ok().stdout == "False\n"
+    assert cli.run("--cold", "--framework", "tensorflow", "-c", code).ok().stdout == "False\n"
 
 
 def test_deepspeed(cli):
