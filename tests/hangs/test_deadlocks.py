@@ -203,7 +203,16 @@ def test_a_deadlock_in_a_test_fails_that_test_alone(cli):
 
 
 def test_a_deadlock_across_nodes(cli, cluster):
-    words = ["--hosts", "node1,node2:2", "--log-dir", "logs", SCENARIOS, "different_collectives"]
+    words = [
+        "--hosts",
+        "node1,node2:2",
+        "--timeout",
+        40,
+        "--log-dir",
+        "logs",
+        SCENARIOS,
+        "different_collectives",
+    ]
     result = cli.run(*words, prefix=cluster.command("login", []))
     assert result.returncode == 124, result
     assert "rank 1 on node2 was blocked in barrier" in result.stderr

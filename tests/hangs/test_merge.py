@@ -26,12 +26,12 @@ def test_rank_set(ranks, text):
 
 
 def test_the_minority_comes_first_and_folded_frames_do_not_split_a_place():
-    seen = [Seen(rank, "answered", [OWN, library(rank), library(99)]) for rank in range(64) if rank != 7]
+    seen = [Seen(rank, "answered", [OWN, library(rank + 1), library(99)]) for rank in range(64) if rank != 7]
     odd, usual = merge.merge([*seen, Seen(7, "busy", [OWN])])
     assert (odd.ranks, merge.describe(odd)[0]) == ([7], "holding the GIL at train.py:88 in step")
     clause, stack = merge.describe(usual)
     assert (merge.rank_set(usual.ranks), clause) == ("0-6,8-63", "at train.py:88 in step")
-    assert "[1 frame in torch]" in stack and "inner99" in stack and "inner0" not in stack
+    assert "[1 frame in torch]" in stack and "inner99" in stack and "inner1" not in stack
 
 
 def test_an_installed_program_is_not_folded_away():

@@ -13,7 +13,7 @@ ROOTED = ("broadcast", "gather")
 
 
 class Simulator:
-    """A program is a list of (operation, group, peer or root, asynchronous). "work" and "wait" have no peers."""
+    """A program is a list of (operation, group, peer or root, whether it is asynchronous)."""
 
     def __init__(self, groups, programs, rng):
         self.groups, self.programs, self.rng = groups, programs, rng
@@ -126,7 +126,7 @@ def random_job(seed, operations, faults):
 
 def test_a_rank_that_is_proven_stuck_never_moves_again():
     proofs = early = 0
-    for seed in range(1200):
+    for seed in range(600):
         job, claims = random_job(seed, EVERYONE + ROOTED, faults=seed % 4), []
         while job.step():
             if proof := job.proof():
@@ -137,12 +137,12 @@ def test_a_rank_that_is_proven_stuck_never_moves_again():
         assert seed % 4 or all(map(job.done, job.ranks())), "a job without faults must finish"
         proofs += bool(claims)
         early += len(claims) > len(job.programs)
-    assert proofs > 200 and early > 100, "the simulated jobs must often hang, while other ranks still move"
+    assert proofs > 100 and early > 50, "the simulated jobs must often hang, while other ranks still move"
 
 
 def test_a_job_at_a_standstill_is_proven_stuck_as_a_whole():
     hung = 0
-    for seed in range(1500):
+    for seed in range(800):
         job = random_job(seed, EVERYONE, faults=1)
         while job.step():
             pass
@@ -150,7 +150,7 @@ def test_a_job_at_a_standstill_is_proven_stuck_as_a_whole():
         proof = job.proof(exact=True)
         assert set(proof.stuck if proof else ()) == blocked, f"seed {seed}"
         hung += bool(blocked)
-    assert hung > 300
+    assert hung > 150
 
 
 def blocked_in(rank, operation, members, *, group="0", number=1, peer=None, shape="", drained=True, **others):

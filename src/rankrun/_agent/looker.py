@@ -119,8 +119,10 @@ def _native_part(frames: list[Frame]) -> list[Frame]:
 
 
 def _link_switches(pid: int) -> int:
-    for thread in sorted(usage.threads(pid)):
-        status = usage.read(f"{pid}/task/{thread}/status")
-        if THREAD_NAME in status.partition(b"\n")[0]:
-            return int(status.partition(b"\nvoluntary_ctxt_switches:")[2].partition(b"\n")[0] or 0)
-    return 0
+    """Of the thread that answers, or of all but the main one if it never had the GIL to name itself."""
+    statuses = [usage.read(f"{pid}/task/{thread}/status") for thread in usage.threads(pid) if thread != pid]
+    named = [status for status in statuses if THREAD_NAME in status.partition(b"\n")[0]]
+    counts = (
+        status.partition(b"\nvoluntary_ctxt_switches:")[2].partition(b"\n")[0] for status in named or statuses
+    )
+    return sum(int(count or 0) for count in counts)

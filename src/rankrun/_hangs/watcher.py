@@ -89,7 +89,8 @@ class Watcher:
 
     def _stall(self, seen: list[Seen]) -> explain.Stall:
         reports = self._deadlocks.reports
-        seen = [one for one in seen if not self._attempt.ranks[one.rank].finished]
+        # A forced look resumes a stopped rank, which may then even finish.
+        seen = [one for one in seen if one.state == "stopped" or not self._attempt.ranks[one.rank].finished]
         calls = {rank: report.waits[0].operation for rank, report in reports.items() if report.waits}
         calls |= {rank: call for rank, (_, call) in self._stalled.items() if call}
         calls = {one.rank: calls[one.rank] for one in seen if one.state == "answered" and one.rank in calls}

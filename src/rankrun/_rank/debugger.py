@@ -57,7 +57,10 @@ class _Terminal:
         return False
 
     def readline(self) -> str:
-        return self.ask("read").text
+        try:
+            return self.ask("read").text
+        except KeyboardInterrupt:
+            return ""  # pdb would prompt again, but Ctrl-C is ending the job
 
 
 class _Pdb(pdb.Pdb):
