@@ -238,6 +238,15 @@ def test_a_signal_to_every_process_of_the_step_preempts_and_requeues_are_bounded
     assert result.returncode == 128 + signal.SIGUSR1 and "not requeued" in result.stderr
 
 
+def test_scancel_reaches_a_ranks_own_handler_once(login, lab, cli):
+    code = "import signal, time; signal.signal(15, lambda *_: print('handled')); print('up'); time.sleep(600)"
+    job_id = submitted(login("submit", "--nodes", 2, "--grace", 2, "--log-dir", "logs", "-c", code))
+    output(cli, "up", 2)
+    slurm(lab, "scancel", job_id)
+    until(lambda: state(lab, job_id) == "CANCELLED", "the job to end")
+    assert (cli.folder / "logs/slurm.out").read_text().count("handled") == 2
+
+
 def test_the_warning_does_not_kill_a_program_that_never_asks(login, lab, cli):
     job = login("submit", "--wait", "-c", UNTIL_GO)
     job_id = submitted(job)

@@ -17,6 +17,7 @@ from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop, Timer
 
 _ECHO_TIME = 1.0
+_SLURM_TIME = 0.5  # for Slurm's signal to reach this node too
 
 
 def hello_at(address: str = "127.0.0.1", interface: str = "") -> m.Hello:
@@ -24,6 +25,15 @@ def hello_at(address: str = "127.0.0.1", interface: str = "") -> m.Hello:
     cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return m.Hello(
         __version__, os.uname().nodename, python, address, interface, len(visible_gpus(os.environ)), cpus
+    )
+
+
+def _may_come_from_slurm(stop: m.Stop) -> bool:
+    return (
+        stop.passed_on
+        and stop.signal == signal.SIGTERM
+        and stop.grace > _SLURM_TIME
+        and "SLURM_JOB_ID" in os.environ
     )
 
 
@@ -66,14 +76,25 @@ class Agent:
                 self._loop, self._driver, self._children, self._keeper, message, self._closed
             )
             self._attempt.prepare()
-        elif self._attempt and not self._is_echo(message):
+        elif self._attempt and isinstance(message, m.Stop) and _may_come_from_slurm(message):
+            self._stop_once(self._attempt, message, _SLURM_TIME)
+        elif self._attempt and not (isinstance(message, m.Pass) and self._is_echo(message.signal)):
             self._attempt.handle(message, payload)
 
-    def _is_echo(self, message: m.Message) -> bool:
+    def _stop_once(self, attempt: Attempt, stop: m.Stop, patience: float) -> None:
+        """A second SIGTERM would break into a handler that is saving."""
+        if attempt is not self._attempt:
+            return
+        if self._is_echo(stop.signal):
+            attempt.handle(stop._replace(signal=signal.SIGCONT), b"")
+        elif patience:
+            self._loop.later(patience, lambda: self._stop_once(attempt, stop, 0))
+        else:
+            attempt.handle(stop, b"")
+
+    def _is_echo(self, number: int) -> bool:
         """A signal that reached the agent too was sent to the whole job, so the ranks have had it."""
-        if not isinstance(message, m.Pass) or message.signal not in self._signalled:
-            return False
-        return time.monotonic() - self._signalled.pop(message.signal) < _ECHO_TIME
+        return number in self._signalled and time.monotonic() - self._signalled.pop(number) < _ECHO_TIME
 
     def _closed(self) -> None:
         self._attempt = None
@@ -92,6 +113,7 @@ class Agent:
         elif number in (signal.SIGUSR1, signal.SIGUSR2):
             self._signalled[number] = time.monotonic()
         elif self._attempt:
+            self._signalled[number] = time.monotonic()
             self._driver.send(m.Signalled(number))
         else:
             self._loop.stop()

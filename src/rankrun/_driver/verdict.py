@@ -105,7 +105,7 @@ class Verdict:
         if own:
             self._blame(own)
         passed = signal.SIGTERM if number == signal.SIGPIPE else number
-        self._end(Ending("interrupted", 128 + number, []), m.Stop(passed, grace))
+        self._end(Ending("interrupted", 128 + number, []), m.Stop(passed, grace, passed_on=passed == number))
 
     def conclude(self, status: str, causes: list[Cause]) -> None:
         """End the attempt for a reason found elsewhere."""

@@ -75,7 +75,8 @@ def headline(cause: Cause, ranks: Sequence[RankReport]) -> str:
     hosts = list(dict.fromkeys(ranks[rank].host for rank in cause.ranks if rank < len(ranks))) or [cause.host]
     where = ", ".join(hosts) if len(hosts) <= 4 else f"{', '.join(hosts[:3])} and {len(hosts) - 3} more hosts"
     if cause.kind == "node_lost":
-        return f"{where} ({name_ranks(cause.ranks)}) was lost: {first_line}"
+        which = f" ({name_ranks(cause.ranks)})" if cause.ranks else ""
+        return f"{where}{which} was lost: {first_line}"
     who = f"{name_ranks(cause.ranks)} on {where}" if cause.ranks else where
     if cause.kind == "start":
         return (

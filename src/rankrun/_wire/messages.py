@@ -143,6 +143,7 @@ class Stop(NamedTuple):
 
     signal: int
     grace: float
+    passed_on: bool = False  # rankrun got this signal, perhaps with every other process of the job
 
 
 @message

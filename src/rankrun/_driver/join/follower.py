@@ -66,7 +66,9 @@ class Follower:
     def interrupt(self, number: int, grace: float | None = None) -> None:
         self._coordinator.send(m.Signalled(number))
         passed = signal.SIGTERM if number == signal.SIGPIPE else number
-        stop = m.Stop(passed, self._setting.options.grace_after_signal if grace is None else grace)
+        stop = m.Stop(
+            passed, self._setting.options.grace_after_signal if grace is None else grace, passed == number
+        )
         self._withdraw(Ending("interrupted", 128 + number, []), stop)
 
     def kill(self) -> None:

@@ -144,7 +144,7 @@ class Lobby:
             *(one.node_rank for link, one in self._members.items() if not link.lost),
         }
         if candidate.version != __version__:
-            return f"it has rankrun {__version__}, and this node {candidate.version}. Install one version on all."
+            return f"it has rankrun {__version__}, and this node {candidate.version}. Install one version."
         if candidate.name != self._meeting.name:
             return "it coordinates another job. Give all nodes one --rdzv-id, and each job its own port."
         if candidate.setup != setup or (candidate.node_rank is None) != (self._meeting.node_rank is None):
@@ -163,7 +163,7 @@ class Lobby:
             self._address = reached_at
         link.host = candidate.host
         link.greeted(m.Hello(candidate.version, candidate.host, "", candidate.address))
-        self._members[link] = knock
+        self._members[link] = candidate
         self._gone = [
             (old, why)
             for old, why in self._gone
