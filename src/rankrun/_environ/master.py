@@ -35,9 +35,11 @@ def exchange(placement: Placement, env: Mapping[str, str], offer: str | None, ti
     # Variables of an outer launcher are inherited, but its store belongs to other ranks.
     rank, launcher = str(placement.rank), placement.launcher
     try:
-        if launcher in ("mpich", "mvapich", "pmi", "slurm") and env.get("PMI_RANK") == rank:
+        if launcher in ("mpich", "mvapich", "pmi", "slurm", "flux") and env.get("PMI_RANK") == rank:
             value = pmi.share(env, key, value, timeout)
-        elif launcher in ("openmpi", "pmix", "slurm", "pals", "jsrun") and env.get("PMIX_RANK") == rank:
+        elif (
+            launcher in ("openmpi", "pmix", "slurm", "pals", "jsrun", "flux") and env.get("PMIX_RANK") == rank
+        ):
             from rankrun._environ import pmix  # It loads ctypes.
 
             value = pmix.share(key, value, timeout)
