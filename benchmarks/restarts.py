@@ -1,5 +1,6 @@
 """Getting back to work: after a failure, and after an edit."""
 
+import itertools
 import json
 import os
 import shutil
@@ -94,7 +95,7 @@ def _many(bench):
     moments, memory, files = zip(
         *(json.loads(line) for line in printed.splitlines() if line[:1] == "["), strict=True
     )
-    gaps = [later - earlier for earlier, later in zip(moments, moments[1:], strict=False)]
+    gaps = [later - earlier for earlier, later in itertools.pairwise(moments)]
     for name, unit, series in (("Time", "s", gaps), ("Memory", "MB", memory), ("Descriptors", "", files)):
         early, late = (
             statistics.median(part) for part in (series[count // 10 : count // 5], series[-count // 10 :])
