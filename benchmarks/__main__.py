@@ -1,7 +1,6 @@
 """Runs, prints and saves the rows of each area. Exits with 1 if a target is missed."""
 
 import argparse
-import compileall
 import importlib
 import json
 import os
@@ -12,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks import showing
-from benchmarks.harness import ROOT, Bench, Measured, measure
+from benchmarks.harness import ROOT, Bench, Measured, measure, prepare
 
 RESULTS = ROOT / "benchmarks" / "results.json"
 CHART = ROOT / "docs" / "benchmarks.svg"
@@ -28,7 +27,7 @@ def main():
     if unknown := set(options.areas) - set(known):
         parser.error(f"there is no area {', '.join(unknown)}; choose from {', '.join(known)}")
 
-    _prepare()
+    prepare()
     print(_machine(), showing.LEGEND, showing.HEADING, sep="\n", flush=True)
     all_met = True
     for area in options.areas or known:
@@ -44,13 +43,6 @@ def _areas():
     """Read as text, so that one area's imports are not needed to run another."""
     files = sorted(Path(__file__).parent.glob("[!_]*.py"), key=lambda file: (file.stem != "core", file))
     return [file.stem for file in files if "\ndef rows(" in file.read_text(encoding="utf-8")]
-
-
-def _prepare():
-    """An installed rankrun has its bytecode, as the peers have."""
-    compileall.compile_dir(ROOT / "src", quiet=1)
-    for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED"):
-        os.environ.pop(name, None)
 
 
 def _run(area, options):

@@ -1,5 +1,6 @@
 """What an area's module needs. Such a module has a generator, `rows(bench)`, of Rows."""
 
+import compileall
 import os
 import select
 import signal
@@ -68,6 +69,13 @@ class Measured(NamedTuple):
         if self.limit is not None and statistics.median(self.ours) > self.limit:
             return False
         return self.least_ratio is None or self.ratio is None or self.ratio >= self.least_ratio
+
+
+def prepare():
+    """An installed rankrun has its bytecode, as the peers have."""
+    compileall.compile_dir(ROOT / "src", quiet=1)
+    for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED"):
+        os.environ.pop(name, None)
 
 
 def measure(area, row, quick=False):

@@ -189,9 +189,11 @@ def test_a_signal_during_the_imports(cli, number):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-@pytest.mark.parametrize("processes", [1, 2, 3, 6])
-def test_a_signal_as_each_process_appears(cli, number, processes):
-    job = cli.start("-n", 8, "--preload=json", "-c", "import time\nwhile True: time.sleep(0.05)")
+@pytest.mark.parametrize(
+    ("processes", "start"), [(1, "--cold"), (2, "--cold"), (3, "--preload=json"), (6, "--cold")]
+)
+def test_a_signal_as_each_process_appears(cli, number, processes, start):
+    job = cli.start("-n", 8, start, f"--grace={NEVER}", "-c", "import time\nwhile True: time.sleep(0.05)")
     until(lambda: len(job.descendants()) >= processes)
     job.signal(number)
     result = job.wait()

@@ -1,0 +1,108 @@
+"""Stands in for srun, and is all the agents that it would start: each a real connection, with no ranks.
+
+SIGUSR1 makes one rank die, after which every other reports a lost connection, as they would under gloo.
+The file named by SIMULATION_RESULT then gets the seconds from that death to the last node's order to stop.
+"""
+
+import os
+import resource
+import signal
+import sys
+import time
+from pathlib import Path
+
+from rankrun import __version__
+from rankrun._agent.remote import dial_back
+from rankrun._wire import messages as m
+from rankrun._wire import preemption, survey, watch  # noqa: F401  (the driver sends their messages)
+from rankrun._wire.channel import Channel
+from rankrun._wire.loop import Loop
+from rankrun._wire.secret import TICKET_VARIABLE
+
+CULPRIT = 421
+_LIBRARY = "/venv/lib/python3/site-packages/torch/distributed/distributed_c10d.py"
+_OWN = [m.Frame("/job/train.py", 10 * depth, f"level_{depth}", "step(batch)") for depth in range(1, 9)]
+_WAITING = [*_OWN, *(m.Frame(_LIBRARY, 3000 + depth, "all_reduce", "work.wait()") for depth in range(12))]
+_LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
+_TRACEBACK = "".join(
+    f'  File "{file}", line {line}, in {name}\n    {text}\n' for file, line, name, text in _WAITING
+)
+
+
+class Agent:
+    def __init__(self, loop, node, on_stop, on_close):
+        self._node, self._on_stop, self._ranks = node, on_stop, []
+        line = dial_back(node)
+        self._channel = Channel(loop, *line.fds, seals=line.seals)
+        self._channel.listen(self._obey, lambda _: on_close(self))
+
+    def fail(self):
+        for rank in self._ranks:
+            lost = m.Failed(rank, "exception", 1, _LOST, f"{_TRACEBACK}{_LOST}\n", "lost")
+            self._channel.send(m.Exited(rank, None, signal.SIGKILL) if rank == CULPRIT else lost)
+
+    def end(self):
+        for rank in set(self._ranks) - {CULPRIT}:
+            self._channel.send(m.Exited(rank, 1, None))
+        self._channel.send(m.Closed([]), bulk=True)
+
+    def _obey(self, order, payload):
+        send = self._channel.send
+        if isinstance(order, survey.Survey):
+            send(survey.Addresses("simulator", ["127.0.0.1"], 0))
+        elif isinstance(order, survey.Settle):
+            send(
+                m.Hello(
+                    __version__, f"node{self._node}", "{}.{}".format(*sys.version_info), order.address, "lo"
+                )
+            )
+        elif isinstance(order, m.Beat):
+            send(order)
+        elif isinstance(order, m.Prepare):
+            self._ranks = order.ranks
+            send(m.Ready([29500] * len(order.ports), ""))
+        elif isinstance(order, m.Start):
+            for rank in self._ranks:
+                send(m.Started(rank, 1000 + rank))
+                send(m.Output(rank, 1), b"ready\n", bulk=True)
+        elif isinstance(order, m.Look):
+            for rank in self._ranks:
+                send(m.Seen(rank, "answered", _OWN[:3] if rank == CULPRIT else _WAITING))
+        elif isinstance(order, m.Stop):
+            self._on_stop()
+
+
+def main():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    count = next(int(word.partition("=")[2]) for word in sys.argv if word.startswith("--ntasks="))
+    loop, ticket, agents, times = Loop(), os.environ[TICKET_VARIABLE], [], []
+
+    def fail(_):
+        """The driver is held meanwhile, so that it gets all the news at once, as from separate machines."""
+        os.kill(os.getppid(), signal.SIGSTOP)
+        for agent in agents:
+            agent.fail()
+        times.append(time.monotonic())
+        os.kill(os.getppid(), signal.SIGCONT)
+
+    def stopped():
+        times.append(time.monotonic())
+        if len(times) == count + 1:
+            Path(os.environ["SIMULATION_RESULT"]).write_text(str(times[-1] - times[0]))
+            for agent in agents:
+                agent.end()
+
+    def closed(agent):
+        agents.remove(agent)
+        if not agents:
+            loop.stop()
+
+    loop.on_signals([signal.SIGUSR1], fail)
+    for node in range(count):
+        os.environ[TICKET_VARIABLE] = ticket  # an agent removes it
+        agents.append(Agent(loop, node, stopped, closed))
+    loop.run()
+
+
+if __name__ == "__main__":
+    main()
