@@ -303,6 +303,7 @@ def test_every_kind_of_python_program(plan, program):
 
 
 def test_options_decide_first(plan):
+    assert plan("import rankrun\nrankrun.init()", framework="jax")[0].steps == []
     assert plan("import torch", cold=True)[0].steps == []
     assert plan("import torch", program=Program("command", "main.py", []))[0].steps == []
     assert plan("import numpy", preload=("json", "numpy"))[0].steps == ["numpy", "json"]

@@ -119,6 +119,11 @@ def test_nothing_is_lost_at_exit(run, tmp_path, start, code):
     assert contents == dict.fromkeys(f"{names} thread future stdio".split(), b"kept")
 
 
+@pytest.mark.parametrize("start", STARTS)
+def test_busy_daemon_threads_neither_delay_nor_disturb_the_exit(run, start):
+    assert run(start, PROGRAMS / "daemons.py", timeout=60) == (0, "end\n", "")
+
+
 def test_files_are_closed_for_a_program_that_freezes_the_collector(run, cli, tmp_path):
     script = cli.write("""
         import gc, torch

@@ -147,6 +147,27 @@ def test_definitions_from_main_need_no_guard(cli, how):
     assert done.stdout == "[(True, 3), (True, 4)]\n", done.stderr
 
 
+def test_definitions_from_main_reach_a_ranks_spawned_worker(cli):
+    script = cli.write("""
+        import multiprocessing, rankrun
+
+        class Sample:
+            size = 3
+
+        def work(sample, queue):
+            queue.put(sample)
+
+        def spawn():
+            context = multiprocessing.get_context("spawn")
+            queue = context.SimpleQueue()
+            context.Process(target=work, args=(Sample(), queue)).start()
+            return queue.get()
+
+        print([type(sample) is Sample for sample in rankrun.Launcher(1, backend=None, timeout=60).run(spawn)])
+    """)
+    assert cli.python(script).ok().stdout == "[True]\n"
+
+
 @pytest.mark.torch
 def test_large_tensors_travel_by_value():
     import torch
@@ -206,6 +227,7 @@ def test_a_functions_imports_are_preloaded():
 def test_torch_is_preloaded_for_a_group():
     assert "torch" in steps_for(print, backend="auto")
     assert "torch._dynamo" not in steps_for(print, backend="auto")
+    assert "torch" not in steps_for(print, backend="auto", framework="jax")
     assert steps_for(print) == ["rankrun._rank.function", "cloudpickle"]
 
 

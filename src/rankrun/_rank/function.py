@@ -4,6 +4,7 @@ import io
 import linecache
 import pickle
 import sys
+from multiprocessing import context, reduction
 from typing import Any
 
 from rankrun._rank import pickles
@@ -33,6 +34,7 @@ def load_call(payload: bytes) -> tuple[Any, Any, Any]:
     function, args, kwargs = unpickler.load()
     by_value, sources = unpickler.load()
     _install(by_value)
+    _pass_on_to_workers(by_value)
     # For tracebacks and inspect.getsource: a notebook's cell has no file, and another node may lack one.
     linecache.cache.update({file: (0, None, lines, file) for file, lines in sources.items() if lines})
     return function, args, kwargs
@@ -46,3 +48,23 @@ def _install(by_value: dict[int, object]) -> None:
         name = getattr(item, "__qualname__", "")
         if item.__module__ == "__main__" and name.isidentifier():
             setattr(sys.modules["__main__"], name, item)
+
+
+def _pass_on_to_workers(by_value: dict[int, object]) -> None:
+    """A spawned process, such as a DataLoader's, has nowhere to import these from either."""
+    known = {id(item) for item in by_value.values()}
+
+    def reducer_override(_: object, item: object) -> Any:
+        if id(item) not in known or context.get_spawning_popen() is None:
+            return NotImplemented
+        import cloudpickle
+
+        return _arrive_in_worker, (cloudpickle.dumps(item),)
+
+    reduction.ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]
+
+
+def _arrive_in_worker(data: bytes) -> object:
+    item = pickle.loads(data)
+    _install({id(item): item})
+    return item

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from rankrun import _kernel
+from rankrun._rank.finalizers import finalize_objects
 from rankrun._rank.link import Link
 from rankrun._wire.messages import Done
 
@@ -26,7 +27,7 @@ def leave(link: Link, code: int, returned: bool) -> NoReturn:
     try:
         _carefully(_join_threads)
         _carefully(atexit._run_exitfuncs)
-        _carefully(lambda: _finalize_objects(link))
+        _carefully(lambda: finalize_objects(link))
         if code == 0:
             _carefully(_finalize_mpi)
         flush_streams()
@@ -70,67 +71,6 @@ def _finalize_mpi() -> None:
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
         mpi.Finalize()
-
-
-def _finalize_objects(link: Link) -> None:
-    """Run every __del__, which closes files. Nothing is freed, so each still finds its globals."""
-    import ctypes
-
-    if threading := sys.modules.get("threading"):
-        # Python would halt daemon threads here. They may now trip over a closed file instead.
-        threading.excepthook = lambda _: None  # type: ignore[attr-defined]
-    objects = gc.get_objects()
-    if id(link) not in map(id, objects):  # the program has frozen its own objects along with the template's
-        gc.unfreeze()
-        objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if _has_finalizer(kind)}
-    pending = {id(item): item for item in objects if type(item) in kinds}
-    for item in (inner for outer in _near(link) for inner in _near(outer)):
-        pending.pop(id(item), None)  # the rank has more to tell its agent
-    streams = [sys.stdin, sys.stdout, sys.stderr, sys.__stdin__, sys.__stdout__, sys.__stderr__]
-    in_use = _owners_first([item for item in streams if id(item) in pending], pending)
-    for item in in_use:
-        del pending[id(item)]
-    last = [item for item in in_use if not _is_standard_file(item)]
-    for item in _owners_first(list(pending.values()), pending):
-        ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(item))
-    for item in last:
-        ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(item))
-
-
-def _has_finalizer(kind: type) -> bool:
-    return any("__del__" in vars(base) for base in type.mro(kind) if base is not object)
-
-
-def _is_standard_file(item: Any) -> bool:
-    try:
-        return item.fileno() in (0, 1, 2)
-    except Exception:
-        return False
-
-
-def _owners_first(roots: list[Any], among: dict[int, Any]) -> list[Any]:
-    """The roots and what they own, ordered so that an archive is closed before the file under it."""
-    order, seen = [], set()
-    stack = [(root, False) for root in roots]
-    while stack:
-        item, expanded = stack.pop()
-        if expanded:
-            order.append(item)
-        elif id(item) not in seen:
-            seen.add(id(item))
-            stack.append((item, True))
-            stack += [(owned, False) for owned in _near(item) if id(owned) in among]
-    return order[::-1]
-
-
-def _near(item: Any) -> list[Any]:
-    """What an object refers to, directly or through its attributes and their containers."""
-    found = level = gc.get_referents(item)
-    for _ in range(2):
-        level = gc.get_referents(*(inner for inner in level if type(inner) in (dict, list, tuple)))
-        found = found + level
-    return found
 
 
 def _free_program() -> list[Any]:

@@ -35,7 +35,7 @@ def use(outlook: Outlook, dotted: str, where: str, *, own: bool) -> None:
     elif dotted in _ALTER_IMPORTS or owner in _ALTER_IMPORTS:
         outlook.changes(f"calls {dotted} {where}")
         outlook.knows_path &= not dotted.endswith("dir")
-    elif own and dotted == "rankrun.init":
+    elif own and dotted == "rankrun.init" and outlook.init_is_torch:
         outlook.imports("torch.distributed", certain=False)
     elif own and owner == "transformers":
         outlook.imports(owner, method, certain=False)  # it loads its parts when they are first named

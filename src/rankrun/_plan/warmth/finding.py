@@ -15,6 +15,7 @@ class Finder:
     def __init__(self, path: Sequence[str], options: Options, cwd: str) -> None:
         self._path = [os.path.join(cwd, entry) for entry in path if isinstance(entry, str)]
         self.cwd = cwd
+        self.framework = options.framework
         self._beside = self._path[0] if self._path else cwd
         self._found: dict[str, ModuleSpec | None] = {}
         # Another interpreter has other packages, and perhaps another grammar.

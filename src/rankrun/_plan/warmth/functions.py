@@ -28,7 +28,7 @@ _remembered: dict[object, tuple[Outlook, dict[str, float]]] = {}
 
 
 def foresee(contents: Contents, path: list[str], options: Options, cwd: str, *, group: bool) -> Outlook:
-    key = (contents, tuple(path), options.python, options.envfile, cwd, group)
+    key = (contents, tuple(path), options.python, options.envfile, options.framework, cwd, group)
     outlook, files = _remembered.get(key, (None, {}))
     if outlook is None or any(_modified(file) != time for file, time in files.items()):
         walk = Walk.through(Finder(path, options, cwd), lambda walk: _read(contents, walk, group))
@@ -45,7 +45,7 @@ def _modified(file: str) -> float:
 
 def _read(contents: Contents, walk: Walk, group: bool) -> None:
     outlook = walk.outlook
-    if group:
+    if group and outlook.init_is_torch:
         outlook.imports("torch.distributed", certain=True)  # the group is made first
     values = [value for module, name in contents.references for value in walk.import_(module, name)]
     outlook.wants_dynamo |= any(libraries.needs_dynamo(value) for value in values if isinstance(value, str))

@@ -23,6 +23,9 @@ IMPLY_TORCH = _words(
     """
 )
 
+# For these values of --framework, rankrun.init() starts torch's group.
+OF_TORCH = _words("torch deepspeed")
+
 # Importing them changes nothing that a preloadable library looks at.
 _INERT = _words(
     """

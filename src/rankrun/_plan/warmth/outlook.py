@@ -15,6 +15,7 @@ class Outlook:
     def __init__(self, finder: Finder) -> None:
         self.change = ""  # the first such change, as the rest of a sentence about the program
         self.wants_dynamo = False
+        self.init_is_torch = finder.framework in libraries.OF_TORCH
         self.knows_path = finder.same_python  # so a module that is not found here will not be there
         self._finder = finder
         self._certain: dict[str, None] = {}

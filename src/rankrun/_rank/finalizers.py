@@ -1,0 +1,103 @@
+"""Runs the finalizers that Python's exit would run, and so closes files, without freeing anything."""
+
+import _thread
+import ctypes
+import gc
+import io
+import sys
+from types import CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
+from typing import Any
+
+
+def finalize_objects(young: object) -> None:
+    """`young` is any object that was made after the fork. Each __del__ still finds its globals."""
+    if threading := sys.modules.get("threading"):
+        # Python would halt daemon threads here. They may now trip over a closed file instead.
+        threading.excepthook = lambda _: None  # type: ignore[attr-defined]
+    objects = gc.get_objects()
+    if id(young) not in map(id, objects):  # the program has frozen its own objects along with the template's
+        gc.unfreeze()
+        objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if _has_finalizer(kind)}
+    held = _held_by_other_threads()
+    candidates = (item for item in objects if type(item) in kinds and id(item) not in held)
+    pending = {id(item): item for item in candidates if not _may_be_busy(item)}
+    streams = [sys.stdin, sys.stdout, sys.stderr, sys.__stdin__, sys.__stdout__, sys.__stderr__]
+    in_use = _owners_first(streams, pending)
+    last = [
+        item for item in in_use if pending.pop(id(item), None) is not None and not _is_standard_file(item)
+    ]
+    for item in [*_owners_first(list(pending.values()), pending), *last]:
+        ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(item))
+
+
+def _held_by_other_threads() -> dict[int, object]:
+    """Python never finalizes what a daemon thread is using. The rank's link to its agent is among that."""
+    found: list[object] = []
+    for thread, innermost in sys._current_frames().items():
+        frame = None if thread == _thread.get_ident() else innermost
+        while frame:
+            found += frame.f_locals.values() if frame.f_locals is not frame.f_globals else ()
+            frame = frame.f_back
+    held: dict[int, object] = {}
+    while found:
+        new = {id(item): item for item in found if id(item) not in held and _leads_on(item)}
+        held |= new
+        found = gc.get_referents(*new.values())
+    return held
+
+
+def _leads_on(item: Any) -> bool:
+    """Not to a module's globals, which Python does clear."""
+    kind = type(item)
+    if kind is dict:
+        return "__builtins__" not in item and "__spec__" not in item
+    return gc.is_tracked(item) and not issubclass(kind, ModuleType | type | FrameType | FunctionType)
+
+
+def _may_be_busy(item: Any) -> bool:
+    """Closing a stream waits for a thread that is reading it, and it has nothing to save."""
+    if type(item) is GeneratorType:
+        return item.gi_running
+    if type(item) is CoroutineType:
+        return item.cr_running
+    try:
+        is_stream = type(item) in (io.TextIOWrapper, io.BufferedReader, io.BufferedRWPair)
+        return is_stream and item.readable() and not item.seekable()
+    except (OSError, ValueError):
+        return False
+
+
+def _has_finalizer(kind: type) -> bool:
+    return any("__del__" in vars(base) for base in type.mro(kind) if base is not object)
+
+
+def _is_standard_file(item: Any) -> bool:
+    try:
+        return item.fileno() in (0, 1, 2)
+    except Exception:
+        return False
+
+
+def _owners_first(roots: list[Any], among: dict[int, Any]) -> list[Any]:
+    """The roots and what they own, ordered so that an archive is closed before the file under it."""
+    order, seen = [], set()
+    stack = [(root, False) for root in roots]
+    while stack:
+        item, expanded = stack.pop()
+        if expanded:
+            order.append(item)
+        elif id(item) not in seen:
+            seen.add(id(item))
+            stack.append((item, True))
+            stack += [(owned, False) for owned in _near(item) if id(owned) in among]
+    return order[::-1]
+
+
+def _near(item: Any) -> list[Any]:
+    """What an object refers to, directly or through its attributes and their containers."""
+    found = level = gc.get_referents(item)
+    for _ in range(2):
+        level = gc.get_referents(*(inner for inner in level if type(inner) in (dict, list, tuple)))
+        found = found + level
+    return found
