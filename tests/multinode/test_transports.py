@@ -125,8 +125,8 @@ def test_a_login_banner_is_harmless(cli, lab):
 def test_an_envfile_provides_the_interpreter_and_reaches_the_ranks(cli, lab, way):
     cli.write(f'#!/bin/sh\nexec {sys.executable} "$@"\n', "bin/site-python")
     (cli.folder / "bin/site-python").chmod(0o755)
-    cli.write('echo loading; PATH="$PWD/bin:$PATH"; SOURCED_ON=$(hostname)', "it's env.sh")
-    result = way.run(cli, lab, "--python=site-python", "--envfile=it's env.sh", "-c", SHOW)
+    cli.write('echo loading; PATH="$PWD/bin:$PATH"; SOURCED_ON=$(hostname)', "it's env!.sh")
+    result = way.run(cli, lab, "--python=site-python", "--envfile=it's env!.sh", "-c", SHOW)
     assert [seen["SOURCED_ON"] == seen["host"] for seen in shown(result)] == [True] * 3
 
 
@@ -224,6 +224,13 @@ def test_logins_past_the_bound_wait_their_turn(cli, monkeypatch):
     cli.write('mkdir busy || exit 255; sleep 0.2; rmdir busy; exec sh -c "$7"', "ssh.sh")
     launcher = rankrun.Launcher(hosts="n[1-3]", cmd="sh ssh.sh", timeout=60)
     assert [rank.host for rank in launcher.run_script(cli.write("")).ranks] == ["n1", "n2", "n3"]
+
+
+def test_many_nodes_fit_under_a_low_soft_limit_on_files(cli):
+    cli.write('exec sh -c "$7"', "ssh.sh")
+    limited = ["sh", "-c", 'ulimit -S -n 32; exec "$@"', "sh"]
+    result = cli.run("--hosts=n[1-12]", "--cmd=sh ssh.sh", "--no-python", "echo", "ran", prefix=limited)
+    assert result.ok().lines == ["ran"] * 12
 
 
 def test_open_mpi_does_not_pin_an_agent(cli, lab):

@@ -91,6 +91,7 @@ class Children:
         if keep >= 0:
             os.set_inheritable(keep, True)
             signal.signal(_kernel.DUMP_SIGNAL, signal.SIG_IGN)  # until the rank has its handler
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # a starting Python can swallow it
         os.chdir(cwd)
         resource.setrlimit(resource.RLIMIT_NOFILE, self.user_limit)
         os.execvpe(argv[0], list(argv), env)

@@ -89,7 +89,8 @@ class Ssh(Remote):
         # The first value of an option counts, so those given with --cmd win.
         patience = math.ceil(min(self._options.node_timeout, 3600))
         settings = ["-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={patience}"]
-        return [*self._ssh, *settings, host, f"exec sh -c {shlex.quote(self._script)}"]
+        quoted = shlex.quote(self._script).replace("!", r"'\!'")  # csh expands it even inside quotes
+        return [*self._ssh, *settings, host, f"exec sh -c {quoted}"]
 
     def _skip_noise(self, node: int, tail: bytearray) -> None:
         """The agent says nothing after its marker until it is spoken to."""
