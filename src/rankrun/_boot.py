@@ -14,6 +14,7 @@ def main() -> None:
 
     # A Ctrl-C before the program runs must not show a traceback of ours.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     role, *arguments = sys.argv[1:]
     gc.disable()  # the imports make no garbage
     module = __import__(f"rankrun._{role}.main", fromlist=["main"])

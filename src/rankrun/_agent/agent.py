@@ -66,7 +66,8 @@ class Agent:
         self._driver.send(hello)
 
     def _driver_gone(self) -> None:
-        self._loop.stop()
+        if not (self._attempt and self._attempt.give_notice(self._loop.stop)):
+            self._loop.stop()
 
     def _on_message(self, message: m.Message, payload: bytes) -> None:
         if isinstance(message, m.Beat):

@@ -97,6 +97,13 @@ class Attempt:
         if self._sweep:
             self._sweep.child_ended()
 
+    def give_notice(self, done: Callable[[], object]) -> bool:
+        """The driver is gone. False unless the ranks need SIGTERM first, as a queue's script does."""
+        if self._prepare.notice:
+            self._on_closed = done
+            self._stop(m.Stop(signal.SIGTERM, self._prepare.notice))
+        return bool(self._prepare.notice)
+
     def abandon(self) -> None:
         for rank in self._ranks.values():
             rank.stop(signal.SIGKILL)

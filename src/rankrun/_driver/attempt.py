@@ -233,8 +233,8 @@ class Attempt:
 
     def _act(self) -> None:
         verdict = self._verdict
-        if not self._open and not verdict.ending:
-            verdict.tick(self._clock.now(), early=True)
+        # Not left to the alarm alone: news from thousands of ranks at once keeps the loop from its timers.
+        verdict.tick(self._clock.now(), early=not self._open)
         while verdict.orders:
             order = verdict.orders.pop(0)
             if isinstance(order, m.Stop):

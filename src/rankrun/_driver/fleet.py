@@ -7,11 +7,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from rankrun._driver.link import Link
+from rankrun._errors import UsageError
 from rankrun._plan.options import Options
 from rankrun._transport.base import Transport
 from rankrun._transport.choose import transport_for
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
+
+_SPARE_DESCRIPTORS = 128  # half of them for logs
 
 
 class Fleet:
@@ -73,6 +76,8 @@ class Fleet:
         for squad in [squad for squad in self._squads if all(link.lost for link in squad.links)]:
             self._squads.remove(squad)
             squad.transport.close()
+        if via != "local":
+            _make_room(len(self._links.keys() | keys))
         peer = next((link.hello.address for link in self._links.values() if link.hello and link.up), "")
         squad = _Squad(self, self._loop, via, [host for host, _ in keys], options, peer)
         self._squads.append(squad)
@@ -112,3 +117,18 @@ class _Squad:
 
     def warn(self, text: str) -> None:
         self._fleet.warn(text)
+
+
+def _make_room(nodes: int) -> None:
+    """A node takes up to two descriptors, and most logins may open only 1,024 until they ask for more."""
+    import resource
+
+    needed = 2 * nodes + _SPARE_DESCRIPTORS
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY and needed > hard:
+        raise UsageError(
+            f"{nodes} nodes need {needed} file descriptors here, and the hard limit is {hard}. "
+            "Raise the open file limit (ulimit -Hn)."
+        )
+    if soft != resource.RLIM_INFINITY and needed > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))

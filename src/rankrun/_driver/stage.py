@@ -68,6 +68,7 @@ class Stage:
             terminals=[self._columns(seats[-1], stream) for stream in (1, 2)],
             window=self._window,
             stdin="none" if not work.stdin else "inherit" if self._here else "relay",
+            notice=work.notice,
         )
         link.send(order)
 

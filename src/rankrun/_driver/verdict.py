@@ -166,7 +166,8 @@ class Verdict:
                 self.deadline, self._finished_first = now + _CULPRIT_TIME, len(self._finishers)
             self._symptoms.append(failure)
             self.followers.append(failure.rank)
-            self.orders.append(m.Release(failure.rank))  # so that those who wait for it find out too
+            if not self._causes:
+                self.orders.append(m.Release(failure.rank))  # so that those who wait for it find out too
         elif self._deaths and name not in self._deaths and evidence.may_be_a_consequence(failure):
             self.followers.append(failure.rank)
         else:

@@ -32,6 +32,7 @@ class Work(NamedTuple):
     on_traceback: Callable[[int, bytes], object] | None = None
     environ: Mapping[str, str] | None = None  # in place of this process's variables
     cwd: str | None = None
+    notice: float = 0.0  # seconds of SIGTERM that ranks get even if this process is killed
     prints_failure: bool = False  # on standard error, after all output
 
 

@@ -56,7 +56,7 @@ def _flatten(value: Any) -> Any:
 
 def _rebuild(value: Any) -> Any:
     if isinstance(value, list):
-        return [_rebuild(item) for item in value]
+        return [_rebuild(item) if type(item) in (list, dict) else item for item in value]
     if isinstance(value, dict):
         [(name, content)] = value.items()
         return _TYPES[name](*_rebuild(content)) if name else content
@@ -128,6 +128,7 @@ class Prepare(NamedTuple):
     terminals: list[int]  # columns for standard output and error; 0 asks for a pipe
     window: int  # bytes of output that may be under way to the driver
     stdin: str  # rank 0's standard input: inherit, relay or none
+    notice: float = 0.0  # between SIGTERM and SIGKILL if the driver vanishes; 0 is SIGKILL at once
 
 
 @message
