@@ -29,7 +29,8 @@ if dist.get_rank() == 0:
     print("each", (time.perf_counter() - start) / calls * 1e6)
 """
 IDLE = "import time; print('up', flush=True); time.sleep(3600)"
-UNWATCHED = "from rankrun._driver import attempt; attempt.WATCHERS.clear(); from rankrun._cli.main import main; main()"
+UNWATCHED = "from rankrun._driver import attempt; attempt.WATCHERS.clear()\n"
+    "from rankrun._cli.main import main; main()"
 
 
 def rows(bench):
@@ -70,7 +71,7 @@ def rows(bench):
             time.sleep(seconds)
             return 100 * (sum(map(_processor_time, helpers)) - before) / seconds
 
-    yield Row("Watching 64 idle ranks", idle_cost, limit=1, runs=3, unit="% of a core", warm_up=False)
+    yield Row("A core's share for watching 64 idle ranks", idle_cost, limit=1, runs=3, unit="%", warm_up=False)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _ANSWER_TIME = 0.5
 _MOST_WAITS = 5
 _DUMP_TIME = 0.3
+_GENTLE_TIME, _FORCED_TIME, _NATIVE_TIME = 1.0, 4.0, 60.0  # for py-spy, which reads every library's symbols
 _GIL_REQUESTS = 20  # a thread that wants the GIL wakes every 5 ms
 
 
@@ -93,7 +94,8 @@ class Looker:
         self._spy((self._force or self._native) and state != "stopped", spied)
 
     def _spy(self, native: bool, done: Callable[[list[Frame]], object]) -> None:
-        self._busy = spy.start(self._loop, self._rank.pid, native, done) if self._rank.alive else None
+        limit = _NATIVE_TIME if self._native else _FORCED_TIME if self._force else _GENTLE_TIME
+        self._busy = spy.start(self._loop, self._rank.pid, native, limit, done) if self._rank.alive else None
         if not self._busy:
             done([])
 

@@ -13,7 +13,6 @@ from rankrun._wire.watch import Probe, Probed, Pulse, Stalled, Watch
 if TYPE_CHECKING:
     from rankrun._agent.rank_process import RankProcess
 
-_TICK = 0.4
 _MOST_TICKS = 5  # between pulses
 _WORKING = 0.1  # of a core; an idle gloo group takes a twentieth of that
 
@@ -31,7 +30,7 @@ class Sentry:
         self._next_probe = 0.0
         self._settled = False  # it has been probed, and cannot block unless its main thread runs
         self._probing = self._pulsing = False
-        self._pulse_ticks = min(max(round(order.stall_time / 10 / _TICK), 1), _MOST_TICKS)
+        self._pulse_ticks = min(max(round(order.stall_time / 10 / order.tick), 1), _MOST_TICKS)
         self._ticks = 0
         self._ran = True  # since the last pulse
         self._call = ""
@@ -63,11 +62,11 @@ class Sentry:
         self._send(answer)
 
     def _tick(self) -> None:
-        rank, now = self._rank, time.monotonic()
+        rank, tick, now = self._rank, self._order.tick, time.monotonic()
         if not rank.alive:
             return
         # On a common beat, so that the agent wakes once for all its ranks.
-        self._timer = self._loop.later((math.floor(now / _TICK + 0.5) + 1) * _TICK - now, self._tick)
+        self._timer = self._loop.later((math.floor(now / tick + 0.5) + 1) * tick - now, self._tick)
         before, self._runs = self._runs, usage.runs(rank.pid)
         if not before or before != self._runs:
             self._ran, self._settled = True, False

@@ -12,12 +12,13 @@ from rankrun._stacks import is_ours
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import Frame
 
-_TIME_LIMIT = 15.0  # it reads the symbols of every library
 _MOST_NATIVE = 12
 
 
 class Spy:
-    def __init__(self, loop: Loop, argv: list[str], pid: int, done: Callable[[list[Frame]], object]) -> None:
+    def __init__(
+        self, loop: Loop, argv: list[str], pid: int, limit: float, done: Callable[[list[Frame]], object]
+    ) -> None:
         self._loop, self._target, self._done = loop, pid, done
         self._text = b""
         self._fd, child_end = os.pipe()
@@ -30,7 +31,7 @@ class Spy:
             raise
         finally:
             os.close(child_end)
-        self._timer = loop.later(_TIME_LIMIT, self._give_up)
+        self._timer = loop.later(limit, self._give_up)
         loop.on_readable(self._fd, self._read)
 
     def cancel(self) -> None:
@@ -48,14 +49,16 @@ class Spy:
             self._done(_main_thread(self._text, self._target))
 
 
-def start(loop: Loop, pid: int, native: bool, done: Callable[[list[Frame]], object]) -> Spy | None:
+def start(
+    loop: Loop, pid: int, native: bool, limit: float, done: Callable[[list[Frame]], object]
+) -> Spy | None:
     """None without py-spy. Only for native frames does it pause the rank."""
     folders = [os.path.dirname(sys.executable), *os.get_exec_path()]
     programs = [os.path.join(folder, "py-spy") for folder in folders if os.path.isabs(folder)]
     program = next((path for path in programs if os.access(path, os.X_OK)), None)
     options = ["dump", "--json", "--pid", str(pid), "--native" if native else "--nonblocking"]
     try:
-        return Spy(loop, [program, *options], pid, done) if program else None
+        return Spy(loop, [program, *options], pid, limit, done) if program else None
     except OSError:
         return None
 
@@ -68,7 +71,8 @@ def _main_thread(text: bytes, pid: int) -> list[Frame]:
         frames = [Frame(one["filename"], one["line"], one["name"], "") for one in main["frames"]]
     except (ValueError, LookupError, TypeError):
         return []
-    native = list(takewhile(lambda frame: not _is_python(frame), frames))[:_MOST_NATIVE]
+    below = takewhile(lambda frame: not _is_python(frame), frames)
+    native = [frame for frame in below if not frame.function.startswith("0x")][:_MOST_NATIVE]
     python = [frame for frame in frames if _is_python(frame) and not is_ours(frame.file)]
     return python[::-1] + [Frame(os.path.basename(one.file), 0, one.function, "") for one in native[::-1]]
 

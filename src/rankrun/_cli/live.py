@@ -22,7 +22,7 @@ _SUMMARIES = {
     "stop": "Stop a job as SIGTERM would, and wait until its ranks are gone.",
 }
 _APPEAR_TIME = 0.4  # a job is listed from shortly after its start
-_NATIVE_TIME = 25.0
+_NATIVE_TIME = 70.0
 _LISTED = 10
 
 

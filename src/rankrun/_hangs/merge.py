@@ -51,10 +51,10 @@ def heading(ranks: list[int], clause: str) -> str:
 
 
 def merge(seen: Iterable[Seen]) -> list[Place]:
-    """The minority first. Ranks that differ only in folded frames are at one place."""
+    """The minority first. Ranks that differ only in folded or native frames are at one place."""
     places: dict[object, Place] = {}
     for rank, state, frames, *_ in seen:
-        key = state, tuple(part[:3] for part in _fold(frames) if isinstance(part, Frame))
+        key = state, tuple(part[:3] for part in _fold(frames) if isinstance(part, Frame) and part.line)
         places.setdefault(key, Place([], state, frames)).ranks.append(rank)
     for place in places.values():
         place.ranks.sort()

@@ -9,7 +9,7 @@ from rankrun._wire.watch import LookNative
 if TYPE_CHECKING:
     from rankrun._driver.attempt import Attempt
 
-_LOOK_TIME, _NATIVE_TIME = 3.0, 20.0
+_LOOK_TIME, _FORCED_TIME, _NATIVE_TIME = 3.0, 8.0, 65.0
 
 
 class Poll:
@@ -49,11 +49,16 @@ class Poll:
 
 
 def look(attempt: "Attempt", question: Look | LookNative, done: Callable[[list[Seen]], object]) -> Poll:
-    """Where every running rank is. One that does not answer in time is silent."""
+    """Where every rank is whose program still runs. One that does not answer in time is silent."""
+    # As of now, since a forced look can wake a rank, which may then even finish.
+    finished = {rank for rank, state in enumerate(attempt.ranks) if state.finished}
 
     def answered(answers: dict[int, Seen]) -> None:
-        done([*answers.values(), *(Seen(rank, "silent", []) for rank in poll.missing)])
+        answers |= {rank: Seen(rank, "silent", []) for rank in poll.missing}
+        done([seen for rank, seen in answers.items() if rank not in finished])
 
-    gentle = isinstance(question, Look) and not question.force
-    poll = Poll(attempt, question, Seen, _LOOK_TIME if gentle else _NATIVE_TIME, answered)
+    seconds = (
+        _NATIVE_TIME if isinstance(question, LookNative) else _FORCED_TIME if question.force else _LOOK_TIME
+    )
+    poll = Poll(attempt, question, Seen, seconds, answered)
     return poll

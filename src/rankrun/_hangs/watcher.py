@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 NOTE_AFTER = 60.0
 _TICK = 0.5
 _SUSPENDED = 3.0  # a tick this late means that the job was suspended
+_NODE_TICK = 0.4
+_CROWD = 16  # an agent with more ranks looks half as often, to stay under 1% of a core
 _SHORTEST_INTERVAL = 2.4
 _REPORTS_A_SECOND = 1000  # from all ranks together, however often they wait
 
@@ -61,7 +63,9 @@ class Watcher:
     def _arm(self) -> None:
         if not self._unstarted:
             interval = max(_SHORTEST_INTERVAL, len(self._attempt.ranks) / _REPORTS_A_SECOND)
-            self._attempt.send(Watch(min(NOTE_AFTER, self._limit or NOTE_AFTER), interval))
+            crowded = any(len(node.ranks) > _CROWD for node in self._attempt.plan.nodes)
+            stall_time = min(NOTE_AFTER, self._limit or NOTE_AFTER)
+            self._attempt.send(Watch(stall_time, _NODE_TICK * (1 + crowded), interval))
 
     def _tick(self) -> None:
         attempt, now = self._attempt, time.monotonic()
@@ -89,8 +93,6 @@ class Watcher:
 
     def _stall(self, seen: list[Seen]) -> explain.Stall:
         reports = self._deadlocks.reports
-        # A forced look resumes a stopped rank, which may then even finish.
-        seen = [one for one in seen if one.state == "stopped" or not self._attempt.ranks[one.rank].finished]
         calls = {rank: report.waits[0].operation for rank, report in reports.items() if report.waits}
         calls |= {rank: call for rank, (_, call) in self._stalled.items() if call}
         calls = {one.rank: calls[one.rank] for one in seen if one.state == "answered" and one.rank in calls}

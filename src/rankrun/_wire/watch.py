@@ -24,6 +24,7 @@ class Watch(NamedTuple):
     """Has the agents report ranks that are blocked, or that have stalled for this long."""
 
     stall_time: float
+    tick: float  # the time between two looks at a rank's counters
     interval: float  # the shortest time between two reports of one rank
 
 
