@@ -228,7 +228,8 @@ def test_torch_is_preloaded_for_a_group():
     assert "torch" in steps_for(print, backend="auto")
     assert "torch._dynamo" not in steps_for(print, backend="auto")
     assert "torch" not in steps_for(print, backend="auto", framework="jax")
-    assert steps_for(print) == ["rankrun._rank.function", "cloudpickle"]
+    assert "torch" not in steps_for(print)
+    assert "cloudpickle" in steps_for(print)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,15 @@ if TYPE_CHECKING:
     from rankrun._plan.warmth.functions import Contents
     from rankrun._plan.warmth.outlook import Outlook
 
+# With these there is always a template, so every call after the first is a fork that imports nothing.
+_FOR_EVERY_CALL = [
+    "rankrun._rank.function",
+    "rankrun._rank.meeting",
+    "rankrun._rank.probe",
+    "cloudpickle",
+    "encodings.idna",
+]
+
 
 def check_program(program: Program, options: Options, cwd: str) -> None:
     """Raise UsageError if the program is missing, or is not valid Python."""
@@ -47,8 +56,7 @@ def for_function(contents: "Contents", options: Options, *, group: bool) -> Warm
 
     check_preload(options, Finder(sys.path, options, os.getcwd()))
     outlook = foresee(contents, sys.path, options, os.getcwd(), group=group)
-    # With these two there is always a template, so that every call after the first is a fork.
-    return _warmth(["rankrun._rank.function", "cloudpickle"], outlook, options)
+    return _warmth(_FOR_EVERY_CALL, outlook, options)
 
 
 def _must_be_cold(options: Options) -> str:
