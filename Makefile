@@ -5,13 +5,19 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint integration bench soak
+PYTHONS ?= 3.10 3.13
+OLDER_TORCH ?= 2.6
+OLDER_PYTEST ?= 7.4
+TEST_TOOLS := psutil pytest-cov pytest-timeout pytest-xdist
+TESTS := tests examples --ignore=tests/integration
+
+.PHONY: demo test lint integration bench soak test-pythons test-older
 
 demo: .venv/has-torch
 	$(BIN)/rankrun -n 4 examples/train_ddp.py
 
 test: .venv/has-torch .venv/has-tools
-	$(BIN)/pytest tests examples --ignore=tests/integration $(ARGS)
+	$(BIN)/pytest $(TESTS) $(ARGS)
 
 lint: .venv/has-tools
 	$(BIN)/ruff check .
@@ -26,6 +32,12 @@ bench: .venv/has-frameworks .venv-torchrunx/has-torchrunx
 
 soak: .venv/has-torch .venv/has-tools
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+test-pythons: $(PYTHONS:%=.venv-python%/has-tools)
+	for version in $(PYTHONS); do .venv-python$$version/bin/pytest tests --ignore=tests/integration -m "not torch" $(ARGS) || exit; done
+
+test-older: .venv-older/has-tools
+	.venv-older/bin/pytest $(TESTS) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -50,4 +62,18 @@ $(BIN)/python:
 .venv-torchrunx/has-torchrunx:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) '$(TORCH)' torchrunx==0.4.0
+	touch $@
+
+# The variable lets pyenv's shims find that version.
+.venv-python%/has-tools: pyproject.toml
+	PYENV_VERSION=$* python$* -m venv $(@D)
+	$(@D)/bin/python $(PIP) --editable . pytest $(TEST_TOOLS)
+	touch $@
+
+# This takes micromamba, since PyPI's older builds of torch all bring several gigabytes of CUDA.
+.venv-older/bin/python:
+	micromamba create --yes --quiet --prefix ./.venv-older --channel conda-forge python=3.11 pip numpy 'pytorch-cpu=$(OLDER_TORCH)'
+
+.venv-older/has-tools: pyproject.toml | .venv-older/bin/python
+	$(@D)/bin/python $(PIP) --editable . 'pytest==$(OLDER_PYTEST).*' $(TEST_TOOLS)
 	touch $@
