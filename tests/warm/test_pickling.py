@@ -61,6 +61,10 @@ def test_closures_lambdas_and_other_callables(run):
     assert run(call_all, calls, fn="keyword") == [([10, 11, rank, {}], "keyword") for rank in (0, 1)]
 
 
+def test_a_function_without_a_group_finds_no_torch(run):
+    assert run(lambda: "torch" in sys.modules) == [False, False]
+
+
 def test_classes_come_back_as_the_callers_own(run):
     class Colour(enum.Enum):
         RED = 1

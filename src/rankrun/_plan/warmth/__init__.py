@@ -15,13 +15,8 @@ if TYPE_CHECKING:
     from rankrun._plan.warmth.outlook import Outlook
 
 # With these there is always a template, so every call after the first is a fork that imports nothing.
-_FOR_EVERY_CALL = [
-    "rankrun._rank.function",
-    "rankrun._rank.meeting",
-    "rankrun._rank.probe",
-    "cloudpickle",
-    "encodings.idna",
-]
+_FOR_EVERY_CALL = ["rankrun._rank.function", "rankrun._rank.probe", "cloudpickle", "encodings.idna"]
+_FOR_A_GROUP = ["torch", "rankrun._rank.meeting"]
 
 
 def check_program(program: Program, options: Options, cwd: str) -> None:
@@ -56,7 +51,8 @@ def for_function(contents: "Contents", options: Options, *, group: bool) -> Warm
 
     check_preload(options, Finder(sys.path, options, os.getcwd()))
     outlook = foresee(contents, sys.path, options, os.getcwd(), group=group)
-    return _warmth(_FOR_EVERY_CALL, outlook, options)
+    with_torch = group and outlook.init_is_torch and "torch" in outlook.steps()
+    return _warmth(_FOR_EVERY_CALL + _FOR_A_GROUP * with_torch, outlook, options)
 
 
 def _must_be_cold(options: Options) -> str:
