@@ -29,8 +29,12 @@ if dist.get_rank() == 0:
     print("each", (time.perf_counter() - start) / calls * 1e6)
 """
 IDLE = "import time; print('up', flush=True); time.sleep(3600)"
-UNWATCHED = "from rankrun._driver import attempt; attempt.WATCHERS.clear()\n"
-    "from rankrun._cli.main import main; main()"
+UNWATCHED = """
+from rankrun._cli.main import main
+from rankrun._driver import attempt
+attempt.WATCHERS.clear()
+main()
+"""
 
 
 def rows(bench):
@@ -71,7 +75,9 @@ def rows(bench):
             time.sleep(seconds)
             return 100 * (sum(map(_processor_time, helpers)) - before) / seconds
 
-    yield Row("A core's share for watching 64 idle ranks", idle_cost, limit=1, runs=3, unit="%", warm_up=False)
+    yield Row(
+        "A core's share for watching 64 idle ranks", idle_cost, limit=1, runs=3, unit="%", warm_up=False
+    )
 
 
 @contextmanager

@@ -5,6 +5,8 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import socket
+import struct
 import sys
 import threading
 import time
@@ -14,6 +16,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+SO_MAX_PACING_RATE = 47
 LONG = 2.5  # twice what the proof of a true deadlock takes
 
 
@@ -132,22 +135,31 @@ def holds_the_gil(rank):
     dist.barrier()
 
 
-def stopped_inside_a_collective(rank):
-    """To its peers this is a collective that takes very long, as a huge one does."""
-    if rank == 0:
-        pid = os.getpid()
-        helper = multiprocessing.get_context("fork").Process(target=suspend, args=(pid,))
-        helper.start()
-    else:
-        time.sleep(0.5)
-    dist.all_reduce(torch.ones(20_000_000))
+def throttle():
+    """Let each connection carry a megabyte a second."""
+    dist.barrier()
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        ctypes.CDLL(None).setsockopt(
+            fd, socket.SOL_SOCKET, SO_MAX_PACING_RATE, struct.pack("I", 1_000_000), 4
+        )
 
 
-def suspend(pid):
-    time.sleep(0.2)
-    os.kill(pid, signal.SIGSTOP)
-    time.sleep(LONG)
-    os.kill(pid, signal.SIGCONT)
+def slow_collective(rank):
+    throttle()
+    dist.broadcast(torch.ones(int(LONG * 250_000)), 0)
+    dist.barrier()
+
+
+def slow_messages(rank):
+    """Each rank waits for the next, and only the moving bytes show that all is well."""
+    throttle()
+    size = int(LONG * 250_000)
+    for request in [
+        dist.irecv(torch.ones(size), (rank - 1) % 3),
+        dist.isend(torch.ones(size), (rank + 1) % 3),
+    ]:
+        request.wait()
+    dist.barrier()
 
 
 def sends_among_collectives(rank):

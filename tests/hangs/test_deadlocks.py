@@ -103,7 +103,8 @@ def test_a_wait_for_a_finished_rank_is_left_early(run, scenario, leaver, comment
     [
         "slow_rank",
         "holds_the_gil",
-        "stopped_inside_a_collective",
+        "slow_collective",
+        "slow_messages",
         "sends_among_collectives",
         "pending_but_not_blocked",
         "unblocked_by_a_timer",
@@ -217,3 +218,15 @@ def test_a_deadlock_across_nodes(cli, cluster):
     assert result.returncode == 124, result
     assert "rank 1 on node2 was blocked in barrier" in result.stderr
     assert cli.report()["status"] == "deadlock"
+
+
+def test_a_deadlock_across_nodes_that_each_run_their_own_rankrun(cli, cluster):
+    words = ["--nnodes", 3, "--master-addr", "node1", "--master-port", 29617, "--timeout", 60]
+    nodes = [
+        cli.start(*words, "--node-rank", rank, SCENARIOS, "different_roots", prefix=cluster.command(host, []))
+        for rank, host in enumerate(["node1", "node2", "node3"])
+    ]
+    for result in [node.wait() for node in nodes]:
+        assert result.returncode == 124 and "rank 0 on node1 was blocked in broadcast" in result.stderr, (
+            result
+        )

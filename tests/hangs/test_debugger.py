@@ -168,6 +168,12 @@ def test_without_a_terminal_a_breakpoint_says_so_once_and_goes_on(cli):
     assert result.stderr.count("not a terminal") == 1 and "script.py:" in result.stderr
 
 
+def test_a_breakpoint_in_a_forked_worker_says_so_and_goes_on(cli):
+    code = "import os\nif os.fork(): os.wait()\nelse:\n    breakpoint()\n    print('on')"
+    result = cli.run("-c", code).ok()
+    assert result.stdout == "on\n" and "not one that it forked" in result.stderr
+
+
 def test_pythonbreakpoint_is_honoured(cli):
     assert cli.run(cli.write(SCRIPT), 0, env={"PYTHONBREAKPOINT": "0"}).ok().stderr == ""
 

@@ -43,6 +43,7 @@ class Sentry:
     def hear(self, answer: Probed | Pulse) -> None:
         if isinstance(answer, Pulse):
             self._pulsing, self._call = False, answer.call
+            self._ran = self._ran or answer.advanced  # only the next one can tell where it stands
             return self._judge(answer.advanced)
         self._probing = False
         self._settled = not (answer.waits or answer.doubt or self._rank.ending)

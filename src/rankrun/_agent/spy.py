@@ -74,7 +74,9 @@ def _main_thread(text: bytes, pid: int) -> list[Frame]:
     below = takewhile(lambda frame: not _is_python(frame), frames)
     native = [frame for frame in below if not frame.function.startswith("0x")][:_MOST_NATIVE]
     python = [frame for frame in frames if _is_python(frame) and not is_ours(frame.file)]
-    return python[::-1] + [Frame(os.path.basename(one.file), 0, one.function, "") for one in native[::-1]]
+    return python[::-1] + [
+        Frame(os.path.basename(one.file), 0, one.function.partition("<")[0], "") for one in native[::-1]
+    ]
 
 
 def _is_python(frame: Frame) -> bool:

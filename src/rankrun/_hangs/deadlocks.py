@@ -29,6 +29,7 @@ class Deadlocks:
         self._timer: Timer | None = None
         self._pause = _PAUSE
         self._round = self._widenings = 0
+        self._looking = False
         self._before: dict[int, Probed] = {}  # the reports on which the running look was begun
         self._answers: dict[int, Probed] = {}
         self._unheard: set[int] = set()
@@ -40,9 +41,13 @@ class Deadlocks:
             self.reports[message.rank] = message._replace(round=0, frames=None)
             if message.entered and not message.mark:
                 self._farewells[message.rank] = message
-        elif not isinstance(message, Done | Exited):
+        elif isinstance(message, Done):
+            # What it reported while it ran would now make it seem to have left too early.
+            for reports in (self.reports, self._before, self._answers):
+                reports.pop(message.rank, None)
+        elif not isinstance(message, Exited):
             return
-        if self._before:
+        if self._looking:
             self._take(message)
         else:
             self._consider_soon()
@@ -66,9 +71,10 @@ class Deadlocks:
             return
         # All ranks are asked, so that the report leaves out none that has only just come to a halt.
         self._round += 1
+        self._looking = True
         self._before, self._answers = dict(self.reports), {}
         self._unheard = {rank for rank, state in enumerate(self._attempt.ranks) if state.ended is None}
-        self._needed = proof.witnesses & self._unheard
+        self._needed = {rank for rank in proof.witnesses if not self._attempt.ranks[rank].finished}
         self._attempt.send(Probe(self._round))
         self._timer = self._attempt.loop.later(_LOOK_TIME, self._decide)
 
@@ -85,7 +91,7 @@ class Deadlocks:
             self._timer = self._attempt.loop.later(_STRAGGLERS if self._unheard else 0, self._decide)
 
     def _decide(self) -> None:
-        before, self._before, self._timer = self._before, {}, None
+        before, self._looking, self._timer = self._before, False, None
         steady = {rank: one for rank, one in self._answers.items() if one[2:-1] == before.get(rank, ())[2:-1]}
         proof, suspicion = self._prove(steady), self._prove(self.reports)
         wider = proof and suspicion and len(suspicion.stuck) > len(proof.stuck)
@@ -105,6 +111,6 @@ class Deadlocks:
         """Of a rank that has exited only its farewell counts, since it cannot be asked again."""
         states = self._attempt.ranks
         finished = {rank for rank, state in enumerate(states) if state.finished}
-        gone = {rank for rank in finished if states[rank].ended is not None}
-        last_words = {rank: self._farewells.get(rank, Probed(rank, entered={})) for rank in gone}
+        unasked = {rank for rank in finished if states[rank].ended is not None or rank not in reports}
+        last_words = {rank: self._farewells.get(rank, Probed(rank, entered={})) for rank in unasked}
         return waits.prove({**reports, **last_words}, finished)

@@ -98,7 +98,8 @@ class Server:
             answer(None)
 
     def _measure(self, done: Callable[[dict[int, Usage]], object]) -> None:
-        self._polls.append(poll.Poll(self._attempt, Usage(), Usage, _USAGE_TIME, done))
+        if not self._closed:
+            self._polls.append(poll.Poll(self._attempt, Usage(), Usage, _USAGE_TIME, done))
 
     def _measure_again(self, answer: Answer, first: dict[int, Usage]) -> None:
         def done(second: dict[int, Usage]) -> None:
@@ -109,7 +110,7 @@ class Server:
                 ]
             )
 
-        self._attempt.loop.later(_SAMPLE_TIME, lambda: self._closed or self._measure(done))
+        self._attempt.loop.later(_SAMPLE_TIME, partial(self._measure, done))
 
     def _row(self, rank: int, first: Usage | None, last: Usage | None) -> dict[str, Any]:
         known = self._attempt.ranks[rank]

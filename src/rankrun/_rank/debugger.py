@@ -36,13 +36,14 @@ class _Terminal:
 
     def take(self, place: str) -> bool:
         """Waits for this rank's turn."""
-        if "RANKRUN_FOLLOWING" not in self._link.variables:
+        link = self._link
+        if not link.in_rank:
+            why = "only the rank's own process can be debugged, not one that it forked"
+        elif "RANKRUN_FOLLOWING" in link.variables:
+            why = "where each node runs its own rankrun, only the first node's ranks can be debugged"
+        else:
             return self.ask("enter", place).event == "granted"
-        print(
-            f"rankrun: rank {self._link.rank} goes on past its breakpoint at {place}: "
-            "where each node runs its own rankrun, only the first node's ranks can be debugged.",
-            file=sys.stderr,
-        )
+        print(f"rankrun: rank {link.rank} goes on past its breakpoint at {place}: {why}.", file=sys.stderr)
         return False
 
     def write(self, text: str) -> int:

@@ -33,10 +33,12 @@ class Prober:
         frame = sys._current_frames().get(self._link.main_thread)
         if not frame or frame.f_code is Link.hear.__code__:  # idle between two tasks
             return Pulse(True)
-        advanced, call = calls.advanced(), calls.communication_in(frame)
-        if not call and _has_group() and calls.call_in(frame).kind in ("torch", "wait"):
-            call = "a collective" if _is_waiting() else ""
-        return Pulse(advanced, call)
+        if calls.advanced():
+            return Pulse(True)
+        call = calls.communication_in(frame)
+        in_torch = not call and _has_group() and calls.call_in(frame).kind in ("torch", "wait")
+        del frame
+        return Pulse(False, "a collective" if in_torch and _is_waiting() else call)
 
     def probe(self, round: int) -> Probed:
         nothing = Probed(self._link.rank, round)

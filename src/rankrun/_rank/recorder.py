@@ -32,7 +32,7 @@ def groups() -> dict[str, Any]:
 def read() -> Record:
     """Holds the GIL for tens of milliseconds when the flight recorder is full."""
     pending, begun, timeouts, known = [], {}, [float("inf")], groups()
-    records = []  # the first one's number
+    records: list[int] = []  # the first one's number
     recording = False
 
     # Keeps no entry, since thousands of new objects would run the collector, and finalizers, on this thread.
