@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 NOTE_AFTER = 60.0
 _TICK = 0.5
-_SUSPENDED = 3.0  # a tick this late means that the job was suspended
 _NODE_TICK = 0.4
 _CROWD = 16  # an agent with more ranks looks half as often, to stay under 1% of a core
 _SHORTEST_INTERVAL = 2.4
@@ -29,7 +28,9 @@ class Watcher:
         self._limit = attempt.options.hang_timeout
         self._stalled: dict[int, tuple[float, str]] = {}  # since when, and in which call
         self._patience: dict[int, float] = {}  # until when
-        self._ticked = self._excused = time.monotonic()
+        self._clock = attempt._clock
+        self._excused = time.monotonic()  # no stall counts from before this
+        self._time_paused = self._excused - self._clock.now()
         self._looked_at = 0.0  # the start of the last stall that was looked at
         self._noted: set[object] = set()
         self._poll: poll.Poll | None = None
@@ -70,9 +71,9 @@ class Watcher:
     def _tick(self) -> None:
         attempt, now = self._attempt, time.monotonic()
         self._timer = attempt.loop.later(_TICK, self._tick)
-        if attempt.paused or now - self._ticked > _SUSPENDED:
+        before, self._time_paused = self._time_paused, now - self._clock.now()
+        if attempt.paused or self._time_paused > before + 0.1:  # by a debugger, or by Ctrl-Z
             self._excused = now
-        self._ticked = now
         if not self._stalled or attempt.ending or (self._poll and not self._poll.over):
             return
         since = self._stall_began(now)
