@@ -64,8 +64,10 @@ def _options(env: Mapping[str, str]) -> Options:
     kept = {
         name: value for name, value in env.items() if not name.startswith("PADDLE_") and name not in _PROXIES
     }
-    count = max(len(visible_gpus(kept)), 1)
-    options = Options(nproc_per_node=count, env=kept, framework="paddle")
+    gpus = len(visible_gpus(kept))
+    if not gpus or kept["BACKEND"] == "gloo":
+        kept["PADDLE_DISTRI_BACKEND"] = "gloo"
+    options = Options(nproc_per_node=gpus or 1, env=kept, framework="paddle")
     nodes, master = env.get("PADDLE_NNODES") or 1, env.get("PADDLE_MASTER", "").removeprefix("http://")
     try:
         if joining.is_alone(options._replace(nnodes=nodes)):

@@ -120,7 +120,7 @@ def _by_command(command: str, call: _Call, count: int, env: Mapping[str, str]) -
         text = f"Rank {failed.rank}: {failed.message}\n\n{failed.traceback}"
         _fail(func, outcome.report, text, rebuilt(exception))
     if outcome.report.status != "ok":
-        told = "\n".join(cause.message for cause in outcome.report.causes)
+        told = "\n".join(f"{cause.message}\n\n{cause.traceback}" for cause in outcome.report.causes)
         _fail(func, outcome.report, f"The command `{command}` {told}", None)
     wanted = range(count if all_ranks else 1)
     if silent := [rank for rank in wanted if rank not in heard.results]:

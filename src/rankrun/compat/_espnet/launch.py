@@ -21,6 +21,7 @@ from rankrun.compat._espnet.modes import Request
 from rankrun.compat._tails import tail
 
 _SHOWN_LINES = 1000
+_CANCEL_TIME = 10.0  # for a queue's script to cancel its job, when this process has been killed
 
 
 def launch(request: Request) -> None:
@@ -52,7 +53,7 @@ def launch(request: Request) -> None:
 def _by_script(words: list[str]) -> Outcome:
     # Or srun lets a failed task's peers wait. sbatch hands on SLURM_ variables even with --export=PATH.
     stop_the_rest = {"SLURM_KILL_BAD_EXIT": "1"} if "--dist_launcher" in words else {}
-    work = plain_command(words)._replace(environ={**stop_the_rest, **os.environ})
+    work = plain_command(words)._replace(environ={**stop_the_rest, **os.environ}, notice=_CANCEL_TIME)
     return _run(work, Options(label=False), one_process(), _Cancelling)
 
 

@@ -9,6 +9,8 @@ from rankrun._errors import UsageError
 from rankrun.compat._espnet.flags import DEFAULT_CMD, DEFAULT_ENVFILE, Slot, read_hosts, split_cmd
 
 _TORCH_PORT = 29500
+# Its double quotes make a job script put it in single ones, and so leave it as it is.
+_DIE_ON_FAILURE = '"$@" || { echo "exit code $? on $(hostname)" >&2; kill $$; }'
 
 
 class Request:
@@ -50,7 +52,7 @@ class Request:
             return [*script, log, *self.on_one_node()]
         slurm = os.path.basename(script[0]) == "slurm.pl"
         script += ["--num_threads", str(max(gpus, 1)), "--num_nodes", nodes, log]
-        script += ["srun", "--export=ALL"] if slurm else ["mpirun", "-np", nodes]
+        script += ["srun", "--export=ALL"] if slurm else _mpirun(nodes)
         child = [*self._child(gpus, "true"), "--dist_launcher", "slurm" if slurm else "mpi"]
         return [*script, *child, *self._meeting(_TORCH_PORT), *_backend(gpus)]
 
@@ -64,6 +66,12 @@ class Request:
         address = self.flags.master_addr or first_host
         port = ["--dist_master_port", str(self.flags.master_port or fallback_port)]
         return [*port, "--dist_master_addr", address] if address else port
+
+
+def _mpirun(nodes: str) -> list[str]:
+    """MPICH's stops the other nodes only when a task dies of a signal."""
+    is_hydra = "hydra" in os.path.basename(os.path.realpath(shutil.which("mpirun") or "mpirun"))
+    return ["mpirun", "-np", nodes, *(["sh", "-c", _DIE_ON_FAILURE, "sh"] if is_hydra else [])]
 
 
 def _backend(gpus: int) -> list[str]:

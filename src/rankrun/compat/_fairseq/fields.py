@@ -80,14 +80,8 @@ class Fields:
 
     def complete(self) -> None:
         """Add the fields that callers read afterwards."""
-        defaults = {
-            "distributed_init_method": None,
-            "distributed_world_size": self.world_size,
-            "distributed_rank": self.rank,
-            "distributed_port": -1,
-            "distributed_no_spawn": False,
-            "device_id": self.device,
-        }
+        self.set(distributed_world_size=self.world_size, distributed_rank=self.rank, device_id=self.device)
+        defaults = {"distributed_init_method": None, "distributed_port": -1, "distributed_no_spawn": False}
         self.set(**{name: value for name, value in defaults.items() if self.get(name) is None})
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from rankrun._driver.verdict import Ending
 from rankrun._driver.wording import failure_text
+from rankrun._job_variables import without_outer_job
 from rankrun._launcher.launcher import Launcher
 from rankrun._report import JobFailed
 from rankrun.compat._fairseq.fields import Fields, Mismatch
@@ -31,10 +32,12 @@ def spawn(cfg: Any, main: Callable[..., object], kwargs: dict[str, Any], *, infe
     whole = count == fields.world_size
     # The engine's own store stays on the loopback, and tells it who waits for whom.
     own_store = whole and (fields.method == "env://" or (inferred and not fields.port))
-    # The engine sees only this node's ranks, so it must not confine them to it or judge a deadlock.
-    partly: dict[str, Any] = {} if whole else {"master_addr": "localhost", "on_deadlock": "warn"}
     store = {} if whole else {name: os.environ.get(name, "") for name in _STORE}
-    launcher = Launcher(count, backend=None, standalone=True, preload="torch.distributed", **partly)
+    # Ranks that wait for another node's may look deadlocked to an engine that sees only this one.
+    verdict = "stop" if whole else "warn"
+    launcher = Launcher(
+        count, backend=None, standalone=True, preload="torch.distributed", on_deadlock=verdict
+    )
     try:
         launcher.run(_spawned, cfg, main, kwargs, "env://" if own_store else fields.method, store)
     except JobFailed as failure:
@@ -51,10 +54,11 @@ def _spawned(
     fields, index = Fields(cfg), int(os.environ["LOCAL_RANK"])
     fields.set(distributed_rank=fields.rank + index, device_id=index)
     if store:
-        # Those of the engine's job would have rankrun.current() and torch take this node for the world.
-        for name in ("RANKRUN_RUN_ID", "TORCHELASTIC_RUN_ID", "GROUP_RANK", "GROUP_WORLD_SIZE"):
+        # The engine's variables take this node for the world, and keep gloo on its loopback.
+        for name in os.environ.keys() - without_outer_job(os.environ).keys():
             del os.environ[name]
-        os.environ.update(store, RANK=str(fields.rank), WORLD_SIZE=str(fields.world_size))
+        place = {"RANK": fields.rank, "WORLD_SIZE": fields.world_size, "LOCAL_RANK": index}
+        os.environ.update({name: str(value) for name, value in {**store, **place}.items() if value != ""})
     rank.run(cfg, main, kwargs, method)
 
 

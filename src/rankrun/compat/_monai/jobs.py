@@ -57,7 +57,7 @@ def distributed(
             raise  # a skip, or something that cannot travel
         error.__cause__ = None
         text = f"{type(error).__name__}: {error}\n\n{told}" if told else str(error)
-        raise AssertionError(f"{_FAILED}: {text}") from error.with_traceback(None)
+        raise AssertionError(f"{_FAILED}: {text}") from error.with_traceback(None) if told else None
 
 
 def timed(body: _Body, args: Sequence[Any], kwargs: _Kwargs, limit: float, force_quit: bool) -> Any:
