@@ -53,7 +53,7 @@ class Attempt:
         self.note = setting.note
         self.warned_early = False
         self.on_signal: Callable[[int], object] = self.interrupt
-        self._setting, self._clock, self._crew, self._number, self._done = (
+        self._setting, self.clock, self._crew, self._number, self._done = (
             setting,
             setting.clock,
             crew,
@@ -108,16 +108,16 @@ class Attempt:
 
     @property
     def paused(self) -> bool:
-        return self._clock.paused
+        return self.clock.paused
 
     def pause(self) -> None:
         """Stop the job's timers and leave standard input alone, until `resume`."""
-        self._clock.pause()
+        self.clock.pause()
         if self.stage.stdin:
             self.stage.stdin.pause(True)
 
     def resume(self) -> None:
-        self._clock.resume()
+        self.clock.resume()
         if self.stage.stdin:
             self.stage.stdin.pause(False)
 
@@ -149,13 +149,13 @@ class Attempt:
         self._act()
 
     def expire(self) -> None:
-        self._verdict.expire(self._clock.now())
+        self._verdict.expire(self.clock.now())
         self._act()
 
     def _heard(self, link: Link, message: m.Message, payload: bytes) -> None:
         if link not in self._open or (not link.foreign and self.stage.take(link, message, payload)):
             return
-        now, ranks = self._clock.now(), self._nodes[link].ranks
+        now, ranks = self.clock.now(), self._nodes[link].ranks
         if isinstance(message, _FATES):
             if (
                 isinstance(message, m.Failed)
@@ -224,17 +224,17 @@ class Attempt:
         self._open.remove(link)
         link.listener = deaf
         self.stage.left(link)
-        self._verdict.lose(self._nodes[link].ranks, "node_lost", why, self._clock.now())
+        self._verdict.lose(self._nodes[link].ranks, "node_lost", why, self.clock.now())
 
     def _tick(self) -> None:
         self._alarm = float("inf")
-        self._verdict.tick(self._clock.now())
+        self._verdict.tick(self.clock.now())
         self._act()
 
     def _act(self) -> None:
         verdict = self._verdict
         # Not left to the alarm alone: news from thousands of ranks at once keeps the loop from its timers.
-        verdict.tick(self._clock.now(), early=not self._open)
+        verdict.tick(self.clock.now(), early=not self._open)
         while verdict.orders:
             order = verdict.orders.pop(0)
             if isinstance(order, m.Stop):
@@ -242,7 +242,7 @@ class Attempt:
             self.send(order)
         if verdict.deadline != self._alarm:
             self._alarm = verdict.deadline
-            self._clock.set_alarm(self._tick, verdict.deadline)
+            self.clock.set_alarm(self._tick, verdict.deadline)
         if not self._open and verdict.ending and self._nodes:
             self._finish(verdict.ending)
 

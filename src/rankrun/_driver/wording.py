@@ -25,7 +25,7 @@ def failure_text(
 ) -> str:
     causes = ending.causes
     verb = _VERBS.get(ending.status, "failed")
-    if ending.status == "interrupted" and ending.exit_code - 128 in signal.valid_signals():
+    if ending.status == "interrupted" and ending.exit_code not in (128 + signal.SIGINT, 128 + signal.SIGPIPE):
         verb += f" by {signal_name(ending.exit_code - 128)}"
     opening = f"rankrun: {subject} {verb} after {duration(seconds)}."
     blocks = []
@@ -39,7 +39,7 @@ def failure_text(
         body = _body(cause, _LINES // len(shown))
         blocks.append((line if index else f"{opening} {line}") + (f"\n\n{body}" if body else ""))
     others = [cause for cause in causes if not any(cause is one for one in shown)]
-    if listed := others[:_LISTED_PLACES] if ending.status == "timeout" else []:
+    if listed := others[:_LISTED_PLACES] if ending.status in ("timeout", "deadlock") else []:
         blocks.append("\n".join(f"Also {headline(cause, ranks)}" for cause in listed))
     if rest := [rank for cause in others[len(listed) :] for rank in cause.ranks]:
         more = len(others) - len(listed)

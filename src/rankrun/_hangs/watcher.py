@@ -28,7 +28,7 @@ class Watcher:
         self._limit = attempt.options.hang_timeout
         self._stalled: dict[int, tuple[float, str]] = {}  # since when, and in which call
         self._patience: dict[int, float] = {}  # until when
-        self._clock = attempt._clock
+        self._clock = attempt.clock
         self._excused = time.monotonic()  # no stall counts from before this
         self._time_paused = self._excused - self._clock.now()
         self._looked_at = 0.0  # the start of the last stall that was looked at
