@@ -269,7 +269,9 @@ def test_an_interrupted_pytest_leaves_nothing_running(cli, number):
         """,
         "test_it.py",
     )
-    started = cli.start("-m", "pytest", "-s", command=[sys.executable]).wait_for("ready", 2)
+    alone = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    started = cli.start("-m", "pytest", "-p", "rankrun", "-s", command=[sys.executable], env=alone)
+    started.wait_for("ready", 2)
     family = started.descendants()
     started.signal(number)
     result = started.wait()

@@ -258,3 +258,27 @@ def test_subtests(suite):
     )
     assert [word for word, _ in run.subtests["test_in_step__failed"]] == ["passed", "failed", "passed"]
     assert run.stdout.count("this failure is from rank 1") == 2 and "closed by peer" not in run.stdout
+
+
+def test_torch_is_as_fresh_as_in_a_new_process_and_late_imports_are_learnt(suite):
+    run_cases(
+        suite,
+        """
+        import numpy
+        torch.manual_seed(3)
+
+        def test_generators__passed():
+            assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(3))
+            draws = [None, None]
+            dist.all_gather_object(draws, numpy.random.rand())
+            assert draws[0] != draws[1]
+
+        @pytest.mark.ranks(1)
+        def test_first_optimizer__passed():
+            assert "torch._dynamo" not in sys.modules
+            torch.optim.SGD([torch.ones(1, requires_grad=True)])
+
+        def test_later__passed():
+            assert "torch._dynamo" in sys.modules
+        """,
+    )

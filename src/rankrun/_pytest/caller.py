@@ -124,6 +124,7 @@ class Caller:
         in_context = self._config.getoption("cov_context", None) == "test"
         return {
             "test": identity.key_of(item),
+            "location": item.location,
             "parameters": identity.parameters_of(item),
             "following": identity.key_of(following),
             "temp": os.path.join(internals.base_temp(self._config), f"{name}-{next(self._numbers)}"),

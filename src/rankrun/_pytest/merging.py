@@ -58,23 +58,20 @@ def warnings_of(round_: Round) -> list[WarningMessage]:
 class Merger:
     def __init__(self, item: pytest.Item, round_: Round) -> None:
         self._item, self._round, self._tally = item, round_, round_.tally
-        self._reports = {step: self._read(step) for step in self._tally.steps}
+        self._data = {step: json.loads(step.payload) for step in self._tally.steps}
         self._accident_phase = round_.accident_phase() if round_.accident else None
         # A rank's last report holds the sections and properties of its earlier phases too.
-        last = {
-            step.rank: self._reports[step]
-            for phase in (SETUP, CALL, TEARDOWN)
-            for step in self._tally.of(phase)
-        }
+        last = {step.rank: self._data[step] for step in self._tally.steps if step.phase != SUBTEST}
         self._sections: list[tuple[str, str]] = []
-        self._properties: list[tuple[str, object]] = []
+        self._properties: list[Any] = []
         for rank in range(self._tally.size):
             own = [
                 (f"Captured {name}", round_.output.get((rank, stream))) for stream, name in STREAMS.items()
             ]
-            own += [(title, _tidy(text)) for title, text in last[rank].sections] if rank in last else []
+            data = last.get(rank, {})
+            own += [(title, _tidy(text)) for title, text in data.get("sections", ())]
             self._sections += [(f"{title} rank {rank}", text) for title, text in own if text]
-            recorded = last[rank].user_properties if rank in last else []
+            recorded = map(tuple, data.get("user_properties", ()))
             self._properties += [pair for pair in recorded if pair not in self._properties]
 
     def test(self) -> Reports:
@@ -122,13 +119,16 @@ class Merger:
 
     def _passed(self, phase: str) -> pytest.TestReport:
         """An xfail mark may hold on some ranks only, and their reports say what a pass means."""
-        reports = [self._reports[step] for step in self._tally.of(phase) if step.kind == PASSED]
-        if not reports:
+        steps = [step for step in self._tally.of(phase) if step.kind == PASSED]
+        if not steps:
             return made_up(self._item, phase, "passed")
-        return max(reports, key=lambda report: (report.failed, hasattr(report, "wasxfail")))
+        data = self._data
+        return self._read(
+            max(steps, key=lambda it: (data[it]["outcome"] == "failed", "wasxfail" in data[it]))
+        )
 
     def _lead(self, steps: list[Step], *, whole: bool = True) -> pytest.TestReport:
-        report = self._reports[steps[0]]
+        report = self._read(steps[0])
         if whole and steps[0].phase == SUBTEST:  # it cut the test short
             part, report = report, made_up(self._item, CALL, "passed")
             report.outcome, report.longrepr = part.outcome, part.longrepr
@@ -136,9 +136,7 @@ class Merger:
                 report.wasxfail = part.wasxfail
         if steps[0].kind in (PASSED, SKIPPED):
             return report
-        failures = [
-            Failure(step, _summary(self._reports[step]), self._reports[step].longreprtext) for step in steps
-        ]
+        failures = [Failure(step, *_texts(self._read(step))) for step in steps]
         for title, text in notes_on(failures, self._tally):
             add_section(report, title, text)
         crash = getattr(report.longrepr, "reprcrash", None)
@@ -160,14 +158,14 @@ class Merger:
         return report
 
     def _complete(self, report: pytest.TestReport) -> None:
-        same_phase = [self._reports[step] for step in self._tally.of(str(report.when))]
-        report.duration = max(it.duration for it in [report, *same_phase])
+        durations = [self._data[step]["duration"] for step in self._tally.of(str(report.when))]
+        report.duration = max([report.duration, *durations])
         # pytest adds the teardown's own sections to a failure.
         report.sections = [it for it in self._sections if report.when == TEARDOWN or TEARDOWN not in it[0]]
         report.user_properties = list(self._properties)
 
     def _read(self, step: Step) -> pytest.TestReport:
-        data = json.loads(step.payload)
+        data = json.loads(step.payload)  # anew, since pytest builds its objects inside it
         data.update(nodeid=self._item.nodeid, location=self._item.location)
         if isinstance(data["longrepr"], list):
             data["longrepr"] = tuple(data["longrepr"])
@@ -185,6 +183,8 @@ def _tidy(log: str) -> str:
     )
 
 
-def _summary(report: pytest.TestReport) -> str:
+def _texts(report: pytest.TestReport) -> tuple[str, str]:
+    """In short and in full."""
     crash = getattr(report.longrepr, "reprcrash", None)
-    return f"{crash.path}:{crash.lineno}: {crash.message}" if crash else report.longreprtext
+    text = report.longreprtext
+    return f"{crash.path}:{crash.lineno}: {crash.message}" if crash else text, text

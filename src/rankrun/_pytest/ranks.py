@@ -96,7 +96,10 @@ class _Runner:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, object, None]:
-        yield
+        with pytest.MonkeyPatch.context() as patch:
+            if call.excinfo and self._member.raised(call.excinfo.value):
+                patch.setattr(self._config.option, "tbstyle", "native")  # any other parses torch's source
+            yield
         self._error = self._expected or (call.excinfo.value if call.excinfo else None)
         self._expected = None
 
@@ -150,6 +153,7 @@ class _Runner:
             member.begin()
             self._config.stash[SEAT].shared = Path(f"{order['temp']}-shared")
             self._subtests = 0
+            vars(item)["location"] = tuple(order["location"])  # a cached property, and slow
             item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
         member.end(warnings=self._warnings)
         self._warnings = []

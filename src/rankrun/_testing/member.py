@@ -1,15 +1,17 @@
 """A rank's side of a test: takes orders, reports steps, and gets out of its peers' way."""
 
 import _thread
+import fcntl
 import json
 import os
 import signal
 import sys
+import termios
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from queue import Empty, SimpleQueue
+from queue import Empty
 from typing import Any
 
 from rankrun._environ.gpus import visible_gpus
@@ -18,12 +20,13 @@ from rankrun._rank import failure
 from rankrun._rank.group import start_group
 from rankrun._rank.link import Link
 from rankrun._testing import connections, measuring
-from rankrun._testing.tally import FAILED, LOST, PASSED, SUBTEST
+from rankrun._testing.tally import FAILED, LOST, PASSED, SUBTEST, TEARDOWN
 from rankrun._wire.messages import Tell
 
 # If all ranks come to the same point, they stay connected, and a teardown's collectives work. The wait
 # also lets peers finish the last collective. Parting at a subtest costs the later ones, so it is longer.
 _MEETING_TIME, _SUBTEST_MEETING_TIME = 0.25, 1.0
+_NEWS_TIME = 0.05  # word of a parting takes longer than its effect
 _LINGER = 1.0  # gloo fails a peer that is still connecting to a rank that has gone
 _IDLE_TIME = _STRANDED_TIME = 1.0
 
@@ -41,18 +44,16 @@ def kind_of(error: BaseException) -> str:
 class Member:
     def __init__(self, link: Link) -> None:
         self.link = link
-        first = link.hear()
         self.cleaning_up = False  # SIGTERM lets that finish
-        self._orders: SimpleQueue[tuple[Any, bytes]] = SimpleQueue()
         self._met: set[str] = set()
         self._news = threading.Condition()
-        self._joined = self._parted = self._stopped = False
+        self._joined = self._begun = self._parted = self._stopped = False
         self._group: Any = None
         self._operations = 0
+        self._teardown: bytes | None = None
         self._meter: measuring.Meter | None = None
         self._watching: object = None
-        self._orders.put((first[0][1], first[1]))
-        link.handlers[Tell] = self._told
+        self._pass_on, link.handlers[Tell] = link.handlers[Tell], self._told
 
     def next_order(self) -> tuple[dict[str, Any], bytes]:
         order, payload = self._await_order()
@@ -82,12 +83,27 @@ class Member:
         return True
 
     def begin(self) -> None:
-        """The test's clock starts when all ranks have said this."""
-        self.link.say(["begun"])
+        """The first test's clock starts when all ranks have said this, and a later one's with its order."""
+        if not self._begun:
+            self._begun = True
+            self.link.say(["begun"])
+
+    def raised(self, error: BaseException) -> bool:
+        """Comes before a slow report. True if the error only echoes a parting, and will not be shown."""
+        self.link.say(["raised"])
+        if kind_of(error) != LOST:
+            return False
+        with self._news:
+            echo = self._parted or self._news.wait_for(lambda: bool(self._watching), _NEWS_TIME)
+        self.part()  # others may be waiting for this rank in turn
+        return echo
 
     def report(self, phase: str, point: str, kind: str, payload: bytes) -> None:
         """After anything but a pass, this rank parts from the others unless they all come here too."""
         if self._stopped or not self.link.in_rank:
+            return
+        if (phase, kind) == (TEARDOWN, PASSED):
+            self._teardown = payload  # the end follows at once, and messages are much of a test's cost
             return
         self.link.say(["step", phase, point, kind], payload)
         if kind != PASSED and not self._parted:
@@ -112,7 +128,9 @@ class Member:
         intact = connections.default_group() is self._group
         facts["operations"] = connections.operations(self._group) - self._operations if intact else None
         facts["dynamo"] = "torch._dynamo" in sys.modules
-        self.link.say(["ended"], json.dumps(facts).encode())
+        facts["unread"] = _has_unread_output()
+        teardown, self._teardown = self._teardown, None
+        self.link.say(["ended", len(teardown or b"")], (teardown or b"") + json.dumps(facts).encode())
 
     @contextmanager
     def stoppable(self) -> Iterator[None]:
@@ -134,11 +152,16 @@ class Member:
             raise Stopped
 
     def _await_order(self) -> tuple[dict[str, Any], bytes]:
-        try:
-            return self._orders.get(timeout=_IDLE_TIME)
-        except Empty:
-            self.link.say(["idle"])
-            return self._orders.get()
+        patience: float | None = _IDLE_TIME
+        while True:
+            try:
+                (word, content), payload = self.link.hear(patience)
+            except Empty:
+                patience = None
+                self.link.say(["idle"])
+            else:
+                if word == "order":  # anything else came too early for _told, and will come again
+                    return content, payload
 
     def _told(self, told: Tell, payload: bytes) -> None:
         """On the link's thread."""
@@ -147,14 +170,15 @@ class Member:
             if word == "order":
                 self._met.clear()
                 self._watching = None
-                self._orders.put((content, payload))
+                self._pass_on(told, payload)
             elif word == "part" and self.link.rank in content:
-                self._orders.put(({"part": True}, b""))
+                self._pass_on(Tell(["order", {"part": True}]), b"")
             elif word == "met":
                 self._met.add(content)
                 self._news.notify()
             elif word == "watch" and not self._watching:
                 self._watching = object()
+                self._news.notify()
                 _thread.start_new_thread(self._watch, (self._watching,))
 
     def _watch(self, turn: object) -> None:
@@ -166,6 +190,16 @@ class Member:
                 self.link.say(["stranded", now if now == before else ""])
             before = now
             time.sleep(_STRANDED_TIME)
+
+
+def _has_unread_output() -> bool:
+    """Only Linux answers for the writing end of a pipe."""
+    try:
+        return sys.platform != "linux" or any(
+            any(fcntl.ioctl(fd, termios.FIONREAD, bytes(4))) for fd in (1, 2)
+        )
+    except OSError:
+        return True
 
 
 def _die() -> None:

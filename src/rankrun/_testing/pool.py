@@ -52,7 +52,7 @@ class Pool:
             options._replace(grace=options.grace or _GRACE, env={**defaults, **(options.env or {})})
         )
         plan = make_plan(options, recipe.env, stay_local=True)
-        printed = Printed()
+        printed = Printed(recipe.capture)
         with ExitStack() as held:
             env = {**recipe.env, **(options.env or {})}
             devices = _devices(settings, env, plan.via == "local", make_room, held)

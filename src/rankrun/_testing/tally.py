@@ -29,6 +29,7 @@ class Tally:
         self.size = size
         self.steps: list[Step] = []
         self.parted: set[int] = set()  # have closed their connections
+        self.raised: set[int] = set()  # are writing up an exception, which can take a while
         self._points: dict[str, list[Step]] = {}
         self._trouble: list[Step] = []
         self._past_call: set[int] = set()
@@ -58,7 +59,7 @@ class Tally:
         """How long the ranks get from now on, or None if they may run to their end."""
         kinds = {step.kind for step in self._decisive()}
         if kinds & {FAILED, EXPECTED}:
-            return TEARDOWN_TIME if self.all_past_call else _PEER_TIME
+            return TEARDOWN_TIME if len(self._past_call | self.raised) == self.size else _PEER_TIME
         return _CULPRIT_TIME if kinds == {LOST} else None
 
     def of(self, phase: str) -> list[Step]:

@@ -10,7 +10,7 @@ from rankrun._hangs.merge import name_ranks
 from rankrun._stacks import before_crash
 from rankrun._testing import measuring
 from rankrun._testing.settings import Settings
-from rankrun._testing.tally import FAILED, LOST, Tally
+from rankrun._testing.tally import FAILED, LOST, PASSED, TEARDOWN, Tally
 
 if TYPE_CHECKING:
     from rankrun._driver.job import Job
@@ -41,8 +41,10 @@ class Round:
 
     @property
     def never_began(self) -> bool:
-        """True of kept ranks that something killed just before the order. The test is not to blame."""
-        return self.accident is not None and not self.begun
+        """For kept ranks: whether one was killed from outside before it reported anything of this test."""
+        heard = {step.rank for step in self.tally.steps}
+        causes = self.accident.report.causes if self.accident else []
+        return any(it.kind == "signal" and not it.traceback and not heard & set(it.ranks) for it in causes)
 
     @property
     def crashed(self) -> bool:
@@ -61,8 +63,13 @@ class Round:
 class Printed:
     """Holds what the ranks print until the test is over."""
 
-    def __init__(self) -> None:
+    def __init__(self, capturing: bool) -> None:
+        self._capturing = capturing
         self._chunks: list[tuple[int, int, bytes]] = []
+
+    @property
+    def is_silent(self) -> bool:
+        return self._capturing and not self._chunks
 
     def add(self, rank: int, stream: int, data: bytes) -> None:
         self._chunks.append((rank, stream, data))
@@ -93,14 +100,16 @@ class Team:
         started = time.monotonic()
         try:
             self.job.limit(START_TIME if self._fresh else limit)
-            self._fresh = False
+            round_.begun, self._fresh = not self._fresh, False
             self.job.tell(["order", {**order, **common, "coverage": coverage}], payload)
             cut_short = _Follower(self.job, round_, hurry=not order.get("debug")).follow()
             if last or len(round_.facts) < self.settings.n:
                 round_.accident = _accident(self._finish(), round_, cut_short)
             else:
                 self.job.limit(None)
-                self.job.sync()
+                # Output that the agents have read can lag only behind other output.
+                if not self._printed.is_silent or any(facts["unread"] for facts in round_.facts.values()):
+                    self.job.sync()
         except BaseException:
             self.stop()
             raise
@@ -179,7 +188,9 @@ class _Follower:
             if tally.add(rank, phase, point, kind, payload):
                 self._job.tell(["met", point])
         elif word == "ended":
-            round_.facts[rank] = json.loads(payload)
+            if split := details[0]:
+                self._hear(rank, payload[:split], "step", TEARDOWN, TEARDOWN, PASSED)
+            round_.facts[rank] = json.loads(payload[split:])
         elif word == "begun":
             self._begun += 1
             if tally.parted:  # it was not yet listening
@@ -187,6 +198,8 @@ class _Follower:
             if self._begun == tally.size:
                 round_.begun, round_.start_up = True, time.monotonic() - self._began
                 self._restart(round_.limit)
+        elif word == "raised":
+            tally.raised.add(rank)
         elif word == "limit":
             self._restart(details[0])
         elif word == "parting":
