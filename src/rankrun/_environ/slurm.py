@@ -107,7 +107,7 @@ def step(env: Mapping[str, str]) -> Step | None:
         raise contradiction(env, f"node {node} has no such task", "SLURM_LOCALID", layout)
     step_id = number(env, step_name)
     node_ranks = _node_ranks(env, rank, local_rank, tasks[node])
-    port = _master_port(env, number(env, job), step_id)
+    port = port_of_step(env, number(env, job), step_id)
     master = _master_host(env, hosts)
     return Step(env[job], step_id, hosts, tasks, rank, local_rank, node, node_ranks, master, port)
 
@@ -189,7 +189,7 @@ def _master_host(env: Mapping[str, str], hosts: tuple[str, ...]) -> str | None:
     return None if env.get("SLURM_DISTRIBUTION") == "arbitrary" and len(hosts) > 1 else hosts[0]
 
 
-def _master_port(env: Mapping[str, str], job_id: int, step_id: int) -> int:
+def port_of_step(env: Mapping[str, str], job_id: int, step_id: int) -> int:
     reserved = env.get("SLURM_STEP_RESV_PORTS", "").strip("[] ").replace("-", ",").partition(",")[0]
     port = whole_number(reserved)
     if port and port < 65536:

@@ -122,4 +122,4 @@ def _is_script(env: Mapping[str, str]) -> bool:
 
 def _job_port(env: Mapping[str, str]) -> int:
     job, step = (first_set(env, name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
-    return slurm._master_port(env, number(env, job) if job else 0, number(env, step) if step else 0)
+    return slurm.port_of_step(env, number(env, job) if job else 0, number(env, step) if step else 0)
