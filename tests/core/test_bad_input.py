@@ -84,7 +84,13 @@ def test_an_endless_time_is_no_limit(cli, value):
 
 def test_more_ranks_than_the_descriptor_limit_allows(cli):
     prefix = ["sh", "-c", 'ulimit -n 64; exec "$@"', "sh"]
-    refused(cli.run("-n", 100, "-c", "print('ran')", prefix=prefix), 125, "100 ranks", "ulimit -n")
+    result = cli.run("-n", 100, "--log-dir=logs", "-c", "print('ran')", prefix=prefix)
+    refused(result, 125, "100 ranks", "ulimit -n")
+    assert list(cli.folder.glob("logs/*.log")) == []  # a slip of the finger could make a million
+
+
+def test_a_script_that_is_a_pipe(cli):
+    refused(cli.run("-n", 2, "/dev/stdin", input="print('ran')"), 2, "pipe", "-c")
 
 
 # Root is exempt from the process limit. The one capability lets that user read the interpreter.

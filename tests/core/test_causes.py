@@ -1,5 +1,7 @@
 """Failures beyond the table of faults: several at once, odd ones, and how they read."""
 
+import sys
+
 import pytest
 
 BEGIN = """
@@ -78,6 +80,12 @@ def test_any_failure_fits_one_screen(cli, ranks, source):
 def test_odd_ways_to_fail(cli, source, code, message):
     result, causes = fail(cli, 2, f"    if rank == 1: {source}\n    time.sleep(600)")
     assert (result.returncode, causes) == (code, [([1], message)])
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="exception groups are new in Python 3.11")
+def test_an_exception_group_keeps_its_shape(cli):
+    result, _ = fail(cli, 1, "    raise ExceptionGroup('both', [ValueError(1), KeyError(2)])")
+    assert '\n  |   File "script.py"' in result.stderr and "\n    | KeyError: 2\n" in result.stderr, result
 
 
 def test_a_thread_that_never_ends_does_not_hide_the_failure(cli):

@@ -82,6 +82,12 @@ def test_files_in_the_working_folder_cannot_stand_in_for_modules_of_rankruns(cli
     assert cli.run("-n", 2, cli.write("print('ran')", "src/script.py")).ok().lines == ["ran", "ran"]
 
 
+def test_rankrun_is_quiet_under_pythons_strictest_settings(cli):
+    env = {"PYTHONDEVMODE": "1", "PYTHONWARNINGS": "error", "PYTHONWARNDEFAULTENCODING": "1"}
+    result = cli.run("-n", 2, "--preload=json", "-c", "import time; time.sleep(0.7)", env=env)
+    assert result.ok().stderr == ""
+
+
 def test_importing_rankrun_loads_no_framework(cli):
     code = "import sys; from rankrun import *; Launcher(2); current(); print(*sys.modules)"
     assert not {"torch", "numpy", "cloudpickle", "asyncio"} & set(cli.python("-c", code).ok().stdout.split())
