@@ -52,7 +52,7 @@ SPIN = "import time\ndef spin():\n    end = time.time() + 3\n    while time.time
 )
 def test_any_progress_on_any_rank_is_no_hang(cli, code):
     script = cli.write(
-        f"{SPIN}import os\nif os.environ['RANK'] == '0':\n    {code}\nelse:\n    time.sleep(3)\n"
+        f"{SPIN}import os\nif os.environ['RANK'] == '0':\n    {code}\nelse:\n    time.sleep(3.6)\n"
     )
     assert cli.run("-n", 2, "--hang-timeout", 1.5, script).ok().stderr == ""
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from rankrun._driver.wording import duration
 from rankrun._hangs import explain, poll
 from rankrun._hangs.deadlocks import Deadlocks
-from rankrun._wire.messages import Look, Message, Seen, Started
+from rankrun._wire.messages import Done, Exited, Look, Message, Seen, Started
 from rankrun._wire.watch import Patience, Stalled, Watch
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class Watcher:
         self._clock = attempt.clock
         self._excused = time.monotonic()  # no stall counts from before this
         self._time_paused = self._excused - self._clock.now()
+        self._last_finish = 0.0
         self._looked_at = 0.0  # the start of the last stall that was looked at
         self._noted: set[object] = set()
         self._poll: poll.Poll | None = None
@@ -45,6 +46,8 @@ class Watcher:
         if isinstance(message, Started) and message.rank in self._unstarted:
             self._unstarted.remove(message.rank)
             self._arm()
+        elif isinstance(message, Done | Exited):
+            self._last_finish = now
         elif isinstance(message, Stalled) and message.seconds:
             self._stalled[message.rank] = now - message.seconds, message.call
         elif isinstance(message, Stalled):
@@ -89,7 +92,7 @@ class Watcher:
         stalls = [self._stalled[rank] for rank in running if rank in self._stalled]
         starts = [since for since, call in stalls if call]
         if stalls and len(stalls) == len(running):
-            starts.append(max(since for since, _ in stalls))
+            starts.append(max(self._last_finish, *(since for since, _ in stalls)))
         return max(min(starts, default=now), self._excused, *self._patience.values())
 
     def _stall(self, seen: list[Seen]) -> explain.Stall:

@@ -15,6 +15,7 @@ from rankrun._wire.peer import Peer
 from rankrun._wire.watch import THREAD_NAME, Probe, Probed, Pulse
 
 _SET_THREAD_NAME = 15
+_FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
 
 
 class Link:
@@ -43,7 +44,7 @@ class Link:
         self._told: SimpleQueue[tuple[Any, bytes]] = SimpleQueue()
         self._released: SimpleQueue[None] = SimpleQueue()
         Link.current = self
-        os.register_at_fork(after_in_child=peer.close)
+        os.register_at_fork(before=_excuse_thread, after_in_child=peer.close)
         if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
             sys.breakpointhook = self._break
         # A bare thread, which the program's threading.enumerate() does not list. It starts with
@@ -122,6 +123,17 @@ class Link:
         from rankrun._rank import debugger
 
         debugger.set_trace(self, sys._getframe(1), options.get("header"))
+
+
+def _excuse_thread() -> None:
+    """Python 3.12 warns of a fork beside other threads. The program is not to blame for ours."""
+    if sys.version_info >= (3, 12):
+        import warnings
+
+        filters: Any = warnings.filters
+        filters[:] = [entry for entry in filters if getattr(entry[1], "pattern", "") != _FORK_WARNING]
+        if _kernel.stat_fields("self")[20:21] == [b"2"]:
+            warnings.filterwarnings("ignore", _FORK_WARNING, DeprecationWarning)
 
 
 def operations_begun() -> dict[str, int]:
