@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 
 from rankrun import _kernel
+from rankrun._agent.resources import descriptor_limit
 
 BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_boot.py")
 
@@ -19,9 +20,8 @@ class Children:
         self.any = False
         # The agent holds descriptors for every rank. Ranks get the user's own limit back.
         self.user_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        hard = self.user_limit[1]
-        self.limit = max(self.user_limit[0], 10240) if hard == resource.RLIM_INFINITY else hard
-        resource.setrlimit(resource.RLIMIT_NOFILE, (self.limit, hard))
+        self.limit = descriptor_limit()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self.limit, self.user_limit[1]))
 
     def spawn(
         self, argv: Sequence[str], env: Mapping[str, str], cwd: str, stdio: Sequence[int], keep: int = -1

@@ -28,11 +28,17 @@ def reserve_port(address: str, port: int) -> socket.socket:
     return sock
 
 
-def check_limits(ranks: int, descriptor_limit: int) -> None:
+def descriptor_limit() -> int:
+    """The most that an agent can raise its own to."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return max(soft, 10240) if hard == resource.RLIM_INFINITY else hard
+
+
+def check_limits(ranks: int, limit: int) -> None:
     needed = ranks * _DESCRIPTORS_A_RANK + _DESCRIPTORS_SPARE
-    if needed > descriptor_limit:
+    if needed > limit:
         raise UsageError(
-            f"{ranks} ranks need {needed} file descriptors, and the hard limit is {descriptor_limit}. "
+            f"{ranks} ranks need {needed} file descriptors, and the hard limit is {limit}. "
             "Run fewer ranks, or raise the open file limit (ulimit -n)."
         )
     processes = resource.getrlimit(resource.RLIMIT_NPROC)[0]

@@ -7,7 +7,6 @@ LONGEST_LINE = 16 << 20
 _LONGEST_BAR = 64 << 10
 _ERASE = b"\r\x1b[K"
 _TURN = 1.0  # a row's owner that is quiet for so long gives way
-_LINE_START = re.compile(rb"(?<=\n)(?=.)", re.DOTALL)
 _ROW_START = re.compile(rb"(?<=\n)(?=.)|(?<=\r)(?=[^\r\n])", re.DOTALL)
 
 
@@ -65,7 +64,10 @@ class Rows:
         return b"" if owner is None else b"\n"
 
     def _put(self, source: Hashable, label: bytes, data: bytes) -> bytes:
-        text = (_ROW_START if self._terminal else _LINE_START).sub(lambda _: label, data) if label else data
+        if label and self._terminal and b"\r" in data:
+            text = _ROW_START.sub(lambda _: label, data)
+        else:
+            text = data[:-1].replace(b"\n", b"\n" + label) + data[-1:] if label else data
         if (source != self._owner and not (self._terminal and data.startswith(b"\r"))) or (
             self._row.endswith(b"\r") and data[:1] not in b"\r\n"
         ):

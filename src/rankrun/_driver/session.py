@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from rankrun._agent import resources
 from rankrun._driver.fleet import Fleet
 from rankrun._errors import StartError, UsageError, too_many_processes
 from rankrun._plan.options import Options
@@ -37,6 +38,7 @@ class Session:
     def hurry(self, options: Options, plan: Plan) -> None:
         """Start a local agent now, so that it boots while the caller works out the rest."""
         if plan.via == "local" and not self._thread:
+            _check_size(plan.world_size)
             self._open(lambda: self._fleet.reach(plan.via, [plan.nodes[0].host], options))
 
     def start(self, work: "Work", options: Options, plan: Plan) -> "Job":
@@ -91,6 +93,14 @@ class Session:
         if self._thread:
             self._fleet.disown()
         self._thread = self._job = None
+
+
+def _check_size(ranks: int) -> None:
+    """The agent would refuse too, but only after a log had been made for each of a million ranks."""
+    try:
+        resources.check_limits(ranks, resources.descriptor_limit())
+    except UsageError as error:
+        raise StartError(str(error)) from None
 
 
 def _after_fork() -> None:

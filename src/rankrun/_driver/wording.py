@@ -16,6 +16,7 @@ _SHOWN_CAUSES = 3
 _LISTED_PLACES = 5  # after those, with a line each
 _WIDTH = 400
 _FRAME = re.compile(r'  File "(.*)", line \d+.*\n(?:    .*\n)*')
+_HEADING = re.compile(r"^.*Traceback \(most recent call last\):\n", re.MULTILINE)
 _CARETS = re.compile(r"^ +[~^]+ *\n", re.MULTILINE)
 _VERBS = {"timeout": "timed out", "deadlock": "deadlocked", "interrupted": "was interrupted"}
 
@@ -110,7 +111,7 @@ def _distinct(causes: Sequence[Cause]) -> list[Cause]:
 
 def _body(cause: Cause, room: int) -> str:
     more = "" if cause.kind == "exception" else cause.message.partition("\n")[2]
-    text = (more + "\n" if more else "") + cause.traceback.replace("Traceback (most recent call last):\n", "")
+    text = (more + "\n" if more else "") + _HEADING.sub("", cause.traceback)
     if "SyntaxError" not in cause.message:
         text = _CARETS.sub("", text)
     text = _folded(text).replace(f'File "{os.path.join(_cwd(), "")}', 'File "')

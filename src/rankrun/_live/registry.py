@@ -41,7 +41,7 @@ def register(
     birth = _birth(pid) if pid else []
     entry = Entry(id, kind, command, time.time(), _host(), pid, birth, [*check], [*cancel], log_folder)
     draft = _path(id, ".draft")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="ascii") as file:
         json.dump(entry._asdict(), file)
     os.replace(draft, _path(id, ".json"))
     return entry
@@ -139,7 +139,7 @@ def _birth(pid: int) -> list[str]:
     boot = space = ""
     with contextlib.suppress(OSError):
         space = os.readlink("/proc/self/ns/pid")
-        with open("/proc/sys/kernel/random/boot_id") as file:
+        with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
             boot = file.read().strip()
     return [boot, space, fields[22].decode()]
 

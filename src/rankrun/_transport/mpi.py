@@ -33,7 +33,7 @@ class Mpi(DialBack):
             fd, self._hostfile = tempfile.mkstemp(prefix="rankrun-hosts-")
         except OSError as error:
             return self._lose_all(nodes, did_not_start(self._words[0], error))
-        with open(fd, "w") as file:
+        with open(fd, "w", encoding="utf-8") as file:
             file.writelines(f"{host}\n" for host in self._hosts)
         if is_open_mpi:
             # Only this mapper keeps the file's order. Left to itself, Open MPI pins a task to one core.

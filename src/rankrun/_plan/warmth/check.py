@@ -37,6 +37,8 @@ def _read_script(script: str, cwd: str) -> bytes | None:
         mode = os.stat(file).st_mode
         if stat.S_ISDIR(mode) and not any(os.path.exists(f"{file}/__main__.{end}") for end in ("py", "pyc")):
             raise UsageError(f"{script!r} is a folder with no __main__.py. Name a script inside it.")
+        if stat.S_ISFIFO(mode):
+            raise UsageError(f"{script!r} is a pipe, which only one rank could read. Save it, or use -c.")
         if not stat.S_ISREG(mode):
             return None
         with open(file, "rb") as stream:
