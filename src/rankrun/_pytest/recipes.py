@@ -15,8 +15,6 @@ from rankrun._wire.messages import Program, Warmth
 
 _MODULE = "rankrun._pytest.ranks"
 _COLLECT = f"{_MODULE}:collect()"
-# Plugins derive these from others, in a hook that the ranks do not call.
-_DERIVED_OPTIONS = ("setuponly", "setupshow")
 
 
 class Recipes:
@@ -28,7 +26,8 @@ class Recipes:
             "args": [str(arg) for arg in config.invocation_params.args],
             "plugins": [name for name in config.invocation_params.plugins or () if isinstance(name, str)],
             "argv": list(sys.argv),
-            "options": {name: config.getoption(name, False) for name in _DERIVED_OPTIONS},
+            # Plugins settle some of these later, such as a random seed.
+            "options": {name: it for name, it in vars(config.option).items() if type(it) in (bool, int, str)},
             "worker": json.loads(
                 json.dumps(getattr(config, "workerinput", None), default=str, skipkeys=True)
             ),

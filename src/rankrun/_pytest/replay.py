@@ -34,11 +34,14 @@ class Replay:
         sys.argv[:] = given["argv"]
         with _quietly():
             config = internals.parse(given["args"], [*given["plugins"], self, *plugins])
-            vars(config.option).update(_OVERRIDES, **given["options"])
+            vars(config.option).update(given["options"] | _OVERRIDES)
             if given["worker"] is not None:
                 vars(config).update(workerinput=given["worker"], workeroutput={})
             config.stash[SEAT] = Seat()
             config.pluginmanager.set_blocked("faulthandler")  # it would take the dumps from the agent
+            if config.pluginmanager.has_plugin("rerunfailures"):  # it would start a thread, to no purpose
+                config.pluginmanager.set_blocked("rerunfailures")
+                config.addinivalue_line("markers", "flaky")
             config.args = [arg for arg in config.args if self._may_hold_tests(arg)]
             self.session = internals.collect(config)
         for item in self.session.items:
