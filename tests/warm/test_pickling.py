@@ -214,6 +214,17 @@ def test_a_result_that_cannot_be_pickled_is_told_once(run):
     assert "function.py" not in str(caught.value)
 
 
+def test_what_cannot_be_unpickled_is_named(run):
+    class Brittle:
+        def __reduce__(self):
+            return int, ("x",)
+
+    with pytest.raises(rankrun.JobFailed, match=r"an argument cannot be unpickled in a rank \(ValueError"):
+        run(id, Brittle())
+    with pytest.raises(TypeError, match=r"result of rank 0 cannot be unpickled here \(ValueError"):
+        run(Brittle)
+
+
 @pytest.mark.torch
 def test_a_functions_imports_are_preloaded():
     def train():

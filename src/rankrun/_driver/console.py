@@ -75,6 +75,10 @@ class Console:
         self._on_flushed = on_flushed
         self._progress()
 
+    def abandon(self) -> None:
+        for writer in self._rows:
+            writer.close()
+
     def lose_patience(self) -> None:
         """From now on, a reader that takes nothing is not waited for."""
         self._impatient = True
@@ -113,8 +117,7 @@ class Console:
             if behind:
                 self._loop.later(_STALE, self._progress)
         if not behind:
-            for writer in self._rows:
-                writer.close()
+            self.abandon()
             if self._stale:
                 self._stale.cancel()
             on_flushed, self._on_flushed = self._on_flushed, None

@@ -151,6 +151,8 @@ class Job:
     def abandon(self, error: BaseException) -> None:
         """The driver's loop has died of this error."""
         if not self.ended:
+            self._setting.console.abandon()
+            self._setting.logs.close()
             self._end(error)
 
     def _begin(self) -> None:

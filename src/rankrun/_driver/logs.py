@@ -139,6 +139,10 @@ class Logs:
                 os.replace(draft, os.path.join(self.folder, "report.json"))
             with contextlib.suppress(OSError):
                 os.unlink(draft)
+        self.close()
+
+    def close(self) -> None:
+        self._close_files()
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None

@@ -4,8 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from rankrun._agent import resources
 from rankrun._driver.fleet import Fleet
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from rankrun._driver.job import Job
     from rankrun._driver.work import Work
 
+_R = TypeVar("_R")
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
@@ -27,6 +27,7 @@ class Session:
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._job: Job | None = None
+        self._turn = threading.RLock()
         _sessions.add(self)
 
     def __enter__(self) -> "Session":
@@ -34,6 +35,16 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def in_turn(self, run_job: Callable[[], _R]) -> _R:
+        """Waits for other threads' jobs. Wherever a Ctrl-C lands, no job is left to block the next."""
+        with self._turn:
+            earlier = self._job
+            try:
+                return run_job()
+            finally:
+                if self._job and self._job is not earlier and not self._job.ended:
+                    self.close()
 
     def hurry(self, options: Options, plan: Plan) -> None:
         """Start a local agent now, so that it boots while the caller works out the rest."""
@@ -63,18 +74,28 @@ class Session:
             thread.join()
 
     def _open(self, first: Callable[[], object]) -> None:
+        loop = self._loop = Loop()
+        fleet = self._fleet = Fleet(loop)
+        claim = threading.Lock()  # an interrupted start() leaves it open whether the thread will run
+        thread = threading.Thread(
+            target=lambda: claim.acquire(False) and self._serve(loop, fleet),
+            name="rankrun driver",
+            daemon=True,
+        )
         try:
-            self._loop = Loop()
-            self._fleet = Fleet(self._loop)
             first()
-            self._thread = threading.Thread(
-                target=partial(self._serve, self._loop, self._fleet), name="rankrun driver", daemon=True
-            )
-            self._thread.start()
-        except RuntimeError as error:
-            self._thread = None
-            self._fleet.close()
-            raise StartError(too_many_processes(str(error))) from None
+            thread.start()
+            self._thread = thread
+        except BaseException as error:
+            if claim.acquire(False):
+                fleet.close()
+                loop.close()
+            else:
+                loop.post(loop.stop)
+                thread.join()
+            if isinstance(error, RuntimeError):
+                raise StartError(too_many_processes(str(error))) from None
+            raise
 
     def _serve(self, loop: Loop, fleet: Fleet) -> None:
         ending: BaseException = RuntimeError("the launcher was closed while its job ran")
@@ -93,6 +114,7 @@ class Session:
         if self._thread:
             self._fleet.disown()
         self._thread = self._job = None
+        self._turn = threading.RLock()
 
 
 def _check_size(ranks: int) -> None:

@@ -2,8 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from rankrun._driver.session import Session
@@ -98,7 +97,9 @@ class Launcher:
 
         if not callable(fn):
             raise TypeError(f"run takes a function, not {type(fn).__name__}. For a script use run_script.")
-        with self._ready() as (session, plan):
+        results: dict[int, bytes] = {}
+
+        def call(session: Session, plan: Plan) -> Outcome:
             payload, warm = packing.pack(fn, args, kwargs, self._options, self._backend)
             program = Program("entry", "rankrun._rank.function:call", [], [os.fspath(p) for p in sys.path])
             work = Work(
@@ -106,11 +107,11 @@ class Launcher:
             )
             del payload
             job = session.start(work, self._options, plan)
-            results = {}
             while event := job.next():
                 results[event[0].rank] = event[1]
-            report = _good(job.wait())
-        return [packing.unpack(results.pop(r.rank)) if r.rank in results else None for r in report.ranks]  # type: ignore[misc]
+            return job.wait()
+
+        return [packing.take_result(results, rank.rank) for rank in self._conduct(call).ranks]
 
     def run_script(self, script: _Path, /, *args: _Path) -> Report:
         """Run a Python script with these arguments on every rank. Raises JobFailed."""
@@ -118,11 +119,14 @@ class Launcher:
             if not isinstance(word, str | os.PathLike) or "\0" in os.fsdecode(word):
                 raise TypeError(f"a script and its arguments must be strings or paths, not {word!r}.")
         program = Program("script", os.fsdecode(script), [os.fsdecode(word) for word in args])
-        with self._ready() as (session, plan):
+
+        def call(session: Session, plan: Plan) -> Outcome:
             warmth.check_program(program, self._options, os.getcwd())
             warm, _ = warmth.for_program(program, self._options, os.getcwd())
             work = Work(program, warm, keep=bool(self._session), stdin=plan.via == "local")
-            return _good(session.start(work, self._options, plan).wait())
+            return session.start(work, self._options, plan).wait()
+
+        return self._conduct(call)
 
     def _plan(self) -> Plan:
         options = self._options
@@ -130,13 +134,16 @@ class Launcher:
             options, os.environ, stay_local=options.n is not None and options.nproc_per_node is None
         )
 
-    @contextmanager
-    def _ready(self) -> Iterator[tuple[Session, Plan]]:
+    def _conduct(self, call: Callable[[Session, Plan], Outcome]) -> Report:
         working_folder()
         plan, session = self._plan(), self._session or Session()
-        try:
+
+        def run_job() -> Outcome:
             session.hurry(self._options, plan)
-            yield session, plan
+            return call(session, plan)
+
+        try:
+            return _good(session.in_turn(run_job))
         finally:
             if session is not self._session:
                 session.close()

@@ -53,6 +53,17 @@ def unpack(payload: bytes) -> Any:
     return pickle.loads(payload)
 
 
+def take_result(payloads: dict[int, bytes], rank: int) -> Any:
+    """Frees the payload. None for a rank that another node's launcher started."""
+    try:
+        return unpack(payloads.pop(rank)) if rank in payloads else None
+    except Exception as error:
+        raise TypeError(
+            f"the result of rank {rank} cannot be unpickled here ({type(error).__name__}: {error}). "
+            "Return plain data, or tensors on a device that this process has."
+        ) from error
+
+
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     """Notes what the pickle holds, and sends by value whatever a rank could not import."""
 

@@ -15,7 +15,13 @@ from rankrun._rank.link import Link
 def call(link: Link) -> None:
     backend, payload = link.hear()
     start_group(link, backend)
-    function, args, kwargs = load_call(payload)
+    try:
+        function, args, kwargs = load_call(payload)
+    except Exception as error:
+        raise TypeError(
+            f"the function or an argument cannot be unpickled in a rank ({type(error).__name__}: {error}). "
+            "Pass plain data or tensors, and check that the ranks can import what the function uses."
+        ) from error
     del payload
     value = function(*args, **kwargs)
     try:
