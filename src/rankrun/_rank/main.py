@@ -13,8 +13,10 @@ from rankrun._errors import too_many_processes
 from rankrun._rank import leaving, preemption, store
 from rankrun._rank.link import Link
 from rankrun._rank.program import importer, run_program
-from rankrun._wire.messages import Become, Refused
+from rankrun._wire.messages import Become, Failed, Refused
 from rankrun._wire.peer import Peer
+
+_LONGEST_SUMMARY = 8 << 10
 
 
 def main(arguments: list[str]) -> NoReturn:
@@ -97,16 +99,17 @@ class _ExceptHook:
 
 
 def _report(link: Link, error: BaseException, hook: _ExceptHook) -> int:
-    from rankrun._rank import failure, pickles
-
-    code = failure.exit_code(error)
+    given = error.code if isinstance(error, SystemExit) else 1
+    code = given & 0xFF if isinstance(given, int) else int(given is not None)
     if code == 0:
         return 0
     try:
         leaving.flush_streams()
+        failed, pickled = _describe(link.rank, error, code)
+        code = failed.code
         if link.in_rank:
             hook.reported = error
-            link.fail(failure.describe(link.rank, error), pickles.pickle_exception(error))
+            link.fail(failed, pickled)
         if not isinstance(error, SystemExit):
             sys.excepthook(type(error), error, error.__traceback__)
         elif not isinstance(error.code, int):
@@ -114,3 +117,22 @@ def _report(link: Link, error: BaseException, hook: _ExceptHook) -> int:
     except BaseException:
         pass  # a signal's handler or the program's own hook raised; the first failure stands
     return code
+
+
+def _describe(rank: int, error: BaseException, code: int) -> tuple[Failed, bytes]:
+    try:
+        from rankrun._rank import failure, pickles
+
+        return failure.describe(rank, error), pickles.pickle_exception(error)
+    except Exception:
+        pass  # nothing can be imported: descriptors or memory have run out, or a module is shadowed
+    text, trace = "", error.__traceback__
+    while trace:
+        frame = trace.tb_frame
+        if not str(frame.f_globals.get("__name__")).startswith("rankrun._"):
+            text += (
+                f'  File "{frame.f_code.co_filename}", line {trace.tb_lineno}, in {frame.f_code.co_name}\n'
+            )
+        trace = trace.tb_next
+    summary = f"{type(error).__name__}: {error}".removesuffix(": ")[:_LONGEST_SUMMARY]
+    return Failed(rank, "exception", code, summary, f"{text[-_LONGEST_SUMMARY:]}{summary}\n"), b""
