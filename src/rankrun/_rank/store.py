@@ -5,6 +5,7 @@ still need it, and makes a client that comes too early sleep for up to a second.
 opens the store at the job's own address, it gets one made here. Any other store is left alone.
 """
 
+import itertools
 import os
 import socket
 import sys
@@ -25,6 +26,7 @@ _PEER_LINGER = 1.0
 
 _RENDEZVOUS = "torch.distributed.rendezvous"
 _hosted: list[Any] = []
+_meetings = itertools.count()
 
 
 def attend(link: Link) -> None:
@@ -57,6 +59,9 @@ def _open(link: Link, real: Callable[..., Any], args: Sequence[Any], options: di
         _hosted.append(store)
     if everyone:
         link.send(Joining(link.rank, finished=True))
+        # A group that follows a destroyed one has its name, and would dial the addresses left under it.
+        if meeting := next(_meetings):
+            store = sys.modules["torch.distributed"].PrefixStore(f"rankrun/{meeting}", store)
     link.linger = _HOST_LINGER if hosting else _PEER_LINGER
     return store
 
