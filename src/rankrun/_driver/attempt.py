@@ -294,7 +294,7 @@ class Attempt:
         ]
         if ending.status == "ok" and self._preemption.heeded:
             ending = Ending("interrupted", 128 + self._preemption.signal, [])
-        aftermath = wording.aftermath(ending, verdict.followers, self._stopped or [], verdict.late)
+        aftermath = wording.aftermath(ending, ranks, verdict.followers, self._stopped or [], verdict.late)
         first = ending.causes[0] if ending.causes and ending.causes[0].kind == "exception" else None
         exception = next(filter(None, map(self._exceptions.get, first.ranks)), b"") if first else b""
         self._done(Result(ending, ranks, aftermath, exception))

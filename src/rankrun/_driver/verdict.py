@@ -141,7 +141,7 @@ class Verdict:
         if rank not in self._open:
             return
         if self._must_return and not returned:
-            return self._failed(evidence.left_early([rank], "", "its function had not returned")[0], now)
+            return self._failed(evidence.left_early([rank], "", "the function had not returned")[0], now)
         self._close(rank)
         self.ranks[rank].finished = True
         self._finishers.append(rank)

@@ -52,7 +52,9 @@ def failure_text(
     return "\n\n".join([*blocks, closing] if closing else blocks)
 
 
-def aftermath(ending: Ending, followers: list[int], stopped: list[int], late: list[Failure]) -> str:
+def aftermath(
+    ending: Ending, ranks: Sequence[RankReport], followers: list[int], stopped: list[int], late: list[Failure]
+) -> str:
     """What became of the ranks that are not to blame."""
     blamed = {rank for cause in ending.causes for rank in cause.ranks}
     whom = "it" if len(blamed) == 1 and ending.causes[0].kind != "unknown" else "the others"
@@ -61,10 +63,14 @@ def aftermath(ending: Ending, followers: list[int], stopped: list[int], late: li
         sentences.append(
             f"{name_ranks(lost)} then lost {'its' if len(lost) == 1 else 'their'} connection to {whom}."
         )
-    if rest := sorted(set(stopped) - set(lost) - blamed):
-        sentences.append(f"{name_ranks(rest)} {'was' if len(rest) == 1 else 'were'} stopped.")
-    # A handler that failed to save matters. After a failure, such errors are only noise.
-    for failure in late[:1] if ending.status == "interrupted" else ():
+    # A handler that was cut short, or failed to save, matters. After a failure, that is only noise.
+    interrupted = ending.status == "interrupted"
+    killed = [rank for rank in stopped if interrupted and ranks[rank].signal == signal.SIGKILL]
+    rest = sorted(set(stopped) - {*lost, *blamed, *killed})
+    for group, fate in ((rest, "stopped"), (killed, "still running when the grace ended, and got SIGKILL")):
+        if group:
+            sentences.append(f"{name_ranks(group)} {'was' if len(group) == 1 else 'were'} {fate}.")
+    for failure in late[:1] if interrupted else ():
         sentences.append(
             f"while stopping, rank {failure.rank} raised {_clip(failure.message.splitlines()[0])}."
         )
