@@ -40,6 +40,11 @@ def symptom_of(text: str) -> str:
     return TIMEOUT if _MONITORED_BARRIER in text else ""
 
 
+def quoted_symptom(text: str) -> str:
+    """For a program's own error or exit, which counts only if it repeats gloo's very words."""
+    return symptom_of(text) if "gloo/transport/" in text else ""
+
+
 def is_about_a_connection(text: str) -> bool:
     """A far weaker sign than a symptom: it counts only after a peer is known to have died."""
     text = text.lower()

@@ -10,6 +10,7 @@ from rankrun._report import Cause
 from rankrun._wire.messages import Exited, Failed, Seen
 
 _LAST_LINES = 12
+_CLEAN_UP = ("During handling of the above exception", "Exception ignored in atexit callback")
 
 
 class Failure(NamedTuple):
@@ -38,17 +39,19 @@ class RankState:
 
 
 def reported(failed: Failed) -> Failure:
-    return Failure(*failed, held=True)
+    symptom = failed.symptom or _symptoms.quoted_symptom(failed.message)
+    return Failure(*failed._replace(symptom=symptom), held=True)
 
 
 def of_exit(exited: Exited) -> Failure:
     """For a rank that ended badly without a word to its agent."""
-    words = "\n".join(exited.stderr.rstrip().splitlines()[-_LAST_LINES:])
-    words += "\n" if words else ""
+    words = _last_lines(exited.stderr)
     if exited.signal is None:
         code = exited.code or 1
         symptom = _symptoms.symptom_of(_last_error(exited.stderr))
-        return Failure(exited.rank, "exit", code, f"exited with code {code}", words, symptom)
+        own = _before_clean_up(exited.stderr) if symptom else ""
+        message = f"exited with code {code}"
+        return Failure(exited.rank, "exit", code, message, _last_lines(own) or words, symptom, bool(own))
     message = f"was killed by {signal_name(exited.signal)}"
     if exited.out_of_memory:
         message += ", and the kernel reports that it ran out of memory"
@@ -130,6 +133,20 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+def _last_lines(stderr: str) -> str:
+    return "".join(f"{line}\n" for line in stderr.rstrip().splitlines()[-_LAST_LINES:])
+
+
+def _before_clean_up(stderr: str) -> str:
+    """Up to the rank's own exception, if the symptom came only from a finally or an exit handler."""
+    for words in _CLEAN_UP:
+        before, found, _ = stderr.partition(words)
+        before = before.rpartition("\n")[0]  # torch prefixes each line
+        if found and '  File "' in before and not _symptoms.symptom_of(_last_error(before)):
+            return before
+    return ""
 
 
 def _last_error(stderr: str) -> str:
