@@ -88,6 +88,8 @@ class Stage:
             self._labels |= {(seat.rank, stream): self._label(seat, stream) for stream in (1, 2)}
         if self._alone:
             interface = "lo" if sys.platform == "linux" else "lo0"
+        elif setting.plan.via == "local":
+            interface = ""  # a master was named, so the ranks may have peers that the driver does not know
         nccl = interface not in ("lo", "lo0")  # NCCL finds the loopback by itself, as a last resort
         defaults = _job_variables.interface_variables(interface, nccl=nccl) if interface else {}
         link.send(m.Start(all_args, all_variables, defaults))
