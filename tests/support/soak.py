@@ -15,7 +15,7 @@ from support.leaks import Watch
 from support.running import RANKRUN, Runner
 from support.waiting import until
 
-TRANSPORTS = ("local", *WAYS)
+TRANSPORTS = ("local", *WAYS, "join")
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGKILL")
 _SUDDEN = ("hard-exit", "segfault", "abort", "killed", "terminated")  # these can strike after the program
 
@@ -80,12 +80,10 @@ def draw(seed, transports=TRANSPORTS, gloo=True):
     step, delay = f"step {rng.randrange(20)}", rng.expovariate(5 if transport == "local" else 1.5)
     own = [row.name for row in faults.FAULTS if row.status == "failed" and not (row.everyone or row.gloo)]
     choices = [(name, rng.choice(["start", step, step, "end"])) for name in own]
-    choices += [
-        (rng.choice(_SUDDEN), "teardown"),
-        ("none", ""),
-        ("agent-killed", rng.choice(["start", step])),
-    ]
-    choices += [(name, delay) for name in _SIGNALS]
+    choices += [(rng.choice(_SUDDEN), "teardown")]
+    if transport != "join":  # where there is one rankrun to disturb
+        choices += [("none", ""), ("agent-killed", rng.choice(["start", step]))]
+        choices += [(name, delay) for name in (*_SIGNALS, "time-is-up")]
     choices += [("anything-killed", delay)] * 3 * (transport == "local")
     choices += [("gloo-slow-finally", step), ("gloo-left-early", step)] * 3 * with_gloo
     fault, moment = rng.choice(choices)
@@ -98,7 +96,10 @@ def run(job, folder, cluster=None):
     watch = Watch(folder)
     try:
         with Runner(folder) as cli:
-            _run(job, cli, watch, cluster)
+            if job.transport == "join":
+                _run_joined(job, cli, cluster)
+            else:
+                _run(job, cli, watch, cluster)
         if job.transport != "local":  # a scheduler takes its own time to end a step
             until(lambda: not any(map(cluster.processes, cluster.hosts)), "the nodes' processes to end", 30)
     finally:
@@ -109,8 +110,11 @@ def run(job, folder, cluster=None):
 def _run(job, cli, watch, cluster):
     way = WAYS.get(job.transport, Way(("-n", job.ranks)))
     prefix = [] if job.transport == "local" else cluster.command("login", way.around)
-    started = cli.start(*way.words, job.start, "--log-dir=logs", cli.write(_program(job)), prefix=prefix)
-    if isinstance(job.moment, float):
+    limit = [f"--timeout={job.moment}"] if job.fault == "time-is-up" else []
+    started = cli.start(
+        *way.words, *limit, job.start, "--log-dir=logs", cli.write(_program(job)), prefix=prefix
+    )
+    if job.fault in (*_SIGNALS, "anything-killed"):
         until(lambda: (cli.folder / "logs").exists() or started.popen.poll() is not None, "the job to begin")
         time.sleep(job.moment)
         _interfere(job, watch)
@@ -121,8 +125,9 @@ def _run(job, cli, watch, cluster):
     report = cli.report()
     blamed = [(cause["kind"], cause["ranks"]) for cause in report["causes"]]
     if job.fault in faults.BY_NAME:
-        row = faults.BY_NAME[job.fault]
-        faults.verify(row._replace(shown=""), result, report, job.ranks, job.culprit)
+        _verify(job, result, report)
+    elif job.fault == "time-is-up":
+        assert (result.returncode, report["status"]) in ((0, "ok"), (124, "timeout")), result
     elif job.fault == "agent-killed":
         host = report["ranks"][job.culprit]["host"]
         neighbours = [rank["rank"] for rank in report["ranks"] if rank["host"] == host]
@@ -137,6 +142,20 @@ def _run(job, cli, watch, cluster):
         number = signal.Signals[job.fault]
         assert result.returncode in (128 + number, *[0, -number] * (report["status"] == "ok")), result
         assert not blamed, result
+
+
+def _run_joined(job, cli, cluster):
+    words = ["--nnodes=2", "--master-addr=node1", "--master-port=29600", job.start, cli.write(_program(job))]
+    nodes = {}
+    for node in random.Random(job.seed).sample(range(2), 2):
+        own = [f"--node-rank={node}", f"--nproc-per-node={2 - node}", f"--log-dir=logs{node}"]
+        nodes[node] = cli.start(*own, *words, prefix=cluster.command(cluster.nodes[node], []))
+    for node, started in nodes.items():
+        _verify(job, started.wait(), cli.report(f"logs{node}"))
+
+
+def _verify(job, result, report):
+    faults.verify(faults.BY_NAME[job.fault], result, report, job.ranks, job.culprit)
 
 
 def _program(job):
