@@ -66,6 +66,9 @@ WARM = [
     "import rankrun\nrankrun.init()",
     "import yaml, tqdm, pandas\nimport torch",
     "from mpi4py import MPI\nimport torch",
+    "import httpx, zmq\nimport torch",
+    "sys.path.append('/home/author/project')\nimport torch",
+    "def show(**given): pass\nshow(**os.environ)\nimport torch",
 ]
 
 COLD = [
@@ -121,6 +124,10 @@ COLD = [
     f"import contextlib\n@contextlib.contextmanager\ndef c():\n {SET}\n yield\nwith c():\n import torch",
     "setup = lambda: os.putenv('A', '1')\nsetup()\nimport torch",
     "sys.path.insert(0, 'vendor')\nimport torch",
+    "sys.path.append('made/later')\nimport generated\nimport torch",
+    "held = {'env': os.environ}\nheld['env']['A'] = '1'\nimport torch",
+    "os.system('pip install -U torch')\nimport torch",
+    "import subprocess\nsubprocess.run([sys.executable, '-m', 'pip', 'install', name])\nimport torch",
     "sys.path = ['vendor'] + sys.path\nimport torch",
     "sys.path[:0] = ['vendor']\nimport torch",
     "sys.modules['numpy'] = None\nimport torch",

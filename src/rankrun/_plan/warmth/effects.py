@@ -1,5 +1,7 @@
 """Which uses of known libraries bear on preloading."""
 
+import ast
+
 from rankrun._plan.warmth import libraries
 from rankrun._plan.warmth.outlook import Outlook
 
@@ -41,6 +43,11 @@ def use(outlook: Outlook, dotted: str, where: str, *, own: bool) -> None:
         outlook.imports(owner, method, certain=False)  # it loads its parts when they are first named
     if libraries.needs_dynamo(dotted):
         outlook.wants_dynamo = True
+
+
+def installs(function: str, call: ast.Call) -> bool:
+    """As a script for a hosted service does, to upgrade a library before it imports it."""
+    return function.startswith(("subprocess.", "os.system")) and "install" in ast.unparse(call)
 
 
 def hand_over(outlook: Outlook, dotted: str, where: str) -> None:

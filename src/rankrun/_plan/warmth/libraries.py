@@ -35,6 +35,7 @@ _INERT = _words(
     orjson packaging pandas polars psutil pyarrow pydantic pytest rankrun regex requests rich ruamel
     safetensors scipy seaborn sentencepiece setproctitle six skimage sklearn soundfile sympy tabulate
     tensorboard tensorboardX termcolor tiktoken tokenizers toml tomli tqdm typer typing_extensions tyro
+    addict aiohttp bs4 certifi dateutil easydict ftfy httpx lxml natsort pycocotools pytz urllib3 zmq
     opt_einsum optree pynvml triton ujson wandb webdataset yacs yaml
     """
 )

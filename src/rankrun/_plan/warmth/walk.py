@@ -16,7 +16,7 @@ from rankrun._plan.warmth.outlook import Outlook
 from rankrun._plan.warmth.scopes import Function, Scope, Value, constant_texts
 
 # These only look at what they are given.
-_LOOKING = (ast.Compare, ast.BinOp, ast.FormattedValue, ast.Starred, ast.Dict, ast.UnaryOp, ast.comprehension)
+_LOOKING = (ast.Compare, ast.BinOp, ast.FormattedValue, ast.Starred, ast.UnaryOp, ast.comprehension)
 # Their parts run once each, in order.
 _STRAIGHT = (ast.Expr, ast.With, ast.withitem, ast.Tuple, ast.List, ast.Return, ast.keyword, ast.Starred)
 _CHANGE_ARGUMENTS = ("setattr", "setitem", "delitem", "ior", "partial", "vars", "getattr", "attrgetter")
@@ -160,6 +160,9 @@ class Walk:
         if function not in ("sys.path.append", "sys.path.insert") or not node.args:
             return False
         folder = paths.evaluate(node.args[-1], scope, self._finder.cwd)
+        if folder and len(node.args) == 1 and not os.path.exists(os.path.join(self._finder.cwd, folder)):
+            self.outlook.knows_path = False  # it may yet be made, but comes last and so can hide nothing
+            return self._finder.same_python
         return folder is not None and self._finder.add_folder(folder, first=len(node.args) == 2)
 
     # Expressions
@@ -192,6 +195,11 @@ class Walk:
                 effects.alter(self.outlook, owner, _where(node, scope))
         self._visit(node.slice, scope)
 
+    def _read_Dict(self, node: ast.Dict, scope: Scope) -> None:
+        for key, value in zip(node.keys, node.values, strict=True):
+            self._block([key] if key else [], scope)
+            self._visit(value, scope, looking=key is None)
+
     def _read_Lambda(self, node: ast.Lambda, scope: Scope) -> list[Value]:
         return [Function(node, scope)]
 
@@ -207,8 +215,12 @@ class Walk:
             found = self.import_(name, own=scope.source.own)
             return found if known == "importlib.import_module" else self.import_(name.partition(".")[0])
         looking = bool(known) and not known.endswith(_CHANGE_ARGUMENTS)
-        for argument in (*node.args, *(keyword.value for keyword in node.keywords)):
+        for argument in node.args:
             self._visit(argument, scope, looking=looking)
+        for keyword in node.keywords:
+            self._visit(keyword.value, scope, looking=looking or keyword.arg is None)
+        if scope.source.own and effects.installs(known, node):
+            self.outlook.changes(f"installs packages {_where(node, scope)}")
         if known in effects.SETTERS:
             self._set_variables(first, node, scope)
         elif known == "os.environ.update":
@@ -316,7 +328,8 @@ class Walk:
 
 
 def _where(node: ast.AST, scope: Scope) -> str:
-    return f"({os.path.basename(scope.source.file)}, line {getattr(node, 'lineno', 1)})"
+    name = os.path.basename(scope.source.file) if scope.source.own else scope.source.name
+    return f"({name}, line {getattr(node, 'lineno', 1)})"
 
 
 def _text(node: ast.AST | None) -> str:
