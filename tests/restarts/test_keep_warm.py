@@ -78,6 +78,12 @@ def test_the_users_own_files_are_read_afresh(shell, cli):
     assert shell.imports == 1
 
 
+def test_what_only_an_earlier_command_preloaded_is_gone(shell, cli):
+    cli.write("import builtins\nbuiltins.patched = True", "mine.py")
+    assert shell.run("print(patched)", "--preload", "heavy,mine") == "True"
+    assert shell.run("print('mine' in sys.modules)") == "False"
+
+
 def test_a_changed_library_makes_a_new_template(shell, cli):
     assert shell.run("print(heavy.VERSION)") == "1"
     cli.write(HEAVY.format(version=22), "lib/heavy.py")

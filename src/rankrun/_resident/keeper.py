@@ -3,6 +3,7 @@
 from rankrun._agent.children import Children
 from rankrun._agent.template_process import Template
 from rankrun._agent.warm import Keeper, OnFailure, OnReady
+from rankrun._template.review import is_understood
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import Message, Preloaded, Prepare, Review, Warmth
 
@@ -38,6 +39,10 @@ class LastingKeeper(Keeper):
 
         def go_on(answer: Message | int | None) -> None:
             if answer is not None and answer != Preloaded(0, ""):
+                self.libraries.forget()
+            # What an earlier --preload named may have done anything, and this command did not ask for it.
+            kept = self.libraries.template.steps if self.libraries.template and steps else []
+            if not all(step in steps or is_understood(step) for step in kept):
                 self.libraries.forget()
             plain = prepare._replace(warmth=Warmth(steps[:-1] if hosted else steps, exact))
             self.libraries.warm_up(plain, env, branch if hosted else ready, failed)

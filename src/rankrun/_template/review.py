@@ -18,6 +18,11 @@ _OF_THE_SHELL = ("_", "OLDPWD", "PWD", "SHLVL")
 _METADATA = (".dist-info", ".egg-info", ".egg-link", ".pth")
 
 
+def is_understood(step: str) -> bool:
+    package = step.replace(":", ".").partition(".")[0]
+    return package in _UNDERSTOOD or package in sys.stdlib_module_names
+
+
 class Record:
     """What the imports depended on. While it is in sys.meta_path, it notes each name that is looked for."""
 
@@ -33,7 +38,7 @@ class Record:
         self._sought.add(name.partition(".")[0])
 
     def take(self, steps: Collection[str]) -> None:
-        self._understood &= all(step.replace(":", ".").partition(".")[0] in _UNDERSTOOD for step in steps)
+        self._understood &= all(map(is_understood, steps))
         files = {
             vars(module).get("__file__")
             for module in list(sys.modules.values())
