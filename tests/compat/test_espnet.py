@@ -1,6 +1,7 @@
 """ESPnet's launcher on one machine. `--host localhost` takes the path of ssh, without the login."""
 
 import json
+import os
 import random
 import re
 import signal
@@ -13,6 +14,7 @@ from rankrun.compat import espnet
 
 ESPNET = [sys.executable, "-m", "rankrun.compat.espnet"]
 TRAINER = ["--", sys.executable, "trainer.py"]
+SHELLS_OWN = ["_", "PWD", "OLDPWD", "SHLVL", "LC_CTYPE"]
 AWKWARD = ["a b", "$HOME", "${local_rank}", "", 'it\'s "x"', "*", "--log"]
 
 
@@ -104,7 +106,14 @@ def test_one_node_goes_through_the_job_script(kaldi, tmp_path):
     appended = ["end", "--ngpu", "1", "--multiprocessing_distributed", "False"]
     words = json.loads((tmp_path / "script-words.json").read_text())
     assert words == ["--mem", "4 G", "--gpu", "1", "run.log", *TRAINER[1:], *appended]
-    assert seen(tmp_path)[0]["words"] == appended
+    [child] = seen(tmp_path)
+    assert child["words"] == appended
+    # A queue may export the script's variables to other nodes.
+    assert {*child["env"]} - {*os.environ} <= {
+        *SHELLS_OWN,
+        "PYTHONUNBUFFERED",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+    }
 
 
 @pytest.mark.parametrize("mode", ["here", "script", "host"])

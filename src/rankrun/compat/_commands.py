@@ -4,15 +4,15 @@ import os
 from collections.abc import Mapping, Sequence
 
 from rankrun._driver.work import Work
-from rankrun._job_variables import is_rank_variable
 from rankrun._plan.plan import Node, Plan
 from rankrun._plan.seats import Seat
 from rankrun._wire.messages import Program, Warmth
+from rankrun.compat._outer import job_variables
 
 
 def plain_command(words: Sequence[str]) -> Work:
     """It gets the caller's variables and none of a rank's, which a launcher or a trainer would act on."""
-    outer = {name: value for name, value in os.environ.items() if is_rank_variable(name)}
+    outer = job_variables()
 
     def adapt(seat: Seat, args: list[str], variables: dict[str, str]) -> None:
         replace(args, words[1:], variables, outer)
@@ -30,4 +30,5 @@ def replace(
 
 
 def one_process() -> Plan:
-    return Plan("local", "it is one command", [Node(os.uname().nodename, [0], 0)])
+    """The command may reach other nodes. With no master, the engine would tie gloo to the loopback."""
+    return Plan("local", "it is one command", [Node(os.uname().nodename, [0], 0)], master=("0.0.0.0", 0))

@@ -7,10 +7,10 @@ from typing import Any
 
 from rankrun._driver.verdict import Ending
 from rankrun._driver.wording import failure_text
-from rankrun._job_variables import without_outer_job
 from rankrun._launcher.launcher import Launcher
 from rankrun._report import JobFailed
 from rankrun.compat._fairseq.fields import Fields, Mismatch
+from rankrun.compat._outer import replace_job_variables
 
 _STORE = ("MASTER_ADDR", "MASTER_PORT")
 
@@ -55,10 +55,8 @@ def _spawned(
     fields.set(distributed_rank=fields.rank + index, device_id=index)
     if store:
         # The engine's variables take this node for the world, and keep gloo on its loopback.
-        for name in os.environ.keys() - without_outer_job(os.environ).keys():
-            del os.environ[name]
         place = {"RANK": fields.rank, "WORLD_SIZE": fields.world_size, "LOCAL_RANK": index}
-        os.environ.update({name: str(value) for name, value in {**store, **place}.items() if value != ""})
+        replace_job_variables({name: str(it) for name, it in {**store, **place}.items() if it != ""})
     rank.run(cfg, main, kwargs, method)
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rankrun._environ import hostlist, slurm
+from rankrun._environ import slurm
 from rankrun._environ.launchers import CONVENTIONS
 from rankrun._environ.placement import Placement, placement_from
 from rankrun._environ.variables import contradiction, first_set, number, shorten, show
@@ -90,12 +90,7 @@ def _from_slurm(env: Mapping[str, str]) -> Task | None:
     who = first_set(env, "SLURM_PROCID", "SLURM_NODEID")
     if not nodes or not who or _is_script(env):
         return None
-    try:
-        hosts = hostlist.expand(env[nodes])
-    except UsageError as error:
-        raise UsageError(f"{nodes}: {error}") from None
-    if not hosts:
-        raise UsageError(f"{show(env, nodes)} names no host. Correct it or unset it.")
+    hosts = slurm._expand(env, nodes)
     count_name = first_set(env, "SLURM_STEP_NUM_NODES", "SLURM_NNODES")
     count = number(env, count_name, 1) if count_name else len(hosts)
     total = first_set(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")

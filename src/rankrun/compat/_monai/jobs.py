@@ -15,7 +15,6 @@ from typing import Any
 from rankrun._driver.job import Job
 from rankrun._driver.session import Session
 from rankrun._driver.work import Outcome, Work
-from rankrun._job_variables import is_rank_variable
 from rankrun._launcher import packing
 from rankrun._plan.layout import make_plan
 from rankrun._plan.options import Options, checked
@@ -23,6 +22,7 @@ from rankrun._testing import bodies, methods, parcel
 from rankrun._testing.settings import Settings
 from rankrun._wire.messages import Program
 from rankrun.compat._monai import rank
+from rankrun.compat._outer import job_variables
 from rankrun.compat._rebuilt import rebuilt
 
 __unittest = __tracebackhide__ = True  # both runners hide this module's frames
@@ -62,7 +62,7 @@ def distributed(
 
 def timed(body: _Body, args: Sequence[Any], kwargs: _Kwargs, limit: float, force_quit: bool) -> Any:
     name = getattr(body, "__qualname__", repr(body))
-    outer = {name: value for name, value in os.environ.items() if is_rank_variable(name)}
+    outer = job_variables()
     result = None
     with _started(_travelling(body, args), args, kwargs, Options(n=1, label=False), outer) as job:
         if job.next():

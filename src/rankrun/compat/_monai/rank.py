@@ -7,10 +7,10 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from rankrun._job_variables import is_rank_variable
 from rankrun._rank import pickles
 from rankrun._rank.link import Link
 from rankrun._testing import bodies, parcel
+from rankrun.compat._outer import replace_job_variables
 
 # Freeing a group while gloo's threads run can deadlock on the GIL.
 _kept: list[Any] = []
@@ -52,9 +52,7 @@ def serve(link: Link) -> None:
     """The entry of a job from jobs.py. It says when the body begins, and then what it took and gave."""
     outer, payload = link.hear()
     if outer is not None:  # a mere child, which stands where its caller does
-        for name in list(filter(is_rank_variable, os.environ)):
-            del os.environ[name]
-        os.environ.update(outer)
+        replace_job_variables(outer)
     body, args, kwargs = parcel.unpack(payload)
     link.say(None)
     began = time.monotonic()

@@ -1,0 +1,16 @@
+"""The variables that an enclosing job has given this process, which the engine keeps from its own ranks."""
+
+import os
+
+from rankrun._job_variables import without_outer_job
+
+
+def job_variables() -> dict[str, str]:
+    others = without_outer_job(os.environ)
+    return {name: value for name, value in os.environ.items() if name not in others}
+
+
+def replace_job_variables(variables: dict[str, str]) -> None:
+    for name in job_variables():
+        del os.environ[name]
+    os.environ.update(variables)
