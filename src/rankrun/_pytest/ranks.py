@@ -18,14 +18,14 @@ from rankrun._rank.link import Link
 from rankrun._testing.member import Member, kind_of
 from rankrun._testing.tally import CALL, EXPECTED, FAILED, LOST, PASSED, SETUP, SKIPPED, SUBTEST
 
-_collected: list[tuple[Replay, Collection]] = []
+_collected: list[tuple["_Runner", Collection]] = []
 
 
 def collect(given: dict[str, Any], serve: Callable[[], NoReturn]) -> NoReturn:
     """The template's last step. It runs no fixture."""
     with Collection(given["temp"]) as collection:
         replay = Replay(given, given["files"], [collection])
-    _collected.append((replay, collection))
+    _collected.append((_Runner(replay), collection))
     serve()
 
 
@@ -34,36 +34,37 @@ def run(link: Link) -> None:
     member = Member(link)
     order, _ = member.next_order()
     if _collected:
-        replay, collection = _collected[0]
+        runner, collection = _collected[0]
         collection.restore_seeds()
     else:
         try:
-            replay = Replay(order["replay"], [order["test"][0]], [])
+            runner = _Runner(Replay(order["replay"], [order["test"][0]], []))
         except pytest.UsageError as error:
             return member.refuse("error", f"pytest did not start on rank {link.rank}: {error}")
-    config = replay.session.config
-    runner = _Runner(member, replay, order)
-    config.pluginmanager.register(runner)
-    # Results are announced once, by the caller, when they have been merged.
-    internals.keep_only(config.hook.pytest_runtest_logreport, runner)
-    seat = config.stash[SEAT]
-    seat.rank, seat.world_size = link.rank, int(link.variables["WORLD_SIZE"])
-    os.makedirs(os.path.dirname(order["temp"]), mode=0o700, exist_ok=True)  # on another node
-    internals.move_base_temp(config, Path(f"{order['temp']}-rank{link.rank}"))
-    config.hook.pytest_runtestloop(session=replay.session)
+    runner.serve(member, order)
 
 
 class _Runner:
     """A plugin that takes the place of pytest's loop and of its reporters."""
 
-    def __init__(self, member: Member, replay: Replay, order: dict[str, Any]) -> None:
-        self._member, self._replay, self._order = member, replay, order
-        self._config = replay.session.config
+    def __init__(self, replay: Replay) -> None:
+        self._replay, self._config = replay, replay.session.config
         self._item: pytest.Item | None = None
         self._error: BaseException | None = None  # behind the report that comes next
         self._expected: BaseException | None = None
         self._subtests = 0
         self._warnings: list[list[Any]] = []
+        self._config.pluginmanager.register(self)
+        # Results are announced once, by the caller, when they have been merged.
+        internals.keep_only(self._config.hook.pytest_runtest_logreport, self)
+
+    def serve(self, member: Member, order: dict[str, Any]) -> None:
+        self._member, self._order = member, order
+        seat, link = self._config.stash[SEAT], member.link
+        seat.rank, seat.world_size = link.rank, int(link.variables["WORLD_SIZE"])
+        os.makedirs(os.path.dirname(order["temp"]), mode=0o700, exist_ok=True)  # on another node
+        internals.move_base_temp(self._config, Path(f"{order['temp']}-rank{link.rank}"))
+        self._config.hook.pytest_runtestloop(session=self._replay.session)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:

@@ -10,7 +10,7 @@ from rankrun._plan.options import Options
 from rankrun._pytest import internals
 from rankrun._pytest.plugin import SURROUNDINGS
 from rankrun._testing import measuring
-from rankrun._testing.pool import Recipe
+from rankrun._testing.pool import Recipe, group_steps
 from rankrun._wire.messages import Program, Warmth
 
 _MODULE = "rankrun._pytest.ranks"
@@ -37,7 +37,7 @@ class Recipes:
             for _, mark in marked
         )
         self._steps: list[str] = [name for name in ("torch", "numpy") if name in sys.modules]
-        self._steps += ["torch.distributed"] * grouped + ["coverage"] * bool(measuring.wanted()) + [_MODULE]
+        self._steps += group_steps(grouped) + ["coverage"] * bool(measuring.wanted()) + [_MODULE]
         env, path = config.stash[SURROUNDINGS]
         # An older pytest-cov would start a second measurement in each process that has these.
         env = {name: value for name, value in env.items() if not name.startswith("COV_CORE_")}

@@ -15,7 +15,7 @@ from rankrun._errors import StartError, UsageError
 from rankrun._plan.options import Options
 from rankrun._testing import bodies, parcel
 from rankrun._testing.method_rank import Result
-from rankrun._testing.pool import Pool, Recipe, TooFewGpus
+from rankrun._testing.pool import Pool, Recipe, TooFewGpus, group_steps
 from rankrun._testing.settings import DEFAULT_TIMEOUT, Settings, read_settings
 from rankrun._testing.tally import EXPECTED, PASSED, SKIPPED, TEARDOWN_TIME, Step
 from rankrun._testing.team import Round, Team
@@ -109,7 +109,9 @@ def _play(
     team = kept = _kept.pop(key, None)
     if team is None or not team.is_waiting():
         program = Program("entry", f"{_ENTRY}:run", [], [os.fspath(entry) for entry in sys.path])
-        warmth = warmth._replace(steps=[_ENTRY, *warmth.steps] if warmth.steps else [])
+        if warmth.steps:
+            steps = [_ENTRY, *warmth.steps, *group_steps("torch.distributed" in warmth.steps)]
+            warmth = warmth._replace(steps=list(dict.fromkeys(steps)))
         team = _pool.start(
             settings, Recipe(program, warmth, options, os.environ, os.getcwd(), True), _dismiss
         )
