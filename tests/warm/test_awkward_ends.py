@@ -84,6 +84,28 @@ def test_a_save_that_the_grace_cut_short_is_pointed_out(cli):
 
 
 @pytest.mark.torch
+@pytest.mark.parametrize(
+    "before",
+    [
+        "os.environ['MASTER_ADDR'] = 'localhost'",
+        "dist.init_process_group('gloo'); dist.barrier(); dist.destroy_process_group()",
+    ],
+    ids=["at localhost", "the second time"],
+)
+def test_a_rank_that_never_comes_to_a_meeting_is_named(cli, before):
+    script = cli.write(f"""
+        import os, torch.distributed as dist
+        {before}
+        if os.environ["RANK"] == "0":
+            dist.init_process_group("gloo")
+    """)
+    result = cli.run("-n", 2, "--log-dir=logs", script)
+    assert [(cause["ranks"], cause["kind"]) for cause in cli.report()["causes"]] == [([1], "left_early")], (
+        result
+    )
+
+
+@pytest.mark.torch
 def test_a_group_can_be_made_again_while_a_rank_lags(cli):
     script = cli.write("""
         import datetime, os, time, torch, torch.distributed as dist

@@ -35,7 +35,7 @@ class RankState:
         self.finished = False  # its program ended well, though its process may linger
         self.failure: Failure | None = None
         self.seen: Seen | None = None
-        self.joins = 0
+        self.joins = 0  # how often it has got through a meeting of all ranks
 
 
 def reported(failed: Failed) -> Failure:

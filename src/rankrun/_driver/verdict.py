@@ -56,7 +56,7 @@ class Verdict:
         self._finishers: list[int] = []
         self._finished_first = 0  # how many of them came before the first symptom
         self._joining: set[int] = set()
-        self._absent: list[int] = []  # finished without ever joining
+        self._fewest_joins = math.inf  # of any finisher
         self._unseen: set[int] | None = None
         self._gather_until = math.inf
         self._expired = False
@@ -75,7 +75,7 @@ class Verdict:
         elif isinstance(message, m.Exited):
             self._exited(message, now)
         elif isinstance(message, m.Joining):
-            self.ranks[message.rank].joins += 1
+            self.ranks[message.rank].joins += message.finished
             (self._joining.discard if message.finished else self._joining.add)(message.rank)
         elif isinstance(message, m.Seen) and self._unseen and message.rank in self._unseen:
             self.ranks[message.rank].seen = message
@@ -123,8 +123,14 @@ class Verdict:
             self._explain()
         elif self._symptoms:
             self._look(now)
-        elif self._joining and self._absent:
-            self._blame(evidence.left_early(self._absent, "", "the others waited for it to join the group"))
+        elif self._stood_up():
+            joins = max(self.ranks[rank].joins for rank in self._joining)
+            absent = [rank for rank in self._finishers if self.ranks[rank].joins <= joins]
+            self._blame(evidence.left_early(absent, "", "the others waited for it to join the group"))
+
+    def _stood_up(self) -> bool:
+        """Whether a rank waits at a meeting that a finished one never came to."""
+        return bool(self._finishers) and any(self.ranks[r].joins >= self._fewest_joins for r in self._joining)
 
     def _exited(self, exited: m.Exited, now: float) -> None:
         rank = self.ranks[exited.rank]
@@ -145,8 +151,7 @@ class Verdict:
         self._close(rank)
         self.ranks[rank].finished = True
         self._finishers.append(rank)
-        if not self.ranks[rank].joins:
-            self._absent.append(rank)
+        self._fewest_joins = min(self._fewest_joins, self.ranks[rank].joins)
         if not self._open and not self.troubled:
             self.orders.append(m.Release(None))
 
@@ -202,9 +207,7 @@ class Verdict:
             grace = min(_GRACE_AFTER_SUCCESS, self._grace)
             self._end(Ending("ok", 0, []), m.Stop(signal.SIGTERM, grace))
         elif not self.troubled:
-            self.deadline = (
-                min(self.deadline, now + _JOIN_TIME) if self._joining and self._absent else math.inf
-            )
+            self.deadline = min(self.deadline, now + _JOIN_TIME) if self._stood_up() else math.inf
 
     def _look(self, now: float) -> None:
         self._unseen = {rank for rank in self._open if self.ranks[rank].pid is not None}

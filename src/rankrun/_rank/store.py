@@ -2,7 +2,7 @@
 
 Left to itself, torch's store listens on every interface, ends with rank 0's group while peers may
 still need it, and makes a client that comes too early sleep for up to a second. So when a program
-opens the store at the job's own address, it gets one made here. Any other store is left alone.
+opens the store at the job's own address, it gets one made here. Any other store is torch's own.
 """
 
 import itertools
@@ -42,27 +42,49 @@ def attend(link: Link) -> None:
 
 
 def _open(link: Link, real: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> Any:
-    address = (link.variables["MASTER_ADDR"], int(link.variables["MASTER_PORT"]))
-    if args or not link.in_rank or (options.get("host_name"), options.get("port")) != address:
+    wanted = _address(options.get("host_name"), options.get("port"))
+    jobs, named = (
+        _address(env.get("MASTER_ADDR"), env.get("MASTER_PORT")) for env in (link.variables, os.environ)
+    )
+    if args or not link.in_rank or wanted not in (jobs, named):
         return real(*args, **options)
     everyone = options.get("world_size") == int(link.variables["WORLD_SIZE"])
     if everyone:
         link.send(Joining(link.rank, finished=False))
-    hosting = options.get("is_master") and link.port_fd is not None
-    if hosting and not _hosted:
-        options = {**options, "master_listen_fd": _listen(link)}
+    store = _open_reserved(link, real, options, everyone) if wanted == jobs else real(**options)
+    if everyone:
+        link.send(Joining(link.rank, finished=True))
+    link.linger = _HOST_LINGER if options.get("is_master") else _PEER_LINGER
+    return store
+
+
+def _address(host: object, port: object) -> tuple[object, str]:
+    """Many programs set MASTER_ADDR to localhost, whatever their launcher said."""
+    return "127.0.0.1" if host == "localhost" else host, str(port)
+
+
+def _open_reserved(link: Link, real: Callable[..., Any], options: dict[str, Any], everyone: bool) -> Any:
+    address = (link.variables["MASTER_ADDR"], int(link.variables["MASTER_PORT"]))
+    options = {**options, "host_name": address[0]}
+    to_host = options.get("is_master") and link.port_fd is not None and not _hosted
+    if to_host:
+        options["master_listen_fd"] = _listen(link)
     elif not options.get("is_master"):
         timeout = options.get("timeout")
         await_listener(address, min(timeout.total_seconds() if timeout else 0, 10))
     store = real(**options)
-    if hosting and not _hosted:
+    if to_host:
         _hosted.append(store)
-    if everyone:
-        link.send(Joining(link.rank, finished=True))
-        # A group that follows a destroyed one has its name, and would dial the addresses left under it.
-        if meeting := next(_meetings):
-            store = sys.modules["torch.distributed"].PrefixStore(f"rankrun/{meeting}", store)
-    link.linger = _HOST_LINGER if hosting else _PEER_LINGER
+    return _renewed(store, meeting, options) if everyone and (meeting := next(_meetings)) else store
+
+
+def _renewed(store: Any, meeting: int, options: dict[str, Any]) -> Any:
+    """As good as a new store: a group that follows a destroyed one would dial the addresses it left."""
+    store = sys.modules["torch.distributed"].PrefixStore(f"rankrun/{meeting}", store)
+    if store.add("rankrun/arrived", 1) == options["world_size"]:
+        store.set("rankrun/all", "")
+    if options.get("is_master"):
+        store.wait(["rankrun/all"])
     return store
 
 
