@@ -2,11 +2,13 @@
 
 import os
 import signal
+from unittest import mock
 
 import pytest
 from support.waiting import alive
 
 import rankrun
+from rankrun._driver.series import Series
 
 HEAD = """
 import os, signal, subprocess, sys, time
@@ -166,3 +168,14 @@ sys.exit(attempt < 60)
 def test_bad_options_are_refused_at_once(cli, words, said):
     result = cli.run(*words, "--dry-run", "-c", "pass")
     assert result.returncode == 2 and said in result.stderr, result
+
+
+def test_a_signal_while_other_nodes_take_their_leave_changes_nothing():
+    lobby, outcomes = mock.Mock(), []
+    lobby.cancel.return_value = []
+    series = Series(mock.Mock(**{"clock.now.return_value": 1.0}), outcomes.append, lobby)
+    series.expire()
+    series.signal(signal.SIGINT)
+    for call in lobby.close.call_args_list:
+        call.args[0]()
+    assert [outcome.report.status for outcome in outcomes] == ["timeout"]

@@ -29,6 +29,7 @@ class Series:
         self._earlier: list[AttemptReport] = []
         self._began = 0.0
         self._stopping = False  # whatever becomes of this attempt, it is the last
+        self._finished = False  # though the other nodes may still be taking their leave
         self._warned = False  # before the program had asked whether it is preempted
         self._told: list[tuple[object, bytes]] = []
 
@@ -130,6 +131,9 @@ class Series:
         self.start()
 
     def _finish(self, result: Result) -> None:
+        if self._finished:
+            return
+        self._finished = True
         ending, text = result.ending, ""
         report = Report(FORMAT, *ending, result.ranks, self._earlier)
         if ending.status != "ok":
