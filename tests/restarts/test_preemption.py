@@ -114,6 +114,21 @@ def test_after_a_failure_ranks_still_stop_at_once(cli, handler):
     assert (peer["exit_code"], peer["signal"]) == ((9, None) if handler else (None, signal.SIGTERM))
 
 
+def test_after_a_failure_a_handler_set_after_the_first_call_runs_once(cli):
+    script = cli.write("""
+        import os, signal, time, rankrun
+        rankrun.preempted()
+        signal.signal(signal.SIGTERM, lambda *_: print("saving"))
+        if os.environ["RANK"] == "0":
+            open("ready", "w").close()
+            time.sleep(600)
+        while not os.path.exists("ready"):
+            time.sleep(0.01)
+        raise ValueError
+    """)
+    assert cli.run("-n", 2, "--grace", 2, script)[:2] == (1, "saving\n")
+
+
 def test_ctrl_c_is_no_preemption(cli):
     job = cli.start("-n", 2, cli.write(LOOP)).wait_for("polling", 2)
     job.signal(signal.SIGINT)

@@ -53,10 +53,11 @@ def serve(link: Link) -> None:
 
     def halt(*_: object) -> None:
         state.halted = True
-        if state.listening and state.own_handler == signal.SIG_DFL:
+        if signal.getsignal(signal.SIGTERM) is not _warned:
+            return  # the agent's signal does what the program has asked for
+        if state.own_handler == signal.SIG_DFL:
             _kernel.libc.signal(signal.SIGTERM, 0)  # Python lets only the main thread do this
-        if state.listening:
-            os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGTERM)
 
     link.handlers[p.Count] = count
     link.handlers[p.Decision] = lambda decision, _: state.decisions.put(decision.call)
@@ -88,16 +89,17 @@ def _attend(state: _State) -> bool:
     return state.heeded
 
 
+def _warned(number: int, frame: object) -> None:
+    state = _state
+    if not state.halted:
+        state.warning, state.attention = number, True
+    elif number == signal.SIGTERM and callable(handler := state.own_handler):
+        state.own_handler = signal.SIG_IGN  # the agent sends one too
+        handler(number, frame)
+
+
 def _listen(state: _State) -> None:
     """A scheduler may signal every process of the job, and not only rankrun."""
-
-    def warned(number: int, frame: object) -> None:
-        if not state.halted:
-            state.warning, state.attention = number, True
-        elif number == signal.SIGTERM and callable(handler := state.own_handler):
-            state.own_handler = signal.SIG_IGN  # the agent sends one too
-            handler(number, frame)
-
     masks: list[Iterable[int]] = []
 
     def before_fork() -> None:
@@ -108,14 +110,14 @@ def _listen(state: _State) -> None:
 
     def in_child() -> None:
         """A pool ends its workers with SIGTERM, perhaps before they have got this far."""
-        if signal.getsignal(signal.SIGTERM) is warned:
+        if signal.getsignal(signal.SIGTERM) is _warned:
             signal.signal(signal.SIGTERM, state.own_handler)
         after_fork()
 
     try:
         state.own_handler = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
         for number in _WARNINGS:
-            signal.signal(number, warned)
+            signal.signal(number, _warned)
             signal.siginterrupt(number, False)
     except ValueError:
         return  # not the main thread; signals to rankrun itself still count
