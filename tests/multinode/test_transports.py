@@ -143,6 +143,8 @@ def test_a_clean_environment_forwards_almost_nothing(cli, lab, way):
     [
         ("salloc -Q -N3 -n6", "", "1:0 1:1 1:2 1:3 2:0 3:0"),
         ("salloc -Q -N2 --ntasks-per-node=2 -c2", "", "1:0 1:1 2:0 2:1"),
+        ("salloc -Q -N3 -n7 -m cyclic", "", "1:0 2:0 3:0 1:1 2:1 1:2 1:3"),
+        ("salloc -Q -N3 -n7 -m plane=2", "", "1:0 1:1 2:0 2:1 3:0 1:2 1:3"),
         ("salloc -Q -N2", "--nproc-per-node=2", "1:0 1:1 2:0 2:1"),
         ("srun -N2 -n4 --ntasks-per-node=2 -m cyclic", "", "1:0 2:0 1:1 2:1"),
         ("srun -N2", "--nproc-per-node=2", "1:0 1:1 2:0 2:1"),

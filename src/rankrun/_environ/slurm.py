@@ -5,7 +5,8 @@ show a task of srun, and only they describe the step whatever options srun was g
 them, though, so a job submitted from a task, such as an `srun --pty` shell, has that task's.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rankrun._environ import ancestry, hostlist
@@ -82,6 +83,18 @@ def allocation(env: Mapping[str, str]) -> Allocation | None:
     requested = counted or first_set(env, "SLURM_NTASKS_PER_NODE") is not None
     batch = from_task or ("SLURM_PROCID" in env and not has_step)
     return Allocation(env[job], hosts, tasks, requested, "sbatch" if batch else "salloc")
+
+
+def ranks_by_host(env: Mapping[str, str], tasks: Sequence[int]) -> list[list[int]]:
+    """As srun would number them: in blocks, or dealt out in turn if the job's --distribution says so."""
+    kind = re.split("[:,=]", env.get("SLURM_DISTRIBUTION", "").lower())[0]
+    plane = whole_number(env.get("SLURM_DIST_PLANESIZE", ""))
+    at_a_time = {"cyclic": 1, "plane": plane}.get(kind) or MAX_TASKS
+    turns = sorted((task // at_a_time, host) for host, count in enumerate(tasks) for task in range(count))
+    ranks: list[list[int]] = [[] for _ in tasks]
+    for rank, (_, host) in enumerate(turns):
+        ranks[host].append(rank)
+    return ranks
 
 
 def step(env: Mapping[str, str]) -> Step | None:

@@ -35,7 +35,7 @@ def make_plan(options: Options, env: Mapping[str, str], *, stay_local: bool = Fa
         for node in plan.nodes
         for index, rank in enumerate(node.ranks)
     ]
-    return plan._replace(nodes=tasks)
+    return plan._replace(nodes=sorted(tasks, key=lambda task: task.ranks))
 
 
 def _choose(options: Options, env: Mapping[str, str], stay_local: bool) -> Plan:
@@ -139,7 +139,12 @@ def _allocated(options: Options, env: Mapping[str, str]) -> Plan | None:
     pairs = zip(allocation.hosts, allocation.tasks, strict=True)
     hosts = [Host(name, tasks if laid_out else None) for name, tasks in pairs if tasks]
     why = f"this is the {allocation.kind} of Slurm job {allocation.job_id}"
-    plan = Plan("slurm", why, numbered(place(hosts, options.n, per_node)), counted=counted)
+    nodes = numbered(place(hosts, options.n, per_node))
+    # mpirun numbers its own tasks, and nodes that may change are numbered anew in each attempt.
+    if laid_out and options.via != "mpi" and options.nnodes is None:
+        dealt = slurm.ranks_by_host(env, [len(node.ranks) for node in nodes])
+        nodes = [node._replace(ranks=ranks) for node, ranks in zip(nodes, dealt, strict=True)]
+    plan = Plan("slurm", why, nodes, counted=counted)
     if options.nnodes is None:
         return plan
     if (least := joining.node_range(options)[0]) > len(plan.nodes):
