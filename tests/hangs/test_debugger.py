@@ -130,6 +130,19 @@ def test_a_step_that_needs_another_rank_passes_the_turn_on(cli, terminal):
     assert terminal.wait() == 0, terminal.seen
 
 
+def test_interact_has_the_terminal_too(cli, terminal):
+    terminal.start("-n", 2, cli.write(SCRIPT), 1)
+    terminal.prompt()
+    terminal.type("interact\n")
+    terminal.expect(">>> ")
+    terminal.type("secret + 1\n")
+    terminal.expect("4202")
+    terminal.expect(">>> ")
+    terminal.type("\x04")
+    converse(terminal, 1)
+    assert terminal.wait() == 0 and "resumed 1 changed" in terminal.seen
+
+
 def test_timers_pause_in_the_debugger(cli, terminal):
     terminal.start("-n", 2, "--timeout", 3, "--hang-timeout", 1, cli.write(SCRIPT), 1)
     terminal.prompt()

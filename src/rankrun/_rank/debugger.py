@@ -99,6 +99,15 @@ class _Pdb(pdb.Pdb):
         self._ended = True
         super().set_quit()
 
+    def do_interact(self, arg: str) -> None:
+        """Start an interpreter with this frame's variables. Ctrl-D comes back."""
+        streams = sys.stdin, sys.stdout, sys.stderr
+        sys.stdin = sys.stdout = sys.stderr = self.stdin  # pdb leaves it to these, which are not the terminal
+        try:
+            super().do_interact(arg)
+        finally:
+            sys.stdin, sys.stdout, sys.stderr = streams
+
     def do_quit(self, arg: str) -> bool:
         """End the whole job."""
         self.set_quit()
