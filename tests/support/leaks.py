@@ -79,7 +79,7 @@ def long_lived():
 
 def _descriptors():
     found = set()
-    for name in os.listdir("/dev/fd"):
+    for name in set(os.listdir("/dev/fd")) - {"0", "1", "2"}:  # pytest's capturing swaps these
         with contextlib.suppress(OSError):  # that of the listing itself is closed by now
             os.fstat(int(name))
             found.add((int(name), _link(f"/dev/fd/{name}")))
