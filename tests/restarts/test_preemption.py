@@ -129,6 +129,22 @@ def test_after_a_failure_a_handler_set_after_the_first_call_runs_once(cli):
     assert cli.run("-n", 2, "--grace", 2, script)[:2] == (1, "saving\n")
 
 
+def test_a_warning_that_reaches_a_rank_as_it_exits_is_no_failure(cli):
+    script = cli.write("""
+        import os, signal, rankrun
+
+        class Late:
+            def __del__(self, kill=os.kill, pid=os.getpid()):
+                kill(pid, 15)
+
+        late = Late()
+        while not rankrun.preempted():
+            os.kill(os.getpid(), signal.SIGTERM)
+    """)
+    result = cli.run("--log-dir=logs", script)
+    assert (cli.report()["status"], cli.report()["ranks"][0]["exit_code"]) == ("interrupted", 0), result
+
+
 def test_ctrl_c_is_no_preemption(cli):
     job = cli.start("-n", 2, cli.write(LOOP)).wait_for("polling", 2)
     job.signal(signal.SIGINT)

@@ -4,6 +4,7 @@ The driver asks each rank for its count of calls, and names the call after the h
 answered waits at its next call until it hears that number, so none can run past it.
 """
 
+import atexit
 import os
 import signal
 from collections.abc import Iterable
@@ -86,7 +87,15 @@ def _attend(state: _State) -> bool:
     if state.calls >= state.first_true and not state.heeded:
         state.heeded = True
         link.send(p.Heeded(link.rank))
+        atexit.register(_ignore_warnings)
     return state.heeded
+
+
+def _ignore_warnings() -> None:
+    """Python drops its handlers as it finalizes, and this rank's copy of the signal may come only then."""
+    for number in _WARNINGS:
+        if signal.getsignal(number) is _warned and not _state.halted:
+            signal.signal(number, signal.SIG_IGN)
 
 
 def _warned(number: int, frame: object) -> None:
