@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 from unittest import mock
 
 import pytest
@@ -168,6 +169,13 @@ sys.exit(attempt < 60)
 def test_bad_options_are_refused_at_once(cli, words, said):
     result = cli.run(*words, "--dry-run", "-c", "pass")
     assert result.returncode == 2 and said in result.stderr, result
+
+
+def test_a_busy_port_is_not_taken_for_a_process_limit(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        place = ("--master-addr", "127.0.0.1", "--master-port", taken.getsockname()[1])
+        result = cli.run("--nnodes", 2, "--node-rank", 0, *place, "-c", "pass")
+    assert result.returncode == 125 and "port" in result.stderr and "ulimit" not in result.stderr, result
 
 
 def test_a_signal_while_other_nodes_take_their_leave_changes_nothing():

@@ -61,6 +61,8 @@ class Session:
             self._open(lambda: None)
         try:
             self._job = Job(self._loop, self._fleet, work, options, plan)
+        except StartError:
+            raise
         except RuntimeError as error:  # no thread for its output
             raise StartError(too_many_processes(str(error))) from None
         self._job.begin()
@@ -78,9 +80,7 @@ class Session:
         fleet = self._fleet = Fleet(loop)
         claim = threading.Lock()  # an interrupted start() leaves it open whether the thread will run
         thread = threading.Thread(
-            target=lambda: claim.acquire(False) and self._serve(loop, fleet),
-            name="rankrun driver",
-            daemon=True,
+            target=self._serve, args=(loop, fleet, claim), name="rankrun driver", daemon=True
         )
         try:
             first()
@@ -93,11 +93,13 @@ class Session:
             else:
                 loop.post(loop.stop)
                 thread.join()
-            if isinstance(error, RuntimeError):
+            if type(error) is RuntimeError:  # no thread
                 raise StartError(too_many_processes(str(error))) from None
             raise
 
-    def _serve(self, loop: Loop, fleet: Fleet) -> None:
+    def _serve(self, loop: Loop, fleet: Fleet, claim: "threading.Lock") -> None:
+        if not claim.acquire(False):
+            return
         ending: BaseException = RuntimeError("the launcher was closed while its job ran")
         try:
             loop.run()
