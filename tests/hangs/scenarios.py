@@ -302,5 +302,7 @@ def patient(rank):
 
 
 if __name__ == "__main__":
+    if (sys.argv[1], os.environ["RANK"]) == ("never_joins", "2"):
+        time.sleep(600)
     dist.init_process_group("gloo")
     globals()[sys.argv[1]](dist.get_rank())

@@ -154,6 +154,12 @@ def test_a_hang_timeout_blames_the_rank_that_is_waited_for(run):
     assert at("asleep") in report.causes[0].message
 
 
+def test_a_hang_timeout_blames_the_rank_that_never_joins(run):
+    failed = failure(run, "never_joins", hang_timeout=1)
+    assert failed.report.causes[0].ranks == [2], failed
+    assert "waiting in init_process_group" in failed.report.causes[1].message
+
+
 @pytest.mark.parametrize(
     "scenario, why",
     [

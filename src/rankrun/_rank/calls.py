@@ -76,6 +76,8 @@ def call_in(frame: FrameType) -> Call:
 
 def communication_in(frame: FrameType) -> str:
     """The name of the call, in any framework that is known here. Good enough for a note, not for a proof."""
+    if _module(frame) == "rankrun._rank.store.":
+        return "init_process_group"
     if _module(frame).startswith(_COMMUNICATORS):
         calls = [one for one in _outwards(frame) if _module(one) == _module(frame)]
         public = [one.f_code.co_name for one in calls if not one.f_code.co_name.startswith("_")]
