@@ -98,6 +98,14 @@ def beside_loader_workers(rank):
         different_collectives(rank)
 
 
+def beside_lightnings_progress_bar(rank):
+    if rank == 0:
+        from lightning.pytorch.callbacks.progress.rich_progress import CustomProgress
+
+        CustomProgress().start()
+    different_collectives(rank)
+
+
 def after_a_thread_has_ended(rank):
     threading.Thread(target=time.sleep, args=(1.5,)).start()
     different_collectives(rank)

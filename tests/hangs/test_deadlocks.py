@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,11 @@ def test_a_deadlock_is_proven_and_explained(run, scenario):
         assert operation in cause.message and at(comment) in cause.message
         assert f"# {comment}" in cause.traceback
         assert at(comment) in str(failed)
+
+
+@pytest.mark.skipif(not (find_spec("lightning") and find_spec("rich")), reason="needs lightning and rich")
+def test_lightnings_progress_bar_hides_no_deadlock(run):
+    assert failure(run, "beside_lightnings_progress_bar", timeout=80).report.status == "deadlock"
 
 
 @pytest.mark.parametrize(

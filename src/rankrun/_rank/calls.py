@@ -25,6 +25,8 @@ _MPI_CALL = re.compile(
 _BYSTANDERS = (
     "tqdm.",
     "rich.",
+    "lightning.pytorch.callbacks.progress.",
+    "pytorch_lightning.callbacks.progress.",
     "tensorboard.",
     "tensorboardX.",
     "wandb.",
