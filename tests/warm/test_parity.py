@@ -124,6 +124,24 @@ def test_busy_daemon_threads_neither_delay_nor_disturb_the_exit(run, start):
     assert run(start, PROGRAMS / "daemons.py", timeout=60) == (0, "end\n", "")
 
 
+def test_an_owner_is_finalized_before_a_file_deep_inside_it(run, cli, tmp_path):
+    script = cli.write("""
+        import torch
+        from types import SimpleNamespace as Part
+
+        class Saver:
+            def __del__(self):
+                self.part.inner.file.write("kept")
+
+        part = Part(inner=Part(file=open("kept", "w")))
+        saver = Saver()
+        saver.part = part
+        del part
+    """)
+    assert run("warm", script) == (0, "", "")
+    assert (tmp_path / "kept").read_text() == "kept"
+
+
 def test_files_are_closed_for_a_program_that_freezes_the_collector(run, cli, tmp_path):
     script = cli.write("""
         import gc, torch

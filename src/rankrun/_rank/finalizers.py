@@ -8,6 +8,9 @@ import sys
 from types import CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
+_OWNERSHIP_DEPTH = 8
+_MOST_SEARCHED = 1000
+
 
 def finalize_objects(young: object) -> None:
     """`young` is any object that was made after the fork. Each __del__ still finds its globals."""
@@ -95,9 +98,14 @@ def _owners_first(roots: list[Any], among: dict[int, Any]) -> list[Any]:
 
 
 def _near(item: Any) -> list[Any]:
-    """What an object refers to, directly or through its attributes and their containers."""
-    found = level = gc.get_referents(item)
-    for _ in range(2):
-        level = gc.get_referents(*(inner for inner in level if type(inner) in (dict, list, tuple)))
-        found = found + level
-    return found
+    """What an object refers to, directly or through a few others. A data set is not searched."""
+    found = {id(item): item}
+    level = [item]
+    for depth in range(_OWNERSHIP_DEPTH):
+        if depth > 2 and len(level) > _MOST_SEARCHED:
+            break
+        referents = gc.get_referents(*level)
+        new = {id(inner): inner for inner in referents if id(inner) not in found and _leads_on(inner)}
+        found |= new
+        level = list(new.values())
+    return list(found.values())
