@@ -29,6 +29,7 @@ class Series:
         self._earlier: list[AttemptReport] = []
         self._began = 0.0
         self._stopping = False  # whatever becomes of this attempt, it is the last
+        self._expired = False
         self._finished = False  # though the other nodes may still be taking their leave
         self._warned = False  # before the program had asked whether it is preempted
         self._told: list[tuple[object, bytes]] = []
@@ -64,7 +65,7 @@ class Series:
             self.interrupt(signal.SIGINT)
 
     def expire(self) -> None:
-        self._stopping = True
+        self._expired = True
         if self._attempt:
             self._attempt.expire()
         else:
@@ -112,6 +113,7 @@ class Series:
         hopeless = ending.status in ("ok", "interrupted") or any(
             cause.kind == "start" for cause in ending.causes
         )
+        hopeless |= self._expired and ending.status == "timeout"
         if hopeless or self._stopping or number >= setting.options.max_restarts:
             return self._finish(result)
         setting.console.end_lines(words_follow=True)
@@ -120,6 +122,8 @@ class Series:
             replace(rank, log=rank.log and setting.logs.path(rank.rank, number)) for rank in result.ranks
         ]
         self._earlier.append(AttemptReport(ending.status, ending.causes, ranks))
+        if self._expired:  # as this attempt was failing
+            return self._unstarted(Ending("timeout", 124, []))
         closing = (
             f"{result.aftermath} Restart {number + 1} of {setting.options.max_restarts} follows.".lstrip()
         )
