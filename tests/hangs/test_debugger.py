@@ -152,6 +152,27 @@ def test_timers_pause_in_the_debugger(cli, terminal):
     assert terminal.wait() == 0, terminal.seen
 
 
+@pytest.mark.torch
+def test_a_thread_at_its_prompt_is_no_deadlock(cli, terminal):
+    script = cli.write(
+        """
+        import threading, torch.distributed as dist
+        dist.init_process_group("gloo")
+        side = dist.new_group()
+        def debugged():
+            breakpoint()
+            dist.barrier(side)
+        dist.barrier(side) if dist.get_rank() else threading.Thread(target=debugged).start()
+        dist.barrier()
+        """
+    )
+    terminal.start("-n", 2, script)
+    terminal.prompt()
+    cli.run(3.5, command=["sleep"])  # more than a proof takes
+    terminal.type("c\n")
+    assert terminal.wait() == 0, terminal.seen
+
+
 @pytest.mark.parametrize("keys", ["q\n", "\x04", "\x03"], ids=["q", "end of input", "Ctrl-C"])
 def test_quitting_ends_the_job_cleanly(cli, terminal, keys):
     terminal.start("-n", 3, "--max-restarts", 2, "--log-dir", "logs", cli.write(SCRIPT), 0, 1, 2)

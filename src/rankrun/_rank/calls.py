@@ -42,7 +42,7 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unvisited))
 class Call(NamedTuple):
     """Plain data, since a frame that is kept keeps the program's objects alive."""
 
-    kind: str  # c10d, torch, wait (a native method of that name), join, bystander, or nothing
+    kind: str  # c10d, torch, wait (a native method of that name), join, bystander, debugger, or nothing
     function: str  # the innermost
     variables: dict[str, Any]
 
@@ -67,6 +67,8 @@ def call_in(frame: FrameType) -> Call:
     modules = [name for name in map(_module, stack) if name.partition(".")[0] not in sys.stdlib_module_names]
     if modules and all(name.startswith(_BYSTANDERS) for name in modules):
         kind = "bystander"
+    elif module == "rankrun._rank.debugger.":
+        kind = "debugger"
     elif module.startswith("torch."):
         kind = "torch"
     elif module == "threading.":

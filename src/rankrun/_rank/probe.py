@@ -87,7 +87,7 @@ class Prober:
                 waiters.append(ident)
             elif thread.state == PARKED and call.kind in ("c10d", "torch", "wait") and record.pending:
                 waiters.append(ident)
-            elif call.kind != "bystander" and (thread.state != PARKED or _is_main(thread, call)):
+            elif call.kind != "bystander" and (thread.state != PARKED or _can_be_woken(thread, call)):
                 doubts.append(f"has a thread, {names[ident][1]}, that may still act")
         if not waiters:
             return nothing._replace(doubt=doubts[0] if doubts else "")
@@ -108,9 +108,9 @@ def _has_group() -> bool:
     return bool(operations_begun())
 
 
-def _is_main(thread: Thread, call: Call) -> bool:
-    """A signal's handler can wake the main thread, so it is only trusted while it awaits other threads."""
-    return thread.id == os.getpid() and call.kind != "join"
+def _can_be_woken(thread: Thread, call: Call) -> bool:
+    """By the user at a prompt, or by a signal's handler, unless the main thread only awaits other threads."""
+    return call.kind == "debugger" or (thread.id == os.getpid() and call.kind != "join")
 
 
 def _is_waiting() -> bool:
