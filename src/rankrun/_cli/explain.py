@@ -4,7 +4,7 @@ import json
 import textwrap
 
 from rankrun._cli.flags import OWN, TORCHRUN, Flag
-from rankrun._hangs.merge import name_ranks
+from rankrun._places import name_ranks
 from rankrun._plan.plan import Plan
 from rankrun._wire.messages import Warmth
 

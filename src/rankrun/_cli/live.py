@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from rankrun import _places, _registry
 from rankrun._driver.wording import duration
 from rankrun._errors import UsageError
-from rankrun._hangs import merge
-from rankrun._live import client, registry, tail
-from rankrun._live.registry import Entry
+from rankrun._live import client, tail
+from rankrun._registry import Entry
 from rankrun._wire.messages import Frame
 
 _SUMMARIES = {
@@ -71,7 +71,7 @@ def _describe(entry: Entry) -> dict[str, Any]:
         ranks = client.ask(entry, "ps") if entry.kind == "job" else []
         state = client.state_of(entry)
     except client.Silent:
-        ranks, state = [], "silent" if entry in registry.entries() else ""
+        ranks, state = [], "silent" if entry in _registry.entries() else ""
     fields = {name: getattr(entry, name) for name in ("id", "kind", "command", "host", "pid", "log_folder")}
     return fields | {"state": state, "seconds": round(time.time() - entry.started, 1), "ranks": ranks}
 
@@ -96,15 +96,15 @@ def _stacks(args: argparse.Namespace) -> int:
     try:
         found = client.ask(entry, *(("native stacks", _NATIVE_TIME) if args.native else ("stacks",)))
     except client.Silent:
-        over = entry not in registry.entries()
+        over = entry not in _registry.entries()
         return _fail(f"job {entry.id} " + ("has ended." if over else "does not answer. Is it suspended?"))
     wanted = set(_chosen_ranks(args.rank, [rank for place in found for rank in place["ranks"]], entry.id))
     blocks = []
     for place in found:
         if ranks := sorted(wanted.intersection(place["ranks"])):
             frames = [Frame(*frame) for frame in place["frames"]]
-            clause, stack = merge.describe(merge.Place(ranks, place["state"], frames))
-            blocks.append(f"{merge.heading(ranks, clause)}\n{stack}".rstrip())
+            clause, stack = _places.describe(_places.Place(ranks, place["state"], frames))
+            blocks.append(f"{_places.heading(ranks, clause)}\n{stack}".rstrip())
     _print("\n\n".join(blocks))
     if args.native and all(frame[1] for place in found for frame in place["frames"]):
         return _fail(
@@ -114,7 +114,7 @@ def _stacks(args: argparse.Namespace) -> int:
 
 
 def _logs(args: argparse.Namespace) -> int:
-    running = {entry.id: entry for entry in registry.entries() if entry.kind == "job"}
+    running = {entry.id: entry for entry in _registry.entries() if entry.kind == "job"}
     known = tail.known_jobs()
     if args.job:
         pids = {str(entry.pid): entry.id for entry in running.values()}
@@ -135,7 +135,7 @@ def _logs(args: argparse.Namespace) -> int:
 
     def goes_on() -> bool:
         ended = os.path.exists(os.path.join(folder, "report.json"))
-        return bool(args.follow and entry and registry.is_alive(entry) and not ended)
+        return bool(args.follow and entry and _registry.is_alive(entry) and not ended)
 
     tail.show(folder, ranks, sys.stdout.buffer, label=len(ranks) > 1, running=goes_on)
     return 0
@@ -151,7 +151,7 @@ def _stop(args: argparse.Namespace) -> int:
 
 def _entries(wanted: Callable[[Entry], bool]) -> list[Entry]:
     deadline = time.monotonic() + _APPEAR_TIME
-    while not (found := list(filter(wanted, registry.entries()))) and time.monotonic() < deadline:
+    while not (found := list(filter(wanted, _registry.entries()))) and time.monotonic() < deadline:
         time.sleep(0.05)
     return found
 
@@ -194,7 +194,7 @@ def _listing(ids: Sequence[str], line: Callable[[str], str]) -> str:
 
 def _chosen_ranks(given: list[int] | None, existing: list[int], job: str) -> list[int]:
     if unknown := set(given or ()).difference(existing):
-        raise UsageError(f"job {job} has no rank {min(unknown)}. It has {merge.name_ranks(existing)}.")
+        raise UsageError(f"job {job} has no rank {min(unknown)}. It has {_places.name_ranks(existing)}.")
     return sorted(set(given or existing))
 
 

@@ -6,11 +6,11 @@ import shutil
 import sys
 from typing import Any
 
+from rankrun import _registry
 from rankrun._cli import parser, run
 from rankrun._cli.flags import Flag
 from rankrun._driver import logs
 from rankrun._errors import UsageError
-from rankrun._live import registry
 from rankrun._plan import warmth
 from rankrun._state import state_folder
 from rankrun._submit import commands, requeue, waiting
@@ -118,7 +118,7 @@ def _submit(text: str, folder: str, title: str, *, wait: bool) -> int:
         print(warning, file=sys.stderr)
     with contextlib.suppress(OSError):  # the job is submitted, whether or not it can be listed
         check = ["squeue", "-h", "-j", job_id, "-o", "%T"]
-        registry.register(job_id, "slurm", title, check=check, cancel=["scancel", job_id], log_folder=folder)
+        _registry.register(job_id, "slurm", title, check=check, cancel=["scancel", job_id], log_folder=folder)
         logs.list_submitted(job_id, folder)
     print(f"Submitted job {job_id}. Logs: {folder}", file=sys.stderr if wait else sys.stdout, flush=True)
     if not wait:

@@ -94,11 +94,11 @@ def causes_of(failures: Iterable[Failure], ranks: list[RankState]) -> list[Cause
 
 def hanging(seen: Iterable[Seen]) -> list[Failure]:
     """Where the ranks were, with the minority first."""
-    from rankrun._hangs import merge
+    from rankrun import _places
 
     failures = []
-    for place in merge.merge(seen):
-        clause, stack = merge.describe(place)
+    for place in _places.merge(seen):
+        clause, stack = _places.describe(place)
         failures += [Failure(rank, "hang", 124, f"was {clause}", stack) for rank in place.ranks]
     return failures
 

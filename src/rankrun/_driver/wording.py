@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from rankrun import _stacks
 from rankrun._driver.evidence import Failure, signal_name
 from rankrun._driver.verdict import Ending
-from rankrun._hangs.merge import name_ranks
+from rankrun._places import name_ranks
 from rankrun._report import Cause, RankReport
 
 _LINES = 24  # for all tracebacks together

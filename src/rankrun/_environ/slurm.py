@@ -140,7 +140,7 @@ def _require(env: Mapping[str, str], evidence: str, *names: str) -> None:
         )
 
 
-def _expand(env: Mapping[str, str], name: str) -> list[str]:
+def hosts_in(env: Mapping[str, str], name: str) -> list[str]:
     try:
         hosts = hostlist.expand(env[name])
     except UsageError as error:
@@ -151,7 +151,7 @@ def _expand(env: Mapping[str, str], name: str) -> list[str]:
 
 
 def _hosts(env: Mapping[str, str], name: str, total: str | None) -> tuple[str, ...]:
-    hosts = _expand(env, name)
+    hosts = hosts_in(env, name)
     if total and number(env, total, 1) != len(hosts):
         raise contradiction(env, f"the list has {len(hosts)} hosts", name, total)
     return tuple(hosts)

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
-from rankrun._hangs import merge, waits
-from rankrun._hangs.merge import name_ranks
+from rankrun import _places
+from rankrun._hangs import waits
+from rankrun._places import name_ranks
 from rankrun._report import Cause
 from rankrun._wire.messages import Seen
 from rankrun._wire.watch import Probed, Wait
@@ -18,14 +19,14 @@ def causes_of_proof(proof: waits.Proof, reports: Mapping[int, Probed], host_of: 
     groups: dict[object, list[int]] = defaultdict(list)
     for rank, wait in sorted(proof.stuck.items()):
         form = (wait.number, wait.peer, wait.shape) if waits.is_collective(wait) else ()
-        groups[wait.operation, wait.group, form, merge.where(reports[rank].frames or [])].append(rank)
+        groups[wait.operation, wait.group, form, _places.where(reports[rank].frames or [])].append(rank)
     ordered = sorted(groups.values(), key=lambda ranks: (proof.awaited.isdisjoint(ranks), len(ranks), ranks))
     causes = []
     for ranks in ordered:
         frames = reports[ranks[0]].frames or []
-        words = f"{_operation([proof.stuck[rank] for rank in ranks])} {merge.where(frames)}".rstrip()
+        words = f"{_operation([proof.stuck[rank] for rank in ranks])} {_places.where(frames)}".rstrip()
         causes.append(
-            Cause(ranks, host_of(ranks[0]), f"was blocked in {words}", merge.stack_text(frames), "deadlock")
+            Cause(ranks, host_of(ranks[0]), f"was blocked in {words}", _places.stack_text(frames), "deadlock")
         )
     if not proof.leavers:
         return causes
@@ -43,7 +44,7 @@ def deadlock_note(causes: list[Cause]) -> str:
 
 
 def _sentence(cause: Cause) -> str:
-    return merge.heading(cause.ranks, cause.message.removeprefix("was "))
+    return _places.heading(cause.ranks, cause.message.removeprefix("was "))
 
 
 def _capital(text: str) -> str:
@@ -61,14 +62,14 @@ class Stall:
         self._awaited = self._absent(self._waits) if calls.keys() <= self._waits.keys() else set()
         if not self._awaited:
             self._awaited = {one.rank for one in everyone} - calls.keys()
-        self._waiting = merge.merge(one for one in everyone if one.rank in calls)
+        self._waiting = _places.merge(one for one in everyone if one.rank in calls)
         others = [one for one in everyone if one.rank not in calls]
-        self._elsewhere = merge.merge(one for one in others if one.rank in self._awaited)
+        self._elsewhere = _places.merge(one for one in others if one.rank in self._awaited)
 
     @property
     def signature(self) -> object:
         """The same for a stall that comes back, such as each epoch's evaluation."""
-        return frozenset(merge.where(place.frames) for place in self._waiting or self._elsewhere)
+        return frozenset(_places.where(place.frames) for place in self._waiting or self._elsewhere)
 
     def causes(self, limit: str, host_of: HostOf) -> list[Cause]:
         causes: list[Cause] = []
@@ -80,16 +81,16 @@ class Stall:
             )
             message = "\n".join([f"was {clause}", *more])
             causes.append(
-                Cause(place.ranks, host_of(place.ranks[0]), message, merge.describe(place)[1], "hang")
+                Cause(place.ranks, host_of(place.ranks[0]), message, _places.describe(place)[1], "hang")
             )
         return causes
 
     def note(self, lasted: str) -> str:
         lines, clauses = [self._summary(lasted)], self._clauses()
         for place, clause in clauses[:_MOST_PLACES]:
-            lines.append(merge.heading(place.ranks, clause))
+            lines.append(_places.heading(place.ranks, clause))
             if place in self._elsewhere:
-                lines += merge.describe(place)[1].splitlines()
+                lines += _places.describe(place)[1].splitlines()
         if len(clauses) > _MOST_PLACES:
             lines.append("`rankrun stacks` shows the others.")
         return "\n".join(lines + self._doubts())
@@ -118,13 +119,13 @@ class Stall:
         }
         return awaited - self._calls.keys()
 
-    def _clauses(self) -> list[tuple[merge.Place, str]]:
-        clauses = [(place, merge.describe(place)[0]) for place in self._elsewhere]
+    def _clauses(self) -> list[tuple[_places.Place, str]]:
+        clauses = [(place, _places.describe(place)[0]) for place in self._elsewhere]
         for place in self._waiting:
             known = [self._waits[rank] for rank in place.ranks if rank in self._waits]
             alike = len(known) == len(place.ranks) and len({wait[:2] for wait in known}) == 1
             operation = _operation(known) if alike else self._calls[place.ranks[0]]
-            clauses.append((place, f"waiting in {operation} {merge.describe(place)[0]}"))
+            clauses.append((place, f"waiting in {operation} {_places.describe(place)[0]}"))
         return clauses
 
 

@@ -7,9 +7,8 @@ import subprocess
 import time
 from typing import Any
 
-from rankrun import _kernel
-from rankrun._live import registry
-from rankrun._live.registry import Entry
+from rankrun import _kernel, _registry
+from rankrun._registry import Entry
 from rankrun._wire.frames import Decoder, frames
 from rankrun._wire.messages import Tell, WireError
 
@@ -23,7 +22,7 @@ class Silent(Exception):
 
 def ask(entry: Entry, what: str, timeout: float = ANSWER_TIME) -> Any:
     try:
-        with registry.connect(entry.id, timeout) as connection:
+        with _registry.connect(entry.id, timeout) as connection:
             return _exchange(connection, what)
     except (OSError, WireError):
         raise Silent from None
@@ -41,7 +40,7 @@ def state_of(entry: Entry) -> str:
     if not state and found.returncode:
         return "unknown"
     if not state:
-        registry.remove(entry.id)
+        _registry.remove(entry.id)
     return state
 
 
@@ -51,26 +50,26 @@ def stop(entry: Entry, force: bool) -> str:
         return _cancel(entry)
     if entry.kind == "job":
         try:
-            with registry.connect(entry.id, ANSWER_TIME) as connection:
+            with _registry.connect(entry.id, ANSWER_TIME) as connection:
                 _exchange(connection, "kill" if force else "stop")
                 connection.settimeout(None)
                 connection.recv(1)  # it closes when the ranks are gone
             return ""
         except (OSError, WireError):
-            if entry not in registry.entries():
+            if entry not in _registry.entries():
                 return ""
             if not force:
                 return f"its rankrun (pid {entry.pid}) does not answer. With --force that process is killed."
     if not _kernel.LINUX and entry.kind == "job":
         return f"it does not answer, and pid {entry.pid} cannot be shown to be still its own."
-    if registry.is_alive(entry):
+    if _registry.is_alive(entry):
         os.kill(entry.pid, signal.SIGKILL if force else signal.SIGTERM)
     deadline = time.monotonic() + _COMMAND_TIME
-    while registry.is_alive(entry):
+    while _registry.is_alive(entry):
         if time.monotonic() > deadline:
             return f"process {entry.pid} is still there."
         time.sleep(0.02)
-    registry.remove(entry.id)
+    _registry.remove(entry.id)
     return ""
 
 
@@ -81,7 +80,7 @@ def _cancel(entry: Entry) -> str:
         return str(error)
     if done.returncode:
         return done.stderr.strip() or f"{entry.cancel[0]} exited with code {done.returncode}."
-    registry.remove(entry.id)
+    _registry.remove(entry.id)
     return ""
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rankrun._hangs import merge, poll
-from rankrun._live import registry
+from rankrun import _places, _registry
+from rankrun._hangs import poll
 from rankrun._wire.channel import Channel
 from rankrun._wire.messages import Look, Message, Seen, Tell
 from rankrun._wire.watch import Debugger, LookNative, Probed, Usage
@@ -33,11 +33,11 @@ class Server:
         self._doing: dict[int, str] = {}
         # The job matters more than a way to look at it.
         with contextlib.suppress(OSError):
-            self._listener = registry.listen(attempt.run_id)
+            self._listener = _registry.listen(attempt.run_id)
             self._listener.setblocking(False)
             attempt.loop.on_readable(self._listener.fileno(), self._accept)
         with contextlib.suppress(OSError):
-            registry.register(
+            _registry.register(
                 attempt.run_id, "job", self._command(), pid=os.getpid(), log_folder=attempt.log_folder
             )
 
@@ -51,7 +51,7 @@ class Server:
             one.hear(message)
 
     def close(self) -> None:
-        registry.remove(self._attempt.run_id)
+        _registry.remove(self._attempt.run_id)
         for one in self._polls:
             one.cancel()
         self._closed = True
@@ -137,7 +137,7 @@ class Server:
             Seen(rank, fate, []) for rank in range(len(self._attempt.ranks)) if (fate := self._fate(rank))
         ]
         over = {one.rank for one in fates}
-        places = merge.merge([*fates, *(one for one in seen if one.rank not in over)])
+        places = _places.merge([*fates, *(one for one in seen if one.rank not in over)])
         return [
             {"ranks": place.ranks, "state": place.state, "frames": [list(frame) for frame in place.frames]}
             for place in places

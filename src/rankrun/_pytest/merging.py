@@ -8,7 +8,7 @@ from warnings import WarningMessage
 
 import pytest
 
-from rankrun._hangs.merge import name_ranks
+from rankrun._places import name_ranks
 from rankrun._pytest import internals
 from rankrun._symptoms import symptom_of
 from rankrun._testing.tally import CALL, LOST, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN, Step

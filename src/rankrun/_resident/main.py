@@ -8,9 +8,9 @@ import os
 import socket
 from typing import NamedTuple, NoReturn
 
+from rankrun import _registry
 from rankrun._agent import guardian
 from rankrun._agent.agent import Agent, hello_at
-from rankrun._live import registry
 from rankrun._resident.keeper import LastingKeeper
 from rankrun._wire.channel import Channel
 from rankrun._wire.frames import Decoder
@@ -74,7 +74,7 @@ class _Resident(Agent):
         if self._idle:
             self._idle.cancel()
         if self._door:
-            registry.remove(self._name)
+            _registry.remove(self._name)
             self._loop.close_fd(self._door.detach())
             self._door = None
 
@@ -94,14 +94,14 @@ class _Resident(Agent):
             self._loop.stop()
 
     def _open_door(self, steps: list[str]) -> bool:
-        if any(entry.id.startswith(self._family) for entry in registry.entries()):
+        if any(entry.id.startswith(self._family) for entry in _registry.entries()):
             return False  # of commands that ran together, one leaves its template
         try:
-            self._door = registry.listen(self._name)
+            self._door = _registry.listen(self._name)
             self._door.setblocking(False)
             self._loop.on_readable(self._door.fileno(), self._accept)
             packages = dict.fromkeys(step.replace(":", ".").partition(".")[0] for step in steps)
-            registry.register(self._name, "template", f"keeps {', '.join(packages)} warm", pid=os.getpid())
+            _registry.register(self._name, "template", f"keeps {', '.join(packages)} warm", pid=os.getpid())
         except OSError:
             return False
         return True

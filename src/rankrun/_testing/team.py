@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rankrun._driver.work import Outcome
-from rankrun._hangs.merge import name_ranks
+from rankrun._places import name_ranks
 from rankrun._stacks import before_crash
 from rankrun._testing import measuring
 from rankrun._testing.settings import Settings

@@ -9,8 +9,7 @@ import signal
 import socket
 import subprocess
 
-from rankrun import _boot
-from rankrun._live import registry
+from rankrun import _boot, _registry
 from rankrun._transport.base import Listener
 from rankrun._version import __version__
 from rankrun._wire.channel import Channel
@@ -42,7 +41,7 @@ class Kept:
         self._listener = listener
         try:
             family = f"warm-{_inheritance(self._python)}"
-            waiting = (entry.id for entry in registry.entries() if entry.id.startswith(family))
+            waiting = (entry.id for entry in _registry.entries() if entry.id.startswith(family))
             sock = next(filter(None, map(self._revisit, waiting)), None) or self._found(family)
         except OSError as error:
             listener.lost(0, f"{self._python} did not start ({error.strerror}). Check --python and ulimit.")
@@ -65,7 +64,7 @@ class Kept:
 
     def _revisit(self, name: str) -> socket.socket | None:
         """None if that agent is gone, is stopped, or has just been taken by another command."""
-        with contextlib.suppress(OSError), registry.connect(name, _ANSWER_TIME) as sock:
+        with contextlib.suppress(OSError), _registry.connect(name, _ANSWER_TIME) as sock:
             self._visit(sock)
             if sock.recv(1, socket.MSG_PEEK):
                 return sock.dup()

@@ -15,6 +15,7 @@ __all__ = ["get_parser", "main"]
 
 
 def get_parser() -> argparse.ArgumentParser:
+    """A parser with all of launch.py's flags."""
     return _flags.make_parser()
 
 

@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 
 from rankrun._driver.session import Session
 from rankrun._errors import UsageError
-from rankrun._hangs.merge import name_ranks
 from rankrun._launcher import packing
 from rankrun._launcher.launcher import Launcher
+from rankrun._places import name_ranks
 from rankrun._plan.options import Options, checked
 from rankrun._report import JobFailed, Report
 from rankrun.compat import _modelscope
@@ -36,6 +36,8 @@ class _RunFailed(JobFailed, AssertionError):
 
 
 class DistributedTestCase(unittest.TestCase):
+    """A test case whose `start` runs a function on several ranks."""
+
     def start(
         self,
         func: _Function,

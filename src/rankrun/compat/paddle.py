@@ -32,6 +32,7 @@ class TestCollectiveAPIRunnerBase:
 
 
 def runtime_main(test_class: type[TestCollectiveAPIRunnerBase], col_type: str | None = None) -> None:
+    """The last line of a worker's file."""
     test_class().run_trainer(static_mode=0)
 
 
@@ -41,6 +42,8 @@ class _TimedOut(subprocess.TimeoutExpired):
 
 
 class TestDistBase(unittest.TestCase):
+    """A test case whose `check_with_place` runs a worker's file."""
+
     _time_limit: float = 240
 
     def setUp(self) -> None:

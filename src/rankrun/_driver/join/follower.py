@@ -51,7 +51,7 @@ class Follower:
     def start(self) -> None:
         clock = self._setting.clock
         clock.set_alarm(self._give_up, self._setting.plan.patience)
-        clock.set_alarm(self._say_waiting, 2 * FIRST_NOTE)
+        clock.set_alarm(self._say_waiting, FIRST_NOTE)
         self._muster.gather(lambda _: None, lambda _: None)  # the agent boots while the others come
         self._dialler.dial()
 

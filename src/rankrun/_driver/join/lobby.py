@@ -65,7 +65,7 @@ class Lobby:
         self._loop.on_readable(self._door.fileno(), self._accept)
         hopeless = self._gone and not self._meeting.reopens
         self._clock.set_alarm(self._give_up, self._began + (0 if hopeless else self._plan.patience))
-        self._clock.set_alarm(self._say_waiting, self._began + 2 * FIRST_NOTE)
+        self._clock.set_alarm(self._say_waiting, self._began + FIRST_NOTE)
         self._muster.gather(self._own_ready, self._fail)
 
     def cancel(self) -> list[Absence]:
@@ -247,7 +247,7 @@ class Lobby:
                 [self._plan.nodes[0].host, *(candidate.host for candidate in self._members.values())][:8]
             )
             return f"{short} of {self._plan.least} nodes (present: {here})"
-        from rankrun._hangs.merge import rank_set
+        from rankrun._places import rank_set
 
         ranks = set(range(1, self._plan.most)) - {candidate.node_rank for candidate in self._members.values()}
         return f"{'task' if self._meeting.placed else 'node rank'}{'s' * (len(ranks) > 1)} {rank_set(ranks)}"

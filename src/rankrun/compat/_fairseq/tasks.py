@@ -90,7 +90,7 @@ def _from_slurm(env: Mapping[str, str]) -> Task | None:
     who = first_set(env, "SLURM_PROCID", "SLURM_NODEID")
     if not nodes or not who or _is_script(env):
         return None
-    hosts = slurm._expand(env, nodes)
+    hosts = slurm.hosts_in(env, nodes)
     count_name = first_set(env, "SLURM_STEP_NUM_NODES", "SLURM_NNODES")
     count = number(env, count_name, 1) if count_name else len(hosts)
     total = first_set(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
