@@ -86,7 +86,7 @@ def test_a_signal_ends_ranks_without_a_handler_and_their_daemons_quietly(cli, st
     job.signal(number)
     result = job.wait()
     assert result.returncode == 128 + number, result
-    assert len(result.stderr.splitlines()) == 1 and number.name in result.stderr, result
+    assert len(result.stderr.splitlines()) == 1 and "interrupted" in result.stderr, result
 
 
 def test_a_signal_to_every_process_blames_nobody(cli):
