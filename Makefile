@@ -36,8 +36,9 @@ soak: .venv/has-torch .venv/has-tools
 test-pythons: $(PYTHONS:%=.venv-python%/has-tools)
 	for version in $(PYTHONS); do .venv-python$$version/bin/pytest tests --ignore=tests/integration -m "not torch" $(ARGS) || exit; done
 
+# That build of torch has no libuv.
 test-older: .venv-older/has-tools
-	.venv-older/bin/pytest $(TESTS) $(ARGS)
+	USE_LIBUV=0 .venv-older/bin/pytest $(TESTS) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
