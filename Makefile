@@ -36,9 +36,8 @@ soak: .venv/has-torch .venv/has-tools
 test-pythons: $(PYTHONS:%=.venv-python%/has-tools)
 	for version in $(PYTHONS); do .venv-python$$version/bin/pytest tests --ignore=tests/integration -m "not torch" $(ARGS) || exit; done
 
-# That build of torch has no libuv.
 test-older: .venv-older/has-tools
-	USE_LIBUV=0 .venv-older/bin/pytest $(TESTS) $(ARGS)
+	.venv-older/bin/pytest $(TESTS) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
