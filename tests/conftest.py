@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import tempfile
 
 import pytest
@@ -20,6 +21,10 @@ def pytest_configure(config):
     patch.setenv(leaks.MARK, f"{os.getpid()}-{secrets.token_hex(4)}")
     patch.delenv("PYTHONUNBUFFERED", raising=False)  # it would hide output that is lost in a buffer
     patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # every helper would compile rankrun anew
+    # Under nohup or in a shell's background these are ignored, and every command would inherit that.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True)

@@ -93,6 +93,7 @@ class Children:
             signal.signal(_kernel.DUMP_SIGNAL, signal.SIG_IGN)  # until the rank has its handler
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # a starting Python can swallow it
         os.chdir(cwd)
+        os.get_exec_path(env)  # its first call imports a module, for which the lower limit may leave no room
         resource.setrlimit(resource.RLIMIT_NOFILE, self.user_limit)
         os.execvpe(argv[0], list(argv), env)
 

@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> NoReturn:
 
 def live(control_fd: int, forked_by: int | None = None) -> NoReturn:
     link = _become(Peer(control_fd), forked_by)
-    hook = sys.excepthook = _ExceptHook()
+    hook = sys.excepthook = _ExceptHook(silent=link.program.kind == "entry")
     code, returned = 0, False
     try:
         if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
@@ -89,12 +89,14 @@ def _adopt_streams(fds: list[int]) -> None:
 class _ExceptHook:
     """Keeps quiet about the exception that the driver will print, once for all ranks."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, silent: bool) -> None:
+        """Unless it is `silent`, a hook that the site or a library installed still hears of it."""
         self.reported: BaseException | None = None
         self._previous = sys.excepthook
+        self._silent = silent or self._previous is sys.__excepthook__
 
     def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if error is not self.reported or self._previous is not sys.__excepthook__:
+        if error is not self.reported or not self._silent:
             self._previous(kind, error, trace)
 
 

@@ -60,9 +60,11 @@ def _open_store(placement: Placement) -> Any:
                 "Check the routes and the firewall between the nodes."
             )
     fd = listener.detach() if listener else None
-    return dist.TCPStore(
-        host, port, placement.world_size, first, timeout, multi_tenant=True, master_listen_fd=fd
-    )
+    arguments = host, port, placement.world_size, first, timeout
+    try:
+        return dist.TCPStore(*arguments, multi_tenant=True, master_listen_fd=fd)
+    except NotImplementedError:  # in torch 2.6 only the plain backend takes a listening socket
+        return dist.TCPStore(*arguments, multi_tenant=True, master_listen_fd=fd, use_libuv=False)
 
 
 def _interface(store: Any, placement: Placement) -> str:

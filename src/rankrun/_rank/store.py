@@ -72,7 +72,10 @@ def _open_reserved(link: Link, real: Callable[..., Any], options: dict[str, Any]
     elif not options.get("is_master"):
         timeout = options.get("timeout")
         await_listener(address, min(timeout.total_seconds() if timeout else 0, 10))
-    store = real(**options)
+    try:
+        store = real(**options)
+    except NotImplementedError:  # in torch 2.6 only the plain backend takes a listening socket
+        store = real(**options | {"use_libuv": False})
     if to_host:
         _hosted.append(store)
     return _renewed(store, meeting, options) if everyone and (meeting := next(_meetings)) else store
