@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from rankrun._rank import main as rank
 from rankrun._rank.program import importer, load
-from rankrun._template import teardown
+from rankrun._template import pages, teardown
 from rankrun._template.review import Record
 from rankrun._template.safety import Watch, freshen
 from rankrun._wire.messages import Fork, Forked, Preload, Preloaded, Review, Streams
@@ -24,6 +24,7 @@ class _Template:
     def __init__(self, agent: Peer) -> None:
         self._agent = agent
         self._watch = Watch()
+        self._collapsed = False
         self._record: Record | None = None
 
     def serve(self) -> NoReturn:
@@ -84,6 +85,7 @@ class _Template:
         self._watch.stop()
         teardown.skip_python()
         gc.freeze()
+        self._collapsed = False
         self._agent.send(Preloaded(done, ""))
 
     def _fork(self, controls: list[int], request: Fork) -> None:
@@ -91,6 +93,9 @@ class _Template:
 
         The last time, that parent is the template itself. Otherwise it is a copy made for the purpose.
         """
+        if not (request.last or self._collapsed):
+            self._collapsed = True
+            pages.collapse()
         try:
             middle = 0 if request.last else os.fork()
         except OSError as error:
