@@ -23,6 +23,9 @@ def main():
     parser.add_argument("areas", nargs="*", metavar="AREA", help=f"{', '.join(known)}; by default all")
     parser.add_argument("-k", default="", metavar="TEXT", help="only rows whose name holds this")
     parser.add_argument("--quick", action="store_true", help="few runs, to try things out; saves nothing")
+    parser.add_argument(
+        "--seconds", type=float, default=float("inf"), help="then a row ends, if it has 3 runs"
+    )
     options = parser.parse_args()
     if unknown := set(options.areas) - set(known):
         parser.error(f"there is no area {', '.join(unknown)}; choose from {', '.join(known)}")
@@ -32,10 +35,10 @@ def main():
     all_met = True
     for area in options.areas or known:
         print(f"\n{area}", flush=True)
-        measured = list(_run(area, options))
-        all_met &= all(row.met for row in measured)
-        if not options.quick:
-            _save(measured, replaces=None if options.k else area)
+        for index, row in enumerate(_run(area, options)):
+            all_met &= row.met
+            if not options.quick:
+                _save([row], replaces=None if options.k or index else area)
     return 0 if all_met else 1
 
 
@@ -51,7 +54,7 @@ def _run(area, options):
         os.mkdir(folder := Path(name, "work"))
         for row in importlib.import_module(f"benchmarks.{area}").rows(Bench(folder, options.quick)):
             if options.k.lower() in row.name.lower():
-                measured = measure(area, row, options.quick)
+                measured = measure(area, row, options.quick, options.seconds)
                 print(showing.line(measured), flush=True)
                 yield measured
 

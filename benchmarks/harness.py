@@ -78,8 +78,12 @@ def prepare():
         os.environ.pop(name, None)
 
 
-def measure(area, row, quick=False):
-    """Runs ours and the peer in pairs, taking turns to go first, so that drift falls on both alike."""
+def measure(area, row, quick=False, seconds=float("inf")):
+    """Runs ours and the peer in pairs, taking turns to go first, so that drift falls on both alike.
+
+    After `seconds`, three pairs are enough.
+    """
+    deadline = time.monotonic() + seconds
     ours, peer, failures, error = [], [], [], ""
     uncounted = int(row.warm_up and not quick)
     sides = [lambda: ours.append(row.ours())]
@@ -89,6 +93,8 @@ def measure(area, row, quick=False):
         for index in range(uncounted + (max(1, row.runs // 4) if quick else row.runs)):
             for side in sides[::-1] if index % 2 else sides:
                 side()
+            if len(ours) - uncounted >= 3 and time.monotonic() > deadline:
+                break
     except Failed as failure:
         error = str(failure) or "a run failed"
     ours, peer = ours[uncounted:], peer[uncounted:]
