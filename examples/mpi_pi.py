@@ -1,6 +1,6 @@
 """Integrates 4 / (1 + x^2) over [0, 1] with mpi4py. Each rank must be an MPI task of its own.
 
-rankrun -n 2 --via mpi --mpi-ranks examples/mpi_pi.py
+rankrun -n 2 --mpi-ranks examples/mpi_pi.py
 """
 
 import math

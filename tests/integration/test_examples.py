@@ -40,7 +40,7 @@ def test_torch_programs_give_one_result_warm_cold_and_under_torchrun(cli, name):
     [
         ("jax_mean.py", ["--framework", "jax"], "mean 1.0"),
         ("paddle_regression.py", ["--framework", "paddle"], "weights [2.0, -3.0, 0.5]"),
-        ("mpi_pi.py", ["--via", "mpi", "--mpi-ranks"], "pi 3.14159265"),
+        ("mpi_pi.py", ["--mpi-ranks"], "pi 3.14159265"),
     ],
 )
 def test_other_frameworks(cli, name, options, result):

@@ -15,9 +15,9 @@ def make_plan(options: Options, env: Mapping[str, str], *, stay_local: bool = Fa
         raise UsageError(
             f"--standalone means one node, and --nnodes is {options.nnodes}. Leave out one of them."
         )
-    if options.mpi_ranks and not options.via:
-        options = options._replace(via="mpi")
     plan = _choose(options, env, stay_local)
+    if options.mpi_ranks and not options.via and plan.via in ("local", "ssh"):
+        plan = plan._replace(via="mpi", why="--mpi-ranks was given")
     if not options.standalone:
         plan = plan._replace(name=options.rdzv_id, master=joining.master_of(options))
     if options.cmd is not None and plan.via in ("local", "join"):
