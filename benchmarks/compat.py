@@ -1,5 +1,9 @@
 """A suite in MONAI's style, under rankrun's DistCall and under one that spawns fresh ranks for each test."""
 
+import functools
+import itertools
+import re
+
 from benchmarks.harness import PYTHON, Failed, Row, finished
 
 _TESTS = 10
@@ -66,13 +70,22 @@ def rows(bench):
     def suite(name, module):
         (bench.folder / f"{name}.py").write_text(_SUITE.format(module=module, tests=tests))
 
-        def run():
+        @functools.cache
+        def run(index):
             seconds, said = finished([PYTHON, "-m", "unittest", name], cwd=bench.folder)
-            if f"Ran {_TESTS} tests" not in said or "skipped" in said:
+            if not (ran := re.search(rf"Ran {_TESTS} tests in (\S+)s", said)) or "skipped" in said:
                 raise Failed(said)
-            return seconds
+            return float(ran[1]), seconds
 
         return run
 
-    ours, peer = suite("suite_ours", "rankrun.compat.monai"), suite("suite_peer", "spawning")
-    yield Row(f"{_TESTS} DistCall tests, 2 ranks", ours, peer, "a spawn for each", ratio=10, runs=3)
+    def reading(run, part):
+        indices = itertools.count()
+        return lambda: run(next(indices))[part]
+
+    # The tests' own time holds rankrun's one import of torch. The command's adds the test module's.
+    sides = suite("suite_ours", "rankrun.compat.monai"), suite("suite_peer", "spawning")
+    for part, (name, ratio) in enumerate((("as unittest times them", 10), ("the whole command", None))):
+        ours, peer = (reading(side, part) for side in sides)
+        title = f"{_TESTS} DistCall tests, 2 ranks, {name}"
+        yield Row(title, ours, peer, "a spawn for each", ratio=ratio, runs=3, warm_up=False)
