@@ -65,7 +65,8 @@ def _save(measured, replaces):
     kept = [Measured(**row) for row in saved if row["area"] != replaces]
     rows = {(row.area, row.name): row for row in [*kept, *measured]}.values()
     rows = sorted(rows, key=lambda row: (row.area != "core", row.area))
-    RESULTS.write_text(json.dumps({"machine": _machine(), "rows": [row._asdict() for row in rows]}, indent=1))
+    lines = ",\n".join(json.dumps(row._asdict()) for row in rows)
+    RESULTS.write_text(f'{{"machine": {json.dumps(_machine())}, "rows": [\n{lines}\n]}}\n')
     CHART.parent.mkdir(exist_ok=True)
     CHART.write_text(showing.chart(rows), encoding="utf-8")
 
