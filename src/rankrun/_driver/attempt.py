@@ -53,13 +53,8 @@ class Attempt:
         self.note = setting.note
         self.warned_early = False
         self.on_signal: Callable[[int], object] = self.interrupt
-        self._setting, self.clock, self._crew, self._number, self._done = (
-            setting,
-            setting.clock,
-            crew,
-            number,
-            done,
-        )
+        self.clock = setting.clock
+        self._setting, self._crew, self._number, self._done = setting, crew, number, done
         again = number < self.options.max_restarts
         self._verdict = Verdict(
             seats_of(crew.nodes),

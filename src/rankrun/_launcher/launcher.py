@@ -154,8 +154,4 @@ def _good(outcome: Outcome) -> Report:
         return outcome.report
     from rankrun._launcher import packing
 
-    try:
-        cause = packing.unpack(outcome.exception) if outcome.exception else None
-    except Exception:
-        cause = None  # its class is not known here, and the report has its text
-    raise JobFailed(outcome.report, outcome.text) from cause if isinstance(cause, BaseException) else None
+    raise JobFailed(outcome.report, outcome.text) from packing.rebuilt(outcome.exception)

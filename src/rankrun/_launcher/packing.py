@@ -48,6 +48,15 @@ def pack(
     return buffer.getvalue(), warmth.for_function(contents, options, group=backend is not None)
 
 
+def rebuilt(pickled: bytes) -> BaseException | None:
+    """A rank's own exception, for a `__cause__`."""
+    try:
+        error = unpack(pickled)
+    except Exception:
+        return None  # there is none, or its class is not known here; the failure's text has it
+    return error if isinstance(error, BaseException) else None
+
+
 def unpack(payload: bytes) -> Any:
     """A rank's result or exception. Classes that were sent by value come back as the caller's own."""
     return pickle.loads(payload)

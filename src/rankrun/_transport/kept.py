@@ -11,6 +11,7 @@ import subprocess
 
 from rankrun import _boot, _registry
 from rankrun._transport.base import Listener
+from rankrun._transport.local import CLEAN_UP_TIME, has_stdin
 from rankrun._version import __version__
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
@@ -18,7 +19,6 @@ from rankrun._wire.messages import Visit
 from rankrun._wire.peer import send_descriptors
 
 _ANSWER_TIME = 1.0
-_CLEAN_UP_TIME = 12.0  # longer than an agent goes on killing
 _INHERITED_STATUS = (
     "Umask",
     "Uid",
@@ -58,7 +58,7 @@ class Kept:
         if self._tidy >= 0:
             waiter = select.poll()
             waiter.register(self._tidy, select.POLLIN)
-            waiter.poll(_CLEAN_UP_TIME * 1000)
+            waiter.poll(CLEAN_UP_TIME * 1000)
             os.close(self._tidy)
             self._tidy = -1
 
@@ -95,18 +95,9 @@ class Kept:
         self._tidy, theirs = os.pipe()
         try:
             with open(os.devnull, "rb") as nothing:
-                send_descriptors(
-                    sock, Visit(self._seconds), [0 if _has_stdin() else nothing.fileno(), theirs]
-                )
+                send_descriptors(sock, Visit(self._seconds), [0 if has_stdin() else nothing.fileno(), theirs])
         finally:
             os.close(theirs)
-
-
-def _has_stdin() -> bool:
-    try:
-        return os.get_inheritable(0)
-    except OSError:
-        return False
 
 
 def _inheritance(python: str) -> str:

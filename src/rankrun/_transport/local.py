@@ -10,7 +10,7 @@ from rankrun._transport.carrier import Carrier, end_all
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 
-_CLEAN_UP_TIME = 12.0  # longer than an agent goes on killing
+CLEAN_UP_TIME = 12.0  # longer than an agent goes on killing
 
 
 class Local:
@@ -23,9 +23,10 @@ class Local:
         ours, theirs = socket.socketpair()
         # The agent needs only the standard library, and -S spares it the environment's start-up hooks.
         argv = [self._python, "-S", os.path.abspath(_boot.__file__), "agent", str(theirs.fileno())]
+        stdin = None if has_stdin() else subprocess.DEVNULL
         with ours, theirs:
             try:
-                self._carrier = Carrier(self._loop, argv, stdin=_stdin(), pass_fds=[theirs.fileno()])
+                self._carrier = Carrier(self._loop, argv, stdin=stdin, pass_fds=[theirs.fileno()])
             except OSError as error:
                 listener.lost(
                     0, f"{self._python} did not start ({error.strerror}). Check --python and ulimit."
@@ -47,12 +48,12 @@ class Local:
 
     def close(self) -> None:
         if self._carrier:
-            end_all([self._carrier], _CLEAN_UP_TIME)
+            end_all([self._carrier], CLEAN_UP_TIME)
 
 
-def _stdin() -> int | None:
+def has_stdin() -> bool:
     """Rank 0 gets the caller's own, so that input it does not read stays unread."""
     try:
-        return None if os.get_inheritable(0) else subprocess.DEVNULL
+        return os.get_inheritable(0)
     except OSError:
-        return subprocess.DEVNULL
+        return False

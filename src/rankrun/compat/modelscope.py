@@ -20,7 +20,6 @@ from rankrun._plan.options import Options, checked
 from rankrun._report import JobFailed, Report
 from rankrun.compat import _modelscope
 from rankrun.compat._commands import one_process, plain_command
-from rankrun.compat._rebuilt import rebuilt
 
 __all__ = ["DistributedTestCase"]
 
@@ -120,7 +119,7 @@ def _by_command(command: str, call: _Call, count: int, env: Mapping[str, str]) -
     if heard.failures:
         failed, exception = heard.failures[0]
         text = f"Rank {failed.rank}: {failed.message}\n\n{failed.traceback}"
-        _fail(func, outcome.report, text, rebuilt(exception))
+        _fail(func, outcome.report, text, packing.rebuilt(exception))
     if outcome.report.status != "ok":
         told = "\n".join(f"{cause.message}\n\n{cause.traceback}" for cause in outcome.report.causes)
         _fail(func, outcome.report, f"The command `{command}` {told}", None)

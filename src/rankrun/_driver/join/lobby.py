@@ -24,12 +24,9 @@ _FAREWELL_TIME = 3.0
 
 def listen(meeting: Meeting) -> socket.socket:
     """On every interface, unless the nodes were told to meet on the loopback."""
-    if meeting.host in ("localhost", network.LOOPBACK):
-        door = socket.create_server((network.LOOPBACK, meeting.port), backlog=4096)
-    else:
-        dual = socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if dual else socket.AF_INET
-        door = socket.create_server(("", meeting.port), family=family, backlog=4096, dualstack_ipv6=dual)
+    if meeting.host not in ("localhost", network.LOOPBACK):
+        return network.listen_everywhere(meeting.port)
+    door = socket.create_server((network.LOOPBACK, meeting.port), backlog=4096)
     door.setblocking(False)
     return door
 

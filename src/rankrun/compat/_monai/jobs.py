@@ -23,7 +23,6 @@ from rankrun._testing.settings import Settings
 from rankrun._wire.messages import Program
 from rankrun.compat._monai import rank
 from rankrun.compat._outer import job_variables
-from rankrun.compat._rebuilt import rebuilt
 
 __unittest = __tracebackhide__ = True  # both runners hide this module's frames
 
@@ -46,7 +45,7 @@ def distributed(
             outcome = job.wait()
         if outcome.report.status != "ok":
             _skip_if_asked(outcome)
-            raise AssertionError(f"{_FAILED}: {outcome.text}") from rebuilt(outcome.exception)
+            raise AssertionError(f"{_FAILED}: {outcome.text}") from packing.rebuilt(outcome.exception)
         return
     assert options.n
     try:
@@ -78,7 +77,7 @@ def timed(body: _Body, args: Sequence[Any], kwargs: _Kwargs, limit: float, force
     if outcome.report.status not in ("ok", "timeout") or not result:
         _skip_if_asked(outcome)
         raised = [cause.traceback for cause in outcome.report.causes if cause.kind == "exception"]
-        raise RuntimeError(raised[0] if raised else outcome.text) from rebuilt(outcome.exception)
+        raise RuntimeError(raised[0] if raised else outcome.text) from packing.rebuilt(outcome.exception)
     if result[0].data > limit:
         raise multiprocessing.TimeoutError(late)
     return packing.unpack(result[1])
