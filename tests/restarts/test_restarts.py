@@ -131,6 +131,12 @@ dist.all_reduce(torch.ones(1))
     assert [attempt["status"] for attempt in cli.report()["attempts"]] == ["deadlock"]
 
 
+def test_a_hang_limit_restarts(cli):
+    body = "time.sleep(600 if attempt == 0 else 0)"
+    cli.run("-n", 2, "--max-restarts", 1, "--hang-timeout", 3, "--log-dir", "logs", script(cli, body)).ok()
+    assert [attempt["status"] for attempt in cli.report()["attempts"]] == ["timeout"]
+
+
 def test_a_launcher_returns_only_the_last_attempts_values():
     def work():
         attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
