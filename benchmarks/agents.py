@@ -11,12 +11,13 @@ import sys
 import time
 from pathlib import Path
 
-from rankrun import __version__
 from rankrun._agent.remote import dial_back
+from rankrun._version import PYTHON, __version__
 from rankrun._wire import messages as m
 from rankrun._wire import preemption, survey, watch  # noqa: F401  (the driver sends their messages)
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
+from rankrun._wire.presence import Beat, Hello
 from rankrun._wire.secret import TICKET_VARIABLE
 
 CULPRIT = 421
@@ -51,12 +52,8 @@ class Agent:
         if isinstance(order, survey.Survey):
             send(survey.Addresses("simulator", ["127.0.0.1"], 0))
         elif isinstance(order, survey.Settle):
-            send(
-                m.Hello(
-                    __version__, f"node{self._node}", "{}.{}".format(*sys.version_info), order.address, "lo"
-                )
-            )
-        elif isinstance(order, m.Beat):
+            send(Hello(__version__, f"node{self._node}", PYTHON, order.address, "lo"))
+        elif isinstance(order, Beat):
             send(order)
         elif isinstance(order, m.Prepare):
             self._ranks = order.ranks

@@ -12,6 +12,7 @@ from support.running import Runner
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "torch: needs torch, and is left out where it is not installed")
+    config.addinivalue_line("markers", "proof: needs a deadlock proven, which an older torch does not allow")
     config.addinivalue_line("markers", "keeps_processes: shares helpers with later tests, so no leak check")
     patch = pytest.MonkeyPatch()
     state = tempfile.TemporaryDirectory(prefix="state-", ignore_cleanup_errors=True)
@@ -25,6 +26,14 @@ def pytest_configure(config):
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("proof"):
+        import torch.distributed
+
+        if not hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json"):
+            pytest.skip("this torch has no flight recorder for gloo")
 
 
 @pytest.fixture(autouse=True)

@@ -36,7 +36,10 @@ else:
             return import_module(f"rankrun.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'rankrun' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"rankrun.{_HOMES[name]}"), name)
+        from rankrun._lazy import importing
+
+        with importing():
+            value = globals()[name] = getattr(import_module(f"rankrun.{_HOMES[name]}"), name)
         return value
 
     def __dir__() -> list[str]:

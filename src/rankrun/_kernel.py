@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 
+from rankrun import _proc
+
 LINUX = sys.platform == "linux"
 # Makes a rank print its threads. Programs use SIGUSR1 and SIGUSR2 for themselves.
 DUMP_SIGNAL: int = signal.SIGRTMIN + 9 if sys.platform == "linux" else signal.SIGXFSZ
@@ -27,23 +29,9 @@ def die_with(parent: int) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def stat_fields(pid: int | str) -> list[bytes]:
-    """The fields of /proc/PID/stat, numbered as in proc(5). None, if there is no such process."""
-    try:
-        fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
-        try:
-            text = os.read(fd, 4096)
-        finally:
-            os.close(fd)
-    except OSError:
-        return []
-    # The command's name may hold spaces and brackets.
-    return [b"", b"", b"", *text.rpartition(b")")[2].split()] if text else []
-
-
 def set_command_line(words: list[str]) -> None:
     """Change what ps shows, as far as the room that the first command line took allows."""
-    fields = stat_fields("self")
+    fields = _proc.stat_fields("self")
     if len(fields) > 49 and (room := int(fields[49]) - int(fields[48])) > 0:
         text = b"\0".join(map(os.fsencode, words))[: room - 1]
         ctypes.memmove(int(fields[48]), text.ljust(room, b"\0"), room)

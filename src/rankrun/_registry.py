@@ -4,11 +4,12 @@ import contextlib
 import json
 import os
 import socket
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rankrun import _kernel
+from rankrun import _proc
 from rankrun._state import state_folder
 
 _LONGEST_ADDRESS = 100
@@ -79,7 +80,7 @@ def entries() -> list[Entry]:
 def is_alive(entry: Entry) -> bool:
     if not entry.pid:
         return False
-    if _kernel.LINUX:
+    if sys.platform == "linux":
         return bool(entry.birth) and _birth(entry.pid) == entry.birth
     try:
         os.kill(entry.pid, 0)
@@ -133,15 +134,13 @@ def _path(id: str, suffix: str) -> str:
 
 def _birth(pid: int) -> list[str]:
     """The boot, the pid namespace and the start time. Nothing for a process that is over."""
-    fields = _kernel.stat_fields(pid)
+    fields = _proc.stat_fields(pid)
     if not fields or fields[3] == b"Z":
         return []
-    boot = space = ""
+    space = ""
     with contextlib.suppress(OSError):
         space = os.readlink("/proc/self/ns/pid")
-        with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
-            boot = file.read().strip()
-    return [boot, space, fields[22].decode()]
+    return [_proc.read("sys/kernel/random/boot_id").decode().strip(), space, fields[22].decode()]
 
 
 def _is_in_another_container(entry: Entry) -> bool:

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from rankrun._lazy import importing
+
 __all__ = ["ranks"]
 
 _Test = TypeVar("_Test", bound=Callable[..., Any])
@@ -45,7 +47,8 @@ def _decorate(test: _Test, counts: tuple[int, ...], keywords: dict[str, Any]) ->
     @functools.wraps(test)
     def on_ranks(*args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
-        from rankrun._testing import methods
+        with importing():
+            from rankrun._testing import methods
 
         methods.run_decorated(on_ranks, args, kwargs, counts, keywords)
 

@@ -7,8 +7,8 @@ It needs root and the Debian packages in packages.txt. By hand, from the tests f
     python -m cluster down
 """
 
-from cluster.config import MPI4PY_ON_MPICH
+from cluster.config import MPI4PY_ON_MPICH, MPI4PY_ON_OPENMPI
 from cluster.control import Cluster, ClusterError
 from cluster.needs import missing
 
-__all__ = ["MPI4PY_ON_MPICH", "Cluster", "ClusterError", "missing"]
+__all__ = ["MPI4PY_ON_MPICH", "MPI4PY_ON_OPENMPI", "Cluster", "ClusterError", "missing"]

@@ -11,8 +11,9 @@ HOME = f"{STATE}/home"
 MAX_NODES = 240
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
+# Left to itself mpi4py may load the other MPI, and every rank then believes that it is alone.
 MPI4PY_ON_MPICH = {"MPI4PY_MPIABI": "mpich", "LD_LIBRARY_PATH": f"{STATE}/mpich"}
-"""Without these, mpi4py loads Open MPI under MPICH's mpirun, and every rank believes that it is alone."""
+MPI4PY_ON_OPENMPI = {"MPI4PY_MPIABI": "openmpi"}
 
 _AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 

@@ -34,7 +34,7 @@ def announce(pid: str) -> None:
 
 
 def switch(state: str, owner: str) -> None:
-    lifeline = [os.pidfd_open(int(owner))] if int(owner) else []
+    lifeline = [kernel.pidfd_open(int(owner))] if int(owner) else []
     pid = become_init()
     kernel.mount("tmpfs", "/run")
     os.chmod("/run", 0o755)

@@ -7,11 +7,12 @@ NAMESPACES = {"ipc": 0x08000000, "uts": 0x04000000, "net": 0x40000000, "pid": 0x
 
 _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
 _SET_PARENT_DEATH_SIGNAL = 1
+_PIDFD_OPEN = 434  # on every architecture
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _check(result: int, what: str) -> None:
-    if result != 0:
+    if result < 0:
         code = ctypes.get_errno()
         raise OSError(code, f"{what}: {os.strerror(code)}")
 
@@ -42,6 +43,13 @@ def bind(source: str, target: str) -> None:
 def _mount(source: str, target: str, kind: str, flags: int) -> None:
     result = _libc.mount(source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), None)
     _check(result, f"mount {target}")
+
+
+def pidfd_open(pid: int) -> int:
+    """conda's Python is built without it."""
+    fd = _libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0)))
+    _check(fd, "pidfd_open")
+    return fd
 
 
 def die_with_parent() -> None:

@@ -12,7 +12,7 @@ from cluster.config import SYSTEM_PATH
 _PROGRAMS = "ip ssh ssh-keygen sshd munged slurmctld slurmd srun mpirun.openmpi mpirun.mpich".split()  # noqa: SIM905
 _PROBE = """
 import kernel, os
-os.pidfd_open(os.getpid())
+kernel.pidfd_open(os.getpid())
 kernel.unshare()
 kernel.mount("sysfs", "/sys")
 os.execvp("ip", "ip link add probe type veth peer name other".split())

@@ -8,7 +8,7 @@ import signal
 import sys
 
 import pytest
-from cluster import MPI4PY_ON_MPICH
+from cluster import MPI4PY_ON_MPICH, MPI4PY_ON_OPENMPI
 from support.waiting import until
 
 TRAINER = ["--", sys.executable, "trainer.py"]
@@ -32,7 +32,11 @@ def launch(cluster, cli, kaldi, programs, tmp_path):
             (tmp_path / "utils/hydra_pmi_proxy").symlink_to(
                 shutil.which("hydra_pmi_proxy")
             )  # sought beside it
-            variables |= MPI4PY_ON_MPICH if mode == "mpich" else {"OMPI_MCA_orte_tmpdir_base": "/dev/shm"}
+            variables |= {
+                "OMPI_MCA_orte_tmpdir_base": "/dev/shm",
+                "OMPI_MCA_mca_base_env_list": "MPI4PY_MPIABI",
+            }
+            variables |= MPI4PY_ON_MPICH if mode == "mpich" else MPI4PY_ON_OPENMPI
         (tmp_path / "path.sh").write_text("".join(f"export {name}={it}\n" for name, it in variables.items()))
         command = [sys.executable, "-m", "rankrun.compat.espnet"]
         prefix = cluster.command("login", [], {"PATH": f"{tmp_path}/utils:{os.environ['PATH']}"})

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+LEFT_EARLY = "left with status 0 while the others still needed it"
 BEGIN = """
     import os, signal, sys, time
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -148,3 +149,34 @@ def test_a_rank_that_leaves_before_the_group_exists(cli):
     assert [(cause["kind"], cause["ranks"]) for cause in cli.report()["causes"]] == [("left_early", [1])], (
         result
     )
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("call", ["dist.barrier(pair)", "dist.recv(torch.ones(1), 1)"])
+def test_a_finished_rank_that_nobody_needed_has_not_left_early(cli, call):
+    source = f"""
+    import datetime, torch, torch.distributed as dist
+    limit = datetime.timedelta(seconds=30)  # too short for a deadlock to be proven first
+    dist.init_process_group("gloo", timeout=limit)
+    pair = dist.new_group([0, 1], limit)
+    open(f"pid{{rank}}", "w").write(str(os.getpid()))
+    dist.barrier()
+    while rank < 2 and os.path.exists("/proc/" + open("pid2").read()):
+        time.sleep(0.01)
+    if rank == 0:
+        {call}
+    """
+    assert fail(cli, 3, source, "--preload=torch")[1] == [([1], LEFT_EARLY)]
+
+
+@pytest.mark.torch
+def test_a_rank_has_left_early_though_its_forked_worker_holds_its_connections(cli):
+    source = """
+    import torch.distributed as dist
+    dist.init_process_group("gloo")
+    dist.barrier()
+    if rank == 1:
+        os._exit(0) if os.fork() else time.sleep(600)
+    dist.barrier()
+    """
+    assert fail(cli, 2, source, "--preload=torch")[1] == [([1], LEFT_EARLY)]

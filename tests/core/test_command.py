@@ -210,3 +210,11 @@ def test_the_example_trains_on_the_warm_path(cli):
     *steps, last = result.stdout.splitlines()
     assert (last, result.stderr) == ("trained on 4 ranks", "")
     assert float(steps[-1].split()[-1]) < float(steps[0].split()[-1]) / 2
+
+
+def test_a_command_is_the_first_on_the_ranks_path_that_can_be_run(cli):
+    (cli.folder / "folder/tool").mkdir(parents=True)
+    for name, mode in (("plain", 0o644), ("first", 0o755), ("second", 0o755)):
+        (cli.folder / cli.write(f"#!/bin/sh\necho {name}", f"{name}/tool")).chmod(mode)
+    path = "PATH=missing:folder:plain:first:second"
+    assert cli.run("--env", path, "--no-python", "tool").ok().stdout == "first\n"

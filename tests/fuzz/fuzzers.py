@@ -18,7 +18,9 @@ from rankrun._errors import UsageError
 from rankrun._plan.hostfile import read_hostfile
 from rankrun._plan.hosts import parse_hosts, place
 from rankrun._wire import messages
+from rankrun._wire.codec import WireError
 from rankrun._wire.frames import VERSION, Decoder, frames
+from rankrun._wire.presence import Hello
 from rankrun._wire.secret import Tagger
 
 MEMORY = 768 << 20
@@ -97,7 +99,7 @@ def fuzz_slurm(rng):
 def fuzz_frames(rng):
     sent = [
         (messages.Output(1, 2), rng.randbytes(rng.randrange(40))),
-        (messages.Hello("1", "a", "3.10"), b""),
+        (Hello("1", "a", "3.10"), b""),
     ]
     sealed = rng.random() < 0.3
     tag = Tagger(b"key") if sealed else lambda frame: b""
@@ -121,7 +123,7 @@ def fuzz_frames(rng):
 def main(parser, seed="0", rounds="2000"):
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS * (1 + int(rounds) // 5000),) * 2)
-    refusal = messages.WireError if parser == "frames" else UsageError
+    refusal = WireError if parser == "frames" else UsageError
     outcomes = collections.Counter()
     for number in range(int(rounds)):
         try:

@@ -72,6 +72,7 @@ DEADLOCKS = {
 
 
 @pytest.mark.parametrize("scenario", DEADLOCKS)
+@pytest.mark.proof
 def test_a_deadlock_is_proven_and_explained(run, scenario):
     failed = failure(run, scenario)
     report = failed.report
@@ -85,6 +86,7 @@ def test_a_deadlock_is_proven_and_explained(run, scenario):
 
 
 @pytest.mark.skipif(not (find_spec("lightning") and find_spec("rich")), reason="needs lightning and rich")
+@pytest.mark.proof
 def test_lightnings_progress_bar_hides_no_deadlock(run):
     assert failure(run, "beside_lightnings_progress_bar", timeout=80).report.status == "deadlock"
 
@@ -97,6 +99,7 @@ def test_lightnings_progress_bar_hides_no_deadlock(run):
         ("leaves_before_new_group", 1, "left behind at the store"),
     ],
 )
+@pytest.mark.proof
 def test_a_wait_for_a_finished_rank_is_left_early(run, scenario, leaver, comment):
     failed = failure(run, scenario)
     [cause] = failed.report.causes
@@ -128,6 +131,7 @@ def test_a_healthy_job_is_left_alone(run, scenario, capfd):
     assert "rankrun" not in capfd.readouterr().err
 
 
+@pytest.mark.proof
 def test_an_overloaded_machine_changes_neither_answer(run):
     with contextlib.ExitStack() as stack:
         for _ in range(6):
@@ -137,6 +141,7 @@ def test_an_overloaded_machine_changes_neither_answer(run):
         assert failure(run, "different_roots").report.status == "deadlock"
 
 
+@pytest.mark.proof
 def test_a_deadlock_can_be_left_running(run, capfd):
     failed = failure(run, "different_collectives", on_deadlock="warn", timeout=6)
     notes = capfd.readouterr().err
@@ -173,6 +178,7 @@ def test_a_hang_timeout_blames_the_rank_that_never_joins(run):
         ("deadlock_under_another_torch", "does not tell enough"),
     ],
 )
+@pytest.mark.proof
 def test_without_proof_a_deadlock_is_only_a_stall(run, scenario, why):
     failed = failure(run, scenario, hang_timeout=2.5)
     assert failed.report.status == "timeout" and why in str(failed)
@@ -182,6 +188,7 @@ def test_one_ranks_patience_covers_those_that_wait_for_it(run):
     assert run("patient", hang_timeout=1.5).status == "ok"
 
 
+@pytest.mark.proof
 def test_a_deadlock_in_a_function_leaves_the_launcher_usable():
     def diverge():
         import torch
@@ -195,6 +202,7 @@ def test_a_deadlock_in_a_function_leaves_the_launcher_usable():
         assert launcher.run(int, "7") == [7, 7]
 
 
+@pytest.mark.proof
 def test_a_deadlock_in_a_test_fails_that_test_alone(cli):
     cli.write(
         """
@@ -215,6 +223,7 @@ def test_a_deadlock_in_a_test_fails_that_test_alone(cli):
     assert "deadlock" in result.stdout and "at test_it.py:5 in test_stuck" in result.stdout
 
 
+@pytest.mark.proof
 def test_a_deadlock_across_nodes(cli, cluster):
     words = [
         "--hosts",
@@ -232,6 +241,7 @@ def test_a_deadlock_across_nodes(cli, cluster):
     assert cli.report()["status"] == "deadlock"
 
 
+@pytest.mark.proof
 def test_a_deadlock_across_nodes_that_each_run_their_own_rankrun(cli, cluster):
     words = ["--nnodes", 3, "--master-addr", "node1", "--master-port", 29617, "--timeout", 60]
     nodes = [

@@ -260,3 +260,12 @@ def test_a_remote_rank(cli, terminal, cluster):
         terminal.type("c\n")
         terminal.prompt()
     assert terminal.wait() == 0, terminal.seen
+
+
+def test_the_stack_holds_only_the_programs_frames(cli, terminal):
+    terminal.start("-n", 1, cli.write(SCRIPT), 0)
+    terminal.prompt()
+    terminal.type("where\n")
+    shown = terminal.expect("(Pdb rank 0) ")
+    terminal.type("c\n")
+    assert terminal.wait() == 0 and "script.py(" in shown and "/rankrun/_" not in shown, shown

@@ -100,10 +100,12 @@ def test_py_spy_adds_the_stack_under_the_gil_and_native_frames(cli):
 
 
 @pytest.mark.skipif(bool(PY_SPY), reason="py-spy is installed")
-def test_native_frames_without_py_spy_name_the_extra(cli):
+def test_native_frames_without_py_spy_name_the_cure(cli):
     job = start(cli, 1)
     result = cli.run("stacks", "--native")
-    assert result.returncode == 1 and "rankrun[py-spy]" in result.stderr and "Rank 0 is at" in result.stdout
+    assert (
+        result.returncode == 1 and "pip install py-spy" in result.stderr and "Rank 0 is at" in result.stdout
+    )
     finish(cli, job)
 
 

@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+from cluster import MPI4PY_ON_OPENMPI
 from support.running import ROOT
 
 pytestmark = pytest.mark.timeout(400)
@@ -44,5 +45,5 @@ def test_torch_programs_give_one_result_warm_cold_and_under_torchrun(cli, name):
     ],
 )
 def test_other_frameworks(cli, name, options, result):
-    run = cli.run("-n", 3, *options, EXAMPLES / name, env=MPI_AS_ROOT).ok()
+    run = cli.run("-n", 3, *options, EXAMPLES / name, env=MPI_AS_ROOT | MPI4PY_ON_OPENMPI).ok()
     assert result_of(run) == f"result on 3 ranks: {result}"

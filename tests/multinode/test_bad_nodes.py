@@ -59,7 +59,7 @@ def test_a_missing_interpreter(cli, lab, way):
 
 def test_a_missing_rankrun(cli, lab):
     result = SSH.run(cli, lab, interpreter(cli, f"{sys.executable} -S -E"), *NOTHING)
-    assert_refused(cli, result, "node2", "pip install rankrun")
+    assert_refused(cli, result, "node2", "cannot import rankrun there. Install it")
 
 
 def test_another_version(cli, lab):
@@ -67,7 +67,7 @@ def test_another_version(cli, lab):
     cli.write('__version__ = "0.0.1"', "old/rankrun/_version.py")
     python = interpreter(cli, f"env PYTHONPATH={cli.folder}/old {sys.executable}")
     result = SSH.run(cli, lab, python, *NOTHING)
-    assert_refused(cli, result, "node2", "0.0.1", f"rankrun=={rankrun.__version__}")
+    assert_refused(cli, result, "node2", "0.0.1", rankrun.__version__, "Install the same")
 
 
 def test_a_missing_folder(cli, lab):

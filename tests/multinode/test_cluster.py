@@ -9,6 +9,7 @@ import psutil
 import pytest
 from cluster import Cluster
 from cluster.fixtures import require_cluster
+from support.waiting import alive, until
 
 READY = ["sh", "-c", "trap 'echo caught; exit 7' TERM; echo ready; read line"]
 
@@ -90,6 +91,7 @@ def test_everything_ends_with_a_killed_owner():
     tests, pipe = Path(__file__).parents[1], subprocess.PIPE
     with subprocess.Popen([sys.executable, "-c", code], cwd=tests, stdin=pipe, stdout=pipe) as owner:
         everything = psutil.Process(int(owner.stdout.readline())).children(recursive=True)
-        assert {"sshd", "slurmd", "sleep"} <= {process.name() for process in everything}
+        wanted = {"sshd", "slurmd", "sleep"}  # the last may not have been executed yet
+        until(lambda: wanted <= {process.name() for process in everything if alive(process)}, wanted)
         owner.kill()
     assert psutil.wait_procs(everything, timeout=10)[1] == []

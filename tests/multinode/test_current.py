@@ -37,9 +37,6 @@ if "mpi" in sys.argv:
     mpi.MPI_Finalize()
 with tempfile.NamedTemporaryFile("w", suffix=".json", dir=".", delete=False) as file:
     json.dump(seen, file)
-if "leave" in sys.argv:
-    master.release()
-    os._exit(0)
 """
 PYTHON = shlex.quote(sys.executable)
 TORCHRUN = f"{PYTHON} -m torch.distributed.run --no-python"
@@ -133,10 +130,7 @@ def test_a_job_script_is_not_a_rank(cluster, probe, command, tasks, requested, k
 
 
 @pytest.mark.parametrize("mpi", MPIRUN)
-@pytest.mark.parametrize(
-    "steps",
-    ["exchange exchange", "exchange exchange leave", "exchange mpi exchange", "mpi exchange exchange"],
-)
+@pytest.mark.parametrize("steps", ["exchange exchange", "exchange mpi exchange", "mpi exchange exchange"])
 def test_mpirun_and_the_exchange_around_mpi(probe, mpi, steps):
     seen = probe(MPIRUN[mpi], steps)
     check(seen, mpi, "2211")

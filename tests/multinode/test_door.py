@@ -11,7 +11,7 @@ from rankrun._transport.door import Door
 from rankrun._wire import secret
 from rankrun._wire.frames import frames
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Beat
+from rankrun._wire.presence import Beat
 
 
 class Host:

@@ -254,3 +254,10 @@ def test_the_warning_does_not_kill_a_program_that_never_asks(login, lab, cli):
     slurm(lab, "scancel", "--batch", "--signal=USR1", job_id)
     (cli.folder / "go").touch()
     job.wait().ok()
+
+
+def test_slurms_own_warning_of_the_time_limit_preempts(login):
+    """Slurm looks at its jobs' limits every 30 s."""
+    limit = ["--time", 10, "--warn-before", 590, "--max-requeues", 0]
+    result = login("submit", "--wait", "-n", 2, *limit, "-c", POLLING).wait()
+    assert (result.returncode, result.stdout.count("saved")) == (128 + signal.SIGUSR1, 2), result

@@ -7,7 +7,7 @@ import sys
 
 import psutil
 import pytest
-from cluster import MPI4PY_ON_MPICH
+from cluster import MPI4PY_ON_MPICH, MPI4PY_ON_OPENMPI
 from multinode.ways import SSH, WAITER, WAYS, Way, each_way, hosts_of_waiters
 from support.waiting import until
 
@@ -196,8 +196,12 @@ def test_a_node_gets_all_the_gpus_of_its_allocation(cli, lab, request_, counts):
 @pytest.mark.parametrize(
     ("way", "env"),
     [
-        pytest.param(WAYS["openmpi"], {}, id="openmpi"),
-        pytest.param(Way((*WAYS["openmpi"].words, "--clean-env")), {}, id="openmpi-clean"),
+        pytest.param(WAYS["openmpi"], MPI4PY_ON_OPENMPI, id="openmpi"),
+        pytest.param(
+            Way((*WAYS["openmpi"].words, "--clean-env", "--env=MPI4PY_MPIABI=openmpi")),
+            {},
+            id="openmpi-clean",
+        ),
         pytest.param(WAYS["mpich"], MPI4PY_ON_MPICH, id="mpich"),
         pytest.param(Way(("--cmd=srun --mpi=pmi2",), WAYS["slurm"].around), MPI4PY_ON_MPICH, id="slurm"),
     ],

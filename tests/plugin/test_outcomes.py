@@ -213,10 +213,6 @@ def test_expected_failures(suite):
         def test_time_out__failed(rank):
             time.sleep(1000) if rank else total()
 
-        @pytest.mark.xfail
-        def test_deadlock__failed(rank):
-            dist.barrier() if rank else dist.broadcast(torch.ones(1), 1)
-
         class Case(unittest.TestCase):
             @unittest.expectedFailure
             def test_unittest__xfailed(self):
@@ -234,6 +230,18 @@ def test_expected_failures(suite):
     )
     assert "the cause" in texts["other_exception"] and "XPASS(strict)" in texts["strict"]
     assert "time.sleep(1000)" in texts["time_out"] and "all_reduce" in texts["time_out"]
+
+
+@pytest.mark.proof
+def test_a_deadlock_is_no_expected_failure(suite):
+    texts, _ = run_cases(
+        suite,
+        """
+        @pytest.mark.xfail
+        def test_deadlock__failed(rank):
+            dist.barrier() if rank else dist.broadcast(torch.ones(1), 1)
+        """,
+    )
     assert all(word in texts["deadlock"] for word in ("test deadlocked", "barrier", "broadcast"))
 
 

@@ -119,6 +119,7 @@ def test_a_killed_agent_is_replaced(cli):
 
 
 @pytest.mark.torch
+@pytest.mark.proof
 def test_a_proven_deadlock_restarts(cli):
     body = """
 import torch, torch.distributed as dist
@@ -193,3 +194,8 @@ def test_a_signal_while_other_nodes_take_their_leave_changes_nothing():
     for call in lobby.close.call_args_list:
         call.args[0]()
     assert [outcome.report.status for outcome in outcomes] == ["timeout"]
+
+
+def test_an_unfinished_line_does_not_run_into_the_next_attempts(cli):
+    code = "import os; n = os.environ['TORCHELASTIC_RESTART_COUNT']; print(n, end=''); exit(n == '0')"
+    assert cli.run("--max-restarts", 1, "-c", code).ok().stdout == "0\n1"

@@ -32,6 +32,7 @@ WORKER = """
 
 # Rank 0 hosts the store, and gloo stays on the loopback.
 OURS_ALONE = re.compile("RANKRUN_|GLOO_SOCKET_IFNAME|NCCL_SOCKET_IFNAME|TORCHELASTIC_USE_AGENT_STORE|_$")
+SIGNALS = "TORCHELASTIC_SIGNALS_TO_HANDLE"
 CHOSEN = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 
 
@@ -77,6 +78,9 @@ def compare(cli):
     def both(*lines, env=None, chosen=CHOSEN, theirs=TORCHRUN, ours=RANKRUN):
         expected = observe(theirs, lines, env, chosen)
         found = observe(ours, lines, env, chosen)
+        for name, seen in found["workers"].items():
+            if SIGNALS not in expected["workers"].get(name, ()):  # an older torchrun
+                del seen[SIGNALS]
         for part in expected:
             assert found[part] == expected[part], part
         return found
@@ -85,6 +89,7 @@ def compare(cli):
 
 
 def test_tee_redirects_filters_and_role(compare, port):
+    pytest.importorskip("torch", "2.13", "an older torchrun lacks some of these flags")
     found = compare(
         f"--nproc_per_node=3 --master-addr 127.0.0.1 --master_port {port} --rdzv-id job7 --role trainer "
         "--log_dir logs --redirect=0:2,2:1 -t 0:1,1:3,2:2 --local-ranks-filter 0,1 --max_restarts 2 "
@@ -98,6 +103,7 @@ def test_tee_redirects_filters_and_role(compare, port):
 
 
 def test_variables_for_defaults_and_prefix(compare):
+    pytest.importorskip("torch", "2.13", "an older torchrun lacks --virtual-local-rank")
     env = {
         "PET_NPROC_PER_NODE": "2",
         "PET_MODULE": "1",
@@ -183,12 +189,13 @@ def test_the_error_file_of_record(cli):
 
 
 def test_no_flag_of_torchrun_is_unknown():
+    import torch
     from torch.distributed.run import get_args_parser
 
     from rankrun._cli.parser import split
 
     actions = [action for action in get_args_parser()._actions if action.option_strings]
-    assert len(actions) > 30
+    assert len(actions) > (30 if torch.__version__ >= "2.13" else 20)
     values = {"signals_to_handle": "SIGINT", "logs_specs": "default", "event_log_handler": "null"}
     for action in actions:
         value = [] if action.nargs == 0 else [values.get(action.dest, next(iter(action.choices or "1")))]

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from rankrun._wire import messages as m
+from rankrun._wire.codec import WireError
 from rankrun._wire.frames import MAX_PAYLOAD, Decoder, frames
 from rankrun._wire.secret import Tagger
 
@@ -75,5 +76,5 @@ def test_a_stream_that_breaks_off_gives_only_whole_messages():
     ],
 )
 def test_a_bad_prefix_is_refused_before_its_body_is_waited_for(stream, words):
-    with pytest.raises(m.WireError, match=words):
+    with pytest.raises(WireError, match=words):
         receive(Decoder(), stream, lambda: 1000)

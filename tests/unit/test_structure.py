@@ -15,7 +15,8 @@ from rankrun._plan.options import Options
 SOURCE = ROOT / "src/rankrun"
 # From the bottom up. A part imports only those on earlier lines.
 LAYERS = """
-    _version _errors _kernel _state _symptoms _job_variables _report _boot _wire
+    _version _errors _lazy _numbers _text _files _proc _state _symptoms _job_variables _report _wire
+    _kernel _boot
     _stacks _registry _environ
     _places _rank
     _template
@@ -84,10 +85,17 @@ def test_the_launcher_takes_every_option():
 
 
 @pytest.mark.parametrize(
-    "module", ["rankrun", "rankrun._pytest.plugin", "rankrun._cli.run", "rankrun._agent.main"]
+    ("module", "later"),
+    [
+        ("rankrun", []),
+        ("rankrun._pytest.plugin", []),
+        ("rankrun._cli.run", ["rankrun._wire.messages", "dataclasses"]),  # loaded while the agent boots
+        ("rankrun._agent.main", []),
+    ],
 )
-def test_nothing_heavy_is_loaded_early(module):
-    code = f"import sys, {module}; print(*{{'torch', 'numpy', 'cloudpickle'}} & set(sys.modules))"
+def test_nothing_heavy_is_loaded_early(module, later):
+    heavy = {"torch", "numpy", "cloudpickle", *later}
+    code = f"import sys, {module}; print(*{heavy} & set(sys.modules))"
     done = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, timeout=60, check=True
     )

@@ -11,7 +11,7 @@ import pytest
 
 from rankrun._plan.options import Options
 from rankrun._plan.warmth import for_program, libraries, modules
-from rankrun._wire.messages import Program
+from rankrun._wire.program import Program
 
 pytestmark = pytest.mark.torch  # only what is installed is preloaded
 
@@ -338,7 +338,7 @@ def test_planning_runs_nothing(tmp_path):
     code = """
         import os, sys
         from rankrun._plan import options, warmth
-        from rankrun._wire.messages import Program
+        from rankrun._wire.program import Program
         assert "ast" not in sys.modules
         request = Program("module", "pkg.train", []), options.Options(), os.getcwd()
         warmth.check_program(*request)

@@ -1,5 +1,6 @@
 """Ranks that fail, or are stopped, at a moment that makes the report hard to get right."""
 
+import os
 import signal
 import sys
 
@@ -119,3 +120,43 @@ def test_a_group_can_be_made_again_while_a_rank_lags(cli):
             print(total.item())
     """)
     assert cli.run("-n", 2, script).ok().lines == ["2.0"] * 8
+
+
+def test_no_program_can_end_before_the_ranks_own_thread_has_begun(cli):
+    """Python frees the state of such a thread at exit, and the thread then crashes a healthy rank."""
+    script = cli.write("""
+        import os
+        for task in reversed(os.listdir("/proc/self/task")):
+            print(open(f"/proc/self/task/{task}/comm").read())
+    """)
+
+    def keep_new_threads_waiting():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+    result = cli.run("-n", 8, "--preload", "json", script, preexec_fn=keep_new_threads_waiting).ok()
+    assert result.stdout.count("rankrun-link") == 8, result
+
+
+def test_a_ranks_own_thread_imports_nothing_while_it_watches(cli):
+    """Python's exit could halt it with the import lock held, and a finalizer would then wait for ever."""
+    script = cli.write("""
+        import sys, threading
+
+        def audit(event, arguments):
+            if threading.get_ident() != threading.main_thread().ident:
+                if event == "import":
+                    print(arguments[0])
+                elif event == "sys._current_frames":
+                    watched.release()
+
+        watched = threading.Semaphore(0)
+        sys.addaudithook(audit)
+        assert watched.acquire(timeout=30)
+    """)
+    assert cli.run(script).ok().stdout == ""
+
+
+def test_a_program_that_has_closed_every_descriptor_keeps_its_traceback(cli):
+    result = cli.run(cli.write("import os\nos.closerange(3, 1000)\nraise KeyError('mine')"))
+    assert result.returncode == 1 and "KeyError: 'mine'" in result.stderr.partition("Root cause")[2], result

@@ -5,7 +5,7 @@ import pytest
 from rankrun._errors import UsageError
 from rankrun._plan.options import Options
 from rankrun._plan.warmth import check_program
-from rankrun._wire.messages import Program
+from rankrun._wire.program import Program
 
 FILES = {
     "good.py": b"print('\\d')",

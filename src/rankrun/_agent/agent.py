@@ -2,30 +2,28 @@
 
 import os
 import signal
-import sys
 import time
 
 from rankrun._agent import guardian, tree
 from rankrun._agent.attempt import Attempt
 from rankrun._agent.children import Children
 from rankrun._agent.warm import Keeper
+from rankrun._environ.cpus import usable_cpus
 from rankrun._environ.gpus import visible_gpus
-from rankrun._version import __version__
+from rankrun._version import PYTHON, __version__
 from rankrun._wire import messages as m
 from rankrun._wire import preemption  # noqa: F401  (its messages pass through)
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop, Timer
+from rankrun._wire.presence import Beat, Hello
 
 _ECHO_TIME = 1.0
 _SLURM_TIME = 0.5  # for Slurm's signal to reach this node too
 
 
-def hello_at(address: str = "127.0.0.1", interface: str = "") -> m.Hello:
-    python = "{}.{}".format(*sys.version_info)
-    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return m.Hello(
-        __version__, os.uname().nodename, python, address, interface, len(visible_gpus(os.environ)), cpus
-    )
+def hello_at(address: str = "127.0.0.1", interface: str = "") -> Hello:
+    gpus = len(visible_gpus(os.environ))
+    return Hello(__version__, os.uname().nodename, PYTHON, address, interface, gpus, usable_cpus())
 
 
 def _may_come_from_slurm(stop: m.Stop) -> bool:
@@ -46,7 +44,7 @@ class Agent:
         self._lease: Timer | None = None
         self._signalled: dict[int, float] = {}
 
-    def serve(self, hello: m.Hello, guardian_gone: int) -> None:
+    def serve(self, hello: Hello, guardian_gone: int) -> None:
         # Under nohup, SIGHUP stays ignored here and so in the ranks.
         nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         heeded = [number for number in guardian.JOB_SIGNALS if number != signal.SIGHUP or not nohup]
@@ -61,7 +59,7 @@ class Agent:
                 self._attempt.abandon()
             tree.kill_all()
 
-    def _greet(self, hello: m.Hello) -> None:
+    def _greet(self, hello: Hello) -> None:
         self._driver.listen(self._on_message, lambda _: self._driver_gone())
         self._driver.send(hello)
 
@@ -70,7 +68,7 @@ class Agent:
             self._loop.stop()
 
     def _on_message(self, message: m.Message, payload: bytes) -> None:
-        if isinstance(message, m.Beat):
+        if isinstance(message, Beat):
             self._renew(message.lease)
         elif isinstance(message, m.Prepare):
             self._attempt = Attempt(
@@ -101,7 +99,7 @@ class Agent:
         self._attempt = None
 
     def _renew(self, seconds: float) -> None:
-        self._driver.send(m.Beat(seconds))
+        self._driver.send(Beat(seconds))
         if self._lease:
             self._lease.cancel()
         self._lease = self._loop.later(seconds, self._loop.stop) if seconds else None

@@ -132,7 +132,7 @@ class Attempt:
             return self._refuse(self._explain(error))
         if self._template:
             controls = [control for _, _, control in self._unborn]
-            self._keeper.fork(self._template, controls, prepare.keep, self._born, self._refuse)
+            self._keeper.fork(self._template, controls, prepare, self._born, self._refuse)
 
     def _start_rank(self, number: int, args: list[str], variables: dict[str, str]) -> None:
         prepare, env = self._prepare, {**self._env, **variables}

@@ -5,10 +5,8 @@ import resource
 import signal
 from collections.abc import Callable, Mapping, Sequence
 
-from rankrun import _kernel
+from rankrun import _boot, _kernel
 from rankrun._agent.resources import descriptor_limit
-
-BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_boot.py")
 
 OnExit = Callable[[int], object]  # takes the exit code, or minus the signal
 
@@ -52,7 +50,7 @@ class Children:
         title: Sequence[str],
     ) -> int:  # fmt: skip
         """Start a template or a cold rank, with room on its command line for the rank's own."""
-        argv = [python, "-u", BOOT, role, str(control)]
+        argv = [python, "-u", _boot.FILE, role, str(control)]
         room = min(_length(title), 100_000) - _length(argv) - 1
         return self.spawn([*argv, " " * room] if room >= 0 else argv, env, cwd, stdio, control)
 
@@ -93,9 +91,17 @@ class Children:
             signal.signal(_kernel.DUMP_SIGNAL, signal.SIG_IGN)  # until the rank has its handler
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # a starting Python can swallow it
         os.chdir(cwd)
-        os.get_exec_path(env)  # its first call imports a module, for which the lower limit may leave no room
+        file = _found(argv[0], env)  # it may import a module, for which the lower limit can leave no room
         resource.setrlimit(resource.RLIMIT_NOFILE, self.user_limit)
-        os.execvpe(argv[0], list(argv), env)
+        os.execvpe(file, list(argv), env)
+
+
+def _found(name: str, env: Mapping[str, str]) -> str:
+    """execvpe would find it too, but encodes the whole environment for every folder that it tries."""
+    for folder in os.get_exec_path(env) if os.sep not in name else ():
+        if os.access(file := os.path.join(folder, name), os.X_OK) and not os.path.isdir(file):
+            return file
+    return name
 
 
 def _length(words: Sequence[str]) -> int:

@@ -4,7 +4,7 @@ import linecache
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from rankrun import _kernel, _stacks
+from rankrun import _kernel, _proc, _stacks
 from rankrun._agent import spy, usage
 from rankrun._wire.loop import Loop, Timer
 from rankrun._wire.messages import Frame, Look, Message, Seen
@@ -122,7 +122,7 @@ def _native_part(frames: list[Frame]) -> list[Frame]:
 
 def _link_switches(pid: int) -> int:
     """Of the thread that answers, or of all but the main one if it never had the GIL to name itself."""
-    statuses = [usage.read(f"{pid}/task/{thread}/status") for thread in usage.threads(pid) if thread != pid]
+    statuses = [_proc.read(f"{pid}/task/{thread}/status") for thread in _proc.threads(pid) if thread != pid]
     named = [status for status in statuses if THREAD_NAME in status.partition(b"\n")[0]]
     counts = (
         status.partition(b"\nvoluntary_ctxt_switches:")[2].partition(b"\n")[0] for status in named or statuses

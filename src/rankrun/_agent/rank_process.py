@@ -11,7 +11,7 @@ from rankrun._agent import tree
 from rankrun._agent.streams import Outlet
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Done, Exited, Failed, Frame, Look, Message, Release, Seen, Streams
+from rankrun._wire.messages import Done, Exited, Failed, Frame, Joining, Look, Message, Release, Seen, Streams
 from rankrun._wire.peer import send_descriptors
 from rankrun._wire.watch import LookNative, Probed, Pulse, Usage, Watch
 
@@ -44,6 +44,7 @@ class RankProcess:
         self._dump: bytearray | None = None  # standard error, held back while a dump is in it
         self.ending = False  # it has failed or finished, and is on its way out
         self._final_code: int | None = None
+        self._in_group = False
         self._looker: Looker | None = None
         self._sentry: Sentry | None = None
         self._farewell: Probed | None = None  # its last word, kept until the driver watches
@@ -146,6 +147,8 @@ class RankProcess:
             tree.send(-self.pid, signal.SIGTERM)  # the only way to its descendants there
         status = status if self._final_code is None else self._final_code
         if status == 0:
+            if self._in_group and not self.ending:
+                self._end_workers()
             return Exited(self.rank, 0, None)
         from rankrun import _stacks
 
@@ -170,9 +173,16 @@ class RankProcess:
         """No longer true of a rank that has replaced itself with another program."""
         return self._control is not None and not self._control.closed
 
+    def _end_workers(self) -> None:
+        """It has skipped its exit work. Its forked workers hold its connections, so no peer would notice."""
+        self.signalled_group = True
+        for process in tree.descendants():
+            if process.group == self.pid:
+                tree.send(process.pid, signal.SIGTERM)
+
     def _heard(self, message: Message, payload: bytes) -> None:
-        if isinstance(message, Failed | Done):
-            self.ending = True
+        self.ending |= isinstance(message, Failed | Done)
+        self._in_group |= isinstance(message, Joining)
         if isinstance(message, Done):
             self._final_code = message.code
         if isinstance(message, Seen):

@@ -43,11 +43,11 @@ def dial_back(node: int) -> Line:
         with sock, contextlib.suppress(OSError):
             sock.settimeout(_DIAL_TIME)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            session = secret.answer(ticket.secret, _receive(sock, secret.SIZE), node)
-            sock.sendall(session.claim)
-            if session.is_driver(_receive(sock, secret.SIZE)):
+            handshake = secret.answer(ticket.secret, _receive(sock, secret.SIZE), node)
+            sock.sendall(handshake.claim)
+            if handshake.is_driver(_receive(sock, secret.SIZE)):
                 ends = sock.getsockname()[0], sock.getpeername()[0]
-                return Line((sock.detach(),), ends, session.agent_seals)
+                return Line((sock.detach(),), ends, handshake.agent_seals)
     sys.exit(
         f"it could not connect back to rankrun at port {ticket.port} of {', '.join(ticket.addresses)}. "
         "Start rankrun on a machine that the nodes can reach, or give its address with --local-addr."

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from rankrun import _kernel
+from rankrun import _proc
 
 KILL_PATIENCE = 10.0  # a process stuck in a driver outlives SIGKILL
 
@@ -24,14 +24,14 @@ def descendants(spare: Collection[int] = (), root: int | None = None) -> list[Pr
     parents = [root or os.getpid()]
     for parent in parents:
         for pid in children(parent):
-            if pid not in spare and (fields := _kernel.stat_fields(pid)):
+            if pid not in spare and (fields := _proc.stat_fields(pid)):
                 found.append(Process(pid, int(fields[5]), int(fields[33])))
                 parents.append(pid)
     return found
 
 
 def handles(pid: int, number: int) -> bool:
-    fields = _kernel.stat_fields(pid)
+    fields = _proc.stat_fields(pid)
     return bool(fields and int(fields[34]) >> (number - 1) & 1)
 
 
@@ -67,19 +67,13 @@ def _children_reader() -> Callable[[int], list[int]]:
     if os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
         return _listed_children
     table: dict[int, list[int]] = {}
-    for name in os.listdir("/proc") if _kernel.LINUX else ():
-        if name.isdigit() and (fields := _kernel.stat_fields(name)):
-            table.setdefault(int(fields[4]), []).append(int(name))
+    for pid in _proc.processes():
+        if fields := _proc.stat_fields(pid):
+            table.setdefault(int(fields[4]), []).append(pid)
     return lambda parent: table.pop(parent, [])
 
 
 def _listed_children(parent: int) -> list[int]:
     """Much quicker than a scan on a busy machine, but not every kernel has these files."""
-    pids: list[int] = []
-    try:
-        for thread in os.listdir(f"/proc/{parent}/task"):
-            with open(f"/proc/{parent}/task/{thread}/children", "rb") as file:
-                pids += map(int, file.read().split())
-    except OSError:
-        pass  # it ended meanwhile, and its children are found under their new parent next time
-    return pids
+    listings = (_proc.read(f"{parent}/task/{thread}/children") for thread in _proc.threads(parent))
+    return [int(pid) for listing in listings for pid in listing.split()]

@@ -3,7 +3,7 @@
 import os
 import time
 
-from rankrun import _kernel
+from rankrun import _proc
 from rankrun._agent import tree
 from rankrun._wire.watch import Usage
 
@@ -11,7 +11,7 @@ _STATES = {b"R": "running", b"S": "sleeping", b"D": "in I/O", b"T": "stopped", b
 
 
 def usage(rank: int, pid: int) -> Usage:
-    family = [fields for member in _family(pid) if (fields := _kernel.stat_fields(member))] if pid else []
+    family = [fields for member in _family(pid) if (fields := _proc.stat_fields(member))] if pid else []
     if not family:
         return Usage(rank)
     state = _STATES.get(family[0][3], "")
@@ -24,43 +24,25 @@ def usage(rank: int, pid: int) -> Usage:
 
 
 def is_stopped(pid: int) -> bool:
-    return _kernel.stat_fields(pid)[3:4] in ([b"T"], [b"t"])
+    return _proc.stat_fields(pid)[3:4] in ([b"T"], [b"t"])
 
 
 def runs(pid: int) -> bytes:
     """Changes whenever the main thread runs. Empty where the kernel does not tell."""
-    counters = read(f"{pid}/schedstat")
+    counters = _proc.read(f"{pid}/schedstat")
     if counters and not counters.startswith(b"0 "):
         return counters
-    return read(f"{pid}/status").partition(b"voluntary_ctxt_switches")[2]
+    return _proc.read(f"{pid}/status").partition(b"voluntary_ctxt_switches")[2]
 
 
 def demand(pid: int) -> dict[int, float]:
     """For each thread of the rank's processes, the seconds that it has run or has waited for a core."""
     found = {}
     for member in _family(pid):
-        for thread in threads(member):
-            if counters := read(f"{member}/task/{thread}/schedstat").split():
+        for thread in _proc.threads(member):
+            if counters := _proc.read(f"{member}/task/{thread}/schedstat").split():
                 found[thread] = (int(counters[0]) + int(counters[1])) / 1e9
     return found
-
-
-def threads(pid: int) -> list[int]:
-    try:
-        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
-    except OSError:
-        return []
-
-
-def read(path: str) -> bytes:
-    try:
-        fd = os.open(f"/proc/{path}", os.O_RDONLY)
-        try:
-            return os.read(fd, 8192)
-        finally:
-            os.close(fd)
-    except OSError:
-        return b""
 
 
 def _family(pid: int) -> list[int]:

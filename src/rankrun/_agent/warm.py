@@ -96,7 +96,7 @@ class Keeper:
         self,
         template: Template,
         controls: list[socket.socket],
-        keep: bool,
+        prepare: Prepare,
         forked: Callable[[int], object],
         failed: OnFailure,
     ) -> None:
@@ -112,10 +112,11 @@ class Keeper:
             elif answer.error:
                 failed(too_many_processes(answer.error))
             elif rest:
-                self.fork(template, rest, keep, forked, failed)
+                self.fork(template, rest, prepare, forked, failed)
 
         if template.alive:
-            template.fork([control.fileno() for control in batch], Fork(not keep and not rest), answered)
+            request = Fork(last=not prepare.keep and not rest, standby=prepare.restarts)
+            template.fork([control.fileno() for control in batch], request, answered)
         else:
             failed(_lost(None))
 

@@ -14,7 +14,8 @@ from rankrun._plan.layout import make_plan
 from rankrun._plan.options import Options
 from rankrun._plan.plan import Plan, numbered
 from rankrun._report import Cause
-from rankrun._wire.messages import Program, Warmth
+from rankrun._text import columns
+from rankrun._wire.program import Program, Warmth
 
 _HELP = """\
 usage: rankrun doctor [--hosts H,... | --hostfile F] [--via V] [--cmd C] [--python P] [--envfile F]
@@ -68,8 +69,7 @@ class _Checkup:
 
     def text(self) -> str:
         cells = [_COLUMNS, *([row.get(name, "-") for name in _COLUMNS] for row in self._rows.values())]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        lines = columns(cells)
         for problem, hosts in self.problems.items():
             first, _, more = problem.partition("\n")
             lines += ["", f"{', '.join(hosts)}: {first}", *textwrap.indent(more, "    ").splitlines()]

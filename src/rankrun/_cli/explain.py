@@ -6,7 +6,7 @@ import textwrap
 from rankrun._cli.flags import OWN, TORCHRUN, Flag
 from rankrun._places import name_ranks
 from rankrun._plan.plan import Plan
-from rankrun._wire.messages import Warmth
+from rankrun._wire.program import Warmth
 
 _USAGE = """\
 usage: rankrun [options] script.py [args...]    (or -m module, -c code, --no-python command)

@@ -13,6 +13,7 @@ from rankrun._driver.wording import duration
 from rankrun._errors import UsageError
 from rankrun._live import client, tail
 from rankrun._registry import Entry
+from rankrun._text import columns, shorten
 from rankrun._wire.messages import Frame
 
 _SUMMARIES = {
@@ -24,6 +25,7 @@ _SUMMARIES = {
 _APPEAR_TIME = 0.4  # a job is listed from shortly after its start
 _NATIVE_TIME = 70.0
 _LISTED = 10
+_WIDTH = 200
 
 
 def main(command: str, argv: list[str]) -> int:
@@ -86,9 +88,7 @@ def _table(job: dict[str, Any]) -> str:
         cpu = "-" if rank["cpu_percent"] is None else f"{rank['cpu_percent']:.0f}%"
         memory = "-" if rank["memory_bytes"] is None else f"{rank['memory_bytes'] / 2**20:,.0f} MiB"
         rows.append([str(rank["rank"]), rank["host"], str(rank["pid"] or "-"), rank["state"], cpu, memory])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([_clip(title), *lines])
+    return "\n  ".join([shorten(title, _WIDTH), *columns(rows)])
 
 
 def _stacks(args: argparse.Namespace) -> int:
@@ -107,9 +107,7 @@ def _stacks(args: argparse.Namespace) -> int:
             blocks.append(f"{_places.heading(ranks, clause)}\n{stack}".rstrip())
     _print("\n\n".join(blocks))
     if args.native and all(frame[1] for place in found for frame in place["frames"]):
-        return _fail(
-            "no native frames: they need py-spy (pip install 'rankrun[py-spy]') and leave to use ptrace."
-        )
+        return _fail("no native frames: they need py-spy (pip install py-spy) and leave to use ptrace.")
     return 0
 
 
@@ -162,7 +160,7 @@ def _choose(given: str | None, *, only_jobs: bool = False) -> Entry:
     by_id = {entry.id: entry for entry in entries}
 
     def line(id: str) -> str:
-        return _clip(f"{id}  {by_id[id].command}")
+        return shorten(f"{id}  {by_id[id].command}", _WIDTH)
 
     if given:
         by_pid = [entry for entry in entries if str(entry.pid) == given]
@@ -196,10 +194,6 @@ def _chosen_ranks(given: list[int] | None, existing: list[int], job: str) -> lis
     if unknown := set(given or ()).difference(existing):
         raise UsageError(f"job {job} has no rank {min(unknown)}. It has {_places.name_ranks(existing)}.")
     return sorted(set(given or existing))
-
-
-def _clip(line: str) -> str:
-    return line if len(line) <= 200 else f"{line[:197]}..."
 
 
 def _print(text: str) -> None:

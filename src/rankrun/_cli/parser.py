@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rankrun._cli.flags import OWN, TORCHRUN, Flag, Unfit
 from rankrun._errors import UsageError
 from rankrun._plan.options import Options, checked
-from rankrun._wire.messages import Program
+from rankrun._wire.program import Program
 
 _KINDS = {"module": "module", "c": "code", "no_python": "command"}
 _FLAGS = {name: flag for flag in (*OWN, *TORCHRUN) for name in (flag.name, flag.short) if name}

@@ -10,7 +10,7 @@ from rankrun._cli.torchrun_workers import Workers
 from rankrun._driver.session import Session
 from rankrun._plan.layout import make_plan
 from rankrun._plan.seats import Seat
-from rankrun._wire.messages import Warmth
+from rankrun._wire.program import Warmth
 
 if TYPE_CHECKING:
     from rankrun._driver.work import Outcome, Work

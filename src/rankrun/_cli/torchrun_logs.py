@@ -6,17 +6,16 @@ asked for no file in them, and got none, takes them away again.
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from rankrun._files import Appender
 from rankrun._plan.seats import Seat
+from rankrun._text import STREAMS, whole_lines
 
 if TYPE_CHECKING:
     from rankrun._driver.logs import Logs
 
-STREAMS = {1: "stdout", 2: "stderr"}  # the numbers are also the bits of --redirects and --tee
-_OPEN_FILES = 64
-_LONGEST_LINE = 1 << 20
 _PREFIX_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
 
 
@@ -33,8 +32,7 @@ class Layout:
         self._attempt = ""
         self._files: dict[tuple[int, int], str] = {}
         self._sieves: dict[tuple[int, int], _Sieve] = {}
-        self._fds: dict[str, int] = {}
-        self._warned = False
+        self._appender = Appender(self._warn)
 
     @property
     def writes(self) -> bool:
@@ -55,7 +53,7 @@ class Layout:
         root = self._roots.setdefault(0 if self._here else seat.node_rank, name)
         shared = os.path.join(self._logs.folder, root, attempt)
         own = os.path.join(shared, str(seat.local_rank))
-        with self._trying():
+        with self._appender.trying():
             os.makedirs(own, exist_ok=True)
             self._folders |= dict.fromkeys([os.path.dirname(shared), shared, own])
             if self._here:
@@ -73,9 +71,9 @@ class Layout:
 
     def write(self, rank: int, stream: int, data: bytes) -> None:
         if file := self._files.get((rank, stream)):
-            self._append(file, data)
+            self._appender.append(file, data)
         if (sieve := self._sieves.get((rank, stream))) and (lines := sieve.feed(data)):
-            self._append(sieve.file, lines)
+            self._appender.append(sieve.file, lines)
 
     def close(self) -> None:
         self._end_attempt()
@@ -87,14 +85,15 @@ class Layout:
         teed = self._asks("tee", seat, stream)
         if teed or self._asks("redirects", seat, stream):
             file = self._files[seat.rank, stream] = os.path.join(folder, f"{STREAMS[stream]}.log")
-            self._append(file, b"")
+            self._appender.append(file, b"")
         if filters := self._filters(stream):
             file = os.path.join(os.path.dirname(folder), f"filtered_{STREAMS[stream]}.log")
-            self._append(file, b"")
+            self._appender.append(file, b"")
             if teed and self._shown(seat):
                 self._sieves[seat.rank, stream] = _Sieve(file, self._prefix(seat), filters)
 
     def _asks(self, key: str, seat: Seat, stream: int) -> bool:
+        """A stream's number is also its bit in --redirects and --tee."""
         given = self._values.get(key, 0)
         return bool(stream & (given if isinstance(given, int) else given.get(seat.local_rank, 0)))
 
@@ -114,35 +113,15 @@ class Layout:
         places = {"role_name": role, "rank": seat.rank, "local_rank": seat.local_rank}
         return Template(self._template).safe_substitute(places)
 
-    def _append(self, file: str, data: bytes) -> None:
-        with self._trying():
-            if file not in self._fds:
-                if len(self._fds) >= _OPEN_FILES:
-                    self._close_files()
-                self._fds[file] = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-            while data:
-                data = data[os.write(self._fds[file], data) :]
-
     def _end_attempt(self) -> None:
         for sieve in self._sieves.values():
-            self._append(sieve.file, sieve.feed(b"\n"))
+            self._appender.append(sieve.file, sieve.feed(b"\n"))
         self._files, self._sieves = {}, {}
-        self._close_files()
+        self._appender.close()
 
-    def _close_files(self) -> None:
-        for fd in self._fds.values():
-            with contextlib.suppress(OSError):
-                os.close(fd)
-        self._fds = {}
-
-    @contextlib.contextmanager
-    def _trying(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if self._logs and not self._warned:
-                self._warned = True
-                self._logs.warn(f"rankrun: cannot write torchrun's logs ({error.strerror}). The job goes on.")
+    def _warn(self, error: OSError) -> None:
+        if self._logs:
+            self._logs.warn(f"rankrun: cannot write torchrun's logs ({error.strerror}). The job goes on.")
 
 
 class _Sieve:
@@ -154,8 +133,6 @@ class _Sieve:
         self._held = b""
 
     def feed(self, data: bytes) -> bytes:
-        *lines, self._held = (self._held + data).split(b"\n")
-        if len(self._held) > _LONGEST_LINE:
-            lines, self._held = [*lines, self._held], b""
+        lines, self._held = whole_lines(self._held + data)
         wanted = (line for line in lines if line and any(text in line for text in self._texts))
         return b"".join(self._prefix + line + b"\n" for line in wanted)

@@ -7,7 +7,7 @@ from rankrun._cli.parser import Command
 from rankrun._errors import UsageError
 from rankrun._plan.plan import Plan
 from rankrun._plan.seats import Seat
-from rankrun._wire.messages import Program
+from rankrun._wire.program import Program
 
 # Libraries size their thread pools and count their devices as they load.
 _COLD = {

@@ -71,6 +71,11 @@ class Console:
             if writer.terminal or (words_follow and writer is self._writers[2]):
                 self._write(writer, rows.end_row())
 
+    def end_attempt(self) -> None:
+        """A line that a stopped rank left unfinished is not for its successor to go on with."""
+        for writer, rows in self._rows.items():
+            self._write(writer, rows.flush() + rows.end_row())
+
     def close(self, on_flushed: Callable[[], object]) -> None:
         self._on_flushed = on_flushed
         self._progress()

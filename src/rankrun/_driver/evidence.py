@@ -21,6 +21,7 @@ class Failure(NamedTuple):
     traceback: str = ""
     symptom: str = ""
     displaced: bool = False
+    partners: list[list[int]] | None = None
     held: bool = False  # its connections stayed open, so no peer can have failed because of it
 
 
@@ -101,6 +102,14 @@ def hanging(seen: Iterable[Seen]) -> list[Failure]:
         clause, stack = _places.describe(place)
         failures += [Failure(rank, "hang", 124, f"was {clause}", stack) for rank in place.ranks]
     return failures
+
+
+def needed_by(symptoms: list[Failure], finishers: list[int]) -> list[int]:
+    """Those that the failed calls dealt with. All, unless the first call is known, which the rest follow."""
+    if symptoms[0].partners is None:
+        return finishers
+    spans = {range(*run) for symptom in symptoms for run in symptom.partners or ()}
+    return [rank for rank in finishers if any(rank in span for span in spans)]
 
 
 def explain(symptoms: list[Failure], leavers: list[int], seen: list[Seen]) -> list[Failure]:

@@ -9,12 +9,12 @@ from functools import partial
 from rankrun._driver.link import Link
 from rankrun._errors import UsageError
 from rankrun._plan.options import Options
-from rankrun._transport.base import Transport
 from rankrun._transport.choose import transport_for
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 
 _SPARE_DESCRIPTORS = 128  # half of them for logs
+_HEADROOM = 384  # taken too where the limit allows, for the callers at a door and the program's own files
 
 
 class Fleet:
@@ -94,12 +94,7 @@ class _Squad:
         self._fleet = fleet
         # On one machine an end is never missed, and a silence may be a debugger or heavy swapping.
         self.links = [Link(loop, host, 0 if via == "local" else options.node_timeout) for host in hosts]
-        if via == "local" and options.keep_warm and sys.platform == "linux":
-            from rankrun._transport.kept import Kept
-
-            self.transport: Transport = Kept(loop, options.python or sys.executable, options.keep_warm)
-        else:
-            self.transport = transport_for(via, loop, hosts, options, peer)
+        self.transport = transport_for(via, loop, hosts, options, peer)
         for index, link in enumerate(self.links):
             link.awaiting = partial(self.transport.awaiting, index)
 
@@ -125,10 +120,11 @@ def _make_room(nodes: int) -> None:
 
     needed = 2 * nodes + _SPARE_DESCRIPTORS
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard != resource.RLIM_INFINITY and needed > hard:
+    most = sys.maxsize if hard == resource.RLIM_INFINITY else hard
+    if needed > most:
         raise UsageError(
             f"{nodes} nodes need {needed} file descriptors here, and the hard limit is {hard}. "
             "Raise the open file limit (ulimit -Hn)."
         )
-    if soft != resource.RLIM_INFINITY and needed > soft:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+    if soft != resource.RLIM_INFINITY and needed + _HEADROOM > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed + _HEADROOM, most), hard))

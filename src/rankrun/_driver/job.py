@@ -8,11 +8,12 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
+from rankrun._driver.clock import Clock
 from rankrun._driver.console import Console
 from rankrun._driver.fleet import Fleet
 from rankrun._driver.logs import Logs, new_run_id
 from rankrun._driver.series import Series
-from rankrun._driver.setting import Clock, Setting
+from rankrun._driver.setting import Setting
 from rankrun._driver.work import Outcome, Work
 from rankrun._errors import UsageError, working_folder
 from rankrun._plan.options import Options

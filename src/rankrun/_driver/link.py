@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rankrun._wire.channel import Channel
+from rankrun._wire.codec import Message
 from rankrun._wire.loop import Loop, Timer
-from rankrun._wire.messages import Beat, Hello, Message
+from rankrun._wire.presence import Beat, Hello
 
 
 class Lost(NamedTuple):

@@ -6,16 +6,16 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 
 from rankrun._errors import UsageError
+from rankrun._files import Appender
 from rankrun._state import state_folder
 
 KEPT_JOBS = 100
 KEPT_EARLIER = 10
-_OPEN_LOGS = 64
 _OURS = re.compile(r"rank-\d+\.log|report\.json|attempt-\d+")
-_RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 
 
 def new_run_id() -> str:
@@ -41,14 +41,17 @@ def list_submitted(job_id: str, folder: str) -> None:
 
 
 class Logs:
-    """With no folder it keeps nothing. A disk that fails during the job costs one warning."""
+    """With no folder it keeps nothing."""
 
     def __init__(self, folder: str | None = None, lock: int | None = None) -> None:
         self.folder = folder
         self.warn: Callable[[str], object] = lambda text: None
         self._lock = lock
-        self._fds: dict[int, int] = {}
-        self._warned = False
+        self._files = Appender(
+            lambda error: self.warn(
+                f"rankrun: cannot write logs in {folder} ({error.strerror}). The job goes on."
+            )
+        )
 
     @classmethod
     def open(cls, given: str | None, run_id: str, *, shared: bool = False) -> "Logs":
@@ -102,7 +105,7 @@ class Logs:
 
     def begin(self, ranks: Collection[int]) -> None:
         if self.folder:
-            with self._trying():
+            with self._files.trying():
                 # Any that are here are another job's, in a folder that only this node sees.
                 stale = {f"rank-{rank}.log" for rank in ranks}.intersection(os.listdir(self.folder))
                 _set_aside(self.folder, stale, new_run_id())
@@ -110,30 +113,23 @@ class Logs:
             self.write(rank, b"")
 
     def write(self, rank: int, data: bytes) -> None:
-        if (path := self.path(rank)) is None:
-            return
-        with self._trying():
-            if rank not in self._fds:
-                if len(self._fds) >= min(_OPEN_LOGS, os.sysconf("SC_OPEN_MAX") // 4):
-                    os.close(self._fds.pop(next(iter(self._fds))))
-                self._fds[rank] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-            while data:
-                data = data[os.write(self._fds[rank], data) :]
+        if path := self.path(rank):
+            self._files.append(path, data)
 
     def retire(self, attempt: int, ranks: Iterable[int]) -> None:
         """Make room for the next attempt."""
-        self._close_files()
+        self._files.close()
         for rank in ranks:
             if (old := self.path(rank)) and (new := self.path(rank, attempt)):
-                with self._trying():
+                with self._files.trying():
                     os.makedirs(os.path.dirname(new), exist_ok=True)
                     os.replace(old, new)
 
     def finish(self, report: object) -> None:
-        self._close_files()
+        self._files.close()
         if self.folder:
             draft = os.path.join(self.folder, f".report-{os.urandom(4).hex()}")
-            with self._trying():
+            with self._files.trying():
                 with open(draft, "w", encoding="ascii") as file:
                     file.write(json.dumps(report, default=vars) + "\n")
                 os.replace(draft, os.path.join(self.folder, "report.json"))
@@ -142,24 +138,10 @@ class Logs:
         self.close()
 
     def close(self) -> None:
-        self._close_files()
+        self._files.close()
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
-
-    def _close_files(self) -> None:
-        while self._fds:
-            with self._trying():
-                os.close(self._fds.popitem()[1])
-
-    @contextlib.contextmanager
-    def _trying(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if not self._warned:
-                self._warned = True
-                self.warn(f"rankrun: cannot write logs in {self.folder} ({error.strerror}). The job goes on.")
 
 
 def _lock(folder: str) -> int:
@@ -185,7 +167,7 @@ def _set_aside(folder: str, names: Collection[str], run_id: str) -> None:
 
 
 def _prune(folder: str, kept: int) -> None:
-    for name in sorted(filter(_RUN_ID.fullmatch, os.listdir(folder)))[:-kept]:
+    for name in sorted(filter(RUN_ID.fullmatch, os.listdir(folder)))[:-kept]:
         path = os.path.join(folder, name)
         with contextlib.suppress(OSError):
             if os.path.islink(path):

@@ -1,6 +1,5 @@
 """Gets the agents for an attempt, and settles which of them run which ranks."""
 
-import sys
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -8,8 +7,9 @@ from rankrun._driver.link import Link, Lost, deaf
 from rankrun._driver.setting import Setting
 from rankrun._errors import UsageError
 from rankrun._plan.plan import Node, count_for, numbered
-from rankrun._version import __version__
-from rankrun._wire.messages import Hello, Message
+from rankrun._version import PYTHON, __version__
+from rankrun._wire.messages import Message
+from rankrun._wire.presence import Hello
 
 _START_TIME = {"local": 120.0, "ssh": 120.0, "mpi": 120.0, "slurm": 600.0, "queue": 86400.0}
 FIRST_NOTE = 5.0
@@ -95,14 +95,14 @@ class Muster:
                 self._consider()
 
     def _vet(self, link: Link) -> None:
-        hello, python = link.hello, "{}.{}".format(*sys.version_info)
+        hello = link.hello
         if hello and hello.version != __version__:
             link.close(
                 f"it has rankrun {hello.version}, and this is {__version__}. Install one version on all."
             )
-        elif hello and hello.python != python and self._setting.work.program.kind == "entry":
+        elif hello and hello.python != PYTHON and self._setting.work.program.kind == "entry":
             link.close(
-                f"it has Python {hello.python}, and a function from Python {python} cannot run there. "
+                f"it has Python {hello.python}, and a function from Python {PYTHON} cannot run there. "
                 "Name a matching interpreter with --python."
             )
         elif hello and not hello.gpus and self._setting.plan.counted == "gpu":
@@ -173,9 +173,8 @@ class Muster:
         late = [link for link in self._links if not link.up]
         waited = self._clock.now() - self._began
         if late and self._via != "local":
-            names = ", ".join(link.host for link in late[:8]) + (
-                f" and {len(late) - 8} more" * (len(late) > 8)
-            )
+            names = ", ".join(link.host for link in late[:8])
+            names += f" and {len(late) - 8} more" if len(late) > 8 else ""
             why = (late[0].lost or late[0].awaiting()).partition("\n")[0]
             self._setting.note(f"waiting for {names} after {waited:.0f} s" + (f": {why}" if why else ""))
         self._clock.set_alarm(self._say_waiting, self._began + waited * 4)

@@ -116,7 +116,7 @@ class Series:
         hopeless |= self._expired and ending.status == "timeout"
         if hopeless or self._stopping or number >= setting.options.max_restarts:
             return self._finish(result)
-        setting.console.end_lines(words_follow=True)
+        setting.console.end_attempt()
         setting.logs.retire(number, [rank.rank for rank in result.ranks if rank.log])
         ranks = [
             replace(rank, log=rank.log and setting.logs.path(rank.rank, number)) for rank in result.ranks

@@ -11,24 +11,22 @@ from rankrun._driver.setting import Setting
 from rankrun._plan.frameworks import FRAMEWORKS
 from rankrun._plan.seats import Seat, World, rank_variables
 from rankrun._wire import messages as m
+from rankrun._wire.program import Warmth
 
 if TYPE_CHECKING:
     from rankrun._driver.stdin import Relay
 
+_ON_THE_LOOPBACK = (None, "127.0.0.1", "localhost")
 _ALL_WINDOWS = 32 << 20
 _WINDOW_RANGE = (32 << 10, 1 << 20)
 
 
 class Stage:
     def __init__(self, setting: Setting, node_count: int, *, restarts: bool) -> None:
-        self._setting = setting
+        self._setting, self._restarts = setting, restarts
         self._keep = restarts or setting.work.keep or bool(setting.options.keep_warm)
         # Nothing outside this machine is to reach the job.
-        self._alone = setting.plan.via == "local" and setting.plan.master[0] in (
-            None,
-            "127.0.0.1",
-            "localhost",
-        )
+        self._alone = setting.plan.via == "local" and setting.plan.master[0] in _ON_THE_LOOPBACK
         self._window = min(max(_ALL_WINDOWS // node_count, _WINDOW_RANGE[0]), _WINDOW_RANGE[1])
         self._framework = FRAMEWORKS[setting.options.framework]
         self._here = setting.plan.via in ("local", "join")
@@ -61,7 +59,7 @@ class Stage:
             environment=m.Environment(
                 defaults, self._inherit, self._forwarded, options.envfile, dict(options.env or {})
             ),
-            warmth=m.Warmth([]) if options.mpi_ranks else work.warmth,
+            warmth=Warmth([]) if options.mpi_ranks else work.warmth,
             keep=self._keep,
             address="127.0.0.1" if self._alone else "",
             ports=[master_port] * has_rank_0 + [0] * (len(seats) * self._framework.port_for_each_rank),
@@ -69,6 +67,7 @@ class Stage:
             window=self._window,
             stdin="none" if not work.stdin else "inherit" if self._here else "relay",
             notice=work.notice,
+            restarts=self._restarts,
         )
         link.send(order)
 

@@ -224,8 +224,9 @@ class Verdict:
             ]
             causes = evidence.causes_of(unstarted + evidence.hanging(seen), self.ranks)
             return self.conclude("timeout", causes)
-        leavers = self._finishers[: self._finished_first] or self._finishers
-        self._blame(evidence.explain(self._symptoms, leavers, seen))
+        candidates = self._finishers[: self._finished_first], self._finishers
+        first, at_all = (evidence.needed_by(self._symptoms, ranks) for ranks in candidates)
+        self._blame(evidence.explain(self._symptoms, first or at_all, seen))
 
     def _blame(self, failures: list[Failure]) -> None:
         status = "error" if failures[0].kind in ("start", "node_lost") else "failed"

@@ -10,6 +10,7 @@ from rankrun._driver.evidence import Failure, signal_name
 from rankrun._driver.verdict import Ending
 from rankrun._places import name_ranks
 from rankrun._report import Cause, RankReport
+from rankrun._text import shorten
 
 _LINES = 24  # for all tracebacks together
 _SHOWN_CAUSES = 3
@@ -72,13 +73,13 @@ def aftermath(
             sentences.append(f"{name_ranks(group)} {'was' if len(group) == 1 else 'were'} {fate}.")
     for failure in late[:1] if interrupted else ():
         sentences.append(
-            f"while stopping, rank {failure.rank} raised {_clip(failure.message.splitlines()[0])}."
+            f"while stopping, rank {failure.rank} raised {shorten(failure.message.splitlines()[0], _WIDTH)}."
         )
     return " ".join(sentence[0].upper() + sentence[1:] for sentence in sentences)
 
 
 def headline(cause: Cause, ranks: Sequence[RankReport]) -> str:
-    first_line = _clip(cause.message.partition("\n")[0])
+    first_line = shorten(cause.message.partition("\n")[0], _WIDTH)
     hosts = list(dict.fromkeys(ranks[rank].host for rank in cause.ranks if rank < len(ranks))) or [cause.host]
     where = ", ".join(hosts) if len(hosts) <= 4 else f"{', '.join(hosts[:3])} and {len(hosts) - 3} more hosts"
     if cause.kind == "node_lost":
@@ -121,7 +122,7 @@ def _body(cause: Cause, room: int) -> str:
     if "SyntaxError" not in cause.message:
         text = _CARETS.sub("", text)
     text = _folded(text).replace(f'File "{os.path.join(_cwd(), "")}', 'File "')
-    lines = [_clip(line) for line in text.splitlines() if line.strip()]
+    lines = [shorten(line, _WIDTH) for line in text.splitlines() if line.strip()]
     if len(lines) <= room:
         return "\n".join(lines)
     # The lines around the start of the error's message matter most.
@@ -155,7 +156,3 @@ def _cwd() -> str:
         return os.getcwd()
     except OSError:
         return "/"
-
-
-def _clip(line: str) -> str:
-    return line if len(line) <= _WIDTH else f"{line[: _WIDTH - 3]}..."

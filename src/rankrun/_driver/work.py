@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankrun._plan.seats import Seat
-from rankrun._wire.messages import Program, Warmth
+from rankrun._wire.program import Program, Warmth
 
 if TYPE_CHECKING:
     from rankrun._driver.logs import Logs

@@ -4,8 +4,9 @@ import itertools
 import math
 import re
 
-from rankrun._environ.variables import shorten, whole_number
 from rankrun._errors import UsageError
+from rankrun._numbers import whole_number
+from rankrun._text import shorten
 
 MAX_HOSTS = 1_000_000
 MAX_NAME = 255

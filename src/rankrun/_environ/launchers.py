@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rankrun._environ import slurm
 from rankrun._environ.ancestry import Ancestor
-from rankrun._environ.variables import whole_number
+from rankrun._numbers import whole_number
 
 
 class Convention(NamedTuple):

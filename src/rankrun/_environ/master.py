@@ -1,7 +1,6 @@
 """Telling every rank where rank 0 listens, through the MPI launcher that gave them no master address."""
 
 import itertools
-import sys
 from collections.abc import Mapping
 
 from rankrun._environ import pmi
@@ -17,6 +16,12 @@ _HOW_TO_PASS = {
 }
 # A launcher's store never forgets a key, so each exchange has its own.
 _rounds = itertools.count()
+
+
+def offer_of(*words: object) -> str:
+    """As many of the words as fit."""
+    text = " ".join(map(str, words))
+    return text if len(text) <= MAX_OFFER_BYTES else text[: MAX_OFFER_BYTES + 1].rpartition(" ")[0]
 
 
 def exchange(placement: Placement, env: Mapping[str, str], offer: str | None, timeout: float) -> str:
@@ -58,10 +63,3 @@ def exchange(placement: Placement, env: Mapping[str, str], offer: str | None, ti
             f"every rank: {example}"
         ) from None
     return bytes.fromhex(value).decode()
-
-
-def release() -> None:
-    """Take leave of the launcher. It runs at exit, so call it only before `os._exit` or `exec`."""
-    pmi.finalize()
-    if pmix := sys.modules.get("rankrun._environ.pmix"):
-        pmix.finalize()

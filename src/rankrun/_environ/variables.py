@@ -3,15 +3,8 @@
 from collections.abc import Mapping
 
 from rankrun._errors import UsageError
-
-
-def whole_number(text: str) -> int | None:
-    """The value of plain digits, or None. int() would also take signs, underscores and other scripts."""
-    return int(text) if text.isascii() and text.isdigit() and len(text) <= 18 else None
-
-
-def shorten(text: str, limit: int = 60) -> str:
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+from rankrun._numbers import whole_number
+from rankrun._text import shorten
 
 
 def show(env: Mapping[str, str], name: str) -> str:

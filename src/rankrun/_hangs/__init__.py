@@ -1,0 +1,1 @@
+"""Proves deadlocks, and tells of stalls."""

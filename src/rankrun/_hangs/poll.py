@@ -1,5 +1,6 @@
 """Asks every running rank one question, and does not wait for ever."""
 
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,10 @@ _LOOK_TIME, _FORCED_TIME, _NATIVE_TIME = 3.0, 8.0, 65.0
 
 
 class Poll:
-    """Its owner passes on all messages. `done` is called once, with the answers by rank."""
+    """Its owner passes on all messages. `done` is called once, with the answers by rank.
+
+    The seconds count from the last answer, since those of thousands of ranks take long to read.
+    """
 
     def __init__(
         self,
@@ -27,13 +31,15 @@ class Poll:
         self._answers: dict[int, Any] = {}
         self.missing = {rank for rank, state in enumerate(attempt.ranks) if state.pid and state.ended is None}
         self.over = False
-        self._timer = attempt.loop.later(seconds if self.missing else 0, self._end)
+        self._loop, self._seconds, self._heard = attempt.loop, seconds, time.monotonic()
+        self._timer = attempt.loop.later(seconds if self.missing else 0, self._expire)
         attempt.send(question)
 
     def hear(self, message: Message) -> None:
         if self.over or not isinstance(message, self._answer | Exited) or message[0] not in self.missing:
             return
         self.missing.remove(message[0])
+        self._heard = time.monotonic()
         if not isinstance(message, Exited):
             self._answers[message[0]] = message
         if not self.missing:
@@ -42,6 +48,13 @@ class Poll:
     def cancel(self) -> None:
         self.over = True
         self._timer.cancel()
+
+    def _expire(self) -> None:
+        left = self._heard + self._seconds - time.monotonic()
+        if self.missing and left > 0:
+            self._timer = self._loop.later(left, self._expire)
+        else:
+            self._end()
 
     def _end(self) -> None:
         self.cancel()

@@ -1,7 +1,6 @@
 """The Launcher, which runs functions and scripts on ranks."""
 
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -13,7 +12,7 @@ from rankrun._plan.layout import make_plan
 from rankrun._plan.options import Options, checked
 from rankrun._plan.plan import Plan
 from rankrun._report import JobFailed, Report
-from rankrun._wire.messages import Program
+from rankrun._wire.program import Program
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -101,7 +100,7 @@ class Launcher:
 
         def call(session: Session, plan: Plan) -> Outcome:
             payload, warm = packing.pack(fn, args, kwargs, self._options, self._backend)
-            program = Program("entry", "rankrun._rank.function:call", [], [os.fspath(p) for p in sys.path])
+            program = Program.entry("rankrun._rank.function:call")
             work = Work(
                 program, warm, keep=bool(self._session), tell=(self._backend, payload), must_return=True
             )

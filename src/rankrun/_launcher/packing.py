@@ -21,7 +21,7 @@ from rankrun._plan.warmth.finding import Finder
 from rankrun._plan.warmth.functions import Contents, nested_code
 from rankrun._rank import pickles
 from rankrun._stacks import is_library
-from rankrun._wire.messages import Warmth
+from rankrun._wire.program import Warmth
 
 # cloudpickle keeps one list, for the whole process, of the modules that it pickles by value.
 _registry_lock = threading.RLock()

@@ -4,6 +4,7 @@ import contextlib
 import os
 from typing import TYPE_CHECKING
 
+from rankrun._files import write_all
 from rankrun._wire.loop import Timer
 from rankrun._wire.messages import Exited, Message
 from rankrun._wire.watch import Debugger
@@ -81,11 +82,8 @@ class Debugging:
             except OSError:
                 return False
         with contextlib.suppress(OSError):
-            if fd >= 0 and os.tcgetpgrp(fd) not in (
-                0,
-                os.getpgrp(),
-            ):  # in the background, reading would stop us
-                os.close(fd)
+            if fd >= 0 and os.tcgetpgrp(fd) not in (0, os.getpgrp()):
+                os.close(fd)  # in the background, reading would stop this process
                 return False
         self._fd = fd
         if fd >= 0:
@@ -154,5 +152,4 @@ class Debugging:
         if streams := [stream for stream in (1, 2) if console.terminals[stream - 1]]:
             return console.raw(streams[0], data)
         with contextlib.suppress(OSError):
-            while data:
-                data = data[os.write(self._fd, data) :]
+            write_all(self._fd, data)

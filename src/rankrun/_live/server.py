@@ -1,10 +1,11 @@
-"""The driver's end of ps, stacks and stop. A request and its answer are each one Tell."""
+"""The driver's end of ps, stacks and stop. A request and its answer are each one Tell, with Beats between."""
 
 import contextlib
 import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from rankrun import _places, _registry
 from rankrun._hangs import poll
 from rankrun._wire.channel import Channel
 from rankrun._wire.messages import Look, Message, Seen, Tell
+from rankrun._wire.presence import Beat
 from rankrun._wire.watch import Debugger, LookNative, Probed, Usage
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 _USAGE_TIME = 2.0
 _SAMPLE_TIME = 0.2
+_BEAT_TIME = 1.0
 Answer = Callable[[object], object]
 
 
@@ -28,6 +31,7 @@ class Server:
         self._attempt = attempt
         self._listener: socket.socket | None = None
         self._clients: set[Channel] = set()
+        self._waiting: dict[Channel, float] = {}  # for an answer, with when each last heard anything
         self._polls: list[poll.Poll] = []
         self._closed = False
         self._doing: dict[int, str] = {}
@@ -49,6 +53,10 @@ class Server:
         self._polls = [one for one in self._polls if not one.over]
         for one in list(self._polls):
             one.hear(message)
+        for client, heard in self._waiting.items():
+            if time.monotonic() - heard > _BEAT_TIME:
+                self._waiting[client] = time.monotonic()
+                client.send(Beat(0))
 
     def close(self) -> None:
         _registry.remove(self._attempt.run_id)
@@ -81,8 +89,10 @@ class Server:
         what = request.data if isinstance(request, Tell) else None
 
         def answer(data: object) -> None:
+            self._waiting.pop(client, None)
             client.send(Tell(data))
 
+        self._waiting[client] = time.monotonic()
         if what == "ps":
             self._measure(partial(self._measure_again, answer))
         elif what in ("stacks", "native stacks"):

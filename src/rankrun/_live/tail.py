@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from typing import BinaryIO
 
+from rankrun._driver.logs import RUN_ID
 from rankrun._state import state_folder
+from rankrun._text import whole_lines
 
 _LOG = re.compile(r"rank-(\d+)\.log")
-_RUN_ID = re.compile(r"\d{8}-\d{6}-")
 _POLL = 0.1
 _CHUNK = 1 << 20
 
@@ -23,7 +24,7 @@ def known_jobs() -> list[str]:
 def folder_of(job: str) -> str:
     """A later job with the same --log-dir has moved this one's files aside, under its own id."""
     folder = os.path.join(state_folder("jobs"), job)
-    later = [name for name in _names(os.path.join(folder, "earlier")) if _RUN_ID.match(job) and name > job]
+    later = [name for name in _names(os.path.join(folder, "earlier")) if RUN_ID.match(job) and name > job]
     return os.path.join(folder, "earlier", later[0]) if later else folder
 
 
@@ -85,9 +86,7 @@ class _Tail:
         if not self._label:
             out.write(data)
             return
-        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
-        if len(self._unfinished) > _CHUNK:
-            lines, self._unfinished = [*lines, self._unfinished], b""
+        lines, self._unfinished = whole_lines(self._unfinished + data)
         out.write(b"".join(self._label + line + b"\n" for line in lines))
 
 
@@ -97,7 +96,7 @@ def _began(jobs: str, name: str) -> str:
         made = os.lstat(os.path.join(jobs, name)).st_mtime
     except OSError:
         return ""
-    return name if _RUN_ID.match(name) else time.strftime("%Y%m%d-%H%M%S", time.localtime(made))
+    return name if RUN_ID.match(name) else time.strftime("%Y%m%d-%H%M%S", time.localtime(made))
 
 
 def _names(folder: str) -> list[str]:

@@ -5,9 +5,9 @@ import os
 import re
 
 from rankrun._environ import hostlist
-from rankrun._environ.variables import shorten
 from rankrun._errors import UsageError
 from rankrun._plan.hosts import Host, mentions, parse_share
+from rankrun._text import shorten
 
 MAX_BYTES = 64 * 2**20
 MAX_LINES = 2 * hostlist.MAX_HOSTS

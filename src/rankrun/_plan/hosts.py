@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rankrun._environ import hostlist
-from rankrun._environ.variables import shorten, whole_number
 from rankrun._errors import UsageError
-
-MAX_SLOTS = 1_000_000
+from rankrun._numbers import whole_number
+from rankrun._plan.plan import MAX_RANKS
+from rankrun._text import shorten
 
 _FORMS = "HOST, HOST:4, HOST:gpus=0+2 or NAME[1-8]:2"
 # Nothing that a shell gives meaning to, and no leading dash, which ssh would take for an option.
@@ -58,8 +58,8 @@ def parse_share(text: str) -> tuple[int, tuple[int, ...]]:
     key, _, listed = text.partition("=")
     if key.lower() != "gpus":
         slots = whole_number(text)
-        if not slots or slots > MAX_SLOTS:
-            raise UsageError(f"{shorten(text)!r} is not a count of ranks from 1 to {MAX_SLOTS:,}.")
+        if not slots or slots > MAX_RANKS:
+            raise UsageError(f"{shorten(text)!r} is not a count of ranks from 1 to {MAX_RANKS:,}.")
         return slots, ()
     words = listed.split("+")
     gpus = tuple(gpu for word in words if (gpu := whole_number(word)) is not None)

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Callable, Mapping
 
-from rankrun._environ.variables import whole_number
 from rankrun._errors import UsageError
+from rankrun._numbers import whole_number
 from rankrun._plan.options import Options
 from rankrun._plan.plan import MAX_RANKS, Meeting, Node, Plan
 

@@ -73,10 +73,10 @@ def _choose(options: Options, env: Mapping[str, str], stay_local: bool) -> Plan:
 def _local(options: Options, env: Mapping[str, str], why: str) -> Plan:
     host, count = os.uname().nodename, options.nproc_per_node
     if isinstance(count, str):
+        from rankrun._environ.cpus import usable_cpus
         from rankrun._environ.gpus import visible_gpus
 
-        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        count = count_for(count, len(visible_gpus({**env, **(options.env or {})})), cpus, host)
+        count = count_for(count, len(visible_gpus({**env, **(options.env or {})})), usable_cpus(), host)
     if count and options.n and count != options.n:
         raise UsageError(
             f"-n {options.n} and --nproc-per-node {count} disagree on one machine. Give only one of them."

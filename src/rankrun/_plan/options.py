@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rankrun._errors import UsageError
+from rankrun._numbers import is_seconds, is_whole
 from rankrun._plan.frameworks import FRAMEWORKS
 from rankrun._plan.plan import MAX_RANKS
 
@@ -100,22 +101,14 @@ def flag(name: str) -> str:
 
 
 def _check_count(name: str, value: object, lowest: int, otherwise: str = "") -> None:
-    if value is None:
-        return
-    if isinstance(value, bool) or not isinstance(value, int) or not lowest <= value <= MAX_RANKS:
+    if value is not None and not (is_whole(value) and lowest <= value <= MAX_RANKS):
         raise UsageError(
             f"{flag(name)} must be a whole number from {lowest} to {MAX_RANKS:,}{otherwise}, not {value!r}."
         )
 
 
 def _check_seconds(name: str, value: object, *, zero: bool) -> None:
-    if value is None:
-        return
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or not (value > 0 or (zero and value == 0))
-    ):
+    if value is not None and not is_seconds(value, zero=zero):
         raise UsageError(
             f"{flag(name)} must be a number of seconds, {'0 or more' if zero else 'above 0'}, not {value!r}."
         )

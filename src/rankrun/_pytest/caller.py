@@ -17,9 +17,10 @@ from rankrun._pytest import choices, identity, internals
 from rankrun._pytest.merging import Merger, Reports, add_section, made_up, warnings_of
 from rankrun._pytest.recipes import Recipes
 from rankrun._testing.pool import Pool, TooFewGpus
+from rankrun._testing.round import Round
 from rankrun._testing.settings import Settings
 from rankrun._testing.tally import LOST, SETUP, TEARDOWN, TEARDOWN_TIME
-from rankrun._testing.team import Round, Team
+from rankrun._testing.team import Team
 
 
 class _Kept:
@@ -168,9 +169,8 @@ class Caller:
 
         own = pytest.TestReport.from_item_and_call(item, pytest.CallInfo.from_call(unwind, "teardown"))
         of_ranks.sections += own.sections
-        first, *others = [it for it in (of_ranks, *self._unwind_kept(following), own) if it.failed] or [
-            of_ranks
-        ]
+        failed = [it for it in (of_ranks, *self._unwind_kept(following), own) if it.failed]
+        first, *others = failed or [of_ranks]
         for report in others:
             add_section(first, "another teardown failed", report.longreprtext)
         of_ranks.outcome, of_ranks.longrepr = first.outcome, first.longrepr

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import pytest
 
 from rankrun._errors import UsageError
+from rankrun._numbers import is_seconds
 from rankrun._plan.options import VIAS, Options, flag
 from rankrun._pytest.plugin import TIMER
-from rankrun._testing.settings import DEFAULT_TIMEOUT, Settings, is_seconds, read_settings
+from rankrun._testing.settings import DEFAULT_TIMEOUT, Settings, read_settings
 
 _PARAMETER = "_ranks"
 

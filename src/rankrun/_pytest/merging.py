@@ -11,9 +11,10 @@ import pytest
 from rankrun._places import name_ranks
 from rankrun._pytest import internals
 from rankrun._symptoms import symptom_of
+from rankrun._testing.round import Round
 from rankrun._testing.tally import CALL, LOST, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN, Step
-from rankrun._testing.team import Round
-from rankrun._testing.wording import STREAMS, Failure, accident_text, notes_on
+from rankrun._testing.wording import Failure, accident_text, notes_on
+from rankrun._text import STREAMS
 
 Reports = list[pytest.TestReport]
 

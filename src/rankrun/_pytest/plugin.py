@@ -77,7 +77,10 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
         return None
     config = item.config
     if _CALLER not in config.stash:
-        from rankrun._pytest.caller import Caller
+        from rankrun._lazy import importing
+
+        with importing():
+            from rankrun._pytest.caller import Caller
 
         config.stash[_CALLER] = Caller(item.session)
         config.pluginmanager.register(config.stash[_CALLER])

@@ -2,16 +2,18 @@
 
 import json
 import sys
+from importlib.util import find_spec
 from typing import Any
 
 import pytest
 
 from rankrun._plan.options import Options
+from rankrun._plan.warmth import FOR_A_GROUP
 from rankrun._pytest import internals
 from rankrun._pytest.plugin import SURROUNDINGS
 from rankrun._testing import measuring
-from rankrun._testing.pool import Recipe, group_steps
-from rankrun._wire.messages import Program, Warmth
+from rankrun._testing.pool import Recipe
+from rankrun._wire.program import Program, Warmth
 
 _MODULE = "rankrun._pytest.ranks"
 _COLLECT = f"{_MODULE}:collect()"
@@ -36,8 +38,10 @@ class Recipes:
             mark.kwargs.get("backend", "auto") and mark.kwargs.get("framework", "torch") == "torch"
             for _, mark in marked
         )
-        self._steps: list[str] = [name for name in ("torch", "numpy") if name in sys.modules]
-        self._steps += group_steps(grouped) + ["coverage"] * bool(measuring.wanted()) + [_MODULE]
+        steps: list[str] = [name for name in ("torch", "numpy") if name in sys.modules]
+        steps += FOR_A_GROUP if grouped and find_spec("torch") else []
+        steps += ["coverage"] if measuring.wanted() else []
+        self._steps = list(dict.fromkeys([*steps, _MODULE]))
         env, path = config.stash[SURROUNDINGS]
         # An older pytest-cov would start a second measurement in each process that has these.
         env = {name: value for name, value in env.items() if not name.startswith("COV_CORE_")}

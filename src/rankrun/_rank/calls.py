@@ -1,6 +1,7 @@
 """Tells, from its Python frames, what each thread of a rank is in the middle of."""
 
 import ctypes
+import linecache
 import os
 import re
 import sys
@@ -87,9 +88,8 @@ def communication_in(frame: FrameType) -> str:
         public = [one.f_code.co_name for one in calls if not one.f_code.co_name.startswith("_")]
         return (public or ["a collective"])[-1]
     if "mpi4py.MPI" in sys.modules:
-        import linecache
-
-        if found := _MPI_CALL.search(linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)):
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+        if found := _MPI_CALL.search(line):
             return found[1]
     return ""
 
@@ -115,7 +115,7 @@ def _outwards(frame: FrameType | None) -> list[FrameType]:
 
 def _last_loaded(frame: FrameType) -> object:
     """In a call without arguments, the name of the method. From bytecode, since there may be no source."""
-    import dis
+    import dis  # torch has loaded it
 
     loaded = None
     for instruction in dis.get_instructions(frame.f_code):

@@ -4,6 +4,7 @@ import bdb
 import os
 import pdb
 import sys
+from itertools import takewhile
 from queue import SimpleQueue
 from threading import RLock
 from types import FrameType, TracebackType
@@ -11,6 +12,7 @@ from typing import Any
 
 from rankrun._rank.leaving import flush_streams
 from rankrun._rank.link import Link
+from rankrun._stacks import is_ours
 from rankrun._wire.watch import Debugger
 
 _one_thread = RLock()
@@ -90,6 +92,12 @@ class _Pdb(pdb.Pdb):
                 # Answered once the job is being stopped, so that nothing from here on counts as a failure.
                 self._terminal.ask("quit")
                 raise SystemExit(1)
+
+    def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[list[Any], int]:
+        """Without the frames that started the program."""
+        stack, index = super().get_stack(f, t)
+        outer = len(list(takewhile(lambda entry: is_ours(entry[0].f_code.co_filename), stack[:index])))
+        return stack[outer:], index - outer
 
     def set_continue(self) -> None:
         self._continued = True

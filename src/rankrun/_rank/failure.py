@@ -26,16 +26,27 @@ def describe(rank: int, error: BaseException) -> Failed:
     if isinstance(error, SystemExit):
         words = "" if error.code is None or isinstance(error.code, int) else f": {error.code}"
         kind, message = "exit", f"exited with code {code}{words}"
-    symptom, displaced = _symptom(error)
+    symptom, displaced, partners = _symptom(error)
     message, text = _clip(message, _LONGEST_MESSAGE), _clip(_traceback(error), _LONGEST_TRACEBACK)
-    return Failed(rank, kind, code, message, text, symptom, displaced)
+    return Failed(rank, kind, code, message, text, symptom, displaced, partners)
 
 
-def _symptom(error: BaseException) -> tuple[str, bool]:
-    """Look down the chain, since programs wrap errors, and clean-up code meets new ones."""
-    found = [symptom_of(_summary(link)) if isinstance(link, RuntimeError) else "" for link in _chain(error)]
-    symptom = next(filter(None, reversed(found)), "")
-    return symptom, bool(symptom) and not found[-1]
+def _symptom(error: BaseException) -> tuple[str, bool, list[list[int]] | None]:
+    """Look down the chain, oldest first, since programs wrap errors, and clean-up code meets new ones."""
+    for index, link in enumerate(reversed(list(_chain(error)))):
+        if isinstance(link, RuntimeError) and (symptom := symptom_of(_summary(link))):
+            return symptom, index > 0, _partners(link)
+    return "", False, None
+
+
+def _partners(error: BaseException) -> list[list[int]] | None:
+    try:
+        from rankrun._rank import recorder
+
+        innermost, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+        return recorder.partners_in(innermost)
+    except Exception:  # the group has been destroyed since, or this is another version of torch
+        return None
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -2,15 +2,14 @@
 
 import importlib.util
 import os
-from typing import Any
 
 from rankrun._environ.placement import Placement, current
 from rankrun._rank.link import Link
+from rankrun._rank.store import meet
 
 _OTHER_FRAMEWORKS = ("jax", "paddle", "tensorflow")
 
-# If a DDP model held the last reference, freeing it would join gloo's threads with the GIL held.
-_kept: list[Any] = []
+_kept: list[object] = []
 
 
 def init(backend: str = "auto", *, init_method: str | None = None) -> Placement:
@@ -52,15 +51,18 @@ def start_group(link: Link, backend: str | None) -> None:
     """For an entry function. Returns when every rank has the group, so that any may leave at once."""
     if backend is None:
         return
+    link.all_meet = True
     placement = init(backend)
     if os.environ.get("RANKRUN_FRAMEWORK") in _OTHER_FRAMEWORKS or not importlib.util.find_spec("torch"):
         return
     import torch.distributed as dist
 
-    _kept.append(dist.group.WORLD)
-    store = dist.distributed_c10d._get_default_store()
-    if store.add("rankrun/joined", 1) == placement.world_size:
-        store.set("rankrun/ready", "")
-    store.wait(["rankrun/ready"])
+    keep(dist.group.WORLD)
+    meet(dist.distributed_c10d._get_default_store(), "joined", placement.world_size)
     if link.rank != 0:
         link.linger = 0
+
+
+def keep(group: object) -> None:
+    """If a DDP model held the last reference, freeing it would join gloo's threads with the GIL held."""
+    _kept.append(group)

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from rankrun import _kernel
+from rankrun import _kernel, _proc
 from rankrun._rank.stack import stack_of
 from rankrun._wire.messages import Become, Done, Failed, Look, Message, Release, Said, Seen, Tell
 from rankrun._wire.peer import Peer
-from rankrun._wire.watch import THREAD_NAME, Probe, Probed, Pulse
+from rankrun._wire.watch import THREAD_NAME, Probed
 
 _SET_THREAD_NAME = 15
 _FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
@@ -29,15 +29,15 @@ class Link:
         self.variables = become.variables
         self.port_fd = port_fd
         self.linger = 0.0  # how long to stay, after a good end, while other ranks run
+        self.all_meet = False  # every rank is known to open the job's store itself, and not in a child
         self.done = False
         self.main_thread = _thread.get_ident()
-        # What the answering thread does with each type of message, and its payload. None may block.
+        # What the answering thread does with each type of message, and its payload. None may block. While
+        # the job is healthy none may import: the program's own imports, forks and exit can trip over that.
         self.handlers: dict[type, Callable[[Any, bytes], object]] = {
             Tell: lambda told, payload: self._told.put((told.data, payload)),
             Release: lambda *_: self._released.put(None),
             Look: self._look,
-            Pulse: self._start_probing,
-            Probe: self._start_probing,
         }
         self._peer = peer
         self._pid = os.getpid()
@@ -47,10 +47,14 @@ class Link:
         os.register_at_fork(before=_excuse_thread, after_in_child=peer.close)
         if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
             sys.breakpointhook = self._break
-        # A bare thread, which the program's threading.enumerate() does not list. It starts with
-        # signals blocked, so that they always interrupt the main thread.
+
+    def start(self) -> None:
+        """A bare thread, which the program's threading.enumerate() does not list. Raises RuntimeError."""
+        # With signals blocked, so that they always interrupt the main thread.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        _thread.start_new_thread(self._answer, ())
+        begun: SimpleQueue[None] = SimpleQueue()
+        _thread.start_new_thread(self._answer, (begun,))
+        begun.get()  # Python crashes if a short program ends while a thread is still setting itself up
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     @property
@@ -75,10 +79,14 @@ class Link:
         """Wait for what the front door tells all ranks next. Raises queue.Empty after the time-out."""
         return self._told.get(timeout=timeout)
 
-    def fail(self, failure: Failed, pickled: bytes = b"") -> None:
-        """Report, then keep the connections open, so that no peer can fail because of this first."""
-        self.send(failure, pickled)
-        self.hold(None)
+    def fail(self, failure: Failed, pickled: bytes) -> bool:
+        """Report, then keep the connections open, so that no peer can fail because of this first.
+
+        False if the report could not be sent.
+        """
+        if sent := self._peer.send(failure, pickled):
+            self.hold(None)
+        return sent
 
     def hold(self, seconds: float | None) -> None:
         if self.in_rank:
@@ -87,9 +95,10 @@ class Link:
             except Empty:
                 pass
 
-    def _answer(self) -> None:
+    def _answer(self, begun: SimpleQueue[None]) -> None:
         if _kernel.LINUX:
             _kernel.libc.prctl(_SET_THREAD_NAME, THREAD_NAME)
+        begun.put(None)
         while received := self._peer.receive():
             try:  # noqa: SIM105
                 self.handlers[type(received[0])](*received)
@@ -109,14 +118,6 @@ class Link:
             seen = seen._replace(handling=failure.describe(self.rank, error))
         self.send(seen)
 
-    def _start_probing(self, message: Message, payload: bytes) -> None:
-        from rankrun._rank.probe import Prober
-
-        prober = Prober(self)
-        self.handlers[Pulse] = lambda *_: self.send(prober.pulse())
-        self.handlers[Probe] = lambda probe, _: self.send(prober.probe(probe.round))
-        self.handlers[type(message)](message, payload)
-
     def _break(self, *args: Any, **options: Any) -> None:
         if os.environ.get("PYTHONBREAKPOINT") == "0":
             return
@@ -132,7 +133,7 @@ def _excuse_thread() -> None:
 
         filters: Any = warnings.filters
         filters[:] = [entry for entry in filters if getattr(entry[1], "pattern", "") != _FORK_WARNING]
-        if _kernel.stat_fields("self")[20:21] == [b"2"]:
+        if _proc.stat_fields("self")[20:21] == [b"2"]:
             warnings.filterwarnings("ignore", _FORK_WARNING, DeprecationWarning)
 
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from rankrun import _kernel
 from rankrun._errors import too_many_processes
-from rankrun._rank import leaving, preemption, store
+from rankrun._rank import leaving, preemption, probe, store
 from rankrun._rank.link import Link
 from rankrun._rank.program import importer, run_program
 from rankrun._wire.messages import Become, Failed, Refused
@@ -56,13 +56,15 @@ def _become(peer: Peer, forked_by: int | None) -> Link:
     if become.program.kind != "entry":
         sys.orig_argv = become.program.command_line(sys.executable)
         _kernel.set_command_line(sys.orig_argv)
+    link = Link(peer, become, fds[3] if len(fds) > 3 else None)
+    store.attend(link)
+    preemption.serve(link)
+    probe.serve(link)
     try:
-        link = Link(peer, become, fds[3] if len(fds) > 3 else None)
+        link.start()
     except RuntimeError as error:
         peer.send(Refused(too_many_processes(str(error))))
         os._exit(1)
-    store.attend(link)
-    preemption.serve(link)
     importer.enter(become.program)
     return link
 
@@ -109,9 +111,8 @@ def _report(link: Link, error: BaseException, hook: _ExceptHook) -> int:
         leaving.flush_streams()
         failed, pickled = _describe(link.rank, error, code)
         code = failed.code
-        if link.in_rank:
+        if link.in_rank and link.fail(failed, pickled):
             hook.reported = error
-            link.fail(failed, pickled)
         if not isinstance(error, SystemExit):
             sys.excepthook(type(error), error, error.__traceback__)
         elif not isinstance(error.code, int):

@@ -11,6 +11,7 @@ from rankrun._environ import master, network
 from rankrun._environ.placement import Placement
 from rankrun._errors import UsageError
 from rankrun._job_variables import interface_variables
+from rankrun._rank.store import make_store
 
 _DEFAULT_PORT = 29500
 
@@ -42,9 +43,8 @@ def _open_store(placement: Placement) -> Any:
     if host and (port or not ("PMI_RANK" in os.environ or "PMIX_RANK" in os.environ)):
         port = port or _DEFAULT_PORT
         if first and host == network.LOOPBACK:
-            with contextlib.suppress(
-                OSError
-            ):  # torch explains, or shares the store that the program has there
+            # If the port is taken torch explains, or shares the store that the program has there.
+            with contextlib.suppress(OSError):
                 listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
     else:
         alone = placement.node_count == 1
@@ -60,11 +60,8 @@ def _open_store(placement: Placement) -> Any:
                 "Check the routes and the firewall between the nodes."
             )
     fd = listener.detach() if listener else None
-    arguments = host, port, placement.world_size, first, timeout
-    try:
-        return dist.TCPStore(*arguments, multi_tenant=True, master_listen_fd=fd)
-    except NotImplementedError:  # in torch 2.6 only the plain backend takes a listening socket
-        return dist.TCPStore(*arguments, multi_tenant=True, master_listen_fd=fd, use_libuv=False)
+    options = {"host_name": host, "port": port, "world_size": placement.world_size, "is_master": first}
+    return make_store(dist.TCPStore, **options, timeout=timeout, multi_tenant=True, master_listen_fd=fd)
 
 
 def _interface(store: Any, placement: Placement) -> str:
@@ -85,12 +82,8 @@ def _interface(store: Any, placement: Placement) -> str:
 
 
 def _offer(listener: socket.socket, alone: bool) -> str:
-    text = " ".join(
-        [str(listener.getsockname()[1]), *([network.LOOPBACK] if alone else network.own_addresses())]
-    )
-    while len(text) > master.MAX_OFFER_BYTES:
-        text = text.rpartition(" ")[0]
-    return text
+    addresses = [network.LOOPBACK] if alone else network.own_addresses()
+    return master.offer_of(listener.getsockname()[1], *addresses)
 
 
 def _read_offer(text: str) -> tuple[int, list[str]]:

@@ -1,11 +1,11 @@
 """Lets a program say that a section will take long."""
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rankrun._errors import UsageError
+from rankrun._numbers import is_seconds
 from rankrun._rank.link import Link
 from rankrun._wire.watch import Patience
 
@@ -20,12 +20,7 @@ def patience(seconds: float) -> Iterator[None]:
     One rank's call covers all ranks that wait for it. It puts off the stall note and --hang-timeout,
     but neither --timeout nor a proven deadlock. Outside a rankrun job it does nothing.
     """
-    if (
-        isinstance(seconds, bool)
-        or not isinstance(seconds, int | float)
-        or math.isnan(seconds)
-        or seconds < 0
-    ):
+    if not is_seconds(seconds, zero=True):
         raise UsageError(f"patience takes a number of seconds, 0 or more, not {seconds!r}.")
     deadline = time.monotonic() + min(seconds, _LONGEST)
     _deadlines.append(deadline)

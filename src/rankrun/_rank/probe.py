@@ -14,7 +14,7 @@ from rankrun._rank.calls import Call
 from rankrun._rank.link import Link, operations_begun
 from rankrun._rank.stack import stack_of
 from rankrun._rank.threads import ASLEEP, PARKED, RUNNING, TIMED, Thread
-from rankrun._wire.watch import Probed, Pulse, Wait
+from rankrun._wire.watch import Probe, Probed, Pulse, Wait
 
 # A program that sets a time-out this short means to meet it, and may well recover.
 SHORT_TIMEOUT = 30.0
@@ -24,7 +24,13 @@ _NATIVE_BYSTANDERS = ("pt_tcpstore", "jemalloc_bg", "cuda")
 _POLLER_TRIES = 30  # it wakes a hundred times a second, and on a busy machine then waits for a core
 
 
-class Prober:
+def serve(link: Link) -> None:
+    prober = _Prober(link)
+    link.handlers[Pulse] = lambda *_: link.send(prober.pulse())
+    link.handlers[Probe] = lambda probe, _: link.send(prober.probe(probe.round))
+
+
+class _Prober:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._recorded: tuple[list[int], recorder.Record] | None = None

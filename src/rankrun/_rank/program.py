@@ -15,7 +15,7 @@ from types import CodeType
 from typing import Any
 
 from rankrun._rank.link import Link
-from rankrun._wire.messages import Program
+from rankrun._wire.program import Program
 
 _PLAIN_PATH = list(sys.path)
 _BOOT_MODULES = frozenset(sys.modules)

@@ -6,6 +6,7 @@ All of it is private to torch, so any function here may raise anything under ano
 import json
 import sys
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any, NamedTuple
 
 from rankrun._wire.watch import Wait
@@ -96,3 +97,13 @@ def other_end(group: Any, variables: dict[str, Any]) -> int | None:
         if variables.get(f"group_{name}") is not None:
             return int(c10d().get_global_rank(group, variables[f"group_{name}"]))
     return None
+
+
+def partners_in(frame: FrameType) -> list[list[int]] | None:
+    """The ranks that a call of torch.distributed deals with. None for any other frame."""
+    code, variables = frame.f_code, frame.f_locals
+    if frame.f_globals is not vars(c10d()) or "group" not in code.co_varnames[: code.co_argcount]:
+        return None
+    group = variables["group"] or c10d().group.WORLD
+    peer = other_end(group, variables) if code.co_name in ("send", "isend", "recv", "irecv") else None
+    return members_of(group) if peer is None else ranges([peer])

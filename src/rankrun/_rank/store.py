@@ -72,23 +72,33 @@ def _open_reserved(link: Link, real: Callable[..., Any], options: dict[str, Any]
     elif not options.get("is_master"):
         timeout = options.get("timeout")
         await_listener(address, min(timeout.total_seconds() if timeout else 0, 10))
-    try:
-        store = real(**options)
-    except NotImplementedError:  # in torch 2.6 only the plain backend takes a listening socket
-        store = real(**options | {"use_libuv": False})
+    meeting = next(_meetings) if everyone else 0
+    if meets_here := everyone and (link.all_meet or meeting):
+        options["wait_for_workers"] = False  # torch looks for them only every 10 ms
+    store = make_store(real, **options)
     if to_host:
         _hosted.append(store)
-    return _renewed(store, meeting, options) if everyone and (meeting := next(_meetings)) else store
-
-
-def _renewed(store: Any, meeting: int, options: dict[str, Any]) -> Any:
-    """As good as a new store: a group that follows a destroyed one would dial the addresses it left."""
-    store = sys.modules["torch.distributed"].PrefixStore(f"rankrun/{meeting}", store)
-    if store.add("rankrun/arrived", 1) == options["world_size"]:
-        store.set("rankrun/all", "")
-    if options.get("is_master"):
-        store.wait(["rankrun/all"])
+    if meeting:  # a group that follows a destroyed one would dial the addresses that it left
+        store = sys.modules["torch.distributed"].PrefixStore(f"rankrun/{meeting}", store)
+    if meets_here:
+        meet(store, "arrived", options["world_size"], wait=bool(options.get("is_master")))
     return store
+
+
+def make_store(kind: Callable[..., Any], **options: Any) -> Any:
+    """Before torch 2.8 only the plain backend takes a listening socket, and the other logs an error."""
+    version = tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
+    if options.get("master_listen_fd") is not None and version < (2, 8):
+        options["use_libuv"] = False
+    return kind(**options)
+
+
+def meet(store: Any, name: str, size: int, *, wait: bool = True) -> None:
+    """A barrier that needs no group."""
+    if store.add(f"rankrun/{name}", 1) == size:
+        store.set(f"rankrun/all-{name}", "")
+    if wait:
+        store.wait([f"rankrun/all-{name}"])
 
 
 def _listen(link: Link) -> int | None:
@@ -110,7 +120,7 @@ def await_listener(address: tuple[str, int], seconds: float) -> None:
             socket.create_connection(address, timeout=5).close()
         except ConnectionRefusedError:
             time.sleep(pause)
-            pause = min(pause * 1.5, 0.05)
+            pause = min(pause * 1.25, 0.05)
             continue
         except OSError:
             pass

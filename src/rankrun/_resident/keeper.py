@@ -5,7 +5,8 @@ from rankrun._agent.template_process import Template
 from rankrun._agent.warm import Keeper, OnFailure, OnReady
 from rankrun._template.review import is_understood
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Message, Preloaded, Prepare, Review, Warmth
+from rankrun._wire.messages import Message, Preloaded, Prepare, Review
+from rankrun._wire.program import Warmth
 
 
 class LastingKeeper(Keeper):

@@ -13,9 +13,11 @@ from rankrun._agent import guardian
 from rankrun._agent.agent import Agent, hello_at
 from rankrun._resident.keeper import LastingKeeper
 from rankrun._wire.channel import Channel
+from rankrun._wire.codec import WireError
 from rankrun._wire.frames import Decoder
 from rankrun._wire.loop import Loop, Timer
-from rankrun._wire.messages import Visit, WireError
+from rankrun._wire.messages import Visit
+from rankrun._wire.program import package_of
 
 _VISIT_TIME = 2.0
 
@@ -100,7 +102,7 @@ class _Resident(Agent):
             self._door = _registry.listen(self._name)
             self._door.setblocking(False)
             self._loop.on_readable(self._door.fileno(), self._accept)
-            packages = dict.fromkeys(step.replace(":", ".").partition(".")[0] for step in steps)
+            packages = dict.fromkeys(map(package_of, steps))
             _registry.register(self._name, "template", f"keeps {', '.join(packages)} warm", pid=os.getpid())
         except OSError:
             return False

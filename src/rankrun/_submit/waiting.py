@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 
+from rankrun._files import added_to
 from rankrun._submit import commands
 from rankrun._submit.script import OUTPUTS
 
@@ -54,13 +55,7 @@ def _age(path: str) -> float | None:
 
 def _copy(folder: str, offsets: list[int]) -> None:
     for index, stream in enumerate((sys.stdout, sys.stderr)):
-        try:
-            file = open(os.path.join(folder, OUTPUTS[index]), "rb")  # noqa: SIM115
-        except FileNotFoundError:
-            continue
-        with file:  # opened anew each time, which makes a network file system look again
-            file.seek(offsets[index])
-            while data := file.read(1 << 20):
-                stream.buffer.write(data)
-                offsets[index] += len(data)
+        for data in added_to(os.path.join(folder, OUTPUTS[index]), offsets[index]):
+            stream.buffer.write(data)
+            offsets[index] += len(data)
         stream.buffer.flush()

@@ -12,6 +12,10 @@ from rankrun._template.review import Record
 from rankrun._template.safety import Watch, freshen
 from rankrun._wire.messages import Fork, Forked, Preload, Preloaded, Review, Streams
 from rankrun._wire.peer import Peer
+from rankrun._wire.program import package_of
+
+_MANY_FORKS = 16
+_LULL = 0.25  # seconds
 
 
 def main(arguments: list[str]) -> NoReturn:
@@ -24,7 +28,8 @@ class _Template:
     def __init__(self, agent: Peer) -> None:
         self._agent = agent
         self._watch = Watch()
-        self._collapsed = False
+        self._small_pages: list[int] | None = None  # those still to be moved, once listed
+        self._forks = 0
         self._record: Record | None = None
 
     def serve(self) -> NoReturn:
@@ -65,7 +70,7 @@ class _Template:
                     self._check(done, "ended early")
                 loaded, had_torch = len(sys.modules), "torch" in sys.modules
                 _import(step)
-                if step.partition(".")[0] == "torch" and not had_torch:
+                if package_of(step) == "torch" and not had_torch:
                     teardown.skip_native()
             except BaseException as error:
                 self._check(done, f"raised {type(error).__name__}: {error}")
@@ -85,7 +90,7 @@ class _Template:
         self._watch.stop()
         teardown.skip_python()
         gc.freeze()
-        self._collapsed = False
+        self._small_pages = None
         self._agent.send(Preloaded(done, ""))
 
     def _fork(self, controls: list[int], request: Fork) -> None:
@@ -93,9 +98,8 @@ class _Template:
 
         The last time, that parent is the template itself. Otherwise it is a copy made for the purpose.
         """
-        if not (request.last or self._collapsed):
-            self._collapsed = True
-            pages.collapse()
+        if request.standby:
+            self._collapse(while_idle=False)  # later, the ranks would keep the small pages alive
         try:
             middle = 0 if request.last else os.fork()
         except OSError as error:
@@ -107,6 +111,17 @@ class _Template:
             os.close(fd)
         if os.waitpid(middle, 0)[1] != 0:
             os._exit(0)  # the agent waits for an answer, and takes this end of file for one
+        self._forks += 1
+        # The move takes a core from short-lived ranks, for about as long as it saves in many forks.
+        if self._forks >= _MANY_FORKS or (self._forks > 1 and not self._agent.has_news(_LULL)):
+            self._collapse(while_idle=True)
+
+    def _collapse(self, *, while_idle: bool) -> None:
+        """All of it can take half a second in a virtual machine."""
+        if self._small_pages is None:
+            self._small_pages = pages.heap()
+        while self._small_pages and not (while_idle and self._agent.has_news()):
+            pages.collapse(self._small_pages.pop())
 
     def _fork_ranks(self, controls: list[int], branch: bool) -> NoReturn:
         pids, problem, parent = [], "", os.getpid()

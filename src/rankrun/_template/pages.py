@@ -1,22 +1,26 @@
-"""Makes a template that forks often cheaper to fork."""
+"""Makes a template that forks often cheaper to fork, by moving its heap into huge pages.
+
+Most of a fork and of a rank's exit goes on one table entry for each small page of the imports.
+"""
 
 import ctypes
 
-from rankrun import _kernel
+from rankrun import _kernel, _proc
 
 _HUGE = 2 << 20
 _COLLAPSE = 25  # madvise, since Linux 6.1
 
 
-def collapse() -> None:
-    """Move the heap into huge pages, where the kernel will.
-
-    Most of a fork and of a rank's exit goes on one table entry for each small page of the imports.
-    """
-    with open("/proc/self/maps", "rb") as maps:
-        regions = [line.split() for line in maps]
-    for span, access, _, _, _, *name in regions:
+def heap() -> list[int]:
+    """The address of each piece of it that can become one huge page."""
+    pieces: list[int] = []
+    for span, access, _, _, _, *name in map(bytes.split, _proc.read("self/maps").splitlines()):
         start, end = (int(address, 16) for address in span.split(b"-"))
-        start, end = -(-start // _HUGE) * _HUGE, end // _HUGE * _HUGE
-        if access == b"rw-p" and name in ([], [b"[heap]"]) and start < end:
-            _kernel.libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _COLLAPSE)
+        if access == b"rw-p" and name in ([], [b"[heap]"]):
+            pieces += range(-(-start // _HUGE) * _HUGE, end // _HUGE * _HUGE, _HUGE)
+    return pieces
+
+
+def collapse(piece: int) -> None:
+    """Where the kernel will."""
+    _kernel.libc.madvise(ctypes.c_void_p(piece), ctypes.c_size_t(_HUGE), _COLLAPSE)

@@ -4,6 +4,9 @@ import os
 import sys
 from collections.abc import Collection, Mapping
 
+from rankrun import _proc
+from rankrun._wire.program import package_of
+
 # Native code reads these as it loads, or Python code searches for them. No watch on os.environ sees that.
 _READ_NATIVELY = tuple(
     """
@@ -19,7 +22,7 @@ _METADATA = (".dist-info", ".egg-info", ".egg-link", ".pth")
 
 
 def is_understood(step: str) -> bool:
-    package = step.replace(":", ".").partition(".")[0]
+    package = package_of(step)
     return package in _UNDERSTOOD or package in sys.stdlib_module_names
 
 
@@ -44,11 +47,7 @@ class Record:
             for module in list(sys.modules.values())
             if hasattr(module, "__dict__")
         }
-        with open("/proc/self/maps", "rb") as maps:
-            files |= {
-                os.fsdecode(line[line.index(b"/") : -1]) for line in maps if b".so" in line and b"/" in line
-            }
-        files |= {sys.executable, os.path.join(sys.prefix, "pyvenv.cfg")}
+        files |= {*_proc.libraries("self"), sys.executable, os.path.join(sys.prefix, "pyvenv.cfg")}
         self._files = {file: _identity(file) for file in files if isinstance(file, str)} | self._files
         self._providers = self._find_providers()
 

@@ -6,6 +6,7 @@ import sys
 import warnings
 from typing import Any
 
+from rankrun import _proc
 from rankrun._job_variables import is_rank_variable
 
 _DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/infiniband/", "/dev/accel")
@@ -66,7 +67,7 @@ def _open_files() -> list[str]:
 
 
 def _has_threads() -> bool:
-    if len(os.listdir("/proc/self/task")) == 1:
+    if len(_proc.threads("self")) == 1:
         return False
     # OpenBLAS ends its pool before any fork and restarts it on demand, so try one and count again.
     with warnings.catch_warnings():
@@ -75,4 +76,4 @@ def _has_threads() -> bool:
     if pid == 0:
         os._exit(0)
     os.waitpid(pid, 0)
-    return len(os.listdir("/proc/self/task")) > 1
+    return len(_proc.threads("self")) > 1

@@ -1,7 +1,8 @@
 """Lets a rank find the function that a decorator has replaced."""
 
 import sys
-from collections.abc import Callable
+import unittest
+from collections.abc import Callable, Sequence
 from typing import Any
 
 _BODY = "_rankrun_body"
@@ -21,25 +22,38 @@ def body_of(wrapper: Callable[..., Any]) -> Callable[..., Any]:
     return body
 
 
-class Named:
-    """Pickles as the body of `owner.name`, so that it runs with its module's own globals in a rank."""
+def case_of(args: Sequence[Any]) -> unittest.TestCase | None:
+    """Among the arguments of a test's call."""
+    return args[0] if args and isinstance(args[0], unittest.TestCase) else None
 
-    def __init__(self, owner: object, name: str) -> None:
-        self._place = owner, name
+
+def travelling(body: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """What to pickle for it: its name if it has one, so that it runs with its module's own globals."""
+    owner = type(args[0]) if args else object
+    if owner.__module__ == "__main__" or owner.__module__ not in sys.modules:
+        return body
+    # parameterized gives each case a name of its own.
+    for name in (getattr(body, "__name__", ""), getattr(case_of(args), "_testMethodName", "")):
+        function, depth = getattr(owner, name, None), 0
+        while function is not None and is_wrapped(function):
+            function, depth = body_of(function), depth + 1
+            if function is body:
+                return _Named(owner, name, depth)
+    return body
+
+
+class _Named:
+    """Pickles as the function that lies so many of these decorators below a class's method."""
+
+    def __init__(self, owner: type, name: str, depth: int) -> None:
+        self._place = owner, name, depth
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _find, self._place
 
 
-def travelling(body: Callable[..., Any], first_argument: object) -> object:
-    """What to pickle for the body. One that no name leads to, as under parameterized, goes by value."""
-    name = getattr(body, "__name__", "")
-    owner = type(first_argument)
-    by_name = owner.__module__ != "__main__" and owner.__module__ in sys.modules
-    return (
-        Named(owner, name) if by_name and getattr(getattr(owner, name, None), _BODY, None) is body else body
-    )
-
-
-def _find(owner: object, name: str) -> Callable[..., Any]:
-    return body_of(getattr(owner, name))
+def _find(owner: type, name: str, depth: int) -> Callable[..., Any]:
+    function: Callable[..., Any] = getattr(owner, name)
+    for _ in range(depth):
+        function = body_of(function)
+    return function

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rankrun._rank import failure, pickles
 from rankrun._rank.link import Link
-from rankrun._testing import parcel
+from rankrun._testing import bodies, parcel
 from rankrun._testing.member import Member, kind_of
 from rankrun._testing.tally import CALL, EXPECTED, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN
 
@@ -48,7 +48,7 @@ def run(link: Link) -> None:
 class _Test:
     def __init__(self, member: Member, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self._member, self._body, self._args, self._kwargs = member, body, args, kwargs
-        self._case: Any = args[0] if args and isinstance(args[0], unittest.TestCase) else None
+        self._case: Any = bodies.case_of(args)
         self._numbers = count(1)
         self._parameters: dict[str, str] = {}
         if self._case is not None:

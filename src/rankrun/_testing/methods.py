@@ -13,14 +13,17 @@ from typing import Any, NoReturn
 
 from rankrun._errors import StartError, UsageError
 from rankrun._plan.options import Options
+from rankrun._plan.warmth import FOR_A_GROUP
 from rankrun._testing import bodies, parcel
 from rankrun._testing.method_rank import Result
-from rankrun._testing.pool import Pool, Recipe, TooFewGpus, group_steps
+from rankrun._testing.pool import Pool, Recipe, TooFewGpus
+from rankrun._testing.round import Round
 from rankrun._testing.settings import DEFAULT_TIMEOUT, Settings, read_settings
 from rankrun._testing.tally import EXPECTED, PASSED, SKIPPED, TEARDOWN_TIME, Step
-from rankrun._testing.team import Round, Team
-from rankrun._testing.wording import STREAMS, Failure, accident_text, notes_on
-from rankrun._wire.messages import Program
+from rankrun._testing.team import Team
+from rankrun._testing.wording import Failure, accident_text, notes_on
+from rankrun._text import STREAMS
+from rankrun._wire.program import Program
 
 __unittest = __tracebackhide__ = True  # both runners hide this module's frames
 
@@ -41,7 +44,7 @@ def run_decorated(
     counts: Sequence[int],
     keywords: Mapping[str, Any],
 ) -> None:
-    case = _case_of(args)
+    case = bodies.case_of(args)
     try:
         every = read_settings(counts, keywords)
     except UsageError as error:
@@ -63,7 +66,7 @@ def run_method(
     Returns if all passed. Raises SkipTest, the leading rank's exception, AssertionError for a crash, or
     Unfinished. Subtests are passed on to the TestCase, and the ranks' output to this process's streams.
     """
-    case = _case_of(args)
+    case = bodies.case_of(args)
     try:
         round_ = _play(body, args, kwargs, settings, options)
     except TooFewGpus as error:
@@ -103,14 +106,14 @@ def _play(
     settings: Settings,
     options: Options,
 ) -> Round:
-    case = _case_of(args)
+    case = bodies.case_of(args)
     payload, warmth = parcel.pack(body, args, kwargs, options, settings.backend)
     key = type(case), settings._replace(timeout=None)
     team = kept = _kept.pop(key, None)
     if team is None or not team.is_waiting():
-        program = Program("entry", f"{_ENTRY}:run", [], [os.fspath(entry) for entry in sys.path])
+        program = Program.entry(f"{_ENTRY}:run")
         if warmth.steps:
-            steps = [_ENTRY, *warmth.steps, *group_steps("torch.distributed" in warmth.steps)]
+            steps = [_ENTRY, *warmth.steps, *FOR_A_GROUP * ("torch.distributed" in warmth.steps)]
             warmth = warmth._replace(steps=list(dict.fromkeys(steps)))
         team = _pool.start(
             settings, Recipe(program, warmth, options, os.environ, os.getcwd(), True), _dismiss
@@ -155,10 +158,6 @@ def _raise(body: Callable[..., Any], steps: list[Step], round_: Round, afterward
 def _result(step: Step) -> Result:
     result: Result = pickle.loads(step.payload)
     return result
-
-
-def _case_of(args: Sequence[Any]) -> unittest.TestCase | None:
-    return args[0] if args and isinstance(args[0], unittest.TestCase) else None
 
 
 def _inexcusable(case: unittest.TestCase | None, error: BaseException) -> BaseException:

@@ -10,7 +10,7 @@ from rankrun._plan.options import Options
 from rankrun._rank.function import load_call
 from rankrun._stacks import is_library
 from rankrun._testing import bodies
-from rankrun._wire.messages import Warmth
+from rankrun._wire.program import Warmth
 
 # The runner's own state, which holds its streams and every other test.
 _RUNNER_STATE = {"_outcome": None, "_subtest": None, "_asyncioRunner": None, "_asyncioTestContext": None}
@@ -49,7 +49,7 @@ def pack(
     """Raises TypeError if the body or an argument cannot be pickled."""
     from rankrun._launcher import packing
 
-    case = args[0] if args and isinstance(args[0], unittest.TestCase) else None
+    case = bodies.case_of(args)
 
     def attempt(function: Any) -> tuple[bytes, Warmth]:
         data = list(_class_data(type(case))) if case is not None else []
@@ -62,10 +62,10 @@ def pack(
         case.__dict__ = {**vars(case), **_RUNNER_STATE, "_cleanups": []}
         vars(case).pop(getattr(case, "_testMethodName", ""), None)  # pytest puts the method there
         try:
-            return attempt(bodies.travelling(body, case))
+            return attempt(bodies.travelling(body, args))
         except TypeError:
             _leave_behind(case, restore)
-        return attempt(bodies.travelling(body, case))
+        return attempt(bodies.travelling(body, args))
 
 
 def unpack(payload: bytes) -> tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]:
@@ -74,8 +74,8 @@ def unpack(payload: bytes) -> tuple[Callable[..., Any], Sequence[Any], dict[str,
     for cls, name, value in kwargs.pop(""):
         if not isinstance(value, LeftBehind) or vars(cls).get(name) is None:
             setattr(cls, name, value)
-    if args and isinstance(args[0], unittest.TestCase):
-        vars(args[0]).update(_RUNNER_STATE, _cleanups=[])
+    if (case := bodies.case_of(args)) is not None:
+        vars(case).update(_RUNNER_STATE, _cleanups=[])
     return body, args, kwargs
 
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from importlib.util import find_spec
 from typing import NamedTuple
 
 from rankrun._driver.session import Session
@@ -15,22 +14,13 @@ from rankrun._plan.seats import Seat
 from rankrun._testing.gpus import Claim
 from rankrun._testing.settings import Settings
 from rankrun._testing.team import START_TIME, Printed, Team
-from rankrun._wire.messages import Program, Warmth
+from rankrun._wire.program import Program, Warmth
 
 _GRACE = 2.0  # for the teardown of a rank that is stopped
 _DEFAULTS = {
     "OMP_NUM_THREADS": "1",  # for a lone rank too, which would otherwise need a template of its own
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # else a skipif that asks for a GPU starts CUDA in the template
 }
-
-
-def group_steps(wanted: bool) -> list[str]:
-    """What starting torch's group imports."""
-    return (
-        ["torch.distributed", "rankrun._rank.meeting", "encodings.idna"]
-        if wanted and find_spec("torch")
-        else []
-    )
 
 
 class TooFewGpus(Exception):

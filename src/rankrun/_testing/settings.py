@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rankrun._errors import UsageError
+from rankrun._numbers import is_seconds, is_whole
 from rankrun._plan.frameworks import FRAMEWORKS
 from rankrun._plan.plan import MAX_RANKS
 
@@ -29,7 +30,7 @@ def read_settings(counts: Sequence[Any], keywords: Mapping[str, Any]) -> list[Se
     if not counts:
         raise UsageError("ranks() needs a count of ranks, such as ranks(2) or ranks(1, 2, 4).")
     for count in counts:
-        if not _is_whole(count) or not 1 <= count <= MAX_RANKS:
+        if not is_whole(count) or not 1 <= count <= MAX_RANKS:
             raise UsageError(
                 f"ranks() takes whole numbers from 1, not {count!r}. Write ranks(2), or ranks(1, 2, 4)."
             )
@@ -38,18 +39,10 @@ def read_settings(counts: Sequence[Any], keywords: Mapping[str, Any]) -> list[Se
     for name, good, wanted in (
         ("backend", backend is None or (isinstance(backend, str) and backend), "a backend's name or None"),
         ("timeout", timeout is None or is_seconds(timeout), "a number of seconds above 0"),
-        ("gpus", gpus is None or (_is_whole(gpus) and gpus >= 0), "a whole number, 0 or more"),
+        ("gpus", gpus is None or (is_whole(gpus) and gpus >= 0), "a whole number, 0 or more"),
         ("reuse", isinstance(reuse, bool), "True or False"),
         ("framework", framework in list(FRAMEWORKS), f"one of {', '.join(FRAMEWORKS)}"),
     ):
         if not good:
             raise UsageError(f"{name} in ranks() must be {wanted}, not {keywords[name]!r}.")
     return [given._replace(n=count) for count in dict.fromkeys(counts)]
-
-
-def is_seconds(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
-
-
-def _is_whole(value: object) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool)

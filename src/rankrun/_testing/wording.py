@@ -7,10 +7,9 @@ from typing import NamedTuple
 from rankrun._driver.verdict import Ending
 from rankrun._driver.wording import failure_text
 from rankrun._places import name_ranks
+from rankrun._testing.round import Round
 from rankrun._testing.tally import CALL, EXPECTED, FAILED, LOST, TEARDOWN, Step, Tally
-from rankrun._testing.team import Round
 
-STREAMS = {1: "stdout", 2: "stderr"}
 _MOST_IN_FULL = 3
 # pytest's own, written out or folded.
 _RUNNER_FRAMES = re.compile(

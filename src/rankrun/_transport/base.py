@@ -17,7 +17,7 @@ class Listener(Protocol):
 
 
 class Transport(Protocol):
-    """Used from the driver's loop, except for `wait`."""
+    """Used from the driver's loop."""
 
     def start(self, listener: Listener) -> None: ...
 

@@ -37,8 +37,7 @@ class Ended(NamedTuple):
 
 def script(options: Options, node: str, way: str) -> str:
     """`node` and `way` are shell text: the node's number, and the agent's arguments."""
-    own_folder = os.path.dirname(os.path.dirname(os.path.abspath(_boot.__file__)))
-    words = [interpreter(options), "-c", _START, "" if options.python else own_folder, "agent"]
+    words = [interpreter(options), "-c", _START, "" if options.python else _boot.HOME, "agent"]
     if options.envfile:
         words = ["bash", "-c", _SOURCE_IF_NEEDED, os.path.abspath(options.envfile), os.getcwd(), *words]
     return (
@@ -64,12 +63,12 @@ def diagnosis(ended: Ended, options: Options) -> str:
     if match := _OTHER_VERSION.search(ended.words):
         return (
             f"it has rankrun {match[1]}, and this machine has {__version__}. "
-            f"Install the same version there: {python} -m pip install rankrun=={__version__}"
+            f"Install the same version there, for {python}."
         )
     if "No module named 'rankrun" in ended.words:
         return (
-            f"{python} cannot import rankrun there. Install it ({python} -m pip install rankrun), "
-            "name another interpreter with --python, or set up the environment with --envfile."
+            f"{python} cannot import rankrun there. Install it for that interpreter, "
+            "name another with --python, or set up the environment with --envfile."
         )
     if ended.status in (126, 127):
         return (

@@ -7,6 +7,8 @@ import subprocess
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from rankrun import _proc
+from rankrun._text import whole_lines
 from rankrun._wire.loop import Loop
 
 _KEPT = 8 << 10
@@ -90,7 +92,7 @@ class Carrier:
         if not data:
             self.close()
         elif self._on_line:
-            *lines, rest = (self._line + data).split(b"\n")
+            lines, rest = whole_lines(self._line + data)
             self._line = rest[-_KEPT:]
             for line in lines:
                 self._on_line(line.decode(errors="replace"))
@@ -113,12 +115,10 @@ def end_all(carriers: Collection[Carrier], patience: float, first: int = signal.
 
 def _kill_sessions(sessions: Collection[int]) -> None:
     """Open MPI gives each of its ssh clients a process group, and leaves behind those of lost nodes."""
-    from rankrun import _kernel
-
-    for name in filter(str.isdigit, os.listdir("/proc") if _kernel.LINUX else ()):
-        if (fields := _kernel.stat_fields(name)) and int(fields[6]) in sessions:
+    for pid in _proc.processes():
+        if (fields := _proc.stat_fields(pid)) and int(fields[6]) in sessions:
             with contextlib.suppress(OSError):
-                os.kill(int(name), signal.SIGKILL)
+                os.kill(pid, signal.SIGKILL)
 
 
 def _wait(carriers: Collection[Carrier], seconds: float) -> list[Carrier]:

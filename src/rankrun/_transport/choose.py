@@ -16,8 +16,12 @@ def transport_for(via: str, loop: Loop, hosts: list[str], options: Options, peer
 
     `peer` is the address of a node that the job has already, and that these must reach. Raises UsageError.
     """
+    if via == "local" and options.keep_warm and sys.platform == "linux":
+        from rankrun._transport.kept import Kept
+
+        return Kept(loop, options)
     if via == "local":
-        return Local(loop, options.python or sys.executable)
+        return Local(loop, options)
     module = __import__(f"rankrun._transport.{via}", fromlist=[_REMOTE[via]])
     transport: Transport = getattr(module, _REMOTE[via])(loop, hosts, options, peer)
     return transport

@@ -85,14 +85,14 @@ class Door:
         claim += data
         if data and len(claim) < secret.CLAIM_SIZE:
             return
-        session = secret.check(self.ticket.secret, challenge, bytes(claim)) if data else None
-        if not session or session.node not in self.awaited:
+        handshake = secret.check(self.ticket.secret, challenge, bytes(claim)) if data else None
+        if not handshake or handshake.node not in self.awaited:
             return self._dismiss(fd)
         with contextlib.suppress(OSError):
-            sock.send(session.driver_proof)
-        channel = Channel(self._loop, self._release(fd), seals=session.driver_seals)
-        self.forget(session.node)
-        self._on_agent(session.node, channel)
+            sock.send(handshake.driver_proof)
+        channel = Channel(self._loop, self._release(fd), seals=handshake.driver_seals)
+        self.forget(handshake.node)
+        self._on_agent(handshake.node, channel)
 
     def _release(self, fd: int) -> int:
         caller = self._callers.pop(fd)

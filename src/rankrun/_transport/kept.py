@@ -3,53 +3,23 @@
 import contextlib
 import hashlib
 import os
-import resource
 import select
 import signal
 import socket
 import subprocess
 
-from rankrun import _boot, _registry
-from rankrun._transport.base import Listener
-from rankrun._transport.local import CLEAN_UP_TIME, has_stdin
+from rankrun import _boot, _proc, _registry
+from rankrun._transport.local import CLEAN_UP_TIME, Local, has_stdin
 from rankrun._version import __version__
-from rankrun._wire.channel import Channel
-from rankrun._wire.loop import Loop
 from rankrun._wire.messages import Visit
 from rankrun._wire.peer import send_descriptors
 
 _ANSWER_TIME = 1.0
-_INHERITED_STATUS = (
-    "Umask",
-    "Uid",
-    "Gid",
-    "Groups",
-    "CapEff",
-    "NoNewPrivs",
-    "Seccomp",
-    "Cpus_allowed",
-    "Mems_allowed",
-)
+_INHERITED_STATUS = ("Umask", "Uid", "Gid", "Groups", "CapEff", "NoNewPrivs", "Seccomp", "Cpus_", "Mems_")
 
 
-class Kept:
-    def __init__(self, loop: Loop, python: str, seconds: float) -> None:
-        self._loop, self._python, self._seconds = loop, python, seconds
-        self._tidy = -1
-
-    def start(self, listener: Listener) -> None:
-        self._listener = listener
-        try:
-            family = f"warm-{_inheritance(self._python)}"
-            waiting = (entry.id for entry in _registry.entries() if entry.id.startswith(family))
-            sock = next(filter(None, map(self._revisit, waiting)), None) or self._found(family)
-        except OSError as error:
-            listener.lost(0, f"{self._python} did not start ({error.strerror}). Check --python and ulimit.")
-        else:
-            listener.connected(0, Channel(self._loop, sock.detach()))
-
-    def awaiting(self, node: int) -> str:
-        return f"{self._python} is starting"
+class Kept(Local):
+    _tidy = -1  # at its end of file, nothing of the job is left
 
     def explain(self, node: int) -> None:
         self._listener.lost(node, "rankrun's agent there ended.")
@@ -61,6 +31,11 @@ class Kept:
             waiter.poll(CLEAN_UP_TIME * 1000)
             os.close(self._tidy)
             self._tidy = -1
+
+    def _connect(self) -> socket.socket:
+        family = f"warm-{_inheritance(self._python)}"
+        waiting = (entry.id for entry in _registry.entries() if entry.id.startswith(family))
+        return next(filter(None, map(self._revisit, waiting)), None) or self._found(family)
 
     def _revisit(self, name: str) -> socket.socket | None:
         """None if that agent is gone, is stopped, or has just been taken by another command."""
@@ -74,14 +49,7 @@ class Kept:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             self._visit(ours)
-            argv = [
-                self._python,
-                "-S",
-                os.path.abspath(_boot.__file__),
-                "resident",
-                str(theirs.fileno()),
-                family,
-            ]
+            argv = [*self._command("resident", theirs), family]
             # With none of this command's streams, or whoever reads them would wait for the agent's end.
             none = subprocess.DEVNULL
             subprocess.run(
@@ -95,7 +63,8 @@ class Kept:
         self._tidy, theirs = os.pipe()
         try:
             with open(os.devnull, "rb") as nothing:
-                send_descriptors(sock, Visit(self._seconds), [0 if has_stdin() else nothing.fileno(), theirs])
+                visit = Visit(self._options.keep_warm or 0)
+                send_descriptors(sock, visit, [0 if has_stdin() else nothing.fileno(), theirs])
         finally:
             os.close(theirs)
 
@@ -105,16 +74,11 @@ def _inheritance(python: str) -> str:
 
     An agent serves only commands with the digest that it was started with.
     """
-    with open("/proc/self/status") as status, open("/proc/self/cgroup") as cgroup:
-        facts: list[object] = [line for line in status if line.startswith(_INHERITED_STATUS)]
-        facts.append(cgroup.read())
-    facts += [
-        resource.getrlimit(value)
-        for name, value in sorted(vars(resource).items())
-        if name.startswith("RLIMIT_")
-    ]
+    status = os.fsdecode(_proc.read("self/status")).splitlines()
+    facts: list[object] = [line for line in status if line.startswith(_INHERITED_STATUS)]
+    facts += [_proc.read("self/cgroup"), _proc.read("self/limits")]
     facts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "net", "pid", "user", "ipc", "uts")]
     facts += [os.getpriority(os.PRIO_PROCESS, 0), os.stat("/")[1:3], os.environ.get("CUDA_VISIBLE_DEVICES")]
     facts += [number for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN]
-    facts += [python, __version__, _boot.__file__, os.stat(_boot.__file__).st_mtime_ns]
+    facts += [python, __version__, _boot.FILE, os.stat(_boot.FILE).st_mtime_ns]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:8]

@@ -3,8 +3,10 @@
 import os
 import socket
 import subprocess
+import sys
 
 from rankrun import _boot
+from rankrun._plan.options import Options
 from rankrun._transport.base import Listener
 from rankrun._transport.carrier import Carrier, end_all
 from rankrun._wire.channel import Channel
@@ -14,25 +16,18 @@ CLEAN_UP_TIME = 12.0  # longer than an agent goes on killing
 
 
 class Local:
-    def __init__(self, loop: Loop, python: str) -> None:
-        self._loop, self._python = loop, python
+    def __init__(self, loop: Loop, options: Options) -> None:
+        self._loop, self._options, self._python = loop, options, options.python or sys.executable
         self._carrier: Carrier | None = None
 
     def start(self, listener: Listener) -> None:
         self._listener = listener
-        ours, theirs = socket.socketpair()
-        # The agent needs only the standard library, and -S spares it the environment's start-up hooks.
-        argv = [self._python, "-S", os.path.abspath(_boot.__file__), "agent", str(theirs.fileno())]
-        stdin = None if has_stdin() else subprocess.DEVNULL
-        with ours, theirs:
-            try:
-                self._carrier = Carrier(self._loop, argv, stdin=stdin, pass_fds=[theirs.fileno()])
-            except OSError as error:
-                listener.lost(
-                    0, f"{self._python} did not start ({error.strerror}). Check --python and ulimit."
-                )
-            else:
-                listener.connected(0, Channel(self._loop, ours.detach()))
+        try:
+            sock = self._connect()
+        except OSError as error:
+            listener.lost(0, f"{self._python} did not start ({error.strerror}). Check --python and ulimit.")
+        else:
+            listener.connected(0, Channel(self._loop, sock.detach()))
 
     def awaiting(self, node: int) -> str:
         return f"{self._python} is starting"
@@ -49,6 +44,17 @@ class Local:
     def close(self) -> None:
         if self._carrier:
             end_all([self._carrier], CLEAN_UP_TIME)
+
+    def _connect(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            argv, stdin = self._command("agent", theirs), None if has_stdin() else subprocess.DEVNULL
+            self._carrier = Carrier(self._loop, argv, stdin=stdin, pass_fds=[theirs.fileno()])
+            return socket.socket(fileno=ours.detach())
+
+    def _command(self, role: str, sock: socket.socket) -> list[str]:
+        """An agent needs only the standard library, and -S spares it the environment's start-up hooks."""
+        return [self._python, "-S", _boot.FILE, role, str(sock.fileno())]
 
 
 def has_stdin() -> bool:

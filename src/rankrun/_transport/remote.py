@@ -1,6 +1,5 @@
 """What the transports to other machines have in common."""
 
-import resource
 import shlex
 import signal
 import time
@@ -15,7 +14,6 @@ from rankrun._wire.loop import Loop
 
 _CLEAN_UP_TIME = 3.0
 _TROUBLED_CLEAN_UP_TIME = 0.5
-_SPARE_DESCRIPTORS = 512
 
 
 class Remote:
@@ -31,7 +29,6 @@ class Remote:
     def start(self, listener: Listener) -> None:
         self._listener = listener
         self._surveyor = Surveyor(self._loop, self._hosts, self._peer, listener, self.explain)
-        _make_room(2 * len(self._hosts) + _SPARE_DESCRIPTORS)
         self._launch()
 
     def awaiting(self, node: int) -> str:
@@ -97,14 +94,6 @@ def excerpt(text: str) -> str:
     """A launcher's first words mostly hold the cause, and its last ones the outcome."""
     lines = _lines(text)
     return "\n".join(lines if len(lines) <= 9 else [*lines[:5], "...", *lines[-3:]])
-
-
-def _make_room(descriptors: int) -> None:
-    """The usual soft limit of 1024 would end a job of a few hundred nodes."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < descriptors:
-        wanted = descriptors if hard == resource.RLIM_INFINITY else min(descriptors, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _lines(text: str) -> list[str]:

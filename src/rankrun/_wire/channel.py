@@ -5,9 +5,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from rankrun._wire.codec import Message, WireError
 from rankrun._wire.frames import MAX_PAYLOAD, Decoder, Seal, frames
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Message, WireError
 
 _READ_SIZE = 256 << 10
 

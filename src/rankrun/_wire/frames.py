@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator
 from typing import Protocol
 
-from rankrun._wire.messages import Message, WireError, decode, encode
+from rankrun._wire.codec import Message, WireError, decode, encode
 
 VERSION = 1
 MAX_HEADER = 16 << 20

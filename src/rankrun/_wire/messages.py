@@ -1,4 +1,4 @@
-"""Every message that rankrun's processes exchange, and their JSON form.
+"""The messages with which rankrun's processes run a job.
 
 One attempt at a job, as a node sees it:
 
@@ -6,90 +6,16 @@ One attempt at a job, as a node sees it:
     agent            Ready         Started, Output, ... Exited              Closed
 
 Nothing of an attempt follows its Closed, and the next Prepare waits for it, so messages need no
-attempt number. Messages are named tuples because dataclasses cost an agent 10 ms to import.
+attempt number.
 """
 
-import json
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-Message = tuple[Any, ...]
-_M = TypeVar("_M", bound=type[Message])
-_TYPES: dict[str, Any] = {}
-
-
-class WireError(Exception):
-    """The other end sent something that is not this protocol."""
-
-
-def message(cls: _M) -> _M:
-    """Let a named tuple travel."""
-    assert cls.__name__ not in _TYPES, cls.__name__
-    _TYPES[cls.__name__] = cls
-    return cls
-
-
-def encode(value: Message) -> bytes:
-    # ASCII escapes keep the lone surrogates that stand for undecodable bytes in arguments.
-    return json.dumps(_flatten(value), separators=(",", ":")).encode("ascii")
-
-
-def decode(header: bytes) -> Message:
-    try:
-        value = _rebuild(json.loads(header))
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise WireError(f"unreadable message ({type(error).__name__})") from None
-    if not isinstance(value, tuple):
-        raise WireError("unreadable message (not a message)")
-    return value
-
-
-def _flatten(value: Any) -> Any:
-    """Tag each object by its one key, so that no user's mapping can pass for a message."""
-    if hasattr(value, "_fields"):
-        return {type(value).__name__: [_flatten(field) for field in value]}
-    if isinstance(value, dict):
-        return {"": value}
-    if isinstance(value, list | tuple):
-        return [_flatten(item) for item in value]
-    return value
-
-
-def _rebuild(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_rebuild(item) if type(item) in (list, dict) else item for item in value]
-    if isinstance(value, dict):
-        [(name, content)] = value.items()
-        return _TYPES[name](*_rebuild(content)) if name else content
-    return value
-
+from rankrun._wire.codec import Message as Message
+from rankrun._wire.codec import message
+from rankrun._wire.program import Program, Warmth
 
 # Parts of other messages
-
-
-@message
-class Program(NamedTuple):
-    """What each rank runs. An entry is a function of rankrun's own, as "module:name"."""
-
-    kind: str  # script, module, code, command or entry
-    target: str
-    args: list[str]
-    path: list[str] | None = None  # the whole of sys.path, where it is not the interpreter's own
-
-    def command_line(self, python: str) -> list[str]:
-        """As one would type it."""
-        start = {"command": [], "module": [python, "-u", "-m"], "code": [python, "-u", "-c"]}
-        return [*start.get(self.kind, [python, "-u"]), self.target, *self.args]
-
-
-@message
-class Warmth(NamedTuple):
-    """What a template does before it forks. With no steps, ranks start cold."""
-
-    # "module", "module:name" for a from-import, or last "module:name()" for a function that is
-    # given `data` and the template's serve function, and calls the latter instead of returning.
-    steps: list[str]
-    exact: bool = False  # the program changes its environment, so nothing more may be loaded
-    data: Any = None
 
 
 @message
@@ -129,6 +55,7 @@ class Prepare(NamedTuple):
     window: int  # bytes of output that may be under way to the driver
     stdin: str  # rank 0's standard input: inherit, relay or none
     notice: float = 0.0  # between SIGTERM and SIGKILL if the driver vanishes; 0 is SIGKILL at once
+    restarts: bool = False  # another attempt follows if this one fails
 
 
 @message
@@ -192,13 +119,6 @@ class Sync(NamedTuple):
 
 
 @message
-class Beat(NamedTuple):
-    """A sign of life, promising another well within the lease."""
-
-    lease: float
-
-
-@message
 class Visit(NamedTuple):
     """To a kept agent, with the driver's standard input and a pipe to close when the job is cleaned up."""
 
@@ -206,17 +126,6 @@ class Visit(NamedTuple):
 
 
 # From an agent to the driver
-
-
-@message
-class Hello(NamedTuple):
-    version: str
-    host: str
-    python: str  # major.minor
-    address: str = ""  # at which the other nodes reach this one
-    interface: str = ""  # that has this address
-    gpus: int = 0
-    cpus: int = 1
 
 
 @message
@@ -283,6 +192,7 @@ class Failed(NamedTuple):
     traceback: str
     symptom: str = ""  # "lost" or "timeout" if this only shows that a peer went away or never came
     displaced: bool = False  # the symptom arose while the rank dealt with an exception of its own
+    partners: list[list[int]] | None = None  # in the call that met the symptom, as the arguments of ranges
 
 
 @message
@@ -350,6 +260,7 @@ class Fork(NamedTuple):
 
     last: bool
     branch: bool = False
+    standby: bool = False  # the next fork is a restart, which must be quick and may be days away
 
 
 @message

@@ -2,6 +2,7 @@
 
 import _thread
 import os
+import select
 import socket
 from collections.abc import Sequence
 
@@ -20,14 +21,15 @@ class Peer:
         self._sending = _thread.allocate_lock()
         self._descriptors: list[int] = []
 
-    def send(self, message: Message, payload: bytes = b"") -> None:
-        """Does nothing once the agent is gone: this process is then about to be killed."""
+    def send(self, message: Message, payload: bytes = b"") -> bool:
+        """False once the agent is gone, or the program has closed this descriptor."""
         try:
             for frame in frames(message, payload):
                 with self._sending:
                     self._socket.sendall(frame, getattr(socket, "MSG_NOSIGNAL", 0))
         except OSError:
-            pass
+            return False
+        return True
 
     def receive(self) -> tuple[Message, bytes] | None:
         """The next message, or None at the end of the file."""
@@ -41,6 +43,12 @@ class Peer:
             self._descriptors += fds
             self._decoder.feed(data)
         return received
+
+    def has_news(self, seconds: float = 0) -> bool:
+        """Whether bytes, or the end of the file, are there or come within that time."""
+        waiter = select.poll()
+        waiter.register(self._socket, select.POLLIN)
+        return bool(waiter.poll(seconds * 1000))
 
     def take_descriptors(self) -> list[int]:
         """Those that came with the messages received so far."""

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rankrun._wire.messages import message
+from rankrun._wire.codec import message
 
 
 @message

@@ -55,7 +55,7 @@ class Tagger:
         return hmac.compare_digest(self(frame), tag)
 
 
-class Session:
+class Handshake:
     """What both ends derive from the secret and their two challenges."""
 
     def __init__(self, secret: bytes, challenge: bytes, opening: bytes) -> None:
@@ -72,12 +72,12 @@ class Session:
         return hmac.compare_digest(proof, self.driver_proof)
 
 
-def answer(secret: bytes, challenge: bytes, node: int) -> Session:
-    """The agent's side, which sends the session's claim."""
-    return Session(secret, challenge, node.to_bytes(4, "big") + os.urandom(SIZE))
+def answer(secret: bytes, challenge: bytes, node: int) -> Handshake:
+    """The agent's side, which sends the handshake's claim."""
+    return Handshake(secret, challenge, node.to_bytes(4, "big") + os.urandom(SIZE))
 
 
-def check(secret: bytes, challenge: bytes, claim: bytes) -> Session | None:
+def check(secret: bytes, challenge: bytes, claim: bytes) -> Handshake | None:
     """The driver's side: None for a claim that was not made with the secret."""
-    session = Session(secret, challenge, claim[:-SIZE])
-    return session if hmac.compare_digest(claim, session.claim) else None
+    handshake = Handshake(secret, challenge, claim[:-SIZE])
+    return handshake if hmac.compare_digest(claim, handshake.claim) else None

@@ -6,7 +6,7 @@ agent                Addresses         Reached              Hello
 
 from typing import NamedTuple
 
-from rankrun._wire.messages import message
+from rankrun._wire.codec import message
 
 
 @message

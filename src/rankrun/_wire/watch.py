@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from rankrun._wire.messages import Frame, message
+from rankrun._wire.codec import message
+from rankrun._wire.messages import Frame
 
 THREAD_NAME = b"rankrun-link"  # of the thread that answers in a rank
 

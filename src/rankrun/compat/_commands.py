@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from rankrun._driver.work import Work
 from rankrun._plan.plan import Node, Plan
 from rankrun._plan.seats import Seat
-from rankrun._wire.messages import Program, Warmth
+from rankrun._wire.program import Program, Warmth
 from rankrun.compat._outer import job_variables
 
 

@@ -14,7 +14,7 @@ from rankrun._plan.layout import make_plan
 from rankrun._plan.options import Options, checked
 from rankrun._plan.seats import Seat
 from rankrun._report import Report
-from rankrun._wire.messages import Program
+from rankrun._wire.program import Program
 from rankrun.compat._tails import tail
 
 _PROXIES = ("http_proxy", "https_proxy")

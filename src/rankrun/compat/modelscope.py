@@ -15,6 +15,7 @@ from rankrun._driver.session import Session
 from rankrun._errors import UsageError
 from rankrun._launcher import packing
 from rankrun._launcher.launcher import Launcher
+from rankrun._numbers import is_whole
 from rankrun._places import name_ranks
 from rankrun._plan.options import Options, checked
 from rankrun._report import JobFailed, Report
@@ -68,7 +69,7 @@ class DistributedTestCase(unittest.TestCase):
     ) -> Any:
         if not callable(func):
             raise TypeError(f"func must be a function, not {type(func).__name__}.")
-        if isinstance(num_gpus, bool) or not isinstance(num_gpus, int) or num_gpus < 1:
+        if not is_whole(num_gpus) or num_gpus < 1:
             raise UsageError(f"num_gpus counts the ranks, so it must be 1 or more, not {num_gpus!r}.")
         call, env = (func, args, kwargs, bool(save_all_ranks)), _variables(func)
         if dist_start_cmd:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 from rankrun._environ.gpus import visible_gpus
 from rankrun._environ.variables import number
 from rankrun._errors import UsageError
+from rankrun._lazy import importing
 from rankrun._plan.options import Options, checked
 from rankrun._testing import bodies as _bodies
 
@@ -18,6 +19,7 @@ __unittest = True  # hides this module's frames in unittest's tracebacks
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _VARIABLES = {"OMP_NUM_THREADS": "1", "TORCH_NCCL_BLOCKING_WAIT": "1"}
+_PRELOAD = ["torch.distributed", __name__, "rankrun.compat._monai.rank"]
 _VERBOSE = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "ALL"}
 
 
@@ -72,7 +74,8 @@ class DistCall:
 
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             __tracebackhide__ = True
-            from rankrun.compat._monai import jobs, rank
+            with importing():
+                from rankrun.compat._monai import jobs, rank
 
             variables = {**(_VERBOSE if self.verbose else {}), "MASTER_ADDR": self.master_addr}
             group = rank.Group(self.backend, self.init_method, self.timeout, variables)
@@ -92,7 +95,7 @@ class DistCall:
 
     def _options(self) -> Options:
         port = None if self.master_port is None else int(self.master_port)
-        options = Options(master_port=port, env=_VARIABLES, preload=["torch.distributed"])
+        options = Options(master_port=port, env=_VARIABLES, preload=_PRELOAD)
         if self.nnodes == 1:
             address = None if self.master_addr in ("localhost", "127.0.0.1") else self.master_addr
             return checked(options._replace(n=self.nproc_per_node, master_addr=address))
@@ -133,7 +136,8 @@ class TimedCall:
     def __call__(self, obj: _Function) -> _Function:
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             __tracebackhide__ = True
-            from rankrun.compat._monai import jobs
+            with importing():
+                from rankrun.compat._monai import jobs
 
             return jobs.timed(obj, args, kwargs, self.timeout_seconds, self.force_quit)
 

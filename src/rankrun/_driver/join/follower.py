@@ -24,6 +24,7 @@ from rankrun._version import __version__
 from rankrun._wire import joining, preemption
 from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
+from rankrun._wire.presence import Hello
 
 _FROM_COORDINATOR = (joining.Admitted, joining.Round, joining.Go, joining.Over, *vetting.FOR_AGENT)
 
@@ -147,7 +148,7 @@ class Follower:
             why = f"the node at {self._where} turned this one away: {refusal}"
             self._withdraw(Ending("error", 125, [self._cause("start", why)]))
         else:
-            link.greeted(m.Hello(__version__, link.host, ""))
+            link.greeted(Hello(__version__, link.host, ""))
             if late:
                 self._setting.note("the job is running. This node stands by for its next restart.")
 
@@ -215,7 +216,7 @@ class Follower:
             logs.retire(self._attempt, own)
             self._retired[self._attempt] = own or self._retired.get(self._attempt, [])
             self._seats = []
-            self._setting.console.end_lines(words_follow=True)
+            self._setting.console.end_attempt()
             self._setting.console.note(over.text + "\n")
 
     def _with_logs(self, ranks: list[RankReport], attempt: int | None) -> list[RankReport]:

@@ -16,6 +16,7 @@ from rankrun._version import __version__
 from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
 from rankrun._wire.joining import Admitted, Candidate, Over
+from rankrun._wire.presence import Hello
 
 _MOST_STRANGERS = 128
 _KNOCK_TIME = 10.0
@@ -159,7 +160,7 @@ class Lobby:
         if network.is_loopback(self._address) and not network.is_loopback(reached_at):
             self._address = reached_at
         link.host = candidate.host
-        link.greeted(m.Hello(candidate.version, candidate.host, "", candidate.address))
+        link.greeted(Hello(candidate.version, candidate.host, "", candidate.address))
         self._members[link] = candidate
         self._gone = [
             (old, why)
@@ -190,9 +191,8 @@ class Lobby:
         self.cancel()
         self._rounds += 1
         self._gone = []
-        chosen = sorted(self._members.items(), key=lambda member: member[1].node_rank or 0)[
-            : self._plan.most - 1
-        ]
+        members = sorted(self._members.items(), key=lambda member: member[1].node_rank or 0)
+        chosen = members[: self._plan.most - 1]
         address = options.local_addr or self._address
         links = [own.links[0], *(link for link, _ in chosen)]
         for link in links:

@@ -68,16 +68,10 @@ def _through_launcher(
     here = os.uname().nodename[:64]
     offer = None
     if door:
-        offer = " ".join([str(door.getsockname()[1]), new_run_id(), here, *network.own_addresses()])
-        offer = (
-            offer
-            if len(offer) <= master.MAX_OFFER_BYTES
-            else offer[: master.MAX_OFFER_BYTES].rpartition(" ")[0]
-        )
+        offer = master.offer_of(door.getsockname()[1], new_run_id(), here, *network.own_addresses())
     try:
         port, name, host, *addresses = master.exchange(current(), os.environ, offer, seconds).split()
     except TimeoutError as error:
         raise StartError(str(error)) from None
-    return meeting._replace(host=host, port=int(port), name=name), [
-        network.LOOPBACK
-    ] if host == here else addresses
+    hosts = [network.LOOPBACK] if host == here else addresses
+    return meeting._replace(host=host, port=int(port), name=name), hosts

@@ -8,15 +8,15 @@ import sys
 from typing import TYPE_CHECKING
 
 from rankrun._plan.options import Options
-from rankrun._wire.messages import Program, Warmth
+from rankrun._wire.program import Program, Warmth
 
 if TYPE_CHECKING:
     from rankrun._plan.warmth.functions import Contents
     from rankrun._plan.warmth.outlook import Outlook
 
 # With these there is always a template, so every call after the first is a fork that imports nothing.
-_FOR_EVERY_CALL = ["rankrun._rank.function", "rankrun._rank.probe", "cloudpickle", "encodings.idna"]
-_FOR_A_GROUP = ["torch", "rankrun._rank.meeting"]
+_FOR_EVERY_CALL = ["rankrun._rank.function", "cloudpickle", "encodings.idna"]
+FOR_A_GROUP = ["torch", "rankrun._rank.meeting", "encodings.idna"]
 
 
 def check_program(program: Program, options: Options, cwd: str) -> None:
@@ -52,7 +52,7 @@ def for_function(contents: "Contents", options: Options, *, group: bool) -> Warm
     check_preload(options, Finder(sys.path, options, os.getcwd()))
     outlook = foresee(contents, sys.path, options, os.getcwd(), group=group)
     with_torch = group and outlook.init_is_torch and "torch" in outlook.steps()
-    return _warmth(_FOR_EVERY_CALL + _FOR_A_GROUP * with_torch, outlook, options)
+    return _warmth(_FOR_EVERY_CALL + FOR_A_GROUP * with_torch, outlook, options)
 
 
 def _must_be_cold(options: Options) -> str:

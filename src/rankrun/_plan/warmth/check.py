@@ -8,7 +8,8 @@ import warnings
 from rankrun._errors import UsageError
 from rankrun._plan.options import Options
 from rankrun._plan.warmth import finding
-from rankrun._wire.messages import Program
+from rankrun._version import PYTHON
+from rankrun._wire.program import Program
 
 
 def check(program: Program, options: Options, cwd: str) -> None:
@@ -71,8 +72,7 @@ def _check_syntax(source: str | bytes, name: str) -> None:
         if name == "<string>":
             raise UsageError(f"the code after -c is not valid Python. Correct it:\n\n{shown}") from None
         cure = "Correct it" if name.endswith(".py") else "If it is another kind of program, use --no-python"
-        version = "{}.{}".format(*sys.version_info)
-        raise UsageError(f"{name} is not valid Python {version}. {cure}:\n\n{shown}") from None
+        raise UsageError(f"{name} is not valid Python {PYTHON}. {cure}:\n\n{shown}") from None
     except (RecursionError, MemoryError):
         pass  # a rank has more room
 

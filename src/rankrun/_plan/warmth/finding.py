@@ -8,7 +8,7 @@ from importlib.machinery import BuiltinImporter, FrozenImporter, ModuleSpec, Pat
 from rankrun._plan.options import Options
 from rankrun._plan.warmth import libraries
 from rankrun._stacks import is_library
-from rankrun._wire.messages import Program
+from rankrun._wire.program import Program
 
 
 class Finder:

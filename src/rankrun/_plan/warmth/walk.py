@@ -338,12 +338,8 @@ def _text(node: ast.AST | None) -> str:
 
 def _is_simple(test: ast.expr) -> bool:
     first = test.left if isinstance(test, ast.Compare) else test
-    return getattr(first, "id", getattr(first, "attr", "")) in (
-        "__name__",
-        "TYPE_CHECKING",
-        "platform",
-        "name",
-    )
+    name = getattr(first, "id", getattr(first, "attr", ""))
+    return name in ("__name__", "TYPE_CHECKING", "platform", "name")
 
 
 def _truth(test: str, scope: Scope) -> bool | None:

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from rankrun._environ.variables import whole_number
 from rankrun._errors import UsageError
+from rankrun._numbers import whole_number
 from rankrun._plan.hosts import mentions
 
 DEFAULT_CMD, DEFAULT_ENVFILE = "utils/run.pl", "path.sh"

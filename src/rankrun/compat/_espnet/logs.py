@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rankrun._driver.rows import Rows
 from rankrun._errors import UsageError
+from rankrun._files import Appender, added_to, write_all
 
 _POLL = 0.1
 
@@ -40,13 +41,15 @@ def rotate(log: str, limit: int) -> None:
 
 
 class Log:
-    """Takes the ranks' output as whole lines. A disk that fails during the job costs one warning."""
+    """Takes the ranks' output as whole lines."""
 
     def __init__(self, path: str, *, labelled: bool) -> None:
-        self._path, self._labelled, self._warned = path, labelled, False
+        self._path, self._labelled = path, labelled
+        self._file = Appender(self._warn)
         self._rows = Rows(terminal=False, alone=not labelled)
         try:
-            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+            with open(path, "wb"):  # a pipe's reader must not see its end in between
+                self._write(b"")
         except OSError as error:
             raise _unwritable(path, error) from None
 
@@ -62,19 +65,13 @@ class Log:
 
     def close(self) -> None:
         self.add()
-        os.close(self._fd)
+        self._file.close()
 
     def _write(self, data: bytes) -> None:
-        try:
-            while data:
-                data = data[os.write(self._fd, data) :]
-        except OSError as error:
-            if not self._warned:
-                self._warned = True
-                print(
-                    f"rankrun: cannot write {self._path} ({error.strerror}). The job goes on.",
-                    file=sys.stderr,
-                )
+        self._file.append(self._path, data)
+
+    def _warn(self, error: OSError) -> None:
+        print(f"rankrun: cannot write {self._path} ({error.strerror}). The job goes on.", file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -99,11 +96,10 @@ def _follow(path: str, over: threading.Event) -> None:
     shown, last = 0, False
     while not last:
         last = over.wait(_POLL)
-        # Opened each time, which is what makes NFS look for another node's writes.
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            file.seek(shown)
-            while data := file.read(1 << 16):
-                shown = file.seek(shown + os.write(1, data))
+        with contextlib.suppress(OSError):
+            for data in added_to(path, shown):
+                shown += len(data)
+                write_all(1, data)
 
 
 def _unwritable(log: str, error: OSError) -> UsageError:

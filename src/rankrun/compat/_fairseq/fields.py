@@ -5,8 +5,9 @@ import sys
 from typing import Any
 
 from rankrun._environ.gpus import visible_gpus
-from rankrun._environ.variables import number, whole_number
+from rankrun._environ.variables import number
 from rankrun._errors import UsageError
+from rankrun._numbers import whole_number
 
 
 class Mismatch(UsageError, AssertionError):

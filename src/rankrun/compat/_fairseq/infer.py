@@ -6,6 +6,7 @@ import os
 import socket
 import warnings
 
+from rankrun._agent.resources import reserve_port
 from rankrun._environ.variables import number
 from rankrun._errors import UsageError
 from rankrun.compat._fairseq.fields import Fields, Mismatch
@@ -133,9 +134,7 @@ def _tcp(host: str, port: int) -> str:
 
 @functools.cache
 def _reserved_port(pid: int) -> int:
-    """One for each process. A socket that does not listen keeps others off it, but not torch's store."""
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
+    """One for each process."""
+    holder = reserve_port("127.0.0.1", 0)
     atexit.register(holder.close)
     return int(holder.getsockname()[1])

@@ -4,7 +4,6 @@ import atexit
 import functools
 import multiprocessing
 import os
-import sys
 import time
 import unittest
 import warnings
@@ -20,7 +19,7 @@ from rankrun._plan.layout import make_plan
 from rankrun._plan.options import Options, checked
 from rankrun._testing import bodies, methods, parcel
 from rankrun._testing.settings import Settings
-from rankrun._wire.messages import Program
+from rankrun._wire.program import Program
 from rankrun.compat._monai import rank
 from rankrun.compat._outer import job_variables
 
@@ -39,7 +38,7 @@ _Kwargs = Mapping[str, Any]
 def distributed(
     body: _Body, args: Sequence[Any], kwargs: _Kwargs, group: rank.Group, options: Options
 ) -> None:
-    call = functools.partial(rank.in_group, group, _travelling(body, args))
+    call = functools.partial(rank.in_group, group, bodies.travelling(body, args))
     if options.nnodes:
         with _started(call, args, kwargs, options, None) as job:
             outcome = job.wait()
@@ -63,7 +62,7 @@ def timed(body: _Body, args: Sequence[Any], kwargs: _Kwargs, limit: float, force
     name = getattr(body, "__qualname__", repr(body))
     outer = job_variables()
     result = None
-    with _started(_travelling(body, args), args, kwargs, Options(n=1, label=False), outer) as job:
+    with _started(bodies.travelling(body, args), args, kwargs, Options(n=1, label=False), outer) as job:
         if job.next():
             if force_quit:
                 job.limit(limit)
@@ -90,7 +89,7 @@ def _started(
     options = checked(options)
     plan = make_plan(options, os.environ, stay_local=True)
     payload, warmth = parcel.pack(body, args, kwargs, options, None)
-    program = Program("entry", f"{rank.__name__}:serve", [], [os.fspath(entry) for entry in sys.path])
+    program = Program.entry(f"{rank.__name__}:serve")
     warmth = warmth._replace(steps=[rank.__name__, *warmth.steps] if warmth.steps else [])
     work = Work(program, warmth, keep=True, tell=(outer, payload), logs=False, must_return=True)
     session = _idle.pop() if _idle else Session()
@@ -120,28 +119,3 @@ def _skip_if_asked(outcome: Outcome) -> None:
     told = [cause.message.partition(": ") for cause in outcome.report.causes]
     if told and all(kind in _SKIPS for kind, _, _ in told):
         raise unittest.SkipTest(told[0][2])
-
-
-class _Place:
-    """Pickles as the function that lies so many of these decorators below a class's method."""
-
-    def __init__(self, owner: type, name: str, depth: int) -> None:
-        self._place = owner, name, depth
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return rank.find, self._place
-
-
-def _travelling(body: _Body, args: Sequence[Any]) -> Any:
-    """By name where there is one, so that it runs with its module's own globals. Else by value."""
-    owner = type(args[0]) if args else object
-    if owner.__module__ == "__main__" or owner.__module__ not in sys.modules:
-        return body
-    # parameterized gives each case a name of its own.
-    for name in (getattr(body, "__name__", ""), getattr(args[0], "_testMethodName", "") if args else ""):
-        function, depth = getattr(owner, name, None), 0
-        while function is not None and bodies.is_wrapped(function):
-            function, depth = bodies.body_of(function), depth + 1
-            if function is body:
-                return _Place(owner, name, depth)
-    return body

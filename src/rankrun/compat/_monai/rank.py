@@ -8,12 +8,10 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from rankrun._rank import pickles
+from rankrun._rank.group import keep
 from rankrun._rank.link import Link
 from rankrun._testing import bodies, parcel
 from rankrun.compat._outer import replace_job_variables
-
-# Freeing a group while gloo's threads run can deadlock on the GIL.
-_kept: list[Any] = []
 
 
 class Group(NamedTuple):
@@ -30,8 +28,9 @@ def in_group(group: Group, body: Callable[..., Any], /, *args: Any, **kwargs: An
     if not dist.is_available():
         raise unittest.SkipTest("this build of torch has no torch.distributed")
     os.environ.update(group.variables)
-    if Link.current:  # so that the store at this address is still known as the job's
-        Link.current.variables["MASTER_ADDR"] = os.environ["MASTER_ADDR"]
+    if link := Link.current:  # so that the store at this address is still known as the job's
+        link.variables["MASTER_ADDR"] = os.environ["MASTER_ADDR"]
+        link.all_meet = group.init_method != "no_init"
     if on_gpu := torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if group.init_method != "no_init":
@@ -42,9 +41,9 @@ def in_group(group: Group, body: Callable[..., Any], /, *args: Any, **kwargs: An
             world_size=int(os.environ["WORLD_SIZE"]),
             rank=int(os.environ["RANK"]),
         )
-        _kept.append(dist.group.WORLD)
-    if Link.current:  # gloo fails a peer that is still connecting to a rank that has gone
-        Link.current.linger = max(Link.current.linger, 1.0)
+        keep(dist.group.WORLD)
+    if link:  # gloo fails a peer that is still connecting to a rank that has gone
+        link.linger = max(link.linger, 1.0)
     return body(*args, **kwargs)
 
 
@@ -60,14 +59,7 @@ def serve(link: Link) -> None:
         value = body(*args, **kwargs)
         seconds = time.monotonic() - began
     finally:
-        if args and isinstance(args[0], unittest.TestCase):
-            for function, its_args, its_kwargs in reversed(vars(args[0])["_cleanups"]):
+        if (case := bodies.case_of(args)) is not None:
+            for function, its_args, its_kwargs in reversed(vars(case)["_cleanups"]):
                 function(*its_args, **its_kwargs)
     link.say(seconds, pickles.pickle_value(None if outer is None else value))
-
-
-def find(owner: type, name: str, depth: int) -> Callable[..., Any]:
-    function: Callable[..., Any] = getattr(owner, name)
-    for _ in range(depth):
-        function = bodies.body_of(function)
-    return function

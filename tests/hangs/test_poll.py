@@ -1,0 +1,27 @@
+"""A question to all ranks, on a clock that the test moves."""
+
+from types import SimpleNamespace
+
+from rankrun._hangs import poll
+from rankrun._wire.loop import Timer
+from rankrun._wire.messages import Look, Seen
+
+
+def test_ranks_are_not_silent_while_answers_still_come(monkeypatch):
+    clock, timers, ends = SimpleNamespace(now=0), [], []
+    monkeypatch.setattr(poll, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def later(seconds, callback):
+        timers.append(Timer(clock.now + seconds, callback))
+        return timers[-1]
+
+    ranks = [SimpleNamespace(pid=1, ended=None)] * 6
+    attempt = SimpleNamespace(ranks=ranks, loop=SimpleNamespace(later=later), send=lambda _: None)
+    asked = poll.Poll(attempt, Look(False), Seen, 3, lambda answers: ends.append((clock.now, [*answers])))
+    for _ in range(20):
+        clock.now += 1
+        if clock.now in (2, 4, 6, 8, 10):
+            asked.hear(Seen(clock.now // 2, "answered", []))
+        if timers[-1].when <= clock.now and timers[-1].callback:
+            timers[-1].callback()
+    assert (ends, asked.missing) == ([(13, [1, 2, 3, 4, 5])], {0})
