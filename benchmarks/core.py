@@ -1,13 +1,12 @@
 """Start-up, memory and overhead on one machine."""
 
 import contextlib
-import re
 import subprocess
 import time
 
 import psutil
 
-from benchmarks.harness import PYTHON, RANKRUN, ROOT, TORCHRUN, Failed, Row, finished, stop, timed
+from benchmarks.harness import PYTHON, RANKRUN, ROOT, TORCHRUN, Failed, Row, stop, timed
 
 TORCHRUNX_PYTHON = ROOT / ".venv-torchrunx/bin/python"
 
@@ -44,21 +43,26 @@ if dist.get_rank() == 0:
     print("said 0")
 time.sleep(600)
 """
+# Takes some steps for each line. So two jobs can take short turns, which the machine's drift hits alike.
 _STEPS = """
-import time, torch, torch.distributed as dist
+import itertools, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 layers = [layer for _ in range(4) for layer in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
-for step in range(1050):
-    if step == 50:
-        start = time.perf_counter()
-    optimizer.zero_grad()
-    model(torch.rand(64, 256)).sum().backward()
-    optimizer.step()
-if dist.get_rank() == 0:
-    print("said", (time.perf_counter() - start) / 1000)
-dist.destroy_process_group()
+store = dist.distributed_c10d._get_default_store()
+for turn in map(str, itertools.count()):
+    if dist.get_rank() == 0:
+        input()
+        store.set(turn, "")
+    store.wait([turn])
+    start = time.perf_counter()
+    for _ in range(150):
+        optimizer.zero_grad()
+        model(torch.rand(64, 256)).sum().backward()
+        optimizer.step()
+    if dist.get_rank() == 0:
+        print("said", (time.perf_counter() - start) / 150)
 """
 
 
@@ -77,20 +81,24 @@ def rows(bench):
     yield beside_torchrun("One-step DDP script, 4 ranks, start to exit", timed, 4, one_step, ratio=3)
     nothing = ["--no-python", "true"]
     yield beside_torchrun("--no-python true, 4 ranks", timed, 4, nothing, ratio=15, runs=20)
-    with _caller(PYTHON, "rankrun", folder) as ours, _caller(TORCHRUNX_PYTHON, "torchrunx", folder) as peer:
+    with (
+        _caller([PYTHON, "caller.py", "rankrun"], folder) as ours,
+        _caller([TORCHRUNX_PYTHON, "caller.py", "torchrunx"], folder) as peer,
+    ):
         yield Row("One more function call with an all_reduce, 4 ranks", ours, peer, "torchrunx", ratio=60)
         yield Row("The same call many times, for its tail", ours, runs=400)
     name = "Memory (PSS) of an 8-rank job with a group"
     yield beside_torchrun(name, _memory, 8, ["idle.py"], ratio=4, runs=3, unit="MB", warm_up=False)
-    # Runs of one launcher differ by a few percent, so that is what "no slower" has to allow.
-    name = "One step of a running DDP job, 2 ranks"
-    yield beside_torchrun(name, _printed, 2, ["steps.py"], ratio=0.95, runs=5, warm_up=False)
+    steps = ["--nproc-per-node", "2", "steps.py"]
+    with _caller([*RANKRUN, *steps], folder) as ours, _caller([*TORCHRUN, *steps], folder) as peer:
+        # Runs of one launcher differ by a few percent, so that is what "no slower" has to allow.
+        yield Row("One step of a running DDP job, 2 ranks", ours, peer, "torchrun", ratio=0.95, runs=40)
     name = "CPU of the supervisor of an idle 4-rank job"
     yield beside_torchrun(name, _idle_cpu, 4, ["idle.py"], limit=1, runs=2, unit="%", warm_up=False)
 
 
 @contextlib.contextmanager
-def _caller(python, launcher, folder):
+def _caller(argv, folder):
     """Gives a function that times one call. The first call of a process pays for the imports, uncounted."""
     with contextlib.ExitStack() as stack:
         process = None
@@ -98,7 +106,7 @@ def _caller(python, launcher, folder):
         def call():
             nonlocal process
             if process is None or process.poll() is not None:
-                process = stack.enter_context(_running([python, "caller.py", launcher], cwd=folder))
+                process = stack.enter_context(_running(argv, cwd=folder))
                 _ask(process)
             return _ask(process)
 
@@ -132,10 +140,6 @@ def _said(process):
         lines.append(line)
     process.wait()
     raise Failed("".join(lines[-20:]))
-
-
-def _printed(argv, **options):
-    return float(re.search(r"said (\S+)", finished(argv, **options)[1])[1])
 
 
 def _memory(argv, **options):

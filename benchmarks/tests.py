@@ -93,7 +93,7 @@ def rows(bench):
         peer=lambda: cost(CONTINUOUS, 300),
         peer_name="MultiProcContinuousTest",
         ratio=1,
-        runs=4,
+        runs=9,
         warm_up=False,
     )
     count = 400 if bench.quick else 2000
