@@ -256,8 +256,10 @@ def test_the_warning_does_not_kill_a_program_that_never_asks(login, lab, cli):
     job.wait().ok()
 
 
-def test_slurms_own_warning_of_the_time_limit_preempts(login):
-    """Slurm looks at its jobs' limits every 30 s."""
-    limit = ["--time", 10, "--warn-before", 590, "--max-requeues", 0]
-    result = login("submit", "--wait", "-n", 2, *limit, "-c", POLLING).wait()
+def test_slurms_own_warning_of_the_time_limit_preempts(login, lab):
+    """Slurm looks at its jobs' limits every 30 s. The warning falls due only once the job is running."""
+    limit = ["--time", 60, "--warn-before", 590, "--max-requeues", 0]
+    job = login("submit", "--wait", "-n", 2, *limit, "-c", POLLING).wait_for("polling", 2)
+    slurm(lab, "scontrol", "update", f"JobId={submitted(job)}", "TimeLimit=10")
+    result = job.wait()
     assert (result.returncode, result.stdout.count("saved")) == (128 + signal.SIGUSR1, 2), result

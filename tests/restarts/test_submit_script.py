@@ -60,6 +60,25 @@ def test_the_users_words_stay_text(cli):
     assert json.loads(cli.run("job.sh", command=["bash"]).ok().stdout) == AWKWARD
 
 
+@pytest.mark.parametrize("moment", ["warn()", "atexit.register(warn)"])
+def test_a_warning_as_rankrun_starts_or_exits_kills_nothing(cli, moment):
+    hook = f"""
+        import atexit, os, signal, sys
+
+        def warn():
+            print("warned", flush=True)
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+        if "--in-job" in sys.orig_argv:
+            {moment}
+    """
+    cli.write(hook, "site/sitecustomize.py")
+    code = "import signal; print(signal.getsignal(signal.SIGUSR1).name)"
+    cli.write(cli.run("submit", "--dry-run", "-c", code).ok().stdout, "job.sh")
+    result = cli.run("job.sh", command=["bash"], env={"PYTHONPATH": str(cli.folder / "site")})
+    assert result.ok().lines == ["SIG_DFL", "warned"]
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [

@@ -22,8 +22,9 @@ def run(command: Command, error_files: dict[int, str] | None = None) -> "Outcome
     plan = make_plan(options, os.environ)
     workers = Workers(command, plan, os.environ)
     layout = Layout(command.values, os.environ, here=workers.here)
+    signals = Signals(command.values.get("signals_to_handle", ()), submitted=options.submitted)
     try:
-        with Signals(command.values.get("signals_to_handle", ())) as signals, Session() as session:
+        with signals, Session() as session:
             session.hurry(options, plan)
             job = session.start(_work(command, workers, layout), options, plan)
             signals.give_to(job)

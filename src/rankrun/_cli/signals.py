@@ -16,9 +16,12 @@ _ALL = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 class Signals:
     """Those that come before the job exists are kept for it."""
 
-    def __init__(self, ending: Iterable[str] = ()) -> None:
+    def __init__(self, ending: Iterable[str] = (), *, submitted: bool = False) -> None:
         """The signals named in `ending` stop the job too, whatever they would otherwise do."""
         self._ending = {signal.Signals[name] for name in ending}.difference(STOPPING)
+        # A shell makes its background jobs ignore SIGINT, yet `kill -INT` should still stop one.
+        # A submitted job's script ignores the warning only for as long as there is no handler.
+        self._even_if_ignored = (signal.SIGINT, signal.SIGUSR1) if submitted else (signal.SIGINT,)
         self._job: Job | None = None
         self._early: list[int] = []
         self._interrupts = 0
@@ -27,8 +30,7 @@ class Signals:
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():
             for number in {*_ALL, *self._ending}:
-                # A shell makes its background jobs ignore SIGINT, yet `kill -INT` should still stop one.
-                if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
+                if number in self._even_if_ignored or signal.getsignal(number) != signal.SIG_IGN:
                     self._before[number] = signal.signal(number, self._handle)
         return self
 

@@ -39,7 +39,8 @@ def script(
     directives += map(_split, values.get("sbatch", ()))
     lines = ["#SBATCH " + " ".join(map(_for_sbatch, words)) for words in directives]
     run = f"cd {_for_bash(cwd)} && exec {' '.join(map(_for_bash, command))}"
-    return "\n".join(["#!/bin/bash", *lines, "", run, ""])
+    shield = "trap '' USR1  # or the warning would kill rankrun as it starts or exits"
+    return "\n".join(["#!/bin/bash", *lines, "", shield, run, ""])
 
 
 def _resources(values: Mapping[str, Any], options: Options) -> dict[str, object]:
