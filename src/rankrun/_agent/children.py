@@ -3,7 +3,7 @@
 import os
 import resource
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rankrun import _boot, _kernel
 from rankrun._agent.resources import descriptor_limit
@@ -91,17 +91,18 @@ class Children:
             signal.signal(_kernel.DUMP_SIGNAL, signal.SIG_IGN)  # until the rank has its handler
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # a starting Python can swallow it
         os.chdir(cwd)
-        file = _found(argv[0], env)  # it may import a module, for which the lower limit can leave no room
+        # execvpe would search too, but encodes the whole environment for every folder that it tries.
+        # get_exec_path may import a module, for which the lower limit can leave no room.
+        file = argv[0] if os.sep in argv[0] else find_program(argv[0], os.get_exec_path(env)) or argv[0]
         resource.setrlimit(resource.RLIMIT_NOFILE, self.user_limit)
         os.execvpe(file, list(argv), env)
 
 
-def _found(name: str, env: Mapping[str, str]) -> str:
-    """execvpe would find it too, but encodes the whole environment for every folder that it tries."""
-    for folder in os.get_exec_path(env) if os.sep not in name else ():
+def find_program(name: str, folders: Iterable[str]) -> str | None:
+    for folder in folders:
         if os.access(file := os.path.join(folder, name), os.X_OK) and not os.path.isdir(file):
             return file
-    return name
+    return None
 
 
 def _length(words: Sequence[str]) -> int:

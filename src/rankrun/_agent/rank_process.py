@@ -176,7 +176,7 @@ class RankProcess:
     def _end_workers(self) -> None:
         """It has skipped its exit work. Its forked workers hold its connections, so no peer would notice."""
         self.signalled_group = True
-        for process in tree.descendants():
+        for process in tree.descendants():  # not by the group's id, which may be another's by now
             if process.group == self.pid:
                 tree.send(process.pid, signal.SIGTERM)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from itertools import takewhile
 
 from rankrun._agent import tree
+from rankrun._agent.children import find_program
 from rankrun._stacks import is_ours
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import Frame
@@ -54,8 +55,7 @@ def start(
 ) -> Spy | None:
     """None without py-spy. Only for native frames does it pause the rank."""
     folders = [os.path.dirname(sys.executable), *os.get_exec_path()]
-    programs = [os.path.join(folder, "py-spy") for folder in folders if os.path.isabs(folder)]
-    program = next((path for path in programs if os.access(path, os.X_OK)), None)
+    program = find_program("py-spy", filter(os.path.isabs, folders))
     options = ["dump", "--json", "--pid", str(pid), "--native" if native else "--nonblocking"]
     try:
         return Spy(loop, [program, *options], pid, limit, done) if program else None

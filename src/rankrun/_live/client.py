@@ -9,7 +9,7 @@ from typing import Any
 
 from rankrun import _kernel, _registry
 from rankrun._registry import Entry
-from rankrun._wire.codec import WireError
+from rankrun._wire.codec import Message, WireError
 from rankrun._wire.frames import Decoder, frames
 from rankrun._wire.messages import Tell
 from rankrun._wire.presence import Beat
@@ -95,11 +95,16 @@ def _run(argv: list[str]) -> "subprocess.CompletedProcess[str]":
 def _exchange(connection: socket.socket, what: str) -> Any:
     connection.sendall(b"".join(frames(Tell(what))))
     decoder = Decoder()
-    while not (received := decoder.next()) or isinstance(received[0], Beat):
-        if not received:
-            if not (data := connection.recv(1 << 18)):
-                raise ConnectionResetError
-            decoder.feed(data)
-    if not isinstance(received[0], Tell) or received[0].data is None:
+    while isinstance(answer := _receive(connection, decoder), Beat):
+        pass
+    if not isinstance(answer, Tell) or answer.data is None:
         raise WireError("another version")
-    return received[0].data
+    return answer.data
+
+
+def _receive(connection: socket.socket, decoder: Decoder) -> Message:
+    while not (received := decoder.next()):
+        if not (data := connection.recv(1 << 18)):
+            raise ConnectionResetError
+        decoder.feed(data)
+    return received[0]
