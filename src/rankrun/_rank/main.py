@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from rankrun import _kernel
 from rankrun._errors import too_many_processes
-from rankrun._rank import leaving, preemption, probe, store
+from rankrun._rank import leaving, preemption, probe, store, unwinding
 from rankrun._rank.link import Link
 from rankrun._rank.program import importer, run_program
 from rankrun._wire.messages import Become, Failed, Refused
@@ -60,6 +60,7 @@ def _become(peer: Peer, forked_by: int | None) -> Link:
     store.attend(link)
     preemption.serve(link)
     probe.serve(link)
+    unwinding.serve(link)
     try:
         link.start()
     except RuntimeError as error:

@@ -95,6 +95,11 @@ class Look(NamedTuple):
 
 
 @message
+class AskUnwinding(NamedTuple):
+    """Asks each rank whether it is cleaning up after a failure."""
+
+
+@message
 class Tell(NamedTuple):
     """Data and a payload for the entry function of every rank."""
 
@@ -218,6 +223,20 @@ class Seen(NamedTuple):
     state: str  # answered, stopped, busy (holds the GIL), silent or foreign (not a Python rank)
     frames: list[Frame]  # of the main thread, outermost first
     handling: Failed | None = None  # the exception that the main thread is dealing with
+
+
+@message
+class Unwinding(NamedTuple):
+    """What a peer's failure does to a rank whose program still runs.
+
+    unwinding   it is handling an exception
+    guarded     it is in a process group, and inside a try or a with
+    connected   it is in a process group
+    apart       it will not notice
+    """
+
+    rank: int
+    state: str
 
 
 @message

@@ -11,7 +11,7 @@ from rankrun._wire import messages as m
 
 FROM_FOLLOWER = (
     *(m.Ready, m.Refused, m.Started, m.Failed, m.Done, m.Joining, m.Seen, m.Exited, m.Signalled, m.Closed),
-    *(joining.Expired, joining.Dropped),
+    *(m.Unwinding, joining.Expired, joining.Dropped),
     *(preemption.Polling, preemption.Warned, preemption.Counted, preemption.Heeded),
     *watch.STATUS_ONLY,
 )
@@ -20,6 +20,9 @@ FOR_AGENT = (
     m.Stop,
     m.Release,
     m.Look,
+    m.Pass,
+    m.AskUnwinding,
+    watch.LookNative,
     preemption.Count,
     preemption.Decision,
     preemption.Halt,
