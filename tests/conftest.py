@@ -3,6 +3,7 @@
 import os
 import secrets
 import signal
+import socket
 import tempfile
 
 import pytest
@@ -51,3 +52,12 @@ def no_leaks(request, tmp_path_factory):
 def cli(tmp_path):
     with Runner(tmp_path) as runner:
         yield runner
+
+
+@pytest.fixture
+def port():
+    """Bound and not listening, so that nobody else is given it and a store can still take it."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        yield holder.getsockname()[1]

@@ -58,9 +58,9 @@ def helper(job, name):
 
 
 @STARTS
-@pytest.mark.parametrize("code", [0, 3])
-def test_daemons_end_with_the_job(cli, start, code):
-    job = running(cli, WITH_DAEMONS, start, args=[code])
+@pytest.mark.parametrize(("code", "leftovers"), [(0, "kill"), (3, "keep")])
+def test_daemons_end_with_the_job(cli, start, code, leftovers):
+    job = running(cli, WITH_DAEMONS, start, f"--leftovers={leftovers}", args=[code])
     family = job.descendants()
     assert [process.name() for process in family].count("sleep") >= 2
     (cli.folder / "go").touch()
@@ -118,6 +118,7 @@ def test_after_a_failure_a_stubborn_peer_is_killed_and_not_blamed(cli):
     helper(job, "agent").children()[0].kill()
     assert job.wait().returncode == 137
     assert [len(cause["ranks"]) for cause in cli.report()["causes"]] == [1]
+    assert "was still running when the grace ended, and got SIGKILL" in job.stderr.splitlines()[-1]
 
 
 def test_a_stopped_rank_gets_to_save_too(cli):
@@ -138,7 +139,7 @@ def test_a_shell_scripts_children_get_the_signal(cli):
 def test_a_daemon_that_ignores_sigterm_and_forks_is_ended(cli):
     daemon = "trap '' TERM; touch ready; for i in $(seq 500); do (setsid sleep 600 &); sleep 0.02; done"
     rank = 'setsid sh -c "$0" & until [ -e ready ]; do sleep 0.01; done'
-    cli.run("--grace=0.3", "--no-python", "sh", "-c", rank, daemon).ok()
+    cli.run("--grace=0.3", "--leftovers=kill", "--no-python", "sh", "-c", rank, daemon).ok()
 
 
 @STARTS

@@ -25,14 +25,6 @@ while not os.path.exists("go"):
 
 
 @pytest.fixture
-def port():
-    with socket.socket() as reserved:  # bound, so that nobody else is given it
-        reserved.bind(("127.0.0.1", 0))
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-        yield reserved.getsockname()[1]
-
-
-@pytest.fixture
 def static(cli, port):
     def start(node_rank, *words, nodes=2):
         flags = ("--nnodes", nodes, "--node-rank", node_rank, "--master-port", port)

@@ -5,7 +5,6 @@ torchrun takes seconds to start, so each line packs many flags.
 
 import json
 import re
-import socket
 import sys
 from pathlib import Path
 
@@ -34,15 +33,6 @@ WORKER = """
 OURS_ALONE = re.compile("RANKRUN_|GLOO_SOCKET_IFNAME|NCCL_SOCKET_IFNAME|TORCHELASTIC_USE_AGENT_STORE|_$")
 SIGNALS = "TORCHELASTIC_SIGNALS_TO_HANDLE"
 CHOSEN = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
-
-
-@pytest.fixture
-def port():
-    """Bound and not listening, so that nobody else is given it and a store can still take it."""
-    with socket.socket() as holder:
-        holder.bind(("127.0.0.1", 0))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-        yield holder.getsockname()[1]
 
 
 @pytest.fixture

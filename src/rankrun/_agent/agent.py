@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from typing import TYPE_CHECKING
 
 from rankrun._agent import guardian, tree
 from rankrun._agent.attempt import Attempt
@@ -17,13 +18,19 @@ from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop, Timer
 from rankrun._wire.presence import Beat, Hello
 
+if TYPE_CHECKING:
+    from rankrun._agent.leftovers import Leftovers
+
+_HASH_SEED = int.from_bytes(os.urandom(4), "big") or 1  # 0 would turn the hashes' randomness off
 _ECHO_TIME = 1.0
 _SLURM_TIME = 0.5  # for Slurm's signal to reach this node too
 
 
 def hello_at(address: str = "127.0.0.1", interface: str = "") -> Hello:
     gpus = len(visible_gpus(os.environ))
-    return Hello(__version__, os.uname().nodename, PYTHON, address, interface, gpus, usable_cpus())
+    return Hello(
+        __version__, os.uname().nodename, PYTHON, address, interface, gpus, usable_cpus(), _HASH_SEED
+    )
 
 
 def _may_come_from_slurm(stop: m.Stop) -> bool:
@@ -41,6 +48,7 @@ class Agent:
         self._children = Children()
         self._keeper = Keeper(loop, self._children)
         self._attempt: Attempt | None = None
+        self._leftovers: Leftovers | None = None
         self._lease: Timer | None = None
         self._signalled: dict[int, float] = {}
 
@@ -50,6 +58,7 @@ class Agent:
         heeded = [number for number in guardian.JOB_SIGNALS if number != signal.SIGHUP or not nohup]
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         self._loop.on_signals([signal.SIGCHLD, *heeded], self._on_signal)
+        self._guardian_gone = guardian_gone
         self._loop.on_readable(guardian_gone, self._loop.stop)
         self._greet(hello)
         try:
@@ -95,8 +104,21 @@ class Agent:
         """A signal that reached the agent too was sent to the whole job, so the ranks have had it."""
         return number in self._signalled and time.monotonic() - self._signalled.pop(number) < _ECHO_TIME
 
-    def _closed(self) -> None:
-        self._attempt = None
+    def _closed(self, leftovers: "Leftovers | None") -> None:
+        self._attempt, self._leftovers = None, leftovers
+        if leftovers:
+            self._renew(0)
+            self._keeper.forget_all()
+            self._loop.close_fd(self._guardian_gone)
+            self._driver.listen(lambda *_: None, lambda _: self._detach())
+
+    def _detach(self) -> None:
+        """Lets whatever started the agent end, and holds no folder or stream of its."""
+        os.chdir("/")
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for fd in range(3):
+            os.dup2(nothing, fd)
+        guardian.dismiss()
 
     def _renew(self, seconds: float) -> None:
         self._driver.send(Beat(seconds))
@@ -109,6 +131,10 @@ class Agent:
             self._children.reap()
             if self._attempt:
                 self._attempt.child_ended()
+        if self._leftovers:
+            self._leftovers.on_signal(number)
+        elif number == signal.SIGCHLD:
+            return
         elif number in (signal.SIGUSR1, signal.SIGUSR2):
             self._signalled[number] = time.monotonic()
         elif self._attempt:

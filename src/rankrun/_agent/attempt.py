@@ -7,6 +7,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from rankrun._agent import environment, resources, tree
 from rankrun._agent.children import Children
@@ -20,8 +21,12 @@ from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 
+if TYPE_CHECKING:
+    from rankrun._agent.leftovers import Leftovers
+
 # Changes with every test, and no library reads it at import, so it must not cost a new template.
 _PER_TEST = "PYTEST_CURRENT_TEST"
+_USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Attempt:
@@ -32,7 +37,7 @@ class Attempt:
         children: Children,
         keeper: Keeper,
         prepare: m.Prepare,
-        on_closed: Callable[[], object],
+        on_closed: "Callable[[Leftovers | None], object]",
     ) -> None:
         self._loop, self._driver, self._children, self._keeper = loop, driver, children, keeper
         self._prepare, self._on_closed = prepare, on_closed
@@ -88,7 +93,9 @@ class Attempt:
                 if isinstance(message, m.Release):
                     rank.release()
                 elif isinstance(message, m.Pass):
-                    if not message.only_if_handled or tree.handles(rank.pid, message.signal):
+                    # A rank that is on its way out has lost its handlers, and would die of the signal.
+                    careful = message.only_if_handled or (rank.ending and message.signal in _USER_SIGNALS)
+                    if not careful or tree.handles(rank.pid, message.signal):
                         rank.signal(message.signal)
                 else:
                     rank.handle(message, payload)
@@ -100,7 +107,7 @@ class Attempt:
     def give_notice(self, done: Callable[[], object]) -> bool:
         """The driver is gone. False unless the ranks need SIGTERM first, as a queue's script does."""
         if self._prepare.notice:
-            self._on_closed = done
+            self._on_closed = lambda _: done()
             self._stop(m.Stop(signal.SIGTERM, self._prepare.notice))
         return bool(self._prepare.notice)
 
@@ -217,15 +224,29 @@ class Attempt:
             while self._unborn:
                 self._unborn.pop()[2].close()
             ranks = list(self._ranks.values())
-            self._sweep = Sweep(self._loop, self._children, self._keeper, ranks, self._close)
+            self._sweep = Sweep(self._loop, self._children, lambda: self._keeper.pids, ranks, self._close)
+            if order.succeeded and (terms := self._prepare.leftovers):
+                return self._sweep.wait(terms.wait, partial(self._let_go, terms))
         self._sweep.stop(order)
+
+    def _let_go(self, terms: m.KeepLeftovers, processes: list[tree.Process]) -> None:
+        from rankrun._agent.leftovers import Leftovers
+
+        ranks = list(self._ranks.values())
+        for rank in ranks:
+            for outlet in rank.outlets:
+                outlet.drain()
+        self._finish([], Leftovers(self._loop, self._children, terms, ranks, processes, self._loop.stop))
 
     def _close(self, survivors: list[int]) -> None:
         for rank in self._ranks.values():
             rank.close()
+        self._finish(survivors, None)
+
+    def _finish(self, survivors: list[int], leftovers: "Leftovers | None") -> None:
         for port in self._ports:
             port.close()
         if self._inlet:
             self._inlet.close()
-        self._driver.send(m.Closed(survivors), bulk=True)
-        self._on_closed()
+        self._driver.send(m.Closed(survivors, leftovers.news if leftovers else None), bulk=True)
+        self._on_closed(leftovers)

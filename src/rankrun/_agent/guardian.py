@@ -10,10 +10,14 @@ from rankrun._errors import too_many_processes
 
 # A scheduler sends these to every process of a job. The agent and the driver decide what they mean.
 JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_DISMISSAL = signal.SIGVTALRM
+_guardian = 0  # its pid
 
 
 def split(agent_fds: Collection[int]) -> int:
     """Returns in a new process, the agent, with a descriptor that is readable once the guardian is gone."""
+    global _guardian
+    _guardian = os.getpid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it was ignored, exit statuses would be lost
     _kernel.adopt_orphans()
     gone, alive = os.pipe()
@@ -28,8 +32,15 @@ def split(agent_fds: Collection[int]) -> int:
         return gone
     for number in JOB_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.signal(_DISMISSAL, lambda *_: os._exit(0))
     for fd in agent_fds:
         os.close(fd)
     code = os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1])
     tree.kill_all()
     os._exit(code if code >= 0 else 128 - code)
+
+
+def dismiss() -> None:
+    """Has the guardian end well and touch nothing. The agent goes on as an orphan."""
+    if os.getppid() == _guardian:
+        tree.send(_guardian, _DISMISSAL)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rankrun import _kernel, _proc, _stacks
-from rankrun._agent import spy, usage
+from rankrun._agent import spy, tree
 from rankrun._wire.loop import Loop, Timer
 from rankrun._wire.messages import Frame, Look, Message, Seen
 from rankrun._wire.watch import THREAD_NAME
@@ -36,7 +36,7 @@ class Looker:
         if self._looking:
             return
         self._looking = True
-        if usage.is_stopped(rank.pid):
+        if tree.is_stopped(rank.pid):
             self._from_outside("stopped")
         elif rank.is_python:
             rank.tell(Look(force))
@@ -74,7 +74,7 @@ class Looker:
         self._asked = None
         pid = self._rank.pid
         switches = _link_switches(pid)
-        if usage.is_stopped(pid):
+        if tree.is_stopped(pid):
             self._from_outside("stopped")
         elif before is not None and (switches - before >= _GIL_REQUESTS or not _kernel.LINUX):
             self._from_outside("busy")

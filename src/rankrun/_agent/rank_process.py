@@ -11,7 +11,19 @@ from rankrun._agent import tree
 from rankrun._agent.streams import Outlet
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Done, Exited, Failed, Frame, Joining, Look, Message, Release, Seen, Streams
+from rankrun._wire.messages import (
+    AskUnwinding,
+    Done,
+    Exited,
+    Failed,
+    Frame,
+    Look,
+    Message,
+    Release,
+    Seen,
+    Streams,
+    Unwinding,
+)
 from rankrun._wire.peer import send_descriptors
 from rankrun._wire.watch import LookNative, Probed, Pulse, Usage, Watch
 
@@ -43,8 +55,6 @@ class RankProcess:
         self._stderr = bytearray()
         self._dump: bytearray | None = None  # standard error, held back while a dump is in it
         self.ending = False  # it has failed or finished, and is on its way out
-        self._final_code: int | None = None
-        self._in_group = False
         self._looker: Looker | None = None
         self._sentry: Sentry | None = None
         self._farewell: Probed | None = None  # its last word, kept until the driver watches
@@ -111,8 +121,24 @@ class RankProcess:
             from rankrun._agent.usage import usage
 
             self._report(usage(self.rank, self.pid if self.alive else 0), b"")
+        elif isinstance(message, AskUnwinding) and (not self.is_python or tree.is_stopped(self.pid)):
+            self._report(Unwinding(self.rank), b"")
         else:
             self.tell(message, payload)
+
+    @property
+    def has_writers(self) -> bool:
+        """Whether any process still has the rank's standard output or error."""
+        return any(outlet.is_open for outlet in self.outlets)
+
+    def divert(self, keep: Callable[[bytes], object]) -> None:
+        """What the rank's descendants print from now on goes there, and waits for no credit."""
+        self._output = lambda rank, stream, data: keep(data)
+        for part in (self._looker, self._sentry):
+            if part:
+                part.close()
+        for outlet in self.outlets:
+            outlet.flow(True)
 
     def begin_dump(self) -> None:
         """The rank prints its threads without needing the GIL, which can crash a busy process."""
@@ -145,10 +171,7 @@ class RankProcess:
             outlet.drain()
         if not _kernel.LINUX:
             tree.send(-self.pid, signal.SIGTERM)  # the only way to its descendants there
-        status = status if self._final_code is None else self._final_code
         if status == 0:
-            if self._in_group and not self.ending:
-                self._end_workers()
             return Exited(self.rank, 0, None)
         from rankrun import _stacks
 
@@ -173,18 +196,8 @@ class RankProcess:
         """No longer true of a rank that has replaced itself with another program."""
         return self._control is not None and not self._control.closed
 
-    def _end_workers(self) -> None:
-        """It has skipped its exit work. Its forked workers hold its connections, so no peer would notice."""
-        self.signalled_group = True
-        for process in tree.descendants():  # not by the group's id, which may be another's by now
-            if process.group == self.pid:
-                tree.send(process.pid, signal.SIGTERM)
-
     def _heard(self, message: Message, payload: bytes) -> None:
         self.ending |= isinstance(message, Failed | Done)
-        self._in_group |= isinstance(message, Joining)
-        if isinstance(message, Done):
-            self._final_code = message.code
         if isinstance(message, Seen):
             if self._looker:
                 self._looker.answered(message)

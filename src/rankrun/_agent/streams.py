@@ -18,6 +18,10 @@ class Outlet:
         os.set_blocking(self._fd, False)
         self.flow(True)
 
+    @property
+    def is_open(self) -> bool:
+        return self._fd >= 0
+
     def flow(self, on: bool) -> None:
         if self._fd >= 0:
             self._loop.on_readable(self._fd, self._read if on else None)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from rankrun._agent import tree
 from rankrun._agent.children import Children
 from rankrun._agent.rank_process import RankProcess
-from rankrun._agent.warm import Keeper
 from rankrun._wire.loop import Loop, Timer
 from rankrun._wire.messages import Stop
 
@@ -19,25 +18,34 @@ class Sweep:
         self,
         loop: Loop,
         children: Children,
-        keeper: Keeper,
+        spared: Callable[[], set[int]],
         ranks: list[RankProcess],
         done: Callable[[list[int]], object],
     ) -> None:
-        self._loop, self._children, self._keeper = loop, children, keeper
+        self._loop, self._children, self._spared = loop, children, spared
         self._ranks, self._done = ranks, done
         self._deadline = float("inf")
         self._signal = 0
         self._asked: set[int] = set()
         self._timer: Timer | None = None
+        self._let_go: Callable[[list[tree.Process]], object] | None = None
+
+    def wait(self, seconds: float, let_go: Callable[[list[tree.Process]], object]) -> None:
+        """Signal nothing. Unless `stop` comes first, what outlasts the time is given to `let_go`."""
+        self._let_go, self._deadline = let_go, time.monotonic() + seconds
+        self._again(0)
 
     def stop(self, order: Stop) -> None:
         """A later order can only bring the deadline forward."""
+        if self._let_go:
+            self._let_go, self._deadline = None, float("inf")
         self._deadline = min(self._deadline, time.monotonic() + order.grace)
         if not self._signal:
             self._signal = order.signal
             # Peers first: one that saw a failed rank's connections close would fail as well.
+            overdue = set(order.overdue or ())
             for rank in self._ranks:
-                rank.stop(order.signal)
+                rank.stop(signal.SIGKILL if rank.rank in overdue else order.signal)
             for rank in self._ranks:
                 rank.release()
         self._again(0)
@@ -53,29 +61,33 @@ class Sweep:
 
     def _pass(self) -> None:
         self._children.reap()
+        if self._timer:
+            self._timer.cancel()  # the reaping may have asked for another pass, and this may be the last
         overdue = time.monotonic() - self._deadline
         living = [rank for rank in self._ranks if rank.alive]
-        spare = self._keeper.pids
+        spare = self._spared()
         if overdue < 0:
             spare |= {rank.pid for rank in living}  # a rank's children are its own affair while it lives
         left = tree.descendants(spare) if self._children.any else []
+        if self._let_go and left and overdue >= 0:
+            self._let_go(left)
+            return
         if not (left or living) or overdue > tree.KILL_PATIENCE:
             self._done([process.pid for process in left])
             return
-        if overdue < 0:
-            self._ask(left)
-        else:
+        if overdue >= 0:
             for rank in living:
                 rank.stop(signal.SIGKILL)
-            for process in left:
-                tree.send(process.pid, signal.SIGKILL)
+            tree.kill(left, overdue)
+        elif not self._let_go:
+            self._ask(left)
         self._again(min(_POLL, -overdue) if overdue < 0 else _POLL)
 
     def _ask(self, processes: list[tree.Process]) -> None:
         """One signal for each: a second could break into the handler that the first one started."""
         groups = {rank.pid for rank in self._ranks if rank.signalled_group}
-        for pid, group, ignores in processes:
-            got_one = group in groups and not ignores >> (self._signal - 1) & 1
-            if pid not in self._asked and not got_one:
-                self._asked.add(pid)
-                tree.send(pid, signal.SIGTERM, signal.SIGCONT)
+        for process in processes:
+            got_one = process.group in groups and not process.ignores >> (self._signal - 1) & 1
+            if process.pid not in self._asked and not got_one and not process.is_cleaner:
+                self._asked.add(process.pid)
+                tree.send(process.pid, signal.SIGTERM, signal.SIGCONT)

@@ -9,12 +9,22 @@ from typing import NamedTuple
 from rankrun import _proc
 
 KILL_PATIENCE = 10.0  # a process stuck in a driver outlives SIGKILL
+# These remove a job's shared memory, which nothing else would, and then end by themselves. torch's begins
+# 2 s after its last client has gone. They are not asked to end, and are killed only so long after the rest.
+_CLEANERS = (b"torch_shm_manager\0", b"\0from multiprocessing.resource_tracker import main;")
+CLEANER_TIME = 5.0
 
 
 class Process(NamedTuple):
     pid: int
     group: int
     ignores: int  # a bit for each signal, from 1
+    name: str
+
+    @property
+    def is_cleaner(self) -> bool:
+        words = _proc.read(f"{self.pid}/cmdline")
+        return any(mark in words for mark in _CLEANERS)
 
 
 def descendants(spare: Collection[int] = (), root: int | None = None) -> list[Process]:
@@ -25,9 +35,13 @@ def descendants(spare: Collection[int] = (), root: int | None = None) -> list[Pr
     for parent in parents:
         for pid in children(parent):
             if pid not in spare and (fields := _proc.stat_fields(pid)):
-                found.append(Process(pid, int(fields[5]), int(fields[33])))
+                found.append(Process(pid, int(fields[5]), int(fields[33]), os.fsdecode(fields[2])))
                 parents.append(pid)
     return found
+
+
+def is_stopped(pid: int) -> bool:
+    return _proc.stat_fields(pid)[3:4] in ([b"T"], [b"t"])
 
 
 def handles(pid: int, number: int) -> bool:
@@ -46,11 +60,17 @@ def send(pid: int, *signals: int) -> None:
 
 def kill_all() -> None:
     """Returns when this process has no child left, which for a subreaper means no descendant."""
-    deadline = time.monotonic() + KILL_PATIENCE
-    while _reap() and time.monotonic() < deadline and (left := descendants()):
-        for process in left:
+    began = time.monotonic()
+    while _reap() and (overdue := time.monotonic() - began) < KILL_PATIENCE and (left := descendants()):
+        kill(left, overdue)
+        time.sleep(0.002 + overdue / 50)
+
+
+def kill(processes: list[Process], overdue: float) -> None:
+    """`overdue` is the time since the first of these calls."""
+    for process in processes:
+        if overdue > CLEANER_TIME or not process.is_cleaner:
             send(process.pid, signal.SIGKILL)
-        time.sleep(0.002)
 
 
 def _reap() -> bool:

@@ -23,10 +23,6 @@ def usage(rank: int, pid: int) -> Usage:
     return Usage(rank, state, processor, memory, time.monotonic())
 
 
-def is_stopped(pid: int) -> bool:
-    return _proc.stat_fields(pid)[3:4] in ([b"T"], [b"t"])
-
-
 def runs(pid: int) -> bytes:
     """Changes whenever the main thread runs. Empty where the kernel does not tell."""
     counters = _proc.read(f"{pid}/schedstat")

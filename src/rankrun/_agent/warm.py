@@ -134,6 +134,10 @@ class Keeper:
         self.discard()
         self._unfit = set()
 
+    def forget_all(self) -> None:
+        """No attempt will follow."""
+        self.forget()
+
     def _parent(self) -> Template | None:
         """The template that a new one is a branch of."""
         return None

@@ -37,7 +37,9 @@ def main(argv: list[str]) -> int:
         return 0
     if rest:
         raise UsageError(f"doctor runs no program, so leave out {rest[0]}. Name nodes with --hosts.")
-    options = parser.options_of(values)._replace(mpi_ranks=False, max_restarts=0, framework="torch")
+    options = parser.options_of(values)._replace(
+        leftovers="kill", mpi_ranks=False, max_restarts=0, framework="torch"
+    )
     plan = make_plan(options, os.environ)
     if plan.via == "join":
         raise UsageError("doctor starts the nodes itself. Run it once, with --hosts or in the job's script.")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from rankrun import _places, _registry
+from rankrun._driver.logs import RUN_ID
 from rankrun._driver.wording import duration
 from rankrun._errors import UsageError
 from rankrun._live import client, tail
@@ -59,7 +60,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
 
 
 def _ps(args: argparse.Namespace) -> int:
-    entries = [_choose(args.job)] if args.job else _entries(lambda entry: True)
+    entries = (_leftovers_of(args.job) or [_choose(args.job)]) if args.job else _entries(lambda entry: True)
     listed = [found for entry in entries if (found := _describe(entry))["state"]]
     if args.json:
         print(json.dumps(listed, indent=2))
@@ -140,11 +141,23 @@ def _logs(args: argparse.Namespace) -> int:
 
 
 def _stop(args: argparse.Namespace) -> int:
-    entry = _choose(args.job)
-    if problem := client.stop(entry, args.force):
-        return _fail(f"cannot stop {entry.id}: {problem}")
-    print(f"Stopped {entry.kind} {entry.id}.")
-    return 0
+    status = 0
+    for entry in _leftovers_of(args.job) or [_choose(args.job)]:
+        if problem := client.stop(entry, args.force):
+            status = _fail(f"cannot stop {entry.id}: {problem}")
+        else:
+            print(f"Stopped {entry.kind} {entry.id}.")
+    return status
+
+
+def _leftovers_of(given: str | None) -> list[Entry]:
+    """Those of one job, which has an entry for each node. Without a name, only if nothing else runs."""
+    jobs: dict[str, list[Entry]] = {}
+    for entry in _registry.entries():
+        found = RUN_ID.match(entry.id) if entry.kind == "leftovers" else None
+        jobs.setdefault(found[0] if found else entry.id, []).append(entry)
+    named = [job for job in jobs if not given or job.startswith(given) or job.endswith(given)]
+    return [entry for entry in jobs[named[0]] if entry.kind == "leftovers"] if len(named) == 1 else []
 
 
 def _entries(wanted: Callable[[Entry], bool]) -> list[Entry]:

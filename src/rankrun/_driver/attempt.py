@@ -11,8 +11,9 @@ from rankrun._driver.link import Link, Lost, deaf
 from rankrun._driver.muster import Crew
 from rankrun._driver.preemption import Preemption
 from rankrun._driver.setting import Setting
-from rankrun._driver.stage import Stage
+from rankrun._driver.stage import Stage, hash_seed_of
 from rankrun._driver.verdict import Ending, Verdict
+from rankrun._driver.winddown import WindDown
 from rankrun._plan.frameworks import FRAMEWORKS
 from rankrun._plan.seats import World, seats_of
 from rankrun._report import Cause, RankReport
@@ -28,8 +29,9 @@ WATCHERS = [
 ]
 _WATCH_AFTER = 0.2
 _CLOSE_TIME = 15.0  # after the grace; longer than an agent goes on killing
+_TELL_AFTER = 1.0  # ranks that end sooner need only the final report
 _KEPT_EXCEPTIONS = 8  # the cause is among the first
-_FATES = (m.Started, m.Failed, m.Done, m.Exited, m.Joining, m.Seen)
+_FATES = (m.Started, m.Failed, m.Done, m.Exited, m.Joining, m.Seen, m.Unwinding)
 
 
 class Watcher(Protocol):
@@ -62,6 +64,7 @@ class Attempt:
             gather=0.01 if again else 0.5,
             look_time=self.options.node_timeout + 3,
             must_return=self.work.must_return,
+            keeps_leftovers=self.options.leftovers == "keep",
         )
         self.ranks = self._verdict.ranks
         self.stage = Stage(setting, len(crew.nodes), restarts=again)
@@ -71,12 +74,17 @@ class Attempt:
         self._ports: dict[Link, list[int]] = {}
         self._exceptions: dict[int, bytes] = {}
         self._stopped: list[int] | None = None
+        self._signalled_ranks: list[int] = []  # all that lived then, failed and finished ones too
+        self._wind_down: WindDown | None = None
+        self._cut: set[int] = set()
+        self._began = self.clock.now()
         self._close_timer: Timer | None = None
         self._alarm = float("inf")
         self._watchers: list[Watcher] | None = None
         self._preemption = Preemption(self)
 
     def start(self) -> None:
+        hash_seed = hash_seed_of(self._setting, self._crew.links[0])
         for link, node in self._nodes.items():
             link.listener = self._heard
             seats = [self.ranks[rank].seat for rank in node.ranks]
@@ -84,11 +92,16 @@ class Attempt:
                 locally = [seat.local_rank for seat in seats]
                 link.send(
                     joining.Round(
-                        node.ranks, locally, seats[0].local_size, node.node_rank, link.hello.address
+                        node.ranks,
+                        locally,
+                        seats[0].local_size,
+                        node.node_rank,
+                        link.hello.address,
+                        hash_seed,
                     )
                 )
             else:
-                self.stage.prepare(link, seats, self._crew.master_port)
+                self.stage.prepare(link, seats, self._crew.master_port, hash_seed)
         self._watch_timer = self.loop.later(_WATCH_AFTER, self._watch)
         self.stage.open_logs()
 
@@ -135,8 +148,11 @@ class Attempt:
         return self._preemption.begin(number)
 
     def interrupt(self, number: int, grace: float | None = None) -> None:
-        self._verdict.interrupt(number, self.options.grace_after_signal if grace is None else grace)
+        grace = self.options.grace_after_signal if grace is None else grace
+        self._verdict.interrupt(number, grace)
         self._act()
+        if self._wind_down:
+            self._stop(m.Stop(signal.SIGTERM, grace, passed_on=number == signal.SIGTERM))
 
     def kill(self) -> None:
         self._verdict.interrupt(signal.SIGINT, 0)
@@ -146,11 +162,15 @@ class Attempt:
     def expire(self) -> None:
         self._verdict.expire(self.clock.now())
         self._act()
+        if self._wind_down:
+            self._stop(m.Stop(signal.SIGTERM, self.options.grace_after_failure))
 
     def _heard(self, link: Link, message: m.Message, payload: bytes) -> None:
         if link not in self._open or (not link.foreign and self.stage.take(link, message, payload)):
             return
         now, ranks = self.clock.now(), self._nodes[link].ranks
+        if self._wind_down:
+            self._wind_down.hear(message, now)
         if isinstance(message, _FATES):
             if (
                 isinstance(message, m.Failed)
@@ -220,6 +240,8 @@ class Attempt:
         link.listener = deaf
         self.stage.left(link)
         self._verdict.lose(self._nodes[link].ranks, "node_lost", why, self.clock.now())
+        if self._wind_down:
+            self._wind_down.forget(self._nodes[link].ranks, self.clock.now())
 
     def _tick(self) -> None:
         self._alarm = float("inf")
@@ -233,23 +255,64 @@ class Attempt:
         while verdict.orders:
             order = verdict.orders.pop(0)
             if isinstance(order, m.Stop):
-                self._stopping(order)
-            self.send(order)
-        if verdict.deadline != self._alarm:
-            self._alarm = verdict.deadline
-            self.clock.set_alarm(self._tick, verdict.deadline)
+                self._decided(order)
+            else:
+                self.send(order)
+        if wind_down := self._wind_down:
+            wind_down.tick(self.clock.now())
+            while wind_down.orders:
+                self.send(wind_down.orders.pop(0))
+            if wind_down.over:
+                self._cut, overdue = wind_down.unwinding, sorted(wind_down.exiting)
+                self._stop(m.Stop(signal.SIGTERM, self.options.grace_after_failure, overdue=overdue))
+        deadline = self._wind_down.deadline if self._wind_down else verdict.deadline
+        if deadline != self._alarm:
+            self._alarm = deadline
+            self.clock.set_alarm(self._tick, deadline)
         if not self._open and verdict.ending and self._nodes:
             self._finish(verdict.ending)
 
-    def _stopping(self, order: m.Stop) -> None:
+    def _decided(self, order: m.Stop) -> None:
+        """Only a failure gives peers an error to act on. Any other end needs the signal at once."""
+        ending, now = self._verdict.ending, self.clock.now()
+        assert ending
+        is_first = self._stopped is None and not self._wind_down
+        if is_first and ending.causes:
+            self.clock.set_alarm(self._tell_cause, now + _TELL_AFTER)
+        if is_first and ending.status in ("failed", "error") and ending.causes[0].kind != "start":
+            self._wind_down = WindDown(self.ranks, order.grace, now)
+        else:
+            self._stop(order)
+
+    def _stop(self, order: m.Stop) -> None:
+        self._wind_down = None
         if self._stopped is None:
-            running = (rank for rank in self.ranks if rank.pid and rank.ended is None and not rank.finished)
-            self._stopped = [rank.seat.rank for rank in running]
+            living = [rank for rank in self.ranks if rank.pid and rank.ended is None]
+            self._signalled_ranks = [rank.seat.rank for rank in living]
+            self._stopped = [rank.seat.rank for rank in living if not rank.finished]
             if order.signal == signal.SIGTERM:
                 self._preemption.halt()
         if self._close_timer:
             self._close_timer.cancel()
-        self._close_timer = self.loop.later(order.grace + _CLOSE_TIME, self._abandon)
+        # After success a node may wait for leftovers, for a time that a joined one has not told.
+        seconds = max(order.grace, self.options.grace_after_failure, 30) if order.succeeded else order.grace
+        self._close_timer = self.loop.later(seconds + _CLOSE_TIME, self._abandon)
+        self.send(order._replace(succeeded=False) if self._preemption.heeded else order)
+
+    def _tell_cause(self) -> None:
+        """So that waiting for ranks to save hides nothing."""
+        ending = self._verdict.ending
+        assert ending
+        living = [rank.seat.rank for rank in self.ranks if rank.pid and rank.ended is None]
+        closing = wording.waiting_for(living, self.options.grace_after_failure)
+        subject = f"attempt {self._number + 1}" if self._number < self.options.max_restarts else "job"
+        seconds = self.clock.now() - (0 if subject == "job" else self._began)
+        text = wording.failure_text(ending, self._reports(), seconds, closing, subject) + "\n"
+        if self.work.prints_failure or not self.work.sink:
+            self.console.note(text)
+        for link in self._open:
+            if link.foreign:
+                link.send(joining.Failing(text))
 
     def _abandon(self) -> None:
         for link in list(self._open):
@@ -266,6 +329,9 @@ class Attempt:
     def _finish(self, ending: Ending) -> None:
         self._nodes = {}
         self._watch_timer.cancel()
+        self._wind_down = None
+        for alarm in (self._tick, self._tell_cause):
+            self.clock.set_alarm(alarm, None)
         if self._close_timer:
             self._close_timer.cancel()
         self.stage.close()
@@ -273,8 +339,21 @@ class Attempt:
         for watcher in self._watchers or ():
             watcher.close()
         self._watchers = []
-        verdict, logs = self._verdict, self._setting.logs
-        ranks = [
+        verdict, ranks = self._verdict, self._reports()
+        if ending.status == "ok" and self._preemption.heeded:
+            ending = Ending("interrupted", 128 + self._preemption.signal, [])
+        killed = [rank for rank in self._signalled_ranks if ranks[rank].signal == signal.SIGKILL]
+        cut = [rank for rank in self._cut if ranks[rank].signal == signal.SIGTERM]
+        aftermath = wording.aftermath(
+            ending, verdict.followers, self._stopped or [], killed, cut, verdict.late
+        )
+        first = ending.causes[0] if ending.causes and ending.causes[0].kind == "exception" else None
+        exception = next(filter(None, map(self._exceptions.get, first.ranks)), b"") if first else b""
+        self._done(Result(ending, ranks, aftermath, exception))
+
+    def _reports(self) -> list[RankReport]:
+        logs = self._setting.logs
+        return [
             RankReport(
                 rank=state.seat.rank,
                 local_rank=state.seat.local_rank,
@@ -287,9 +366,3 @@ class Attempt:
             )
             for state in self.ranks
         ]
-        if ending.status == "ok" and self._preemption.heeded:
-            ending = Ending("interrupted", 128 + self._preemption.signal, [])
-        aftermath = wording.aftermath(ending, ranks, verdict.followers, self._stopped or [], verdict.late)
-        first = ending.causes[0] if ending.causes and ending.causes[0].kind == "exception" else None
-        exception = next(filter(None, map(self._exceptions.get, first.ranks)), b"") if first else b""
-        self._done(Result(ending, ranks, aftermath, exception))

@@ -20,6 +20,7 @@ _HEADROOM = 384  # taken too where the limit allows, for the callers at a door a
 class Fleet:
     def __init__(self, loop: Loop) -> None:
         self.warn: Callable[[str], object] = lambda text: None
+        self.hash_seed: int | None = None  # the first job's, with which the templates were made
         self._loop = loop
         self._links: dict[tuple[str, int], Link] = {}
         self._squads: list[_Squad] = []
@@ -56,6 +57,11 @@ class Fleet:
         if missing := [key for key in keys if key not in self._links or self._links[key].lost]:
             self._start(via, missing, options)
         return [self._links[key] for key in keys]
+
+    def shell_on(self, link: Link) -> list[str]:
+        """The words that run one more word as a command on that node. Empty if its transport has none."""
+        squad = next(squad for squad in self._squads if link in squad.links)
+        return squad.transport.shell(squad.links.index(link))
 
     def close(self) -> None:
         for link in self._links.values():

@@ -1,13 +1,15 @@
 """This rankrun's own ranks in one attempt: the orders that start them, their output and their input."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 from rankrun import _job_variables
+from rankrun._driver import leftovers
 from rankrun._driver.link import Link
 from rankrun._driver.setting import Setting
+from rankrun._numbers import whole_number
 from rankrun._plan.frameworks import FRAMEWORKS
 from rankrun._plan.seats import Seat, World, rank_variables
 from rankrun._wire import messages as m
@@ -19,6 +21,21 @@ if TYPE_CHECKING:
 _ON_THE_LOOPBACK = (None, "127.0.0.1", "localhost")
 _ALL_WINDOWS = 32 << 20
 _WINDOW_RANGE = (32 << 10, 1 << 20)
+_SEED = "PYTHONHASHSEED"
+
+
+def hash_seed_of(setting: Setting, first: Link) -> int:
+    """The user's, or else a random one that lasts as long as the templates that are made with it."""
+    assert first.hello
+    fleet = setting.fleet
+    fleet.hash_seed = fleet.hash_seed or first.hello.hash_seed
+    given = whole_number({**setting.environ, **(setting.options.env or {})}.get(_SEED, ""))
+    return fleet.hash_seed if given is None else given
+
+
+def _seeded(variables: Mapping[str, str]) -> dict[str, str]:
+    """Without a value that asks each process to draw its own hash seed."""
+    return {name: value for name, value in variables.items() if name != _SEED or value not in ("", "random")}
 
 
 class Stage:
@@ -41,10 +58,12 @@ class Stage:
         self._started: set[Link] = set()
         self.stdin: Relay | None = None
 
-    def prepare(self, link: Link, seats: Sequence[Seat], master_port: int) -> None:
+    def prepare(self, link: Link, seats: Sequence[Seat], master_port: int, hash_seed: int) -> None:
         setting, work, options = self._setting, self._setting.work, self._setting.options
         self._seats[link] = seats
         defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+        # Ranks that iterate over a set must meet its members in one order.
+        defaults[_SEED] = str(hash_seed)
         if seats[0].local_size > 1:
             defaults["OMP_NUM_THREADS"] = "1"
         if work.program.kind == "command":
@@ -57,7 +76,7 @@ class Stage:
             python=options.python or sys.executable,
             cwd=setting.cwd,
             environment=m.Environment(
-                defaults, self._inherit, self._forwarded, options.envfile, dict(options.env or {})
+                defaults, self._inherit, _seeded(self._forwarded), options.envfile, _seeded(options.env or {})
             ),
             warmth=Warmth([]) if options.mpi_ranks else work.warmth,
             keep=self._keep,
@@ -68,6 +87,7 @@ class Stage:
             stdin="none" if not work.stdin else "inherit" if self._here else "relay",
             notice=work.notice,
             restarts=self._restarts,
+            leftovers=leftovers.terms(setting, [seat.rank for seat in seats]),
         )
         link.send(order)
 
@@ -164,6 +184,8 @@ class Stage:
             self._setting.notes.append(message.note)
             if message.note.partition(" ")[0] in self._setting.options.preload:
                 self._setting.note(message.note)
+        elif isinstance(message, m.Closed) and message.left:
+            leftovers.announce(self._setting, link, message.left)
         elif isinstance(message, m.Closed) and message.survivors:
             pids = ", ".join(map(str, message.survivors[:8]))
             self._setting.note(

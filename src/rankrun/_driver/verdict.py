@@ -16,7 +16,7 @@ from rankrun._plan.seats import Seat
 from rankrun._report import Cause
 from rankrun._wire import messages as m
 
-_GRACE_AFTER_SUCCESS = 2.0
+_GRACE_AFTER_SUCCESS = 2.0  # for leftovers that are not to be kept
 _CULPRIT_TIME = 5.0  # it may be in a slow finally
 _JOIN_TIME = 1.0  # news that a peer got through after all may be under way
 _MOST_GATHERINGS = 6
@@ -36,10 +36,11 @@ class Verdict:
         self,
         seats: Sequence[Seat],
         *,
-        grace: float = 5.0,
+        grace: float = 30.0,
         gather: float = 0.5,  # how long a failure waits for others like it
         look_time: float = 22.0,  # long enough for a silent node to be found lost
         must_return: bool = False,
+        keeps_leftovers: bool = False,
     ) -> None:
         self.ranks = [RankState(seat) for seat in seats]
         self.orders: list[m.Message] = []
@@ -48,6 +49,7 @@ class Verdict:
         self.followers: list[int] = []  # ranks whose failure was a consequence
         self.late: list[Failure] = []  # exceptions while the job was being stopped
         self._grace, self._gather, self._look_time, self._must_return = grace, gather, look_time, must_return
+        self._keeps_leftovers = keeps_leftovers
         self._open = set(range(len(seats)))  # neither finished nor failed
         self._alive = len(seats)
         self._causes: list[Failure] = []
@@ -93,7 +95,7 @@ class Verdict:
 
     def expire(self, now: float) -> None:
         """The job's time is up."""
-        if not self.troubled and self._open:
+        if not self.troubled and self._alive:
             self._expired = True
             self._look(now)
         elif not self._expired and self._unseen is None:
@@ -105,7 +107,10 @@ class Verdict:
         if own:
             self._blame(own)
         passed = signal.SIGTERM if number == signal.SIGPIPE else number
-        self._end(Ending("interrupted", 128 + number, []), m.Stop(passed, grace, passed_on=passed == number))
+        stop = m.Stop(passed, grace, passed_on=passed == number)
+        if self.ending and self.ending.status == "ok" and self._keeps_leftovers:
+            self.ending = None  # they are being waited for, and are now ended
+        self._end(Ending("interrupted", 128 + number, []), stop)
 
     def conclude(self, status: str, causes: list[Cause]) -> None:
         """End the attempt for a reason found elsewhere."""
@@ -139,9 +144,12 @@ class Verdict:
         rank.exited, rank.ended = exited, now
         self._alive -= 1
         if exited.code == 0:
-            self._finished(exited.rank, False, now)
-        else:
-            self._failed(evidence.of_exit(exited), now)
+            return self._finished(exited.rank, False, now)
+        if rank.finished and not self.ending:  # its exit work was cut short, so something may be lost
+            rank.finished = False
+            self._finishers.remove(exited.rank)
+            self._open.add(exited.rank)
+        self._failed(evidence.of_exit(exited), now)
 
     def _finished(self, rank: int, returned: bool, now: float) -> None:
         if rank not in self._open:
@@ -205,7 +213,7 @@ class Verdict:
             self._explain()
         elif not self._alive:
             grace = min(_GRACE_AFTER_SUCCESS, self._grace)
-            self._end(Ending("ok", 0, []), m.Stop(signal.SIGTERM, grace))
+            self._end(Ending("ok", 0, []), m.Stop(signal.SIGTERM, grace, succeeded=True))
         elif not self.troubled:
             self.deadline = min(self.deadline, now + _JOIN_TIME) if self._stood_up() else math.inf
 
@@ -222,7 +230,10 @@ class Verdict:
             unstarted = [
                 Failure(r.seat.rank, "start", 124, "had not started yet") for r in still if not r.pid
             ]
-            causes = evidence.causes_of(unstarted + evidence.hanging(seen), self.ranks)
+            # While others run, a finished rank may only be keeping the store for them.
+            exiting = [] if still else [rank for rank in self._finishers if self.ranks[rank].ended is None]
+            slow = [Failure(rank, "hang", 124, "was still in its exit handlers") for rank in exiting]
+            causes = evidence.causes_of(unstarted + evidence.hanging(seen) + slow, self.ranks)
             return self.conclude("timeout", causes)
         candidates = self._finishers[: self._finished_first], self._finishers
         first, at_all = (evidence.needed_by(self._symptoms, ranks) for ranks in candidates)

@@ -54,9 +54,14 @@ def failure_text(
 
 
 def aftermath(
-    ending: Ending, ranks: Sequence[RankReport], followers: list[int], stopped: list[int], late: list[Failure]
+    ending: Ending,
+    followers: list[int],
+    stopped: list[int],
+    killed: list[int],
+    cut: list[int],
+    late: list[Failure],
 ) -> str:
-    """What became of the ranks that are not to blame."""
+    """What became of the ranks that are not to blame, and whose clean-up was cut short."""
     blamed = {rank for cause in ending.causes for rank in cause.ranks}
     whom = "it" if len(blamed) == 1 and ending.causes[0].kind != "unknown" else "the others"
     sentences = []
@@ -64,18 +69,25 @@ def aftermath(
         sentences.append(
             f"{name_ranks(lost)} then lost {'its' if len(lost) == 1 else 'their'} connection to {whom}."
         )
-    # A handler that was cut short, or failed to save, matters. After a failure, that is only noise.
-    interrupted = ending.status == "interrupted"
-    killed = [rank for rank in stopped if interrupted and ranks[rank].signal == signal.SIGKILL]
-    rest = sorted(set(stopped) - {*lost, *blamed, *killed})
-    for group, fate in ((rest, "stopped"), (killed, "still running when the grace ended, and got SIGKILL")):
+    rest = sorted(set(stopped) - {*lost, *blamed, *killed, *cut})
+    for group, fate in (
+        (rest, "stopped"),
+        (cut, "still handling an exception when the grace ended, and got SIGTERM"),
+        (killed, "still running when the grace ended, and got SIGKILL"),
+    ):
         if group:
             sentences.append(f"{name_ranks(group)} {'was' if len(group) == 1 else 'were'} {fate}.")
-    for failure in late[:1] if interrupted else ():
+    # A handler that failed to save matters. After a failure, more errors are only noise.
+    for failure in late[:1] if ending.status == "interrupted" else ():
         sentences.append(
             f"while stopping, rank {failure.rank} raised {shorten(failure.message.splitlines()[0], _WIDTH)}."
         )
     return " ".join(sentence[0].upper() + sentence[1:] for sentence in sentences)
+
+
+def waiting_for(ranks: list[int], grace: float) -> str:
+    whom = name_ranks(ranks) if ranks else "the ranks' own processes"
+    return f"Waiting for {whom} to save and end. The grace is {grace:g} s; Ctrl-C twice ends it."
 
 
 def headline(cause: Cause, ranks: Sequence[RankReport]) -> str:

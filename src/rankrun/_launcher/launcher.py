@@ -57,6 +57,7 @@ class Launcher:
         hang_timeout: float | None = None,
         on_deadlock: str = "stop",
         max_restarts: int = 0,
+        leftovers: str = "keep",
         env: Mapping[str, str] | None = None,
         clean_env: bool = False,
         envfile: _Path | None = None,

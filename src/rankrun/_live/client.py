@@ -65,7 +65,9 @@ def stop(entry: Entry, force: bool) -> str:
     if not _kernel.LINUX and entry.kind == "job":
         return f"it does not answer, and pid {entry.pid} cannot be shown to be still its own."
     if _registry.is_alive(entry):
-        os.kill(entry.pid, signal.SIGKILL if force else signal.SIGTERM)
+        # The agent that stays with leftovers must live to kill them.
+        at_once = signal.SIGQUIT if entry.kind == "leftovers" else signal.SIGKILL
+        os.kill(entry.pid, at_once if force else signal.SIGTERM)
     deadline = time.monotonic() + _COMMAND_TIME
     while _registry.is_alive(entry):
         if time.monotonic() > deadline:

@@ -45,6 +45,7 @@ class Options(NamedTuple):
     hang_timeout: float | None = None
     on_deadlock: str = "stop"
     max_restarts: int = 0
+    leftovers: str = "keep"
     # What the ranks start with
     env: Mapping[str, str] | None = None
     clean_env: bool = False
@@ -61,7 +62,7 @@ class Options(NamedTuple):
 
     @property
     def grace_after_failure(self) -> float:
-        return 5.0 if self.grace is None else self.grace
+        return 30.0 if self.grace is None else self.grace
 
     @property
     def grace_after_signal(self) -> float:
@@ -81,6 +82,7 @@ def checked(options: Options) -> Options:
     _check_choice("via", options.via, (None, *VIAS))
     _check_choice("framework", options.framework, tuple(FRAMEWORKS))
     _check_choice("on_deadlock", options.on_deadlock, ("stop", "warn"))
+    _check_choice("leftovers", options.leftovers, ("keep", "kill"))
     if (options.master_port or 0) > 65535:
         raise UsageError(f"--master-port must be at most 65535, not {options.master_port}.")
     if options.hosts is not None and options.hostfile is not None:

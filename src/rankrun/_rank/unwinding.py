@@ -4,28 +4,32 @@ import sys
 from types import FrameType
 from typing import Any
 
-from rankrun._rank.link import Link, operations_begun
+from rankrun._rank.link import Link
 from rankrun._wire.messages import AskUnwinding, Unwinding
 
 
 def serve(link: Link) -> None:
-    link.handlers[AskUnwinding] = lambda *_: link.send(Unwinding(link.rank, _state(link)))
+    link.handlers[AskUnwinding] = lambda *_: link.send(Unwinding(link.rank, _state(link.main_thread)))
 
 
-def _state(link: Link) -> str:
-    frame = sys._current_frames().get(link.main_thread)
-    handled: Any = sys._current_exceptions().get(link.main_thread)
+def _state(thread: int) -> str:
+    handled: Any = sys._current_exceptions().get(thread)
     if (handled[1] if isinstance(handled, tuple) else handled) is not None:
         return "unwinding"
-    if not operations_begun():
-        return "apart"
-    return "guarded" if _is_guarded(frame) else "connected"
+    return "guarded" if _has_gloo_group() and _is_guarded(sys._current_frames().get(thread)) else ""
+
+
+def _has_gloo_group() -> bool:
+    """NCCL raises nothing in the program when a peer goes, so there is no error to wait for."""
+    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    return "gloo" in str(list(getattr(world, "pg_backend_config", {}).values()))
 
 
 def _is_guarded(frame: FrameType | None) -> bool:
     """Whether an exception would now run an `except`, a `finally` or the end of a `with`."""
-    while frame and not str(frame.f_globals.get("__name__")).startswith("rankrun._"):
-        if any(start <= frame.f_lasti < end for start, end in _protected_ranges(frame)):
+    while frame:
+        is_ours = str(frame.f_globals.get("__name__")).startswith("rankrun._")
+        if not is_ours and any(start <= frame.f_lasti < end for start, end in _protected_ranges(frame)):
             return True
         frame = frame.f_back
     return False

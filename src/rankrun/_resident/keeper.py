@@ -63,5 +63,9 @@ class LastingKeeper(Keeper):
         self.forget()
         self._reviewed = None
 
+    def forget_all(self) -> None:
+        self.forget()
+        self.libraries.forget()
+
     def _parent(self) -> Template | None:
         return self._trunk

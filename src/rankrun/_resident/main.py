@@ -90,6 +90,10 @@ class _Resident(Agent):
         os.close(self._visitor.tidy)
         self._idle = self._loop.later(self._visitor.keep_warm, self._loop.stop)
 
+    def _detach(self) -> None:
+        super()._detach()
+        os.close(self._visitor.tidy)
+
     def _on_signal(self, number: int) -> None:
         super()._on_signal(number)
         if self._door and not self._lasting.libraries.template:

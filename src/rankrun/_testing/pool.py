@@ -49,7 +49,9 @@ class Pool:
         options = recipe.options._replace(n=settings.n, framework=settings.framework, timeout=START_TIME)
         defaults = {name: value for name, value in _DEFAULTS.items() if name not in recipe.env}
         options = checked(
-            options._replace(grace=options.grace or _GRACE, env={**defaults, **(options.env or {})})
+            options._replace(
+                grace=options.grace or _GRACE, leftovers="kill", env={**defaults, **(options.env or {})}
+            )
         )
         plan = make_plan(options, recipe.env, stay_local=True)
         printed = Printed(recipe.capture)

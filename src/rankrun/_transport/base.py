@@ -27,5 +27,8 @@ class Transport(Protocol):
     def explain(self, node: int) -> None:
         """The node's channel has closed: find out why, and call the listener's `lost` soon."""
 
+    def shell(self, node: int) -> list[str]:
+        """The words that run one more word as a command on the node, after the job too. Empty if none do."""
+
     def close(self) -> None:
         """All channels are closed, which ends the agents. Wait for that briefly, then cancel them."""

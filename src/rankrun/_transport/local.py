@@ -41,6 +41,9 @@ class Local:
         assert self._carrier
         self._carrier.when_ended(2, ended)
 
+    def shell(self, node: int) -> list[str]:
+        return []
+
     def close(self) -> None:
         if self._carrier:
             end_all([self._carrier], CLEAN_UP_TIME)

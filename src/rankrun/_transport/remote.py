@@ -39,6 +39,9 @@ class Remote:
     def explain(self, node: int) -> None:
         raise NotImplementedError
 
+    def shell(self, node: int) -> list[str]:
+        return []
+
     def close(self) -> None:
         # A carrier ends when all its agents have, and one that is cut off or still queued never does.
         recently = time.monotonic() - self._options.node_timeout / 2

@@ -61,6 +61,14 @@ class Ssh(Remote):
     def explain(self, node: int) -> None:
         self._carrier_of[node].when_ended(2, partial(self._ended, node))
 
+    def shell(self, node: int) -> list[str]:
+        host = self._hosts[node]
+        if host == "localhost" and self._options.via != "ssh":
+            return []
+        # The first value of an option counts, so those given with --cmd win.
+        patience = math.ceil(min(self._options.node_timeout, 3600))
+        return [*self._ssh, "-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={patience}", host]
+
     def close(self) -> None:
         self._queued.clear()
         while self._logins:
@@ -70,7 +78,7 @@ class Ssh(Remote):
     def _launch(self) -> None:
         while self._queued and len(self._logins) < MAX_LOGINS:
             node = self._queued.popleft()
-            argv = self._command(self._hosts[node])
+            argv = self._command(node)
             try:
                 ours, theirs = socket.socketpair()
                 with ours, theirs:
@@ -83,14 +91,11 @@ class Ssh(Remote):
             self._carrier_of[node] = carrier
             self._loop.on_readable(self._logins[node], partial(self._skip_noise, node, bytearray()))
 
-    def _command(self, host: str) -> list[str]:
-        if host == "localhost" and self._options.via != "ssh":
+    def _command(self, node: int) -> list[str]:
+        if not (login := self.shell(node)):
             return ["/bin/sh", "-c", self._script]
-        # The first value of an option counts, so those given with --cmd win.
-        patience = math.ceil(min(self._options.node_timeout, 3600))
-        settings = ["-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={patience}"]
         quoted = shlex.quote(self._script).replace("!", r"'\!'")  # csh expands it even inside quotes
-        return [*self._ssh, *settings, host, f"exec sh -c {quoted}"]
+        return [*login, f"exec sh -c {quoted}"]
 
     def _skip_noise(self, node: int, tail: bytearray) -> None:
         """The agent says nothing after its marker until it is spoken to."""

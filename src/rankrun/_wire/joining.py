@@ -33,6 +33,7 @@ class Round(NamedTuple):
     local_size: int
     node_rank: int
     address: str  # at which the others reach it
+    hash_seed: int
 
 
 @message
@@ -59,6 +60,13 @@ class Dropped(NamedTuple):
     """The node has lost its own agent."""
 
     why: str
+
+
+@message
+class Failing(NamedTuple):
+    """The cause of a failure, ahead of an Over that has to wait for some ranks."""
+
+    text: str
 
 
 @message

@@ -30,6 +30,25 @@ class Environment(NamedTuple):
 
 
 @message
+class KeepLeftovers(NamedTuple):
+    """What becomes of the processes that a node's ranks leave running, if the job succeeds."""
+
+    run_id: str
+    wait: float  # for them to end, before the job does
+    logs: list[str | None]  # for each of the node's ranks: where their later output goes
+
+
+@message
+class Left(NamedTuple):
+    """Processes that go on after the job, and the agent that stays with them."""
+
+    names: str
+    folder: str | None  # of their output
+    pid: int
+    birth: str  # the agent's start time, in the kernel's ticks
+
+
+@message
 class Frame(NamedTuple):
     file: str
     line: int
@@ -56,6 +75,7 @@ class Prepare(NamedTuple):
     stdin: str  # rank 0's standard input: inherit, relay or none
     notice: float = 0.0  # between SIGTERM and SIGKILL if the driver vanishes; 0 is SIGKILL at once
     restarts: bool = False  # another attempt follows if this one fails
+    leftovers: KeepLeftovers | None = None  # without it they are ended
 
 
 @message
@@ -72,6 +92,8 @@ class Stop(NamedTuple):
     signal: int
     grace: float
     passed_on: bool = False  # rankrun got this signal, perhaps with every other process of the job
+    succeeded: bool = False  # the ranks are gone, and what they left may stay
+    overdue: list[int] | None = None  # ranks that have had their grace already
 
 
 @message
@@ -178,6 +200,7 @@ class Signalled(NamedTuple):
 @message
 class Closed(NamedTuple):
     survivors: list[int]  # processes that even SIGKILL did not end
+    left: Left | None = None  # with these, the agent takes no further attempt
 
 
 # From a rank, through its agent, to the driver
@@ -202,7 +225,7 @@ class Failed(NamedTuple):
 
 @message
 class Done(NamedTuple):
-    """The rank's program and its exit work are over. However the process ends now, this code counts."""
+    """The rank's program and its exit work are over. Its process may yet end badly."""
 
     rank: int
     code: int
@@ -227,16 +250,11 @@ class Seen(NamedTuple):
 
 @message
 class Unwinding(NamedTuple):
-    """What a peer's failure does to a rank whose program still runs.
-
-    unwinding   it is handling an exception
-    guarded     it is in a process group, and inside a try or a with
-    connected   it is in a process group
-    apart       it will not notice
-    """
+    """What a peer's failure does to a rank whose program still runs."""
 
     rank: int
-    state: str
+    # unwinding: it is handling an exception. guarded: it is in a gloo group, and inside a try or a with.
+    state: str = ""
 
 
 @message

@@ -14,6 +14,7 @@ class Hello(NamedTuple):
     interface: str = ""  # that has this address
     gpus: int = 0
     cpus: int = 1
+    hash_seed: int = 1  # the same for as long as the agent lives, so that a kept template still fits
 
 
 @message

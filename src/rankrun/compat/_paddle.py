@@ -67,7 +67,7 @@ def _options(env: Mapping[str, str]) -> Options:
     gpus = len(visible_gpus(kept))
     if not gpus or kept["BACKEND"] == "gloo":
         kept["PADDLE_DISTRI_BACKEND"] = "gloo"
-    options = Options(nproc_per_node=gpus or 1, env=kept, framework="paddle")
+    options = Options(nproc_per_node=gpus or 1, env=kept, framework="paddle", leftovers="kill")
     nodes, master = env.get("PADDLE_NNODES") or 1, env.get("PADDLE_MASTER", "").removeprefix("http://")
     try:
         if joining.is_alone(options._replace(nnodes=nodes)):

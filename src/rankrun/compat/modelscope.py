@@ -115,7 +115,9 @@ def _by_command(command: str, call: _Call, count: int, env: Mapping[str, str]) -
         (folder / "run.py").write_text(_modelscope.SCRIPT.format(path=path), encoding="ascii")
         words = [str(folder / "run.py"), f"--save_all_ranks={all_ranks}", f"--save_file={folder / 'result'}"]
         work = plain_command(["/bin/sh", "-c", f"{command.strip()} {shlex.join(words)}"])
-        outcome = session.start(work, checked(Options(env=env, label=False)), one_process()).wait()
+        outcome = session.start(
+            work, checked(Options(env=env, label=False, leftovers="kill")), one_process()
+        ).wait()
         heard = _modelscope.hear(folder)
     if heard.failures:
         failed, exception = heard.failures[0]

@@ -95,7 +95,7 @@ class DistCall:
 
     def _options(self) -> Options:
         port = None if self.master_port is None else int(self.master_port)
-        options = Options(master_port=port, env=_VARIABLES, preload=_PRELOAD)
+        options = Options(master_port=port, env=_VARIABLES, preload=_PRELOAD, leftovers="kill")
         if self.nnodes == 1:
             address = None if self.master_addr in ("localhost", "127.0.0.1") else self.master_addr
             return checked(options._replace(n=self.nproc_per_node, master_addr=address))

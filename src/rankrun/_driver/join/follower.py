@@ -26,7 +26,14 @@ from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
 from rankrun._wire.presence import Hello
 
-_FROM_COORDINATOR = (joining.Admitted, joining.Round, joining.Go, joining.Over, *vetting.FOR_AGENT)
+_FROM_COORDINATOR = (
+    joining.Admitted,
+    joining.Round,
+    joining.Go,
+    joining.Failing,
+    joining.Over,
+    *vetting.FOR_AGENT,
+)
 
 
 class Follower:
@@ -129,6 +136,8 @@ class Follower:
             self._unprepared = True
             self._muster.cancel()
             self._muster.gather(partial(self._prepare, message), self._no_agent)
+        elif isinstance(message, joining.Failing):
+            self._setting.console.note(message.text)
         elif isinstance(message, joining.Over):
             self._over(message)
         elif isinstance(message, joining.Go) and self._stage and self._agent:
@@ -167,7 +176,7 @@ class Follower:
             self._stage.tell(*self._told.pop(0))
         self._agent = crew.links[0]
         self._agent.listener = self._reported
-        self._stage.prepare(self._agent, self._seats, 0)
+        self._stage.prepare(self._agent, self._seats, 0, round_.hash_seed)
         self._stage.open_logs()
 
     def _no_agent(self, absent: list[Absence]) -> None:
@@ -184,6 +193,8 @@ class Follower:
         self._polled |= isinstance(message, preemption.Polling)
         if isinstance(message, Lost):
             self._coordinator.send(joining.Dropped(message.why))
+        elif isinstance(message, m.Closed):
+            self._coordinator.send(message._replace(left=None))  # this node has told of its own
         elif isinstance(message, vetting.FROM_FOLLOWER):
             self._coordinator.send(message)
         if isinstance(message, m.Closed | Lost):

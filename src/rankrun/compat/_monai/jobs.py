@@ -62,7 +62,9 @@ def timed(body: _Body, args: Sequence[Any], kwargs: _Kwargs, limit: float, force
     name = getattr(body, "__qualname__", repr(body))
     outer = job_variables()
     result = None
-    with _started(bodies.travelling(body, args), args, kwargs, Options(n=1, label=False), outer) as job:
+    with _started(
+        bodies.travelling(body, args), args, kwargs, Options(n=1, label=False, leftovers="kill"), outer
+    ) as job:
         if job.next():
             if force_quit:
                 job.limit(limit)

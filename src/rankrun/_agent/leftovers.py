@@ -1,0 +1,88 @@
+"""Looks after the processes that a successful job left running, for as long as they run.
+
+Only their subreaper can find all of them later, and only the holder of their pipes can keep their output.
+So the agent gives up serving jobs and stays for them; a driver that has more work starts another.
+"""
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable
+from functools import partial
+
+from rankrun import _proc, _registry
+from rankrun._agent import tree
+from rankrun._agent.children import Children
+from rankrun._agent.rank_process import RankProcess
+from rankrun._agent.sweep import Sweep
+from rankrun._files import write_all
+from rankrun._state import state_folder
+from rankrun._wire.loop import Loop
+from rankrun._wire.messages import KeepLeftovers, Left, Stop
+
+_NAMED = 4
+_GRACE = 10.0  # well within the time for which `rankrun stop` waits
+
+
+class Leftovers:
+    """`done` is called when the last of them has ended."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        children: Children,
+        terms: KeepLeftovers,
+        ranks: list[RankProcess],
+        processes: list[tree.Process],
+        done: Callable[[], object],
+    ) -> None:
+        self._children, self._ranks, self._done = children, ranks, done
+        self._sweep = Sweep(loop, children, set, [], lambda _: self._end())
+        self._id = f"{terms.run_id}-{os.getpid()}"
+        self._folder: str | None = None
+        for rank, log in zip(ranks, terms.logs, strict=True):
+            rank.divert(partial(_keep, self._open(log) if log and rank.has_writers else None))
+        names = _names(processes)
+        self.news = Left(
+            names, self._folder, os.getpid(), b"".join(_proc.stat_fields("self")[22:23]).decode()
+        )
+        with contextlib.suppress(OSError):  # they matter more than a way to find them
+            _registry.register(self._id, "leftovers", names, pid=os.getpid(), log_folder=self._folder)
+
+    def on_signal(self, number: int) -> None:
+        if number == signal.SIGCHLD and not self._children.any:
+            self._end()
+        elif number in (signal.SIGTERM, signal.SIGQUIT):
+            self._sweep.stop(Stop(signal.SIGTERM, _GRACE if number == signal.SIGTERM else 0))
+
+    def _open(self, log: str) -> int | None:
+        """The rank's log, or on a node that does not share its folder, a file of that name here."""
+        with contextlib.suppress(OSError):
+            if not os.path.exists(log):
+                folder = os.path.join(state_folder("leftovers"), self._id)
+                os.makedirs(folder, exist_ok=True)
+                log = os.path.join(folder, os.path.basename(log))
+            fd = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            self._folder = os.path.dirname(log)
+            return fd
+        return None
+
+    def _end(self) -> None:
+        for rank in self._ranks:
+            rank.close()
+        _registry.remove(self._id)
+        self._done()
+
+
+def _keep(fd: int | None, data: bytes) -> None:
+    """A log that fails must not stop them from being read, or they would block."""
+    if fd is not None:
+        with contextlib.suppress(OSError):
+            write_all(fd, data)
+
+
+def _names(processes: list[tree.Process]) -> str:
+    """Without their arguments, which may hold a secret."""
+    names = [f"{process.name} (pid {process.pid})" for process in processes[:_NAMED]]
+    more = len(processes) - _NAMED
+    return ", ".join(names) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,59 @@
+"""The driver's part in what a successful job leaves running: the terms, and telling the user."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+from rankrun._driver.link import Link
+from rankrun._driver.setting import Setting
+from rankrun._wire.messages import KeepLeftovers, Left
+
+_WAIT = 3.0
+# Slurm, PBS, LSF, Grid Engine and Kubernetes end every process of a job when its command has ended.
+_SCHEDULER_MARKS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_TASK_ID", "KUBERNETES_SERVICE_HOST")
+
+
+def terms(setting: Setting, ranks: Sequence[int]) -> KeepLeftovers | None:
+    if setting.options.leftovers == "kill":
+        return None
+    wait = max(_WAIT, setting.options.grace_after_failure) if _will_be_ended(setting) else _WAIT
+    return KeepLeftovers(setting.run_id, wait, [setting.logs.path(rank) for rank in ranks])
+
+
+def announce(setting: Setting, link: Link, left: Left) -> None:
+    """Also lets the node's agent go, which has stayed for them."""
+    link.close("its agent stayed with what the job left running")
+    shell = setting.fleet.shell_on(link)
+    is_here = bool(link.hello and link.hello.host == os.uname().nodename)
+    if shell and not is_here:
+        _list_here(setting, link.host, shell, left)
+    where = "" if is_here or shell else f" on {link.host}"
+    ending = f"`rankrun stop {setting.run_id}`{where} ends that"
+    if _will_be_ended(setting):
+        ending = "That lasts only until the scheduler or container ends the job"
+    output = f" Output: {left.folder}" if left.folder else ""
+    setting.note(f"left running on {link.host}: {left.names}. {ending}.{output}")
+
+
+def _will_be_ended(setting: Setting) -> bool:
+    in_a_job = any(name in setting.environ for name in _SCHEDULER_MARKS) or os.getpid() == 1
+    return setting.plan.via == "queue" or (in_a_job and setting.plan.via != "ssh")
+
+
+def _list_here(setting: Setting, host: str, shell: Sequence[str], left: Left) -> None:
+    """For `ps` and `stop` on this machine. The start time tells the agent from a later process."""
+    from rankrun import _registry
+
+    alive = f'[ "$(cut -d" " -f22 /proc/{int(left.pid)}/stat 2>/dev/null)" = {int(left.birth or 0)} ]'
+    check = f"if {alive}; then echo running; fi"
+    cancel = f"{alive} && kill {int(left.pid)}; while {alive}; do sleep 0.1; done"
+    check_words, cancel_words = ([*shell, f"sh -c '{script}'"] for script in (check, cancel))
+    with contextlib.suppress(OSError):
+        _registry.register(
+            f"{setting.run_id}-{host}",
+            "leftovers",
+            f"{left.names} on {host}",
+            check=check_words,
+            cancel=cancel_words,
+            log_folder=left.folder,
+        )
