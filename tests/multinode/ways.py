@@ -33,10 +33,11 @@ SSH = WAYS["ssh"]
 # Each rank leaves a child in a session of its own, says where it is, and runs until a file appears.
 WAITER = """
 import os, socket, subprocess, time
-subprocess.Popen(["sleep", "600"], start_new_session=True)
+child = subprocess.Popen(["sleep", "600"], start_new_session=True)
 print(f"rank {os.environ['RANK']} is on {socket.gethostname()}.")
 while not os.path.exists("finish"):
     time.sleep(0.05)
+child.kill()
 """
 
 

@@ -110,9 +110,10 @@ def run(job, folder, cluster=None):
 def _run(job, cli, watch, cluster):
     way = WAYS.get(job.transport, Way(("-n", job.ranks)))
     prefix = [] if job.transport == "local" else cluster.command("login", way.around)
-    limit = [f"--timeout={job.moment}"] if job.fault == "time-is-up" else []
+    options = [f"--timeout={job.moment}"] if job.fault == "time-is-up" else []
+    options.append("--leftovers=kill")
     started = cli.start(
-        *way.words, *limit, job.start, "--log-dir=logs", cli.write(_program(job)), prefix=prefix
+        *way.words, *options, job.start, "--log-dir=logs", cli.write(_program(job)), prefix=prefix
     )
     if job.fault in (*_SIGNALS, "anything-killed"):
         until(lambda: (cli.folder / "logs").exists() or started.popen.poll() is not None, "the job to begin")
