@@ -11,7 +11,6 @@ _RANK_VARIABLES = frozenset(
     RANKRUN_RUN_ID RANKRUN_DEVICE RANKRUN_INTERFACE RANKRUN_FRAMEWORK RANKRUN_CPUS RANKRUN_FOLLOWING
     """.split()  # noqa: SIM905
 )
-_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 # The device lists are kept because losing them would hand a job GPUs that it was not given.
 _MINIMAL = frozenset(
@@ -72,13 +71,13 @@ def without_outer_job(env: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in env.items()
-        if name not in _RANK_VARIABLES and not (name in _INTERFACE_VARIABLES and value == chosen)
+        if name not in _RANK_VARIABLES and not (name == "GLOO_SOCKET_IFNAME" and value == chosen)
     }
 
 
-def interface_variables(interface: str, *, nccl: bool) -> dict[str, str]:
-    names = _INTERFACE_VARIABLES if nccl else _INTERFACE_VARIABLES[:1]
-    return dict.fromkeys((*names, "RANKRUN_INTERFACE"), interface)
+def interface_variables(interface: str) -> dict[str, str]:
+    """Point gloo at an interface. NCCL finds its own, and a variable would overrule the site's nccl.conf."""
+    return {"GLOO_SOCKET_IFNAME": interface, "RANKRUN_INTERFACE": interface}
 
 
 def minimal(env: Mapping[str, str]) -> dict[str, str]:
