@@ -56,7 +56,7 @@ def test_the_group_forms_on_an_awkward_network(cluster, launch, name, launcher, 
         stack.enter_context(cluster.second_interface(*cluster.nodes))
         done, seen = launch(launcher, init_method)
     assert done.returncode == 0, done.stderr
-    assert seen == [[name, str(ranks * (ranks + 1) // 2), "eth0", "eth0"]] * ranks
+    assert seen == [[name, str(ranks * (ranks + 1) // 2), "eth0", "None"]] * ranks
 
 
 def test_one_node_needs_no_interface(launch):

@@ -43,7 +43,7 @@ def run(cli, lab, case, *words):
 @pytest.mark.parametrize("case", ["ssh", "ssh-from-a-node", "localhost", "slurm", "mpich", "openmpi"])
 def test_the_shared_network_is_chosen(cli, awkward, case):
     result = run(cli, awkward, case, "-c", SHOW)
-    assert (result.lines, result.stderr) == ([f"{awkward.address('node1')} eth0 eth0"] * 3, "")
+    assert (result.lines, result.stderr) == ([f"{awkward.address('node1')} eth0 None"] * 3, "")
 
 
 @pytest.mark.torch
@@ -54,14 +54,14 @@ def test_gloo_works_there(cli, awkward, case):
 
 def test_the_users_own_interface_is_kept(cli, lab):
     result = run(cli, lab, "ssh", "--env=GLOO_SOCKET_IFNAME=ib0", "-c", SHOW)
-    assert result.lines == [f"{lab.address('node1')} ib0 eth0"] * 3
+    assert result.lines == [f"{lab.address('node1')} ib0 None"] * 3
 
 
 def test_the_network_of_the_login_is_not_taken_if_the_nodes_cannot_use_it(cli, lab):
     with lab.side_network() as addresses:
         hosts = f"{addresses['node1']},{addresses['node2']}"
         result = Way(("--hosts", hosts)).run(cli, lab, "-c", SHOW)
-    assert (result.ok().lines, result.stderr) == ([f"{lab.address('node1')} eth0 eth0"] * 2, "")
+    assert (result.ok().lines, result.stderr) == ([f"{lab.address('node1')} eth0 None"] * 2, "")
 
 
 def test_nodes_that_cannot_reach_each_other_still_run_and_are_named(cli, lab):

@@ -109,8 +109,7 @@ class Stage:
             interface = "lo" if sys.platform == "linux" else "lo0"
         elif setting.plan.via == "local":
             interface = ""  # a master was named, so the ranks may have peers that the driver does not know
-        nccl = interface not in ("lo", "lo0")  # NCCL finds the loopback by itself, as a last resort
-        defaults = _job_variables.interface_variables(interface, nccl=nccl) if interface else {}
+        defaults = _job_variables.interface_variables(interface) if interface else {}
         link.send(m.Start(all_args, all_variables, defaults))
         self._started.add(link)
         for data, payload in self._told:

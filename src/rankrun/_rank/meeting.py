@@ -31,7 +31,7 @@ def arrange(placement: Placement, init_method: str | None) -> dict[str, Any]:
     # torchrun keeps its store, and the keys in it, from one attempt to the next.
     store = dist.PrefixStore(f"rankrun-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     if placement.node_count != 1 and (interface := _interface(store, placement)):
-        for name, value in interface_variables(interface, nccl=True).items():
+        for name, value in interface_variables(interface).items():
             os.environ.setdefault(name, value)
     return {"store": store}
 
