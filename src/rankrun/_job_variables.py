@@ -11,6 +11,15 @@ _RANK_VARIABLES = frozenset(
     RANKRUN_RUN_ID RANKRUN_DEVICE RANKRUN_INTERFACE RANKRUN_FRAMEWORK RANKRUN_CPUS RANKRUN_FOLLOWING
     """.split()  # noqa: SIM905
 )
+# Where rankrun lays out an allocation it sets these for each rank. A nested job keeps them, as it does
+# in any task of srun.
+_SLURM_TASK = frozenset(
+    "SLURM_" + name
+    for name in """
+    PROCID LOCALID NODEID GTIDS NTASKS NPROCS NNODES TASKS_PER_NODE NTASKS_PER_NODE DISTRIBUTION
+    STEP_NUM_TASKS STEP_NUM_NODES STEP_TASKS_PER_NODE STEP_NODELIST
+    """.split()  # noqa: SIM905
+)
 
 # The device lists are kept because losing them would hand a job GPUs that it was not given.
 _MINIMAL = frozenset(
@@ -51,10 +60,20 @@ def environment_for(via: str, env: Mapping[str, str], clean: bool) -> tuple[str,
         for name, value in given.items()
         if name not in _OF_THE_MACHINE and not name.startswith(_MACHINE_PREFIXES)
     }
-    if via == "slurm" and "SLURM_CPUS_PER_TASK" in given:
-        # Programs size their data loaders by it, and the agents' own step has no such count.
-        forwarded["SLURM_CPUS_PER_TASK"] = given["SLURM_CPUS_PER_TASK"]
     return "minimal" if clean else "all", forwarded
+
+
+def beyond_srun(forwarded: Mapping[str, str], passed: Mapping[str, str]) -> dict[str, str]:
+    """Those that did not reach an agent through srun, which was started with `passed`.
+
+    The others stay as they arrived, since a container or a task prolog may have replaced them on purpose.
+    The shell that starts the agent drops names that it cannot spell, and has a `node` of its own.
+    """
+    return {
+        name: value
+        for name, value in forwarded.items()
+        if passed.get(name) != value or not (name.isascii() and name.isidentifier()) or name == "node"
+    }
 
 
 def of_mpi_task(env: Mapping[str, str]) -> dict[str, str]:
@@ -62,7 +81,7 @@ def of_mpi_task(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def is_rank_variable(name: str) -> bool:
-    return name in _RANK_VARIABLES
+    return name in _RANK_VARIABLES or name in _SLURM_TASK
 
 
 def without_outer_job(env: Mapping[str, str]) -> dict[str, str]:

@@ -211,3 +211,19 @@ def test_a_silent_launcher_is_given_up_on():
 
 def test_a_lone_rank_needs_no_launcher():
     assert exchange(placement_from({}), {}, "host:1", 5) == "host:1"
+
+
+@pytest.mark.parametrize(
+    "nodes", [[(0, 3), (1, 4), (2, 5)], [(0, 1), (2, 3), (4, 5)]], ids=["turns", "blocks"]
+)
+def test_open_mpi_5_shows_its_layout_only_by_its_folders(tmp_path, nodes):
+    """A stand-in for the variables and session folders of Open MPI 5.0.11."""
+    for node_rank, ranks in enumerate(nodes):
+        folders = [tmp_path / f"prted.{node_rank}/1/{rank}" for rank in ranks]
+        for folder in folders:
+            folder.mkdir(parents=True)
+        for local_rank, folder in enumerate(folders):
+            world = {"RANK": folder.name, "SIZE": 6, "LOCAL_RANK": local_rank, "LOCAL_SIZE": 2}
+            env = {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in world.items()}
+            place = placement_from(env | {"OMPI_FILE_LOCATION": str(folder)})
+            assert (place.node_rank, place.node_count) == (node_rank, 3)

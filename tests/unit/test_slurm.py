@@ -1,9 +1,11 @@
+import os
 import random
 
 import pytest
 
-from rankrun._environ import slurm
+from rankrun._environ import hostlist, slurm, slurm_gpus
 from rankrun._errors import UsageError
+from rankrun._plan.slurm_tasks import host_list
 
 
 def variables(text):
@@ -111,3 +113,59 @@ def test_any_values_give_a_consistent_layout_or_an_error():
             assert step.node_ranks[step.local_rank] == step.rank < sum(step.tasks)
             assert len(step.node_ranks) == step.tasks[step.node_index]
     assert steps > 100
+
+
+@pytest.fixture
+def controller(tmp_path, monkeypatch):
+    """A stand-in for scontrol, with the lines that it prints for two tasks of an array."""
+    (tmp_path / "scontrol").write_text("""#!/bin/sh
+cat <<END
+JobId=31 ArrayJobId=31 ArrayTaskId=1 JobName=a
+   JOB_GRES=gpu:12
+     Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES=gpu:a100:2(IDX:0,2),shard:8(0/4,4/4),gpu:1g.5gb:3(IDX:3-5)
+     Nodes=n3 CPU_IDs=0-7 Mem=0 GRES=gpu:2(IDX:0-1)
+     Nodes=n4 CPU_IDs=0-7 Mem=0 GRES=
+
+JobId=310 ArrayJobId=31 ArrayTaskId=0 JobName=a
+     Nodes=n[3,9] CPU_IDs=8-15 Mem=0 GRES=gpu:6(IDX:2-7)
+END
+""")
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    yield
+    slurm_gpus.by_host.cache_clear()
+
+
+def test_gpus_of_all_types_count_and_only_the_jobs_own(controller):
+    assert slurm_gpus.by_host("31") == {"n1": 5, "n2": 5, "n3": 2, "n4": 0}
+
+
+@pytest.mark.parametrize(
+    ("changes", "tasks"),
+    [
+        ("NTASKS=24 TASKS_PER_NODE=22,1(x2) NTASKS_PER_NODE=8", (8, 8, 8)),
+        ("NTASKS=20 TASKS_PER_NODE=18,1(x2) NTASKS_PER_NODE=8", (8, 8, 4)),
+        ("NTASKS= TASKS_PER_NODE=64(x3) NTASKS_PER_NODE=8", (8, 8, 8)),
+        ("NTASKS_PER_NODE=1", (4, 1, 1)),  # inherited, since it leaves no room for six tasks
+        ("NTASKS=12 TASKS_PER_NODE=4(x3) GPUS_PER_TASK=1", (5, 5, 2)),
+        ("NTASKS=12 TASKS_PER_NODE=4(x3) GPUS_PER_TASK=a100:1 NTASKS_PER_NODE=8", (5, 5, 2)),
+        ("NTASKS=5 TASKS_PER_NODE=3,1(x2) TRES_PER_TASK=cpu:4,gres/gpu:2", (2, 2, 1)),
+        ("NTASKS=24 TASKS_PER_NODE=8(x3) GPUS=12 NTASKS_PER_GPU=2", (10, 10, 4)),
+    ],
+)
+def test_the_layout_keeps_to_the_stated_count_and_to_the_gpus(controller, changes, tasks):
+    assert slurm.allocation(SBATCH | variables(changes)).tasks == tasks
+
+
+def test_components_on_one_node_are_refused_and_another_jobs_are_ignored():
+    parts = {f"{name}_HET_GROUP_{group}": value for name, value in SALLOC.items() for group in (0, 1)}
+    with pytest.raises(UsageError, match=r"share a node.*--het-group=0-1"):
+        slurm.allocation(SBATCH | parts)
+    assert slurm.allocation(SBATCH | parts | variables("JOB_ID=40")).tasks == (4, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "text", ["a", "n7", "n[1-3,7],login,m[08-11]", "n[9-10,011]", "n[3,1]", "r1n[1-2],r2n1"]
+)
+def test_hosts_are_listed_in_slurms_short_form(text):
+    assert host_list(hostlist.expand(text)) == text

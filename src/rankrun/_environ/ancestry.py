@@ -29,5 +29,16 @@ def parent_title(pid: int) -> str:
     return " ".join(_words(f"{int(fields[4])}/cmdline")).strip() if fields else ""
 
 
+def from_prompt(session: int) -> bool:
+    """Whether this process was started by hand, from the program that leads `session` on a terminal."""
+    own, leader = _proc.stat_fields("self"), _proc.stat_fields(session)
+    # Only an interactive shell hands the terminal to a process group other than its own.
+    if own and own[5] == own[8] != own[6]:
+        return True
+    # A shell or an interpreter that was given no program reads one from its terminal.
+    bare = all(word.startswith("-") for word in _words(f"{session}/cmdline")[1:-1])
+    return bool(leader) and leader[7] != b"0" and bare
+
+
 def _words(path: str) -> list[str]:
     return os.fsdecode(_proc.read(path)).split("\0")

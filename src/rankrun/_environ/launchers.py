@@ -1,6 +1,7 @@
 """The variables that each launcher gives its ranks, and which launcher started this process."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -142,15 +143,30 @@ def told_node(row: Convention, env: Mapping[str, str], ancestors: Iterable[Ances
 
     The ranks' numbers alone cannot tell nodes that were filled one by one from nodes filled in turns.
     """
-    if row.launcher == "openmpi" and env.get("OMPI_MCA_rmaps_base_mapping_policy", "").startswith("node"):
-        rank, nodes = (whole_number(env.get(name, "")) for name in (row.rank, row.node_count))
-        if rank is not None and nodes and str(rank // nodes) == env.get(row.local_rank):
+    if row.launcher == "openmpi" and (nodes := _nodes_in_turns(row, env)):
+        rank = whole_number(env.get(row.rank, ""))
+        if rank is not None and str(rank // nodes) == env.get(row.local_rank):
             return rank % nodes
     for daemon in ancestors if row.launcher == "mpich" else ():
         if daemon.name in row.daemons:
             given = dict(itertools.pairwise(daemon.words)).get("--proxy-id", "")
             return whole_number(daemon.env.get("SLURM_NODEID", "") if given == "-1" else given)
     return None
+
+
+def _nodes_in_turns(row: Convention, env: Mapping[str, str]) -> int | None:
+    """How many nodes Open MPI dealt the ranks to in turns; None if it did not."""
+    if env.get("OMPI_MCA_rmaps_base_mapping_policy", "").startswith("node"):
+        return whole_number(env.get(row.node_count, ""))
+    # Open MPI 5 has neither variable. Before any rank starts it makes a folder for each of this node's.
+    job_folder, own = os.path.split(env.get("OMPI_FILE_LOCATION", ""))
+    try:
+        names = os.listdir(job_folder) if own == env[row.rank] else []
+    except (OSError, ValueError):
+        return None
+    ranks = sorted(rank for rank in map(whole_number, names) if rank is not None)
+    strides = {later - earlier for earlier, later in itertools.pairwise(ranks)}
+    return strides.pop() if len(strides) == 1 and strides != {1} else None
 
 
 def _added_below(ancestor: Ancestor, row: Convention, env: Mapping[str, str]) -> bool:

@@ -29,7 +29,7 @@ class Allocation(NamedTuple):
     """On each host. With no task count requested, Slurm offers one for each processor."""
     tasks_requested: bool
     kind: str
-    """What started this process: "sbatch", "salloc" or "srun"."""
+    """What started this process: "sbatch", "salloc", "srun" or "srun --pty"."""
 
 
 class Step(NamedTuple):
@@ -55,7 +55,14 @@ def in_step(env: Mapping[str, str]) -> bool:
     step_id = env[name].strip()
     # Older releases print the special ids as negative numbers.
     special = step_id.startswith("-") or (whole_number(step_id) or 0) >= _FIRST_SPECIAL_STEP
-    return not special and not _is_batch_script(env)
+    return not special and not _is_batch_script(env) and not _is_pty_shell(env)
+
+
+def _is_pty_shell(env: Mapping[str, str]) -> bool:
+    """Whether this comes from the prompt of `srun --pty bash`. The step's other tasks have ended, then."""
+    first_of_several = env.get("SLURM_PROCID") == "0" and env.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+    pid = whole_number(env.get("SLURM_TASK_PID", "")) or 0
+    return "SLURM_PTY_PORT" in env and first_of_several and ancestry.from_prompt(pid)
 
 
 def _is_batch_script(env: Mapping[str, str]) -> bool:
@@ -66,6 +73,8 @@ def _is_batch_script(env: Mapping[str, str]) -> bool:
 
 def allocation(env: Mapping[str, str]) -> Allocation | None:
     """The allocation around this process. In a task of srun, `hosts` and `tasks` are the step's."""
+    if (parts := components(env)) and not in_step(env):
+        return _joined([part for part in map(allocation, parts) if part])
     job = first_set(env, "SLURM_JOB_ID", "SLURM_JOBID")
     nodes = first_set(env, "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     # A login adopted by pam_slurm_adopt has a job id and nothing else.
@@ -73,6 +82,8 @@ def allocation(env: Mapping[str, str]) -> Allocation | None:
         return None
     if in_step(env):
         return Allocation(env[job], *_step_layout(env), True, "srun")
+    if _is_pty_shell(env):
+        return Allocation(env[job], *_step_layout(env), True, "srun --pty")
     hosts = _hosts(env, nodes, first_set(env, "SLURM_JOB_NUM_NODES", "SLURM_NNODES"))
     total = first_set(env, "SLURM_NTASKS", "SLURM_NPROCS")
     _require(env, job, "SLURM_TASKS_PER_NODE")
@@ -83,14 +94,75 @@ def allocation(env: Mapping[str, str]) -> Allocation | None:
     counted = total is not None and number(env, total, 1) == sum(tasks)
     requested = counted or first_set(env, "SLURM_NTASKS_PER_NODE") is not None
     batch = from_task or ("SLURM_PROCID" in env and not has_step)
+    if requested and len(hosts) > 1:
+        tasks = _within(tasks, _room(env, env[job], hosts, sum(tasks)), exact=total is not None)
     return Allocation(env[job], hosts, tasks, requested, "sbatch" if batch else "salloc")
+
+
+def _room(env: Mapping[str, str], job_id: str, hosts: Sequence[str], total: int) -> list[int]:
+    """The most tasks that srun would put on each host. SLURM_TASKS_PER_NODE counts only processors."""
+    from rankrun._environ import slurm_gpus
+
+    limit = whole_number(env.get("SLURM_NTASKS_PER_NODE", "")) or MAX_TASKS
+    gpus_each, per_gpu = slurm_gpus.per_task(env), whole_number(env.get("SLURM_NTASKS_PER_GPU", ""))
+    settled = limit * len(hosts) <= total
+    if settled or not (gpus_each or (per_gpu and "SLURM_GPUS" in env)):
+        return [limit] * len(hosts)
+    gpus = slurm_gpus.by_host(job_id)
+    return [min(limit, gpus.get(host, 0) * (per_gpu or 1) // (gpus_each or 1)) for host in hosts]
+
+
+def _within(tasks: tuple[int, ...], room: Sequence[int], *, exact: bool) -> tuple[int, ...]:
+    """Moves tasks from the hosts that have too many to the first with room. Unless `exact`, some may go."""
+    if exact and sum(room) < sum(tasks):
+        return tasks  # Slurm would have refused this limit, so it is left over from another job
+    kept = list(map(min, tasks, room))
+    spare = sum(tasks) - sum(kept)
+    for host, most in enumerate(room):
+        moved = min(spare, most - kept[host])
+        kept[host] += moved
+        spare -= moved
+    return tuple(kept)
+
+
+def components(env: Mapping[str, str]) -> list[dict[str, str]]:
+    """Of a heterogeneous job: each one's variables, under the names of a plain job's. Otherwise none."""
+    job = env.get("SLURM_JOB_ID")
+    if not job or env.get("SLURM_JOB_ID_HET_GROUP_0") != job:
+        return []
+    groups: dict[int, dict[str, str]] = {}
+    for name, value in env.items():
+        plain, _, group = name.partition("_HET_GROUP_")
+        if (index := whole_number(group)) is not None:
+            groups.setdefault(index, {})[plain] = value
+    for index, group_env in groups.items():
+        needed = (f"SLURM_{name}_HET_GROUP_{index}" for name in ("JOB_ID", "JOB_NODELIST"))
+        _require(env, "SLURM_JOB_ID_HET_GROUP_0", *needed)
+        if "SLURM_PROCID" in env:
+            group_env["SLURM_PROCID"] = env["SLURM_PROCID"]  # it tells sbatch from salloc
+    return [groups[index] for index in sorted(groups)]
+
+
+def _joined(parts: Sequence[Allocation]) -> Allocation:
+    hosts = tuple(host for part in parts for host in part.hosts)
+    if len(set(hosts)) < len(hosts):
+        raise UsageError(
+            f"the components of Slurm job {parts[0].job_id} share a node, whose ranks would all run in one "
+            f"of them. Ask for separate nodes, or run srun --het-group=0-{len(parts) - 1} rankrun ..."
+        )
+    tasks = tuple(count if part.tasks_requested else 1 for part in parts for count in part.tasks)
+    return parts[0]._replace(hosts=hosts, tasks=tasks, tasks_requested=any(p.tasks_requested for p in parts))
+
+
+def distribution(env: Mapping[str, str]) -> str:
+    """How the job asked for its tasks to be dealt to nodes, such as "cyclic"; empty if it did not."""
+    return re.split("[:,=]", env.get("SLURM_DISTRIBUTION", "").lower())[0]
 
 
 def ranks_by_host(env: Mapping[str, str], tasks: Sequence[int]) -> list[list[int]]:
     """As srun would number them: in blocks, or dealt out in turn if the job's --distribution says so."""
-    kind = re.split("[:,=]", env.get("SLURM_DISTRIBUTION", "").lower())[0]
     plane = whole_number(env.get("SLURM_DIST_PLANESIZE", ""))
-    at_a_time = {"cyclic": 1, "plane": plane}.get(kind) or MAX_TASKS
+    at_a_time = {"cyclic": 1, "plane": plane}.get(distribution(env)) or MAX_TASKS
     turns = sorted((task // at_a_time, host) for host, count in enumerate(tasks) for task in range(count))
     ranks: list[list[int]] = [[] for _ in tasks]
     for rank, (_, host) in enumerate(turns):
