@@ -101,7 +101,9 @@ class _Squad:
         # On one machine an end is never missed, and a silence may be a debugger or heavy swapping.
         self.links = [Link(loop, host, 0 if via == "local" else options.node_timeout) for host in hosts]
         self.transport = transport_for(via, loop, hosts, options, peer)
+        environ = dict(os.environ)
         for index, link in enumerate(self.links):
+            link.started_with = environ
             link.awaiting = partial(self.transport.awaiting, index)
 
     def connected(self, node: int, channel: Channel) -> None:

@@ -1,7 +1,7 @@
 """The driver's line to one node, kept under watch by heartbeats."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from rankrun._wire.channel import Channel
@@ -30,6 +30,7 @@ class Link:
         self.foreign = foreign  # another rankrun is at the other end, and not an agent
         self.hello: Hello | None = None
         self.lost = ""
+        self.started_with: Mapping[str, str] = {}  # the variables that the agent's launcher was given
         self.listener: Listener = deaf
         self.awaiting: Callable[[], str] = lambda: ""
         self.vet: Callable[[Message], bool] = lambda message: True

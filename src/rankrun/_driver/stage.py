@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from rankrun import _job_variables
@@ -69,6 +69,9 @@ class Stage:
         if work.program.kind == "command":
             defaults["PYTHONUNBUFFERED"] = "1"  # as -u does for a script
         defaults |= self._framework.defaults(link.hello.gpus if link.hello else 0)
+        forwarded = self._forwarded
+        if setting.plan.via == "slurm":
+            forwarded = _job_variables.beyond_srun(forwarded, link.started_with)
         has_rank_0 = seats[0].rank == 0
         order = m.Prepare(
             ranks=[seat.rank for seat in seats],
@@ -76,7 +79,7 @@ class Stage:
             python=options.python or sys.executable,
             cwd=setting.cwd,
             environment=m.Environment(
-                defaults, self._inherit, _seeded(self._forwarded), options.envfile, _seeded(options.env or {})
+                defaults, self._inherit, _seeded(forwarded), options.envfile, _seeded(options.env or {})
             ),
             warmth=Warmth([]) if options.mpi_ranks else work.warmth,
             keep=self._keep,
@@ -97,6 +100,7 @@ class Stage:
         for seat in seats:
             args = [word.replace("${local_rank}", str(seat.local_rank)) for word in work.program.args]
             variables = rank_variables(seat, world) | (extra or {})
+            variables |= self._slurm_tasks.get(seat.rank, {})
             variables |= {name: str(value) for name, value in self._framework.variables(seat, world).items()}
             if setting.options.framework != "torch":
                 variables["RANKRUN_FRAMEWORK"] = setting.options.framework
@@ -171,6 +175,16 @@ class Stage:
     def close(self) -> None:
         if self.stdin:
             self.stdin.close()
+
+    @cached_property
+    def _slurm_tasks(self) -> dict[int, dict[str, str]]:
+        via, environ, options = self._setting.plan.via, self._setting.environ, self._setting.options
+        allocated = via == "slurm" or (via == "mpi" and "SLURM_JOB_ID" in environ and not options.mpi_ranks)
+        if not allocated or options.clean_env:
+            return {}
+        from rankrun._plan.slurm_tasks import task_variables
+
+        return task_variables((seat for seats in self._seats.values() for seat in seats), environ, options)
 
     def _observe(self, link: Link, message: m.Message) -> None:
         if isinstance(message, m.Failed):
