@@ -131,7 +131,7 @@ GresTypes=gpu
 # The nodes claim more processors than the machine has, for which Slurm would drain them.
 SlurmdParameters=config_overrides
 # Short waits, so that lost nodes, cancelled jobs and requeues take seconds.
-SchedulerParameters=batch_sched_delay=0
+SchedulerParameters=batch_sched_delay=0,bf_interval=1
 ReturnToService=2
 KillWait=5
 SlurmdTimeout=30
