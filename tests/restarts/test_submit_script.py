@@ -94,3 +94,15 @@ def test_a_warning_as_rankrun_starts_or_exits_kills_nothing(cli, moment):
 def test_bad_input_is_refused_at_once(cli, words, said):
     result = cli.run("submit", *words, env={"PATH": str(cli.folder)})
     assert result.returncode == 2 and said in result.stderr and "Traceback" not in result.stderr, result
+
+
+def test_the_script_holds_no_value_of_env_and_says_where_it_takes_it_from(cli):
+    code = "import os, sys; print(os.environ['TOKEN'], *sys.argv[1:])"
+    words = ("--job-name", "--env", "--env", "TOKEN=secret", "-c", code, "--env", "A=b")
+    text = cli.run("submit", "--dry-run", *words).ok().stdout
+    assert "secret" not in text and "SLURM_RANKRUN_ENV_TOKEN" in text
+    cli.write(text, "job.sh")
+    refused = cli.run("job.sh", command=["bash"])
+    assert refused.returncode == 2 and "SLURM_RANKRUN_ENV_TOKEN" in refused.stderr
+    result = cli.run("job.sh", command=["bash"], env={"SLURM_RANKRUN_ENV_TOKEN": "given"})
+    assert result.ok().stdout == "given --env A=b\n"

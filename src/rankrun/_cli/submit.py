@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from rankrun import _registry
@@ -13,7 +14,8 @@ from rankrun._driver import logs
 from rankrun._errors import UsageError
 from rankrun._plan import warmth
 from rankrun._state import state_folder
-from rankrun._submit import commands, requeue, waiting
+from rankrun._submit import commands, requeue, variables, waiting
+from rankrun._submit.folder import of_task
 from rankrun._submit.script import script
 
 _FLAGS = (
@@ -49,6 +51,8 @@ def main(words: list[str]) -> int:
     _check(values)
     if "in_job" in values:
         return _run_in_job(values, rest)
+    if "env" in values:
+        words = _hide_values(words, rest)
     command, cwd = parser.command_of(values, rest, {}), os.getcwd()
     warmth.check_program(command.program, command.options, cwd)
     if not values.get("dry_run") and not shutil.which("sbatch"):
@@ -72,7 +76,7 @@ def main(words: list[str]) -> int:
         raise UsageError(
             f"cannot write logs in {error.filename} ({error.strerror}). Give --log-dir a shared folder."
         ) from None
-    return _submit(text, folder, " ".join(rest), wait=bool(values.get("wait")))
+    return _submit(text, folder, " ".join(rest), command.options.env or {}, wait=bool(values.get("wait")))
 
 
 def _check(values: dict[str, Any]) -> None:
@@ -94,6 +98,21 @@ def _check(values: dict[str, Any]) -> None:
         raise UsageError("a submitted job needs a place for its output. Give --log-dir a folder.")
 
 
+def _hide_values(words: list[str], rest: list[str]) -> list[str]:
+    """The words with only the names that --env gives. From now on ps shows those too."""
+    from rankrun import _kernel
+
+    hidden = list(words)
+    for index, word in enumerate(words[: len(words) - len(rest)]):
+        if word.partition("=")[0] == "--env" and _is_complete(words[:index]):
+            if word == "--env":
+                hidden[index + 1] = words[index + 1].partition("=")[0]
+            else:
+                hidden[index] = "=".join(word.split("=")[:2])
+    _kernel.set_command_line([*sys.orig_argv[: -len(words)], *hidden])
+    return hidden
+
+
 def _own_words(words: list[str], rest: list[str]) -> list[str]:
     """So that the script reads the same with and without these."""
     flags = words[: len(words) - len(rest)]
@@ -111,9 +130,9 @@ def _is_complete(flags: list[str]) -> bool:
     return True
 
 
-def _submit(text: str, folder: str, title: str, *, wait: bool) -> int:
-    offsets = waiting.sizes(folder)
-    job_id, warning = commands.submit(text)
+def _submit(text: str, folder: str, title: str, env: Mapping[str, str], *, wait: bool) -> int:
+    follower = waiting.Follower(folder)
+    job_id, warning = commands.submit(text, variables.for_sbatch(env))
     if warning:
         print(warning, file=sys.stderr)
     with contextlib.suppress(OSError):  # the job is submitted, whether or not it can be listed
@@ -124,14 +143,15 @@ def _submit(text: str, folder: str, title: str, *, wait: bool) -> int:
     if not wait:
         return 0
     try:
-        return waiting.follow(job_id, folder, offsets)
+        return follower.follow(job_id)
     except KeyboardInterrupt:
         print(f"rankrun: job {job_id} goes on. To end it: rankrun stop {job_id}", file=sys.stderr)
         raise
 
 
 def _run_in_job(values: dict[str, Any], rest: list[str]) -> int:
-    values["log_dir"] = values["in_job"]
+    values["log_dir"] = of_task(values["in_job"], requeue.array_task())
+    values["env"] = variables.take(values.get("env", ()))
     if "nnodes" in values:
         values.setdefault("via", "slurm")  # not torchrun's way: one rankrun starts all nodes
     command = parser.command_of(values, rest, {})

@@ -1,4 +1,4 @@
-"""Writes the sbatch script. No I/O."""
+"""Writes the sbatch script."""
 
 import os
 import re
@@ -9,8 +9,10 @@ from typing import Any
 from rankrun._errors import UsageError
 from rankrun._plan.joining import node_range
 from rankrun._plan.options import Options
+from rankrun._submit.folder import outputs
+from rankrun._submit.variables import carrier
 
-OUTPUTS = ("slurm.out", "slurm.err")
+_ARRAY = re.compile(r"-a|--ar(r|ra|ray)?(=|$)")  # sbatch takes any clear abbreviation
 _EXIT_TIME = 15  # for rankrun to clean up and requeue, after the ranks' grace
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
@@ -18,7 +20,9 @@ _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 def script(
     values: Mapping[str, Any], options: Options, name: str, cwd: str, folder: str, command: Sequence[str]
 ) -> str:
-    out, err = (os.path.join(folder, file).replace("%", "%%") for file in OUTPUTS)
+    extra = list(map(_split, values.get("sbatch", ())))
+    array = os.environ.get("SBATCH_ARRAY_INX") or any(_ARRAY.match(word) for words in extra for word in words)
+    out, err = (os.path.join(folder.replace("%", "%%"), file) for file in outputs("%a" if array else ""))
     if "\\" in folder:
         raise UsageError(
             f"Slurm cannot write to a path with a backslash, as {folder} is. Give another --log-dir."
@@ -36,11 +40,12 @@ def script(
     }
     directives = [[f"--{key}={value}"] for key, value in settings.items() if value is not None]
     directives.append(["--requeue" if values["max_requeues"] else "--no-requeue"])
-    directives += map(_split, values.get("sbatch", ()))
+    directives += extra
     lines = ["#SBATCH " + " ".join(map(_for_sbatch, words)) for words in directives]
     run = f"cd {_for_bash(cwd)} && exec {' '.join(map(_for_bash, command))}"
     shield = "trap '' USR1  # or the warning would kill rankrun as it starts or exits"
-    return "\n".join(["#!/bin/bash", *lines, "", shield, run, ""])
+    needs = [f"# Needs the value for --env in {_for_bash(carrier(name))}." for name in options.env or ()]
+    return "\n".join(["#!/bin/bash", *lines, "", *needs, shield, run, ""])
 
 
 def _resources(values: Mapping[str, Any], options: Options) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Follows a submitted job's output until it has ended, through any requeues."""
+"""Follows a submitted job's output until it has ended, through any requeues and all tasks of an array."""
 
 import json
 import os
@@ -8,42 +8,111 @@ import time
 
 from rankrun._files import added_to
 from rankrun._submit import commands
-from rankrun._submit.script import OUTPUTS
+from rankrun._submit.commands import State
+from rankrun._submit.folder import of_task, order, outputs, tasks_with_output
+from rankrun._text import whole_lines
 
 _READ_PAUSE = 0.1
 _LONGEST_PAUSE = 15.0  # between questions to the controller, which a whole site shares
 _STATUSES = {"COMPLETED": 0, "CANCELLED": 128 + signal.SIGTERM, "TIMEOUT": 124, "DEADLINE": 124}
-_OTHER_ENDS = ("FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "BOOT_FAIL", "GONE")
+_ENDS = (*_STATUSES, "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "BOOT_FAIL", "GONE")
 
 
-def follow(job_id: str, folder: str, offsets: list[int]) -> int:
-    """Returns the job's exit status. `offsets` is what its output files held before it."""
-    report = os.path.join(folder, "report.json")
-    began = next_question = time.monotonic()
-    reported = _age(report)
-    earlier_report = reported
-    while True:
-        _copy(folder, offsets)
-        if _age(report) != reported:  # its end is near, so ask often again
-            reported, began, next_question = _age(report), time.monotonic(), 0
-        if time.monotonic() >= next_question:
-            state, code = commands.state_of(job_id)
-            if state in _STATUSES or state in _OTHER_ENDS:
-                break
-            next_question = time.monotonic() + min(0.2 + (time.monotonic() - began) / 10, _LONGEST_PAUSE)
-        time.sleep(_READ_PAUSE)
-    _copy(folder, offsets)
-    if state == "GONE" and _age(report) not in (None, earlier_report):
-        with open(report, "rb") as file:
-            return int(json.load(file)["exit_code"])
-    if state != "COMPLETED" and not (state == "FAILED" and code):
-        print(f"rankrun: Slurm job {job_id} ended as {state}. Logs: {folder}", file=sys.stderr)
-    return _STATUSES.get(state, code if state == "FAILED" and code else 125)
+class Follower:
+    """Made before the job is submitted, so that it can pass over what earlier jobs left in the folder."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._tasks = {name: _Task(folder, name) for name in tasks_with_output(folder)}
+        self._states: dict[str, State] = {}
+        for task in self._tasks.values():
+            task.skip_earlier()
+
+    def follow(self, job_id: str) -> int:
+        """Returns the job's exit status: that of the first task that failed, if it is an array."""
+        began = next_question = time.monotonic()
+        while True:
+            if time.monotonic() >= next_question:
+                if self._ask(job_id):
+                    break
+                next_question = time.monotonic() + min(0.2 + (time.monotonic() - began) / 10, _LONGEST_PAUSE)
+            for task in self._running():
+                task.copy()
+                if task.has_new_report():  # its end is near, so ask often again
+                    began, next_question = time.monotonic(), 0
+            time.sleep(_READ_PAUSE)
+        tasks = sorted(self._states, key=order)
+        for name in tasks:
+            self._task(name).copy(last=True)  # a file server may have been late with the last lines
+        statuses = [self._task(name).conclude(job_id, self._states[name]) for name in tasks]
+        return next(filter(None, statuses), 0)
+
+    def _ask(self, job_id: str) -> bool:
+        """Whether all tasks have ended. Slurm forgets each some minutes after its end, so states are kept."""
+        told = commands.states_of(job_id)
+        if told is None:
+            return False
+        gone = {name: State("GONE") for name, state in self._states.items() if state.name not in _ENDS}
+        for name, state in (gone | told).items():
+            if state.name in _ENDS and self._states.get(name) != state:
+                self._task(name).copy(last=True)
+            self._states[name] = state
+        if not self._states:
+            self._states = dict.fromkeys(tasks_with_output(self._folder) or [""], State("GONE"))
+        return all(state.name in _ENDS for state in self._states.values())
+
+    def _running(self) -> list["_Task"]:
+        started = tasks_with_output(self._folder)
+        return [self._task(name) for name in started if self._states.get(name, State("")).name not in _ENDS]
+
+    def _task(self, name: str) -> "_Task":
+        if name not in self._tasks:
+            self._tasks[name] = _Task(self._folder, name)
+        return self._tasks[name]
 
 
-def sizes(folder: str) -> list[int]:
-    paths = [os.path.join(folder, name) for name in OUTPUTS]
-    return [os.path.getsize(path) if os.path.exists(path) else 0 for path in paths]
+class _Task:
+    def __init__(self, folder: str, name: str) -> None:
+        self._name, self._folder = name, of_task(folder, name)
+        self._paths = [os.path.join(folder, file) for file in outputs(name)]
+        self._report = os.path.join(self._folder, "report.json")
+        self._offsets, self._unfinished = [0, 0], [b"", b""]
+        self._earlier_report: float | None = None
+        self._reported: float | None = None
+
+    def skip_earlier(self) -> None:
+        self._offsets = [os.path.getsize(path) if os.path.exists(path) else 0 for path in self._paths]
+        self._earlier_report = self._reported = _age(self._report)
+
+    def has_new_report(self) -> bool:
+        before, self._reported = self._reported, _age(self._report)
+        return before != self._reported
+
+    def copy(self, *, last: bool = False) -> None:
+        for index, stream in enumerate((sys.stdout, sys.stderr)):
+            for data in added_to(self._paths[index], self._offsets[index]):
+                self._offsets[index] += len(data)
+                stream.buffer.write(self._labelled(index, data) if self._name else data)
+            if last and self._unfinished[index]:
+                stream.buffer.write(self._labelled(index, b"\n"))
+            stream.buffer.flush()
+
+    def conclude(self, job_id: str, state: State) -> int:
+        """The exit status. Says what the output itself does not."""
+        if state.name == "GONE" and _age(self._report) not in (None, self._earlier_report):
+            with open(self._report, "rb") as file:
+                code = int(json.load(file)["exit_code"])
+            state = State("FAILED" if code else "COMPLETED", code)
+        exited = state.name == "FAILED" and state.code
+        if state.name != "COMPLETED" and (self._name or not exited):
+            who = f"task {self._name} of Slurm job {job_id}" if self._name else f"Slurm job {job_id}"
+            how = f"failed with status {state.code}" if exited else f"ended as {state.name}"
+            print(f"rankrun: {who} {how}. Logs: {self._folder}", file=sys.stderr)
+        return state.code if exited else _STATUSES.get(state.name, 125)
+
+    def _labelled(self, index: int, data: bytes) -> bytes:
+        lines, self._unfinished[index] = whole_lines(self._unfinished[index] + data)
+        return b"".join(b"[task %s] %s\n" % (self._name.encode(), line) for line in lines)
 
 
 def _age(path: str) -> float | None:
@@ -51,11 +120,3 @@ def _age(path: str) -> float | None:
         return os.stat(path).st_mtime
     except OSError:
         return None
-
-
-def _copy(folder: str, offsets: list[int]) -> None:
-    for index, stream in enumerate((sys.stdout, sys.stderr)):
-        for data in added_to(os.path.join(folder, OUTPUTS[index]), offsets[index]):
-            stream.buffer.write(data)
-            offsets[index] += len(data)
-        stream.buffer.flush()
