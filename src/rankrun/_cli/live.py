@@ -14,6 +14,7 @@ from rankrun._driver.wording import duration
 from rankrun._errors import UsageError
 from rankrun._live import client, tail
 from rankrun._registry import Entry
+from rankrun._submit.folder import of_task, tasks_with_output
 from rankrun._text import columns, shorten
 from rankrun._wire.messages import Frame
 
@@ -115,7 +116,11 @@ def _stacks(args: argparse.Namespace) -> int:
 def _logs(args: argparse.Namespace) -> int:
     running = {entry.id: entry for entry in _registry.entries() if entry.kind == "job"}
     known = tail.known_jobs()
-    if args.job:
+    array, _, task = (args.job or "").partition("_")
+    if task and array in known:
+        job = array
+    elif args.job:
+        task = ""
         pids = {str(entry.pid): entry.id for entry in running.values()}
         job = pids.get(args.job) or _match(args.job, known, "with logs", str)
     elif running:
@@ -124,7 +129,13 @@ def _logs(args: argparse.Namespace) -> int:
         job = known[-1]
     else:
         raise UsageError("no job has left logs yet.")
-    folder = tail.folder_of(job)
+    folder = of_task(tail.folder_of(job), task)
+    if (tasks := tasks_with_output(folder)) and all(tasks) and job.isdigit():
+        statuses = []
+        for task in tasks:
+            _print(f"task {task} ({job}_{task}):")
+            statuses.append(_logs(argparse.Namespace(**vars(args) | {"job": f"{job}_{task}"})))
+        return max(statuses)
     if not (existing := tail.ranks_in(folder)):
         return _fail(f"job {job} has no logs in {os.path.realpath(folder)}.")
     ranks = _chosen_ranks(args.rank, existing, job)
