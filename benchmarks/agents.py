@@ -34,7 +34,7 @@ class Agent:
     def __init__(self, loop, node, on_stop, on_close):
         self._node, self._on_stop, self._ranks = node, on_stop, []
         line = dial_back(node)
-        self._channel = Channel(loop, *line.fds, seals=line.seals)
+        self._channel = Channel(loop, *line.fds, tls=line.tls)
         self._channel.listen(self._obey, lambda _: on_close(self))
 
     def fail(self):

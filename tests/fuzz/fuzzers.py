@@ -21,7 +21,7 @@ from rankrun._wire import messages
 from rankrun._wire.codec import WireError
 from rankrun._wire.frames import VERSION, Decoder, frames
 from rankrun._wire.presence import Hello
-from rankrun._wire.secret import Tagger
+from rankrun._wire.secret import Handshake
 
 MEMORY = 768 << 20
 CPU_SECONDS = 40
@@ -101,29 +101,46 @@ def fuzz_frames(rng):
         (messages.Output(1, 2), rng.randbytes(rng.randrange(40))),
         (Hello("1", "a", "3.10"), b""),
     ]
-    sealed = rng.random() < 0.3
-    tag = Tagger(b"key") if sealed else lambda frame: b""
-    stream = bytearray(b"".join(frame + tag(frame) for item in sent for frame in frames(*item)))
-    if not sealed and rng.random() < 0.5:
+    stream = bytearray(b"".join(frame for item in sent for frame in frames(*item)))
+    if rng.random() < 0.5:
         header = rng.choice(['{"Hello":["a","b",{"":[1]}]}', '{"Beat":[1.5]}', "[" * 100_000, '{"Input":[]}'])
         header = damaged(rng, header).encode(errors="replace")
         stream[:0] = struct.pack(">BBII", VERSION, rng.randrange(3), len(header), 0) + header
-    for _ in range(rng.randrange(3)):
-        at = rng.randrange(len(stream))
-        stream[at : at + rng.randrange(3)] = rng.randbytes(rng.randrange(3))
-    decoder, received = Decoder(Tagger(b"key") if sealed else None, payloads=rng.random() < 0.9), []
+    stream, decoder = garbled(rng, stream, rng.randrange(3)), Decoder(payloads=rng.random() < 0.9)
     size = rng.choice([1, 7, 4096]) if len(stream) < 1000 else 4096
     for at in range(0, len(stream), size):
-        decoder.feed(bytes(stream[at : at + size]))
-        while item := decoder.next():
-            received.append(item)
-            assert not sealed or received == sent[: len(received)]
+        decoder.feed(stream[at : at + size])
+        while decoder.next():
+            pass
+
+
+def fuzz_handshakes(rng):
+    """Whatever gets through a damaged connection is what was sent."""
+    agent, driver = Handshake(b"key", 7), Handshake(b"key")
+    flight = agent.step(b"")
+    for end in (driver, agent) * 3:
+        flight, size = garbled(rng, flight, rng.random() < 0.1), rng.choice([7, 4096])
+        pieces = (flight[at : at + size] for at in range(0, len(flight), size))
+        flight = b"".join(end.step(piece) for piece in pieces if not end.proven)
+    if driver.proven:
+        assert (driver.node, driver.tls.binding) == (7, agent.tls.binding)
+    if agent.proven:
+        sent = rng.randbytes(rng.choice([1, 40_000]))
+        assert sent.startswith(driver.tls.decrypt(garbled(rng, agent.tls.encrypt(sent), rng.randrange(2))))
+
+
+def garbled(rng, data, times):
+    data = bytearray(data)
+    for _ in range(times):
+        at = rng.randrange(len(data) + 1)
+        data[at : at + rng.randrange(3)] = rng.randbytes(rng.randrange(3))
+    return bytes(data)
 
 
 def main(parser, seed="0", rounds="2000"):
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS * (1 + int(rounds) // 5000),) * 2)
-    refusal = WireError if parser == "frames" else UsageError
+    refusal = WireError if parser in ("frames", "handshakes") else UsageError
     outcomes = collections.Counter()
     for number in range(int(rounds)):
         try:

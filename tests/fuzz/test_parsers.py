@@ -12,7 +12,7 @@ from rankrun._errors import UsageError
 from rankrun._plan import hostfile
 
 
-@pytest.mark.parametrize("parser", ["frames", "hostlists", "hostfiles", "slurm"])
+@pytest.mark.parametrize("parser", ["frames", "handshakes", "hostlists", "hostfiles", "slurm"])
 def test_nonsense_is_accepted_or_refused(parser):
     argv = [sys.executable, Path(__file__).with_name("fuzzers.py"), parser]
     done = subprocess.run(argv, capture_output=True, text=True, timeout=150)

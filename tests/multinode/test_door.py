@@ -1,16 +1,19 @@
 """Only those who know the job's secret get through the socket at which agents dial back."""
 
+import contextlib
 import socket
 import threading
 
 import pytest
+from support.waiting import until
 
 from rankrun._agent.remote import dial_back
 from rankrun._transport import door as door_module
 from rankrun._transport.door import Door
-from rankrun._wire import secret
-from rankrun._wire.frames import frames
+from rankrun._wire import secret, tls
+from rankrun._wire.frames import MAX_PAYLOAD, Decoder, frames
 from rankrun._wire.loop import Loop
+from rankrun._wire.messages import Tell
 from rankrun._wire.presence import Beat
 
 
@@ -33,20 +36,39 @@ class Host:
         self.closed.set()
 
     def call(self):
-        sock = socket.create_connection(("127.0.0.1", self.door.ticket.port), timeout=10)
-        return sock, sock.recv(secret.SIZE, socket.MSG_WAITALL)
+        return socket.create_connection(("127.0.0.1", self.door.ticket.port), timeout=10)
 
     def enter(self, node, key=None):
-        """The socket and the session, which is None if the door was shut."""
-        sock, challenge = self.call()
-        session = secret.answer(key or self.door.ticket.secret, challenge, node)
-        sock.sendall(session.claim)
-        return sock, session if session.is_driver(sock.recv(secret.SIZE)) else None
+        """The socket and its TLS, which is None if the door was shut."""
+        sock, handshake = self.call(), secret.Handshake(key or self.door.ticket.secret, node)
+        sock.sendall(handshake.step(b""))
+        while not handshake.proven and (data := sock.recv(4096)):
+            sock.sendall(handshake.step(data))
+        return sock, handshake.tls if handshake.proven else None
 
     def admits(self, node, key=None):
         sock, session = self.enter(node, key)
         sock.close()
         return session is not None
+
+
+@contextlib.contextmanager
+def answering(monkeypatch, key, serve):
+    """Gives agents a ticket to a port at which `serve` gets the first caller."""
+
+    def accept():
+        with server.accept()[0] as sock:
+            sock.settimeout(10)
+            serve(sock)
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(10)
+        ticket = secret.Ticket(key, server.getsockname()[1], ["127.0.0.1"])
+        monkeypatch.setenv(secret.TICKET_VARIABLE, ticket.written())
+        thread = threading.Thread(target=accept)
+        thread.start()
+        yield
+        thread.join(10)
 
 
 @pytest.fixture
@@ -68,24 +90,27 @@ def test_each_agent_gets_in_once_and_then_the_port_closes(host):
         host.call()
 
 
-def test_a_wrong_secret_or_a_replayed_claim_is_dropped(host):
+def test_a_wrong_secret_is_dropped(host):
     assert not host.admits(0, b"x" * secret.SIZE)
-    (first, challenge), (second, _) = host.call(), host.call()
-    with first, second:
-        second.sendall(secret.answer(host.door.ticket.secret, challenge, 0).claim)
-        assert second.recv(1) == b""
+    assert host.admits(0)
+
+
+def test_garbage_is_dropped_and_told_nothing(host):
+    with host.call() as sock:
+        sock.sendall(b"GET / HTTP/1.1\r\n")
+        assert sock.recv(1) == b""
     assert host.admits(0)
 
 
 def test_a_stalled_caller_is_dropped_at_the_deadline(host, monkeypatch):
     monkeypatch.setattr(door_module, "PROOF_TIME", 0.1)
-    with host.call()[0] as sock:
-        sock.sendall(b"GET / HTTP/1.1\r\n")
+    with host.call() as sock:
+        sock.sendall(tls.Tls(server=False).shake(b"")[:20])
         assert sock.recv(1) == b""
 
 
 def test_many_stalled_callers_do_not_keep_an_agent_out(host):
-    stalled = [host.call()[0] for _ in range(door_module.MAX_STRANGERS + 20)]
+    stalled = [host.call() for _ in range(door_module.MAX_STRANGERS + 20)]
     assert host.admits(0)
     assert stalled[0].recv(1) == b""
     for sock in stalled:
@@ -94,24 +119,53 @@ def test_many_stalled_callers_do_not_keep_an_agent_out(host):
 
 def test_a_repeated_frame_ends_the_connection(host):
     sock, session = host.enter(0)
-    [frame] = frames(Beat(1))
+    record = session.encrypt(*frames(Beat(1)))
     with sock:
-        sock.sendall((frame + session.agent_seals[0](frame)) * 2)
+        sock.sendall(record)
+        until(lambda: host.heard)
+        sock.sendall(record)
         assert host.closed.wait(10)
-    assert host.heard == [Beat(1), "a frame failed authentication"]
+    first, why = host.heard
+    assert first == Beat(1) and why.startswith("data was changed on its way")
+
+
+def test_an_urgent_message_overtakes_a_long_one(host):
+    sock, session = host.enter(0)
+    long, sent = bytes(range(256)) * (MAX_PAYLOAD // 8), threading.Event()
+    host.loop.post(lambda: (host.channels[0].send(Tell(1), long), host.channels[0].send(Beat(1)), sent.set()))
+    decoder, received = Decoder(), []
+    with sock:
+        assert sent.wait(10)
+        while len(received) < 2:
+            decoder.feed(session.decrypt(sock.recv(1 << 18)))
+            received += iter(decoder.next, None)
+    assert received == [(Beat(1), b""), (Tell(1), long)]
 
 
 def test_an_agent_leaves_a_driver_that_lacks_the_secret(monkeypatch):
-    def pretend():
-        with server.accept()[0] as sock:
-            sock.sendall(bytes(secret.SIZE))
-            sock.sendall(sock.recv(secret.CLAIM_SIZE, socket.MSG_WAITALL)[-secret.SIZE :])
+    def echo(sock):
+        with tls.context(server=True).wrap_socket(sock, server_side=True) as inner:
+            inner.sendall(inner.recv(4096))
 
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        ticket = secret.Ticket(b"k" * secret.SIZE, server.getsockname()[1], ["127.0.0.1"])
-        monkeypatch.setenv(secret.TICKET_VARIABLE, ticket.written())
-        thread = threading.Thread(target=pretend)
-        thread.start()
-        with pytest.raises(SystemExit, match=f"could not connect back to rankrun at port {ticket.port}"):
-            dial_back(0)
-        thread.join(10)
+    with answering(monkeypatch, b"key", echo), pytest.raises(SystemExit, match="did not prove the job's"):
+        dial_back(0)
+
+
+def test_a_relay_that_ends_tls_on_both_sides_is_refused(host, monkeypatch):
+    relayed = []
+
+    def relay(sock):
+        with (
+            tls.context(server=True).wrap_socket(sock, server_side=True) as agent,
+            tls.context(server=False).wrap_socket(host.call()) as driver,
+        ):
+            relayed.append(agent.recv(4096))
+            driver.sendall(relayed[0])
+            relayed.append(driver.recv(4096))
+
+    with answering(monkeypatch, host.door.ticket.secret, relay), pytest.raises(SystemExit, match="could not"):
+        dial_back(0)
+    claim, answer = relayed
+    assert claim and host.door.ticket.secret not in claim
+    assert (answer, host.channels) == (b"", {})
+    assert host.admits(0)

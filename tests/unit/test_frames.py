@@ -7,7 +7,6 @@ import pytest
 from rankrun._wire import messages as m
 from rankrun._wire.codec import WireError
 from rankrun._wire.frames import MAX_PAYLOAD, Decoder, frames
-from rankrun._wire.secret import Tagger
 
 TEXTS = ["", "plain", "é\U0001f600", "\udcff", '"\\\n\0', "Started"]
 SIZES = [MAX_PAYLOAD - 1, MAX_PAYLOAD, MAX_PAYLOAD + 1, 2 * MAX_PAYLOAD, 2 * MAX_PAYLOAD + 7]
@@ -36,15 +35,13 @@ def receive(decoder, stream, portion):
     return received
 
 
-@pytest.mark.parametrize("sealed", [False, True])
-def test_messages_survive_any_portions(sealed):
+def test_messages_survive_any_portions():
     for seed in range(60):
         rng = random.Random(seed)
         sent = [(any_message(rng), rng.randbytes(rng.choice([0, 1, 300]))) for _ in range(8)]
-        tag = Tagger(b"key") if sealed else lambda frame: b""
-        stream = b"".join(frame + tag(frame) for item in sent for frame in frames(*item))
+        stream = b"".join(frame for item in sent for frame in frames(*item))
         most = rng.choice([1, 9, 5000])
-        received = receive(Decoder(Tagger(b"key") if sealed else None), stream, lambda: rng.randint(1, most))  # noqa: B023
+        received = receive(Decoder(), stream, lambda: rng.randint(1, most))  # noqa: B023
         assert repr(received) == repr(sent), f"seed {seed}"  # the text shows their types too
 
 

@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> NoReturn:
             _leave_mpi()
         guardian_gone = _split(*line.fds)
         loop = Loop()
-        driver = Channel(loop, *line.fds, seals=line.seals)
+        driver = Channel(loop, *line.fds, tls=line.tls)
         place = remote.find_address(loop, driver, line)
     Agent(loop, driver).serve(hello_at(*place), guardian_gone)
     os._exit(0)

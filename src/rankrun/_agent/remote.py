@@ -6,14 +6,18 @@ import selectors
 import socket
 import sys
 import time
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rankrun._environ import network
 from rankrun._wire import survey
 from rankrun._wire.channel import Channel
-from rankrun._wire.frames import MARKER, Seal
+from rankrun._wire.codec import WireError
+from rankrun._wire.frames import MARKER
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import Message
+
+if TYPE_CHECKING:
+    from rankrun._wire.tls import Tls
 
 _DIAL_TIME = 15.0
 _SURVEY_TIME = 60.0
@@ -24,7 +28,7 @@ class Line(NamedTuple):
 
     fds: tuple[int, ...]
     ends: tuple[str, str]  # this machine's address and the driver's, where known
-    seals: tuple[Seal, Seal] | None = None
+    tls: "Tls | None" = None
 
 
 def over_login(read_fd: int, write_fd: int) -> Line:
@@ -39,17 +43,28 @@ def dial_back(node: int) -> Line:
     if secret.TICKET_VARIABLE not in os.environ:
         sys.exit(f"the launcher did not pass on {secret.TICKET_VARIABLE}. Let it export that variable.")
     ticket = secret.Ticket.read(os.environ.pop(secret.TICKET_VARIABLE))
+    if lack := secret.why_no_encryption():
+        sys.exit(
+            f"it cannot encrypt its connection, since {sys.executable} there {lack}. "
+            "Name another build of Python with --python, or use --via ssh."
+        )
+    refusal = ""
     for sock in network.connections(ticket.addresses, ticket.port, _DIAL_TIME):
         with sock, contextlib.suppress(OSError):
             sock.settimeout(_DIAL_TIME)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            handshake = secret.answer(ticket.secret, _receive(sock, secret.SIZE), node)
-            sock.sendall(handshake.claim)
-            if handshake.is_driver(_receive(sock, secret.SIZE)):
-                ends = sock.getsockname()[0], sock.getpeername()[0]
-                return Line((sock.detach(),), ends, handshake.agent_seals)
+            handshake = secret.Handshake(ticket.secret, node)
+            try:
+                sock.sendall(handshake.step(b""))
+                while not handshake.proven:
+                    sock.sendall(handshake.step(_record(sock)))
+            except WireError as error:
+                refusal = f" Something answered there, but {error}."
+                continue
+            ends = sock.getsockname()[0], sock.getpeername()[0]
+            return Line((sock.detach(),), ends, handshake.tls)
     sys.exit(
-        f"it could not connect back to rankrun at port {ticket.port} of {', '.join(ticket.addresses)}. "
+        f"it could not connect back to rankrun at port {ticket.port} of {', '.join(ticket.addresses)}.{refusal} "
         "Start rankrun on a machine that the nodes can reach, or give its address with --local-addr."
     )
 
@@ -108,6 +123,12 @@ def _likeliest_first(request: survey.Survey, own_end: str, drivers_end: str) -> 
     for host in request.others:
         best = best if best in outer else toward(host)
     return sorted(outer, key=lambda address: address != best) if best in outer else network.own_addresses()
+
+
+def _record(sock: socket.socket) -> bytes:
+    """Reads one TLS record and no further, since what follows the driver's proof is the channel's."""
+    head = _receive(sock, 5)
+    return head + _receive(sock, int.from_bytes(head[3:], "big"))
 
 
 def _receive(sock: socket.socket, size: int) -> bytes:

@@ -1,6 +1,7 @@
 """Transports whose launcher gives no line to the agents, which therefore connect back to the driver."""
 
 import os
+import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -12,7 +13,7 @@ from rankrun._transport.carrier import Carrier
 from rankrun._transport.door import Door
 from rankrun._transport.remote import Remote, did_not_start, excerpt, last_lines, launcher_words
 from rankrun._wire.loop import Loop
-from rankrun._wire.secret import TICKET_VARIABLE
+from rankrun._wire.secret import TICKET_VARIABLE, why_no_encryption
 
 _POLL = 0.05
 _EXPLAIN_TIME = 1.0
@@ -33,6 +34,11 @@ class DialBack(Remote):
         )
         if not self._addresses:
             raise UsageError(f"--local-addr {options.local_addr} has no address. Give one of this machine's.")
+        if lack := why_no_encryption():
+            raise UsageError(
+                f"the connections to the nodes cannot be encrypted, since {sys.executable} {lack}. "
+                "Use another build of Python, or --via ssh."
+            )
         self._carrier_of: dict[int, Carrier] = {}
         self._ended: dict[int, bootstrap.Ended] = {}
         self._unexplained: dict[int, float] = {}  # until when to wait for a reason

@@ -10,16 +10,17 @@ from typing import NamedTuple
 from rankrun._environ import network
 from rankrun._wire import secret
 from rankrun._wire.channel import Channel
+from rankrun._wire.codec import WireError
 from rankrun._wire.loop import Loop, Timer
 
 PROOF_TIME = 15.0
 MAX_STRANGERS = 128  # unproven connections, besides one for each agent that is awaited
+_READ_SIZE = 4096
 
 
 class _Caller(NamedTuple):
     sock: socket.socket
-    challenge: bytes
-    claim: bytearray
+    handshake: secret.Handshake
     deadline: Timer
 
 
@@ -65,32 +66,30 @@ class Door:
             self._loop.on_readable(self._socket.fileno(), None)
             self._loop.later(0.5, self._open)
             return
-        fd, challenge = sock.fileno(), os.urandom(secret.SIZE)
+        fd = sock.fileno()
         deadline = self._loop.later(PROOF_TIME, partial(self._dismiss, fd))
-        self._callers[fd] = _Caller(sock, challenge, bytearray(), deadline)
+        self._callers[fd] = _Caller(sock, secret.Handshake(self.ticket.secret), deadline)
         self._loop.on_readable(fd, partial(self._hear, fd))
         with contextlib.suppress(OSError):  # the next read tells
             sock.setblocking(False)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            sock.send(challenge)
 
     def _hear(self, fd: int) -> None:
-        sock, challenge, claim, _ = self._callers[fd]
+        sock, handshake, _ = self._callers[fd]
         try:
-            data = sock.recv(secret.CLAIM_SIZE - len(claim))
+            if not (data := sock.recv(_READ_SIZE)):
+                return self._dismiss(fd)
+            reply = handshake.step(data)
+            if handshake.proven and handshake.node not in self.awaited:
+                return self._dismiss(fd)
+            sock.send(reply)  # all replies together are far less than a socket holds
         except BlockingIOError:
             return
-        except OSError:
-            data = b""
-        claim += data
-        if data and len(claim) < secret.CLAIM_SIZE:
-            return
-        handshake = secret.check(self.ticket.secret, challenge, bytes(claim)) if data else None
-        if not handshake or handshake.node not in self.awaited:
+        except (OSError, WireError):
             return self._dismiss(fd)
-        with contextlib.suppress(OSError):
-            sock.send(handshake.driver_proof)
-        channel = Channel(self._loop, self._release(fd), seals=handshake.driver_seals)
+        if not handshake.proven:
+            return
+        channel = Channel(self._loop, self._release(fd), tls=handshake.tls)
         self.forget(handshake.node)
         self._on_agent(handshake.node, channel)
 

@@ -4,10 +4,14 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from rankrun._wire.codec import Message, WireError
-from rankrun._wire.frames import MAX_PAYLOAD, Decoder, Seal, frames
+from rankrun._wire.frames import MAX_PAYLOAD, Decoder, frames
 from rankrun._wire.loop import Loop
+
+if TYPE_CHECKING:
+    from rankrun._wire.tls import Tls
 
 _READ_SIZE = 256 << 10
 
@@ -21,14 +25,14 @@ class Channel:
         read_fd: int,
         write_fd: int | None = None,
         *,
-        seals: tuple[Seal, Seal] | None = None,
+        tls: "Tls | None" = None,
         payloads: bool = True,
     ) -> None:
         self._loop = loop
         self._read_fd = read_fd
         self._write_fd = read_fd if write_fd is None else write_fd
-        self._seal = seals[0] if seals else None
-        self._decoder = Decoder(seals[1] if seals else None, payloads=payloads)
+        self._tls = tls
+        self._decoder = Decoder(payloads=payloads)
         self._urgent: deque[Iterator[bytes]] = deque()
         self._bulk: deque[Iterator[bytes]] = deque()
         self._unsent = memoryview(b"")
@@ -91,7 +95,11 @@ class Channel:
             self._fail("")
             return False
         self.heard = time.monotonic()
-        self._decoder.feed(data)
+        try:
+            self._decoder.feed(self._tls.decrypt(data) if self._tls else data)
+        except WireError as error:
+            self._fail(str(error))
+            return False
         self._deliver()
         return True
 
@@ -121,7 +129,7 @@ class Channel:
     def _next_frame(self) -> bool:
         while lane := self._urgent or self._bulk:
             if frame := next(lane[0], None):
-                self._unsent = memoryview(frame + self._seal(frame) if self._seal else frame)
+                self._unsent = memoryview(self._tls.encrypt(frame) if self._tls else frame)
                 return True
             lane.popleft()
         return False

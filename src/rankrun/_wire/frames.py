@@ -1,13 +1,12 @@
 """Messages to frames and back, with no I/O.
 
-A frame is a fixed prefix (version, role, two lengths), a JSON header, opaque bytes and, on a sealed
-link, an authentication tag. A long payload is cut into PART frames and a LAST one that has the
-header, so that urgent WHOLE frames can pass between them.
+A frame is a fixed prefix (version, role, two lengths), a JSON header and opaque bytes. A long payload
+is cut into PART frames and a LAST one that has the header, so that urgent WHOLE frames can pass
+between them.
 """
 
 import struct
 from collections.abc import Iterator
-from typing import Protocol
 
 from rankrun._wire.codec import Message, WireError, decode, encode
 
@@ -18,16 +17,6 @@ MARKER = b"\n--- rankrun agent ---\n"
 
 _PREFIX = struct.Struct(">BBII")
 _WHOLE, _PART, _LAST = range(3)
-
-
-class Seal(Protocol):
-    """Tags the frames of one direction. Each call stands for the next frame."""
-
-    size: int
-
-    def __call__(self, frame: bytes) -> bytes: ...
-
-    def verify(self, frame: bytes, tag: bytes) -> bool: ...
 
 
 def frames(message: Message, payload: bytes = b"") -> Iterator[bytes]:
@@ -43,8 +32,7 @@ def frames(message: Message, payload: bytes = b"") -> Iterator[bytes]:
 class Decoder:
     """Takes bytes in any portions and gives back messages with their payloads."""
 
-    def __init__(self, seal: Seal | None = None, *, payloads: bool = True) -> None:
-        self._seal = seal
+    def __init__(self, *, payloads: bool = True) -> None:
         self._max_payload = MAX_PAYLOAD if payloads else 0
         self._buffer = bytearray()
         self._parts: list[bytes] = []
@@ -75,12 +63,9 @@ class Decoder:
         return None
 
     def _take(self, size: int) -> bytes | None:
-        end = size + (self._seal.size if self._seal else 0)
-        if len(self._buffer) < end:
+        if len(self._buffer) < size:
             return None
         with memoryview(self._buffer) as view:
-            frame, tag = bytes(view[:size]), bytes(view[size:end])
-        del self._buffer[:end]
-        if self._seal and not self._seal.verify(frame, tag):
-            raise WireError("a frame failed authentication")
+            frame = bytes(view[:size])
+        del self._buffer[:size]
         return frame

@@ -1,19 +1,20 @@
 """How an agent that dials back and its driver prove the job's secret to each other, with no I/O.
 
-    driver   challenge                                proof
-    agent                node, challenge, proof
+    driver   TLS handshake                  proof
+    agent    TLS handshake    node, proof
 
-Each part has a fixed size, so nothing is parsed before it is proven. The secret itself never crosses
-the connection. Frames are then authenticated, but not encrypted.
+A proof holds for one TLS connection alone, so a relay that ends TLS on both sides cannot pass it on. It has
+a fixed size, so nothing of the job is parsed or sent before it. The secret itself never crosses the connection.
 """
 
 import hmac
-import os
 from typing import NamedTuple
 
+from rankrun._wire.codec import WireError
+
 TICKET_VARIABLE = "RANKRUN_TICKET"
-SIZE = 32  # of a secret, a challenge and a proof
-CLAIM_SIZE = 4 + 2 * SIZE
+SIZE = 32  # of a secret and a proof
+_NODE_SIZE = 4
 
 
 class Ticket(NamedTuple):
@@ -35,49 +36,48 @@ class Ticket(NamedTuple):
         return cls(bytes.fromhex(secret), int(port), addresses)
 
 
-class Tagger:
-    """The Seal of one direction. Counting the frames shows one that was dropped, repeated or moved."""
-
-    size = SIZE
-
-    def __init__(self, key: bytes) -> None:
-        self._keyed = hmac.new(key, digestmod="sha256")
-        self._count = 0
-
-    def __call__(self, frame: bytes) -> bytes:
-        mac = self._keyed.copy()
-        mac.update(self._count.to_bytes(8, "big"))
-        mac.update(frame)
-        self._count += 1
-        return mac.digest()
-
-    def verify(self, frame: bytes, tag: bytes) -> bool:
-        return hmac.compare_digest(self(frame), tag)
+def why_no_encryption() -> str:
+    """Says what this Python lacks for a Handshake, as a clause. Empty if nothing."""
+    try:
+        from rankrun._wire import tls
+    except ImportError as error:
+        return f"has no ssl module ({error})"
+    try:
+        tls.context(server=False)
+    except (OSError, ValueError):
+        return f"has an OpenSSL without TLS 1.2 and its suite {tls.SUITE}"
+    return ""
 
 
 class Handshake:
-    """What both ends derive from the secret and their two challenges."""
+    """An agent's end of one connection or, without a node, the driver's. It is over once `proven`."""
 
-    def __init__(self, secret: bytes, challenge: bytes, opening: bytes) -> None:
-        def derive(purpose: bytes) -> bytes:
-            return hmac.digest(secret, challenge + opening + purpose, "sha256")
+    def __init__(self, secret: bytes, node: int | None = None) -> None:
+        from rankrun._wire.tls import Tls
 
-        self.node = int.from_bytes(opening[:4], "big")
-        self.claim = opening + derive(b"agent")
-        self.driver_proof = derive(b"driver")
-        up, down = Tagger(derive(b"up")), Tagger(derive(b"down"))
-        self.agent_seals, self.driver_seals = (up, down), (down, up)
+        self._secret, self._is_driver = secret, node is None
+        self._heard = b""
+        self.tls = Tls(server=self._is_driver)
+        self.node = node or 0
+        self.proven = False
 
-    def is_driver(self, proof: bytes) -> bool:
-        return hmac.compare_digest(proof, self.driver_proof)
+    def step(self, data: bytes) -> bytes:
+        """Takes the other end's next bytes, and gives the reply. An agent begins, with none."""
+        if not self.tls.binding:
+            reply = self.tls.shake(data)
+            if self.tls.binding and not self._is_driver:
+                reply += self.tls.encrypt(self._claim(b"agent"))
+            return reply
+        self._heard += self.tls.decrypt(data)
+        if len(self._heard) < _NODE_SIZE + SIZE:
+            return b""
+        if self._is_driver:
+            self.node = int.from_bytes(self._heard[:_NODE_SIZE], "big")
+        if not hmac.compare_digest(self._heard, self._claim(b"agent" if self._is_driver else b"driver")):
+            raise WireError("it did not prove the job's secret")
+        self.proven = True
+        return self.tls.encrypt(self._claim(b"driver")) if self._is_driver else b""
 
-
-def answer(secret: bytes, challenge: bytes, node: int) -> Handshake:
-    """The agent's side, which sends the handshake's claim."""
-    return Handshake(secret, challenge, node.to_bytes(4, "big") + os.urandom(SIZE))
-
-
-def check(secret: bytes, challenge: bytes, claim: bytes) -> Handshake | None:
-    """The driver's side: None for a claim that was not made with the secret."""
-    handshake = Handshake(secret, challenge, claim[:-SIZE])
-    return handshake if hmac.compare_digest(claim, handshake.claim) else None
+    def _claim(self, role: bytes) -> bytes:
+        node = self.node.to_bytes(_NODE_SIZE, "big")
+        return node + hmac.digest(self._secret, self.tls.binding + node + role, "sha256")
