@@ -15,6 +15,7 @@ from rankrun._plan import hostfile
 @pytest.mark.parametrize("parser", ["frames", "handshakes", "hostlists", "hostfiles", "slurm"])
 def test_nonsense_is_accepted_or_refused(parser):
     argv = [sys.executable, Path(__file__).with_name("fuzzers.py"), parser]
+    argv += ["0", "500"] if parser == "handshakes" else []
     done = subprocess.run(argv, capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stderr[-3000:]
     outcomes = json.loads(done.stdout)

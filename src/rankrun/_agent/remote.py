@@ -59,13 +59,14 @@ def dial_back(node: int) -> Line:
                 while not handshake.proven:
                     sock.sendall(handshake.step(_record(sock)))
             except WireError as error:
-                refusal = f" Something answered there, but {error}."
+                refusal = f"Something answered there, but {error}. "
                 continue
             ends = sock.getsockname()[0], sock.getpeername()[0]
             return Line((sock.detach(),), ends, handshake.tls)
     sys.exit(
-        f"it could not connect back to rankrun at port {ticket.port} of {', '.join(ticket.addresses)}.{refusal} "
-        "Start rankrun on a machine that the nodes can reach, or give its address with --local-addr."
+        f"it could not connect back to rankrun at port {ticket.port} of {', '.join(ticket.addresses)}. "
+        f"{refusal}Start rankrun on a machine that the nodes can reach, "
+        "or give its address with --local-addr."
     )
 
 

@@ -4,7 +4,7 @@
     agent    TLS handshake    node, proof
 
 A proof holds for one TLS connection alone, so a relay that ends TLS on both sides cannot pass it on. It has
-a fixed size, so nothing of the job is parsed or sent before it. The secret itself never crosses the connection.
+a fixed size, and nothing of the job is parsed or sent before it. The secret itself never crosses.
 """
 
 import hmac

@@ -24,6 +24,7 @@ def context(server: bool) -> ssl.SSLContext:
     made.minimum_version = made.maximum_version = ssl.TLSVersion.TLSv1_2
     made.options |= ssl.OP_NO_TICKET | ssl.OP_NO_RENEGOTIATION
     made.set_ciphers(f"{SUITE}:@SECLEVEL=0")  # every higher level demands a certificate
+    made.set_ecdh_curve("prime256v1")  # a site may prefer one that costs the driver ten times as much
     return made
 
 
