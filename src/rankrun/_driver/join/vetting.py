@@ -11,7 +11,7 @@ from rankrun._wire import messages as m
 
 FROM_FOLLOWER = (
     *(m.Ready, m.Refused, m.Started, m.Failed, m.Done, m.Joining, m.Seen, m.Exited, m.Signalled, m.Closed),
-    *(m.Unwinding, joining.Expired, joining.Dropped),
+    *(m.Unwinding, m.Pass, joining.Expired, joining.Dropped),
     *(preemption.Polling, preemption.Warned, preemption.Counted, preemption.Heeded),
     *watch.STATUS_ONLY,
 )
