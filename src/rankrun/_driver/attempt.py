@@ -9,6 +9,7 @@ from rankrun._driver import wording
 from rankrun._driver.evidence import signal_name
 from rankrun._driver.link import Link, Lost, deaf
 from rankrun._driver.muster import Crew
+from rankrun._driver.passing import Passing
 from rankrun._driver.preemption import Preemption
 from rankrun._driver.setting import Setting
 from rankrun._driver.stage import Stage, hash_seed_of
@@ -54,7 +55,8 @@ class Attempt:
         self.plan = setting.plan._replace(nodes=crew.nodes)
         self.note = setting.note
         self.warned_early = False
-        self.on_signal: Callable[[int], object] = self.interrupt
+        self.on_signal: Callable[..., object] = self.interrupt
+        self.passing = Passing(self)
         self.clock = setting.clock
         self._setting, self._crew, self._number, self._done = setting, crew, number, done
         again = number < self.options.max_restarts
@@ -186,6 +188,8 @@ class Attempt:
             self._verdict.lose(ranks, "start", message.message, now)
         elif isinstance(message, m.Signalled):
             self._signalled(link, message.signal)
+        elif isinstance(message, m.Pass):
+            self.passing.hear(link, message.signal)
         elif isinstance(message, joining.Expired):
             self._verdict.expire(now)
         elif isinstance(message, m.Closed | Lost | joining.Dropped):
@@ -238,6 +242,7 @@ class Attempt:
     def _leave(self, link: Link, why: str) -> None:
         self._open.remove(link)
         link.listener = deaf
+        self.passing.freeze(link, False)
         self.stage.left(link)
         self._verdict.lose(self._nodes[link].ranks, "node_lost", why, self.clock.now())
         if self._wind_down:
@@ -336,6 +341,7 @@ class Attempt:
             self._close_timer.cancel()
         self.stage.close()
         self._preemption.close()
+        self.passing.close()
         for watcher in self._watchers or ():
             watcher.close()
         self._watchers = []

@@ -37,6 +37,7 @@ class Link:
         self.channel: Channel | None = None
         self._loop, self._lease = loop, lease
         self._timer: Timer | None = None
+        self._excused = False  # the rankrun at the other end has said that it is being suspended
 
     @property
     def up(self) -> bool:
@@ -83,6 +84,7 @@ class Link:
         if isinstance(message, Hello) and not self.hello and not self.foreign:
             self.greeted(message)
         if isinstance(message, Beat):
+            self._excused = self.foreign and not message.lease
             return
         if self.vet(message):
             self.listener(self, message, payload)
@@ -91,7 +93,7 @@ class Link:
 
     def _beat(self) -> None:
         assert self.channel
-        if time.monotonic() - self.channel.heard > self._lease:
+        if not self._excused and time.monotonic() - self.channel.heard > self._lease:
             self.lose(
                 f"it has been silent for {self._lease:g} s, so it is down, frozen or cut off. "
                 "If it is only slow, raise --node-timeout."

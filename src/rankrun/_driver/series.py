@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from rankrun._driver import wording
 from rankrun._driver.attempt import Attempt, Result
+from rankrun._driver.link import Link
 from rankrun._driver.muster import Absence, Crew, Gatherer, Muster
 from rankrun._driver.setting import Setting
 from rankrun._driver.verdict import Ending
@@ -38,14 +39,14 @@ class Series:
         self._began = self._setting.clock.now()
         self._gatherer.gather(self._run, self._short_handed)
 
-    def signal(self, number: int) -> None:
+    def signal(self, number: int, source: Link | None = None) -> None:
         if self._attempt and self._attempt.warn(number):
             return
         if number not in (signal.SIGUSR1, signal.SIGUSR2):
             return self.interrupt(number)
         is_warning = number == signal.SIGUSR1 and self._setting.options.submitted
         self._warned |= is_warning
-        if self._attempt:
+        if self._attempt and not self._attempt.passing.is_echo(source, number):
             self._attempt.warned_early = self._warned
             self._attempt.send(Pass(number, only_if_handled=is_warning))
 
@@ -72,8 +73,10 @@ class Series:
             self._unstarted(Ending("timeout", 124, _causes(self._gatherer.cancel())))
 
     def freeze(self, frozen: bool) -> None:
-        if self._attempt and not self._lobby:
-            self._attempt.send(Pass(signal.SIGSTOP if frozen else signal.SIGCONT))
+        if self._attempt:
+            self._attempt.passing.freeze(None, frozen)
+        for link in self._lobby.links if self._lobby else ():
+            (link.suspend if frozen else link.resume)()
 
     def tell(self, data: object, payload: bytes) -> None:
         if self._attempt:

@@ -52,6 +52,7 @@ class Follower:
         self._retired: dict[int, list[int]] = {}  # this node's ranks in each earlier attempt
         self._exceptions: dict[int, bytes] = {}
         self._polled = False
+        self._clock_held = False  # while another node's rankrun is suspended
         self._unprepared = False  # it has been given a round, which its agent knows nothing of
         self._own_ending: Ending | None = None  # stands if the coordinator's word does not come
         self._told: list[tuple[object, bytes]] = []
@@ -69,7 +70,7 @@ class Follower:
         elif number not in (signal.SIGUSR1, signal.SIGUSR2):
             self.interrupt(number)
         elif self._agent:
-            self._agent.send(m.Pass(number))
+            self._coordinator.send(m.Pass(number))  # which passes it to the ranks of every node
 
     def interrupt(self, number: int, grace: float | None = None) -> None:
         self._coordinator.send(m.Signalled(number))
@@ -91,7 +92,12 @@ class Follower:
             )
 
     def freeze(self, frozen: bool) -> None:
-        """The other nodes go on, and will find this one lost if it stays silent."""
+        """The coordinator stops all other ranks too, and is the one that lets them go on."""
+        if self._agent:
+            if frozen:
+                self._agent.send(m.Pass(signal.SIGSTOP))
+            self._coordinator.send(m.Pass(signal.SIGSTOP if frozen else signal.SIGCONT))
+        (self._coordinator.suspend if frozen else self._coordinator.resume)()
 
     def tell(self, data: object, payload: bytes) -> None:
         if self._stage:
@@ -144,11 +150,18 @@ class Follower:
             self._attempt = message.attempt
             self._stage.start(self._agent, World(*message), self._interface, {"RANKRUN_FOLLOWING": "1"})
         elif self._agent:
+            if isinstance(message, m.Pass) and message.signal in (signal.SIGSTOP, signal.SIGCONT):
+                self._hold_clock(message.signal == signal.SIGSTOP)
             self._agent.send(message)
         elif isinstance(message, m.Stop) and self._unprepared:
             self._unprepared = False
             self._muster.cancel()
             link.send(m.Closed([]))
+
+    def _hold_clock(self, held: bool) -> None:
+        if held != self._clock_held:
+            self._clock_held = held
+            (self._setting.clock.pause if held else self._setting.clock.resume)()
 
     def _admitted(self, link: Link, refusal: str, late: bool) -> None:
         for alarm in (self._give_up, self._say_waiting):
@@ -200,6 +213,7 @@ class Follower:
         if isinstance(message, m.Closed | Lost):
             link.listener, self._agent = deaf, None
             self._stage.left(link)
+            self._hold_clock(False)
             if self._own_ending and self._coordinator.lost:
                 self._withdraw(self._own_ending)
 

@@ -47,6 +47,10 @@ class Lobby:
         self._done: Callable[[Crew], object] | None = None
         self._rounds = 0
 
+    @property
+    def links(self) -> list[Link]:
+        return list(self._members)
+
     def gather(self, done: Callable[[Crew], object], failed: Callable[[list[Absence]], object]) -> None:
         self._done, self._failed, self._own = done, failed, None
         self._began = self._clock.now()
