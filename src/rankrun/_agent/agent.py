@@ -33,13 +33,10 @@ def hello_at(address: str = "127.0.0.1", interface: str = "") -> Hello:
     )
 
 
-def _may_come_from_slurm(stop: m.Stop) -> bool:
-    return (
-        stop.passed_on
-        and stop.signal == signal.SIGTERM
-        and stop.grace > _SLURM_TIME
-        and "SLURM_JOB_ID" in os.environ
-    )
+def _may_come_from_slurm(order: m.Stop | m.Pass) -> bool:
+    if isinstance(order, m.Stop) and not (order.passed_on and order.grace > _SLURM_TIME):
+        return False
+    return order.signal in guardian.JOB_SIGNALS and "SLURM_JOB_ID" in os.environ
 
 
 class Agent:
@@ -84,21 +81,22 @@ class Agent:
                 self._loop, self._driver, self._children, self._keeper, message, self._closed
             )
             self._attempt.prepare()
-        elif self._attempt and isinstance(message, m.Stop) and _may_come_from_slurm(message):
-            self._stop_once(self._attempt, message, _SLURM_TIME)
+        elif self._attempt and isinstance(message, m.Stop | m.Pass) and _may_come_from_slurm(message):
+            self._signal_once(self._attempt, message, _SLURM_TIME)
         elif self._attempt and not (isinstance(message, m.Pass) and self._is_echo(message.signal)):
             self._attempt.handle(message, payload)
 
-    def _stop_once(self, attempt: Attempt, stop: m.Stop, patience: float) -> None:
-        """A second SIGTERM would break into a handler that is saving."""
+    def _signal_once(self, attempt: Attempt, order: m.Stop | m.Pass, patience: float) -> None:
+        """A second signal would break into a handler that is saving."""
         if attempt is not self._attempt:
             return
-        if self._is_echo(stop.signal):
-            attempt.handle(stop._replace(signal=signal.SIGCONT), b"")
+        if self._is_echo(order.signal):
+            if isinstance(order, m.Stop):
+                attempt.handle(order._replace(signal=signal.SIGCONT), b"")
         elif patience:
-            self._loop.later(patience, lambda: self._stop_once(attempt, stop, 0))
+            self._loop.later(patience, lambda: self._signal_once(attempt, order, 0))
         else:
-            attempt.handle(stop, b"")
+            attempt.handle(order, b"")
 
     def _is_echo(self, number: int) -> bool:
         """A signal that reached the agent too was sent to the whole job, so the ranks have had it."""
