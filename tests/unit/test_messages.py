@@ -9,9 +9,10 @@ import pytest
 from support.running import ROOT
 
 from rankrun._driver.join import follower, vetting
-from rankrun._wire import codec
+from rankrun._wire import codec, joining
 
 SOURCE = ROOT / "src/rankrun"
+PARTS = {"Environment", "Frame", "KeepLeftovers", "Left", "Program", "Wait", "Warmth"}
 for _file in (SOURCE / "_wire").glob("[a-z]*.py"):
     importlib.import_module(f"rankrun._wire.{_file.stem}")
 
@@ -22,7 +23,7 @@ def made_in(*patterns, but=()):
     trees = [ast.parse(file.read_text(encoding="utf-8")) for file in files]
     calls = [node.func for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)]
     called = {getattr(call, "attr", None) or getattr(call, "id", None) for call in calls}
-    return called.intersection(codec._TYPES) - {"Environment", "Frame", "Program", "Wait", "Warmth"}
+    return called.intersection(codec._TYPES) - PARTS
 
 
 def names(kinds):
@@ -55,7 +56,7 @@ def test_a_coordinator_accepts_all_that_a_joined_node_has_to_tell():
     ("receiver", "senders", "others"),
     [
         ("_driver.job", NODE, {*WITHIN_A_NODE, "Addresses", "Reached"}),
-        ("_agent.main", DRIVER, {"Admitted", "Candidate", "Dropped", "Expired", "Go", "Over", "Round"}),
+        ("_agent.main", DRIVER, set(vars(joining))),
     ],
     ids=["driver", "agent"],
 )
