@@ -1,6 +1,7 @@
 """Writes and follows the files that grow while a job runs."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterator
 
@@ -20,6 +21,14 @@ def added_to(path: str, offset: int) -> Iterator[bytes]:
             yield data
 
 
+def other_names(name: str) -> Iterator[str]:
+    """The name, and then ever more to use if it is taken: a.log, a.rankrun.log, a.rankrun-2.log."""
+    stem, suffix = os.path.splitext(name)
+    yield name
+    yield f"{stem}.rankrun{suffix}"
+    yield from (f"{stem}.rankrun-{number}{suffix}" for number in itertools.count(2))
+
+
 class Appender:
     """For any number of files, of which a few stay open. A disk that fails costs one warning, not the job."""
 
@@ -29,17 +38,27 @@ class Appender:
 
     def append(self, path: str, data: bytes) -> None:
         with self.trying():
-            if path not in self._fds:
-                if len(self._fds) >= min(_MOST_OPEN, os.sysconf("SC_OPEN_MAX") // 4):
-                    os.close(self._fds.pop(next(iter(self._fds))))
-                self._fds[path] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-            write_all(self._fds[path], data)
+            write_all(self.descriptor(path, os.O_CREAT), data)
+
+    def descriptor(self, path: str, flags: int) -> int:
+        """It is good until the next call. Raises OSError."""
+        if path not in self._fds or flags & os.O_EXCL:
+            if len(self._fds) >= min(_MOST_OPEN, os.sysconf("SC_OPEN_MAX") // 4):
+                self.forget(next(iter(self._fds)))
+            fd = os.open(path, os.O_WRONLY | os.O_APPEND | flags, 0o666)
+            self.forget(path)
+            self._fds[path] = fd
+        return self._fds[path]
+
+    def forget(self, path: str) -> None:
+        if path in self._fds:
+            with self.trying():
+                os.close(self._fds.pop(path))
 
     def close(self) -> None:
         """It can still be used afterwards."""
-        while self._fds:
-            with self.trying():
-                os.close(self._fds.popitem()[1])
+        for path in list(self._fds):
+            self.forget(path)
 
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from rankrun import _proc
 from rankrun._state import state_folder
 
 _LONGEST_ADDRESS = 100
+_LONGEST_LIFE = 60 * 86400.0  # of a process on another machine, which cannot be looked at
 
 
 class Entry(NamedTuple):
@@ -39,7 +40,7 @@ def register(
     log_folder: str | None = None,
 ) -> Entry:
     """Give a pid, or else both commands. Raises OSError."""
-    birth = _birth(pid) if pid else []
+    birth = birth_of(pid) if pid else []
     entry = Entry(id, kind, command, time.time(), _host(), pid, birth, [*check], [*cancel], log_folder)
     draft = _path(id, ".draft")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="ascii") as file:
@@ -56,34 +57,26 @@ def remove(id: str) -> None:
 
 def entries() -> list[Entry]:
     """Oldest first, without those of another machine that shares the folder. Stale ones are removed."""
-    try:
-        folder = state_folder("live")
-        names = [name for name in os.listdir(folder) if name.endswith(".json")]
-    except OSError:
-        return []
-    found = []
-    for name in names:
-        try:
-            with open(os.path.join(folder, name), "rb") as file:
-                entry = Entry(**json.load(file))
-            if entry.pid and (entry.host != _host() or _is_in_another_container(entry)):
-                continue
-            if entry.pid and not is_alive(entry):
-                remove(name.removesuffix(".json"))
-                continue
-        except (OSError, ValueError, TypeError, OverflowError):
-            continue  # it has just ended, or is another version's
-        found.append(entry)
-    return sorted(found, key=lambda entry: entry.started)
+    return sorted((entry for entry in _all() if not _is_elsewhere(entry)), key=lambda entry: entry.started)
+
+
+def folders_in_use() -> set[str]:
+    """The real paths of the log folders that ended jobs' processes may still write to, on any machine."""
+    recent = time.time() - _LONGEST_LIFE
+    left = (entry for entry in _all() if entry.kind == "leftovers")
+    live = (entry for entry in left if entry.started > recent or is_alive(entry))
+    return {os.path.realpath(entry.log_folder) for entry in live if entry.log_folder}
 
 
 def is_alive(entry: Entry) -> bool:
-    if not entry.pid:
-        return False
+    return bool(entry.pid and is_running(entry.pid, entry.birth))
+
+
+def is_running(pid: int, birth: list[str]) -> bool:
     if sys.platform == "linux":
-        return bool(entry.birth) and _birth(entry.pid) == entry.birth
+        return bool(birth) and birth_of(pid) == birth
     try:
-        os.kill(entry.pid, 0)
+        os.kill(pid, 0)
     except OSError:
         return False
     return True
@@ -132,7 +125,7 @@ def _path(id: str, suffix: str) -> str:
     return os.path.join(folder, id + suffix)
 
 
-def _birth(pid: int) -> list[str]:
+def birth_of(pid: int) -> list[str]:
     """The boot, the pid namespace and the start time. Nothing for a process that is over."""
     fields = _proc.stat_fields(pid)
     if not fields or fields[3] == b"Z":
@@ -143,8 +136,30 @@ def _birth(pid: int) -> list[str]:
     return [_proc.read("sys/kernel/random/boot_id").decode().strip(), space, fields[22].decode()]
 
 
+def _all() -> Iterator[Entry]:
+    try:
+        folder = state_folder("live")
+        names = [name for name in os.listdir(folder) if name.endswith(".json")]
+    except OSError:
+        return
+    for name in names:
+        try:
+            with open(os.path.join(folder, name), "rb") as file:
+                entry = Entry(**json.load(file))
+            if entry.pid and not _is_elsewhere(entry) and not is_alive(entry):
+                remove(name.removesuffix(".json"))
+                continue
+        except (OSError, ValueError, TypeError, OverflowError):
+            continue  # it has just ended, or is another version's
+        yield entry
+
+
+def _is_elsewhere(entry: Entry) -> bool:
+    return bool(entry.pid) and (entry.host != _host() or _is_in_another_container(entry))
+
+
 def _is_in_another_container(entry: Entry) -> bool:
-    own = _birth(os.getpid())
+    own = birth_of(os.getpid())
     return entry.birth[:1] == own[:1] and entry.birth[1:2] != own[1:2]
 
 

@@ -191,6 +191,11 @@ def test_a_master_replaces_the_init_file(tmp_path, flags, meeting):
     assert re.fullmatch(f"end {place} {meeting} --dist_backend gloo", " ".join(seen(tmp_path)[0]["words"]))
 
 
+def test_a_log_that_cannot_be_written_is_a_failure():
+    with pytest.raises(RuntimeError, match=r"could not write /dev/full \(No space"):
+        espnet.main(["--log", "/dev/full", *TRAINER, "end"])
+
+
 def test_one_failure_stops_the_rest_and_names_its_command(tmp_path):
     with pytest.raises(
         RuntimeError, match=r"(?s)\[rank 1\] the loss is nan.*Rank 1's command.* --dist_rank 1 "

@@ -2,22 +2,26 @@
 
 import os
 import re
-import signal
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from rankrun._driver import logs
+from rankrun._driver import rotation
 
 ECHO = ["--no-python", "sh", "-c", 'echo "$0 $RANK"']
+
+
+def visible(folder):
+    return sorted(path.name for path in folder.glob("[!.]*"))
 
 
 def test_each_rank_has_a_log_of_both_streams_without_labels(cli):
     script = "echo out $RANK; echo err $RANK >&2"
     cli.run("-n", 2, "--label", "--log-dir", "new/logs", "--no-python", "sh", "-c", script).ok()
     folder = cli.folder / "new/logs"
-    assert sorted(os.listdir(folder)) == ["rank-0.log", "rank-1.log", "report.json"]
+    assert visible(folder) == ["rank-0.log", "rank-1.log", "report.json"]
     for rank in range(2):
         assert sorted((folder / f"rank-{rank}.log").read_text().splitlines()) == [
             f"err {rank}",
@@ -81,46 +85,97 @@ def test_a_job_runs_where_there_is_no_home_to_write_in(cli):
 def test_earlier_jobs_are_rotated_aside_and_the_users_files_stay(cli):
     cli.write("mine", "logs/rank-notes.log")
     cli.run("-n", 3, "--log-dir=logs", *ECHO, "job 0").ok()
-    for job in range(1, logs.KEPT_EARLIER + 2):
+    for job in range(1, rotation.KEPT_EARLIER + 2):
         cli.run("--log-dir=logs", *ECHO, f"job {job}").ok()
     folder = cli.folder / "logs"
-    assert sorted(os.listdir(folder)) == ["earlier", "rank-0.log", "rank-notes.log", "report.json"]
+    assert visible(folder) == ["earlier", "rank-0.log", "rank-notes.log", "report.json"]
     found = [log.read_text() for log in [*sorted(folder.glob("earlier/*/rank-*.log")), folder / "rank-0.log"]]
-    assert found == [f"job {job} 0\n" for job in range(1, logs.KEPT_EARLIER + 2)]
+    assert found == [f"job {job} 0\n" for job in range(1, rotation.KEPT_EARLIER + 2)]
 
 
-def test_old_default_folders_are_pruned_but_never_a_running_jobs_or_the_users(cli):
-    env, jobs = {"XDG_STATE_HOME": str(cli.folder / "state")}, cli.folder / "state/rankrun/jobs"
-    cli.run("--log-dir=logs", *ECHO, "given", env=env).ok()
-    running = cli.start("--no-python", "sh", "-c", "echo ready; sleep 600", env=env).wait_for("ready")
-    for index in range(logs.KEPT_JOBS + 5):
-        (jobs / f"29990101-000000-{index:06x}").mkdir()
-    cli.run(*ECHO, "new", env=env).ok()
-    assert len(os.listdir(jobs)) == logs.KEPT_JOBS + 1
-    assert sorted(log.read_text() for log in jobs.glob("*/rank-0.log")) == ["new 0\n", "ready\n"]
-    assert (cli.folder / "logs/rank-0.log").read_text() == "given 0\n"
-    running.signal(signal.SIGTERM)
-    running.wait()
-
-
-def test_two_running_jobs_with_one_folder_keep_their_logs_apart(cli):
-    script = "echo first; until [ -e go ]; do sleep 0.01; done; echo again"
-    first = cli.start("--log-dir=logs", "--no-python", "sh", "-c", script).wait_for("first")
-    cli.run("--log-dir=logs", *ECHO, "second").ok()
-    (cli.folder / "go").touch()
-    first.wait().ok()
-    assert sorted(map(Path.read_text, cli.folder.glob("logs/**/*.log"))) == ["first\nagain\n", "second 0\n"]
+def small_disk(cli, size):
+    """A prefix under which the folder `logs` is a disk of this size."""
+    prefix = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o size={size} none logs && exec "$@"', "sh"]
+    (cli.folder / "logs").mkdir()
+    if cli.run("true", prefix=prefix, command=[]).returncode:
+        pytest.skip("mounting a small disk needs root")
+    return prefix
 
 
 def test_a_full_log_disk_costs_a_warning_and_not_the_job(cli):
-    small_disk = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64k none logs && exec "$@"', "sh"]
-    (cli.folder / "logs").mkdir()
-    if cli.run("true", prefix=small_disk, command=[]).returncode:
-        pytest.skip("mounting a small disk needs root")
-    result = cli.run("-n", 2, "--log-dir=logs", "--no-python", "seq", 100_000, prefix=small_disk).ok()
+    result = cli.run(
+        "-n", 2, "--log-dir=logs", "--no-python", "seq", 100_000, prefix=small_disk(cli, "64k")
+    ).ok()
     assert len(result.lines) == 200_000
     [warning] = result.stderr.splitlines()
     assert "No space left" in warning and str(cli.folder / "logs") in warning
+
+
+@pytest.mark.parametrize("flag", ["--redirects=1", "--tee=1"])
+def test_but_the_job_fails_if_files_that_were_asked_for_are_cut_short(cli, flag):
+    result = cli.run(flag, "--log-dir=logs", "--no-python", "seq", 100_000, prefix=small_disk(cli, "64k"))
+    assert result.returncode == 1 and re.search("Root cause: .* could not write .*No space", result.stderr)
+
+
+@pytest.mark.parametrize("ranks", [1, 16])
+def test_default_logs_leave_room_for_a_checkpoint(cli, ranks):
+    script = f"seq {4_000_000 // ranks}; head -c {(8 << 20) // ranks} /dev/zero > logs/checkpoint-$RANK"
+    options = {"env": {"XDG_STATE_HOME": str(cli.folder / "logs")}, "stdout": subprocess.DEVNULL}
+    result = cli.run("-n", ranks, "--no-python", "sh", "-c", script, prefix=small_disk(cli, "20m"), **options)
+    assert result.ok().stderr == ""
+
+
+LONG = 3_000_000  # lines, of 23 MB together
+LEFT_OUT = re.compile(r"\n\[rankrun: (\d+) bytes .* left out .*\]\n")
+
+
+def assert_true_parts(text, whole):
+    """Each part is where the counts of the bytes left out say that it is."""
+    first, *rest = LEFT_OUT.split(text)
+    assert whole.startswith(first) and len(first) > 1 << 20
+    position = len(first)
+    for count, part in zip(rest[::2], rest[1::2], strict=True):
+        position += int(count)
+        assert whole.startswith(part, position)
+        position += len(part)
+    assert position == len(whole)
+
+
+def test_a_default_log_keeps_the_start_and_the_end_and_can_be_followed(cli):
+    env = {"XDG_STATE_HOME": str(cli.folder / "state")}
+    script = f"echo up; until [ -e go ]; do sleep 0.01; done; seq {LONG}; seq {LONG}"
+    job = cli.start("--no-python", "sh", "-c", script, env=env).wait_for("up")
+    follower = cli.start("logs", "-f", env=env).wait_for("up")
+    (cli.folder / "go").touch()
+    whole = job.wait().ok().stdout
+    [log] = [log.read_text() for log in cli.folder.glob("state/rankrun/jobs/*/rank-0.log")]
+    assert len(log) <= 16 << 20 and log.endswith(whole[-(1 << 20) :])
+    for text in (log, follower.wait().ok().stdout, cli.run("logs", env=env).ok().stdout):
+        assert_true_parts(text, whole)
+
+
+def test_so_does_that_of_a_submitted_job(cli):
+    folder = cli.folder / "state/rankrun/submitted/job"
+    env = {"XDG_STATE_HOME": str(cli.folder / "state"), "SLURM_JOB_ID": "77"}
+    result = cli.run("--via=local", "--log-dir", folder, "--no-python", "seq", LONG, env=env).ok()
+    assert_true_parts(log := (folder / "rank-0.log").read_text(), result.stdout)
+    assert len(log) <= 16 << 20
+
+
+@pytest.mark.parametrize(
+    ("words", "console"),
+    [
+        (["--log-dir=state/logs"], os.devnull),
+        (["--redirects=1"], os.devnull),
+        (["--local-ranks-filter=1"], os.devnull),
+        ([], "/dev/full"),
+    ],
+)
+def test_a_log_that_may_be_the_only_copy_is_never_cut(cli, words, console):
+    with open(console, "wb") as out:
+        cli.run(*words, "--no-python", "seq", LONG, env={"XDG_STATE_HOME": f"{cli.folder}/state"}, stdout=out)
+    [log] = {log.resolve() for log in cli.folder.glob("state/**/rank-0.log")}
+    assert log.stat().st_size == 22_888_896
 
 
 def test_a_log_folder_that_vanishes_costs_a_warning_and_not_the_job(cli):

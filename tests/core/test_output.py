@@ -126,11 +126,38 @@ def test_a_closed_reader_stops_the_job_quietly(cli, program):
     assert (result.returncode, result.stderr) == (141, "")
 
 
-def test_a_full_standard_output_costs_one_warning(cli):
+@pytest.mark.parametrize("lines", [1, 100_000])
+def test_standard_output_that_cannot_be_written_fails_the_job(cli, lines):
     with open("/dev/full", "wb") as full:
-        result = cli.run("-n", 2, "--log-dir=logs", "--no-python", "seq", "100000", stdout=full).ok()
-    assert result.stderr.count("No space left") == 1
-    assert (cli.folder / "logs/rank-1.log").read_text().endswith("\n100000\n")
+        result = cli.run("-n", 2, "--log-dir=logs", "--no-python", "seq", lines, stdout=full)
+    report = cli.report()
+    assert (result.returncode, report["exit_code"], report["status"]) == (1, 1, "failed")
+    [cause] = report["causes"]
+    assert cause["kind"] == "output" and "No space left" in cause["message"] in result.stderr
+    assert (cli.folder / "logs/rank-1.log").read_text().split()[-1] == str(lines)
+
+
+def test_also_for_its_last_unfinished_line_but_a_ranks_own_failure_comes_first(cli):
+    with open("/dev/full", "wb") as full:
+        result = cli.run(
+            "-n", 2, "--log-dir=logs", "--no-python", "sh", "-c", "printf x; exit 3", stdout=full
+        )
+    assert result.returncode == 3
+    assert [cause["kind"] for cause in cli.report()["causes"]] == ["exit", "output"]
+
+
+def test_and_a_launchers_call_raises(cli):
+    code = "import rankrun; rankrun.Launcher(1, backend=None).run(print, 'result')"
+    with open("/dev/full", "wb") as full:
+        result = cli.python("-c", code, stdout=full)
+    assert result.returncode == 1 and "JobFailed" in result.stderr and "No space left" in result.stderr
+
+
+def test_a_signal_that_drops_unread_output_of_finished_ranks_is_no_success(cli):
+    job = cli.start("--no-python", "sh", "-c", "seq 50000; touch done", stdout=subprocess.PIPE)
+    until((cli.folder / "done").exists, "the rank to finish")
+    job.signal(signal.SIGTERM)
+    assert job.wait().returncode == 143
 
 
 def test_closed_standard_streams(cli):

@@ -38,7 +38,7 @@ def files(folder):
 def test_a_plain_job_has_an_error_folder_and_leaves_none(cli):
     code = "import os; print(os.path.isdir(os.path.dirname(os.environ['TORCHELASTIC_ERROR_FILE'])))"
     assert cli.run("-n", 2, "--log-dir", "logs", "-c", code).ok().lines == ["True", "True"]
-    assert sorted(path.name for path in (cli.folder / "logs").iterdir()) == [
+    assert sorted(path.name for path in cli.folder.glob("logs/[!.]*")) == [
         "rank-0.log",
         "rank-1.log",
         "report.json",

@@ -15,10 +15,10 @@ from rankrun._plan.options import Options
 SOURCE = ROOT / "src/rankrun"
 # From the bottom up. A part imports only those on earlier lines.
 LAYERS = """
-    _version _errors _lazy _numbers _text _files _proc _state _symptoms _job_variables _report _wire
+    _version _errors _lazy _numbers _text _files _cuts _proc _state _symptoms _job_variables _report _wire
     _kernel _boot
     _stacks _registry _environ
-    _places _rank
+    _ledger _places _rank
     _template
     _agent
     _resident _plan

@@ -23,14 +23,11 @@ def run(command: Command, error_files: dict[int, str] | None = None) -> "Outcome
     workers = Workers(command, plan, os.environ)
     layout = Layout(command.values, os.environ, here=workers.here)
     signals = Signals(command.values.get("signals_to_handle", ()), submitted=options.submitted)
-    try:
-        with signals, Session() as session:
-            session.hurry(options, plan)
-            job = session.start(_work(command, workers, layout), options, plan)
-            signals.give_to(job)
-            outcome = job.wait()
-    finally:
-        layout.close()
+    with signals, Session() as session:
+        session.hurry(options, plan)
+        job = session.start(_work(command, workers, layout), options, plan)
+        signals.give_to(job)
+        outcome = job.wait()
     if error_files is not None:
         error_files |= layout.error_files
     if outcome.report.causes and (own_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):

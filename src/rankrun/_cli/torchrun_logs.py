@@ -7,6 +7,7 @@ asked for no file in them, and got none, takes them away again.
 import contextlib
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rankrun._files import Appender
@@ -20,19 +21,19 @@ _PREFIX_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
 
 
 class Layout:
-    """Its methods are a Work's hooks, and run on the driver's thread. `close` follows the job."""
+    """Its methods are a Work's hooks, and run on the driver's thread. The files are left to the disk's."""
 
     def __init__(self, values: Mapping[str, Any], environ: Mapping[str, str], *, here: bool) -> None:
         self.error_files: dict[int, str] = {}  # of the last attempt, by rank
         self._values, self._here = values, here
         self._template = environ.get(_PREFIX_VARIABLE)
-        self._logs: Logs | None = None
+        self._logs: Logs
         self._roots: dict[int, str] = {}
         self._folders: dict[str, None] = {}
         self._attempt = ""
         self._files: dict[tuple[int, int], str] = {}
         self._sieves: dict[tuple[int, int], _Sieve] = {}
-        self._appender = Appender(self._warn)
+        self._streams, self._filtered = Appender(self._lose), Appender(self._warn)
 
     @property
     def writes(self) -> bool:
@@ -41,10 +42,11 @@ class Layout:
 
     def open(self, logs: "Logs") -> None:
         self._logs = logs
+        logs.at_end.append(self._close)
 
     def seat(self, seat: Seat, variables: dict[str, str]) -> None:
         # Another machine may not see the folder, and its ranks' tracebacks reach the report anyway.
-        if not (self._logs and self._logs.folder and (self._here or self.writes)):
+        if not (self._logs.folder and (self._here or self.writes)):
             return
         if self._attempt != (attempt := f"attempt_{variables['TORCHELASTIC_RESTART_COUNT']}"):
             self._end_attempt()
@@ -53,14 +55,9 @@ class Layout:
         root = self._roots.setdefault(0 if self._here else seat.node_rank, name)
         shared = os.path.join(self._logs.folder, root, attempt)
         own = os.path.join(shared, str(seat.local_rank))
-        with self._appender.trying():
-            os.makedirs(own, exist_ok=True)
-            self._folders |= dict.fromkeys([os.path.dirname(shared), shared, own])
-            if self._here:
-                self.error_files[seat.rank] = os.path.join(own, "error.json")
-                variables["TORCHELASTIC_ERROR_FILE"] = self.error_files[seat.rank]
-            for stream in STREAMS:
-                self._add_stream(seat, stream, own)
+        self._logs.disk.do(partial(self._make, seat.rank, own, variables, self.error_files))
+        for stream in STREAMS:
+            self._add_stream(seat, stream, own)
 
     def view(self, seat: Seat, stream: int) -> str | None:
         if not self._shown(seat):
@@ -71,13 +68,26 @@ class Layout:
 
     def write(self, rank: int, stream: int, data: bytes) -> None:
         if file := self._files.get((rank, stream)):
-            self._appender.append(file, data)
+            self._logs.disk.feed(self._streams.append, file, data)
         if (sieve := self._sieves.get((rank, stream))) and (lines := sieve.feed(data)):
-            self._appender.append(sieve.file, lines)
+            self._logs.disk.feed(self._filtered.append, sieve.file, lines)
 
-    def close(self) -> None:
+    def _make(self, rank: int, own: str, variables: dict[str, str], error_files: dict[int, str]) -> None:
+        """On the disk's thread, which the rank's start waits for."""
+        with self._filtered.trying():
+            os.makedirs(own, exist_ok=True)
+            shared = os.path.dirname(own)
+            self._folders |= dict.fromkeys([os.path.dirname(shared), shared, own])
+            if self._here:
+                variables["TORCHELASTIC_ERROR_FILE"] = error_files[rank] = os.path.join(own, "error.json")
+
+    def _close(self) -> None:
         self._end_attempt()
-        for folder in () if self.writes else reversed(self._folders):
+        if not self.writes:
+            self._logs.disk.do(self._remove_folders)
+
+    def _remove_folders(self) -> None:
+        for folder in reversed(self._folders):
             with contextlib.suppress(OSError):  # it holds an error file
                 os.rmdir(folder)
 
@@ -85,10 +95,10 @@ class Layout:
         teed = self._asks("tee", seat, stream)
         if teed or self._asks("redirects", seat, stream):
             file = self._files[seat.rank, stream] = os.path.join(folder, f"{STREAMS[stream]}.log")
-            self._appender.append(file, b"")
+            self._logs.disk.feed(self._streams.append, file, b"")
         if filters := self._filters(stream):
             file = os.path.join(os.path.dirname(folder), f"filtered_{STREAMS[stream]}.log")
-            self._appender.append(file, b"")
+            self._logs.disk.feed(self._filtered.append, file, b"")
             if teed and self._shown(seat):
                 self._sieves[seat.rank, stream] = _Sieve(file, self._prefix(seat), filters)
 
@@ -115,13 +125,17 @@ class Layout:
 
     def _end_attempt(self) -> None:
         for sieve in self._sieves.values():
-            self._appender.append(sieve.file, sieve.feed(b"\n"))
+            self._logs.disk.feed(self._filtered.append, sieve.file, sieve.feed(b"\n"))
         self._files, self._sieves = {}, {}
-        self._appender.close()
+        for files in (self._streams, self._filtered):
+            self._logs.disk.do(files.close)
+
+    def _lose(self, error: OSError) -> None:
+        """Under torchrun the rank itself would have met this error."""
+        self._logs.lose(f"the files of --redirects or --tee in {self._logs.folder}", error)
 
     def _warn(self, error: OSError) -> None:
-        if self._logs:
-            self._logs.warn(f"rankrun: cannot write torchrun's logs ({error.strerror}). The job goes on.")
+        self._logs.say(f"cannot write torchrun's logs ({error.strerror}). The job goes on.")
 
 
 class _Sieve:

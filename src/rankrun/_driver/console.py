@@ -18,8 +18,11 @@ _STALLED = 2.0
 class Console:
     """Made on the caller's thread, to whose notebook cell the output belongs, and used on the driver's."""
 
-    def __init__(self, loop: Loop, *, alone: bool, on_reader_gone: Callable[[], object]) -> None:
-        self._loop, self._on_reader_gone = loop, on_reader_gone
+    def __init__(
+        self, loop: Loop, *, alone: bool, on_reader_gone: Callable[[], object], on_error: Callable[[], object]
+    ) -> None:
+        self.given_up = False  # on a reader of standard output that took nothing
+        self._loop, self._on_reader_gone, self._on_error = loop, on_reader_gone, on_error
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
@@ -40,6 +43,11 @@ class Console:
     @property
     def reader_gone(self) -> bool:
         return any(writer.reader_gone for writer in self._rows)
+
+    @property
+    def error(self) -> str:
+        """Why standard output could not be written. A reader that has gone is no error."""
+        return self._writers[1].error
 
     def show(self, rank: int, stream: int, label: bytes, data: bytes) -> None:
         writer = self._writers[stream]
@@ -76,11 +84,14 @@ class Console:
         for writer, rows in self._rows.items():
             self._write(writer, rows.flush() + rows.end_row())
 
-    def close(self, on_flushed: Callable[[], object]) -> None:
+    def when_flushed(self, on_flushed: Callable[[], object]) -> None:
         self._on_flushed = on_flushed
         self._progress()
 
-    def abandon(self) -> None:
+    def close(self) -> None:
+        """What has not been written by now is dropped."""
+        if self._stale:
+            self._stale.cancel()
         for writer in self._rows:
             writer.close()
 
@@ -109,9 +120,12 @@ class Console:
     def _progress(self) -> None:
         if self.reader_gone:
             self._on_reader_gone()
-        if (error := self._writers[1].error) and not self._warned:
+        if any(writer.error for writer in self._rows):
+            self._on_error()
+        if self.error and not self._warned and not self._on_flushed:
             self._warned = True
-            self.note(f"rankrun: cannot write to standard output ({error}). The logs still get everything.")
+            why = f"cannot write to standard output ({self.error})"
+            self.note(f"rankrun: {why}. The job goes on, but will count as failed.")
         while self._waiting and not self._full:
             self._waiting.pop()()
         if not self._on_flushed:
@@ -122,9 +136,7 @@ class Console:
             if behind:
                 self._loop.later(_STALE, self._progress)
         if not behind:
-            self.abandon()
-            if self._stale:
-                self._stale.cancel()
+            self.given_up |= bool(self._writers[1].backlog)
             on_flushed, self._on_flushed = self._on_flushed, None
             on_flushed()
 

@@ -1,28 +1,36 @@
 """A running job, as the thread that started it sees it."""
 
+import contextlib
 import os
 import signal
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
+from rankrun._driver import wording
 from rankrun._driver.clock import Clock
 from rankrun._driver.console import Console
+from rankrun._driver.disk import Disk
 from rankrun._driver.fleet import Fleet
 from rankrun._driver.logs import Logs, new_run_id
 from rankrun._driver.series import Series
 from rankrun._driver.setting import Setting
+from rankrun._driver.verdict import Ending
 from rankrun._driver.work import Outcome, Work
-from rankrun._errors import UsageError, working_folder
+from rankrun._errors import working_folder
 from rankrun._plan.options import Options
 from rankrun._plan.plan import Plan
+from rankrun._report import Cause
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import Said
 
 _WAKE = 0.5  # a signal that another thread received is handled only when the main one wakes
 _KILL_TIME = 5.0
+_DISK_TIME = 5.0  # that a stalled disk is waited for once the job is to stop
+_LAST_DISK_TIME = 1.0
 
 
 class Conductor(Protocol):
@@ -48,31 +56,34 @@ class Job:
         self._ended = threading.Event()
         self._outcome: Outcome | BaseException | None = None
         self._running = True
-        conduct: Callable[[Setting, Callable[[Outcome], object]], Conductor] = Series
-        door = None
+        self._conduct: Callable[[Setting, Callable[[Outcome], object]], Conductor] = Series
+        self._conductor: Conductor
+        self._early: list[Callable[[], object]] | None = []  # what was asked before the logs were open
+        self._cut_short = Ending("timeout", 124, [])  # if what is left to write is given up
+        self._door = None
         if plan.meeting:
             from rankrun._driver.join.meeting import take_part
 
-            plan, conduct, door = take_part(plan)
+            plan, self._conduct, self._door = take_part(plan)
         self.run_id = new_run_id()
-        try:
-            follows = bool(plan.meeting) and not door
-            logs = Logs.open(options.log_dir, self.run_id, shared=follows) if work.logs else Logs()
-        except UsageError:
-            if door:
-                door.close()
-            raise
-        console = Console(loop, alone=plan.world_size == 1, on_reader_gone=self._reader_gone)
-        logs.warn = console.note
-        if work.on_logs:
-            work.on_logs(logs)
+        with contextlib.ExitStack() as undo:  # there may be no thread left for one of these
+            if self._door:
+                undo.callback(self._door.close)
+            logs = Logs(loop, lambda text: console.note(text))
+            undo.callback(logs.disk.close)
+            state_disk = Disk(loop)
+            undo.callback(state_disk.close)
+            console = Console(
+                loop, alone=plan.world_size == 1, on_reader_gone=self._reader_gone, on_error=logs.keep_whole
+            )
+            undo.pop_all()
         environ = dict(os.environ if work.environ is None else work.environ)
         self.notes: list[str] = []
+        self._disks = (logs.disk, state_disk)
         self._setting = Setting(
-            loop, fleet, work, options, plan, self.run_id, cwd, environ, console, logs, Clock(loop),
-            lambda said, payload: self._events.put((said, payload)), self.notes,
+            loop, fleet, work, options, plan, self.run_id, cwd, environ, console, logs, state_disk,
+            Clock(loop), lambda said, payload: self._events.put((said, payload)), self.notes,
         )  # fmt: skip
-        self._conductor = conduct(self._setting, self._finish)
 
     @property
     def ended(self) -> bool:
@@ -80,7 +91,7 @@ class Job:
 
     def begin(self) -> None:
         self.limit(self._setting.options.timeout)
-        self._post(self._begin)
+        self._loop.post(self._open)
 
     def next(self) -> tuple[Said, bytes] | None:
         """What an entry function says next; None once the job has ended."""
@@ -106,42 +117,48 @@ class Job:
         return self._outcome
 
     def tell(self, data: object, payload: bytes = b"") -> None:
-        self._post(partial(self._conductor.tell, data, payload))
+        self._post(lambda: self._conductor.tell(data, payload))
 
     def sync(self) -> None:
         """Returns when all that the ranks have printed so far has been dealt with."""
-        self._await(self._conductor.sync)
+        self._await(lambda done: self._conductor.sync(done) if self._early is None else done())
 
     def limit(self, seconds: float | None) -> None:
         """Time the job out so many seconds from now."""
         clock = self._setting.clock
-        self._post(lambda: clock.set_alarm(self._expire, None if seconds is None else clock.now() + seconds))
+
+        def set_alarm() -> None:
+            if self._running:
+                clock.set_alarm(self._expire, None if seconds is None else clock.now() + seconds)
+
+        self._loop.post(set_alarm)
 
     def signal(self, number: int) -> None:
         """This process got a signal that is meant for the job."""
-        self._post(partial(self._conductor.signal, number))
+        self._post(lambda: self._conductor.signal(number))
         if number not in (signal.SIGUSR1, signal.SIGUSR2):
-            self._loop.post(self._setting.console.lose_patience)
+            self._hurry(number)
 
     def interrupt(self, number: int) -> None:
         """End the job with this signal, whatever it would otherwise mean."""
-        self._post(partial(self._conductor.interrupt, number))
-        self._loop.post(self._setting.console.lose_patience)
+        self._post(lambda: self._conductor.interrupt(number))
+        self._hurry(number)
 
     def stop(self) -> None:
         """End the ranks now, and blame nobody."""
         grace = self._setting.options.grace_after_failure
-        self._post(partial(self._conductor.interrupt, signal.SIGTERM, grace))
+        self._post(lambda: self._conductor.interrupt(signal.SIGTERM, grace))
 
     def kill(self) -> None:
-        self._post(self._conductor.kill)
-        self._loop.post(self._setting.console.lose_patience)
+        self._post(lambda: self._conductor.kill())
+        self._hurry(signal.SIGINT, _LAST_DISK_TIME)
 
     def freeze(self, frozen: bool) -> None:
         """For Ctrl-Z. Returns when the ranks have been told."""
 
         def tell_all(done: Callable[[], object]) -> None:
-            self._conductor.freeze(frozen)
+            if self._early is None:
+                self._conductor.freeze(frozen)
             (self._setting.clock.pause if frozen else self._setting.clock.resume)()
             for link in self._setting.fleet.links:
                 (link.suspend if frozen else link.resume)()
@@ -152,16 +169,52 @@ class Job:
     def abandon(self, error: BaseException) -> None:
         """The driver's loop has died of this error."""
         if not self.ended:
-            self._setting.console.abandon()
-            self._setting.logs.close()
+            self._setting.logs.settle()
+            self._setting.logs.close(ok=False)
+            self._setting.logs.disk.close(_LAST_DISK_TIME)
             self._end(error)
 
+    def _open(self) -> None:
+        setting, meeting = self._setting, self._setting.plan.meeting
+        if setting.work.logs:
+            name, follows = (
+                f"{meeting.port} {meeting.name}" if meeting else "",
+                bool(meeting and not self._door),
+            )
+            setting.logs.open(setting.options.log_dir, self.run_id, meeting=name, follows=follows)
+        setting.logs.disk.when_done(self._begin)
+
     def _begin(self) -> None:
-        self._setting.fleet.warn = self._setting.note
+        setting = self._setting
+        if setting.logs.refusal:
+            setting.logs.close(ok=False)
+            return self._end(setting.logs.refusal)
+        if setting.work.on_logs:
+            setting.work.on_logs(setting.logs)
+        setting.fleet.warn = setting.note
+        self._conductor = self._conduct(setting, self._finish)
+        early, self._early = self._early or [], None
         self._conductor.start()
+        for action in early:
+            self._do(action)
 
     def _post(self, action: Callable[[], object]) -> None:
-        self._loop.post(lambda: self._running and action())
+        self._loop.post(partial(self._do, action))
+
+    def _do(self, action: Callable[[], object]) -> None:
+        if self._early is not None:
+            self._early.append(action)
+        elif self._running:
+            action()
+
+    def _hurry(self, number: int, seconds: float = _DISK_TIME) -> None:
+        self._loop.post(partial(self._lose_patience, Ending("interrupted", 128 + number, []), seconds))
+
+    def _lose_patience(self, ending: Ending, seconds: float) -> None:
+        self._cut_short = ending
+        self._setting.console.lose_patience()
+        for disk in self._disks:
+            disk.lose_patience(seconds)
 
     def _await(self, action: Callable[[Callable[[], object]], object]) -> None:
         done: SimpleQueue[None] = SimpleQueue()
@@ -179,7 +232,7 @@ class Job:
                 self.signal(signal.SIGINT)
             else:
                 self.stop()
-                self._loop.post(self._setting.console.lose_patience)
+                self._hurry(signal.SIGTERM)
             while not self._ended.wait(_WAKE):
                 pass
         except BaseException:
@@ -187,28 +240,67 @@ class Job:
             self._ended.wait(_KILL_TIME)
 
     def _expire(self) -> None:
-        self._setting.console.lose_patience()
-        if self._running:
-            self._conductor.expire()
+        self._do(lambda: self._conductor.expire())
+        self._lose_patience(Ending("timeout", 124, []), _DISK_TIME)
 
     def _reader_gone(self) -> None:
-        if self._running:
-            self._conductor.interrupt(signal.SIGPIPE, self._setting.options.grace_after_failure)
+        grace = self._setting.options.grace_after_failure
+        self._do(lambda: self._conductor.interrupt(signal.SIGPIPE, grace))
 
     def _finish(self, outcome: Outcome) -> None:
+        """The ranks have ended. Whether the job has succeeded is known once their output is written."""
         self._running = False
+        console, logs = self._setting.console, self._setting.logs
+        logs.settle()
+        outcome = self._announce(outcome)
+        logs.disk.when_done(lambda: console.when_flushed(partial(self._report, outcome)))
+
+    def _announce(self, outcome: Outcome) -> Outcome:
         setting = self._setting
         if outcome.text and setting.logs.folder and any(rank.log for rank in outcome.report.ranks):
             gap = " " if outcome.text.endswith(".") else "\n\n"
             outcome = outcome._replace(text=f"{outcome.text}{gap}Logs: {setting.logs.folder}")
-        setting.logs.finish(outcome.report)
         setting.console.end_lines(words_follow=bool(outcome.text))
         if outcome.text and setting.work.prints_failure and outcome.report.exit_code != 128 + signal.SIGPIPE:
             setting.console.note(outcome.text)
-        setting.console.close(lambda: self._end(outcome._replace(reader_gone=setting.console.reader_gone)))
+        return outcome
+
+    def _report(self, outcome: Outcome) -> None:
+        console, logs, report = self._setting.console, self._setting.logs, outcome.report
+        losses = [f"could not write to standard output ({console.error})."] * bool(
+            console.error
+        ) + logs.losses
+        causes = [Cause([], os.uname().nodename, loss, "", "output") for loss in losses]
+        if report.status != "ok":
+            report = replace(report, causes=report.causes + causes)
+        elif causes or console.given_up or logs.disk.given_up:
+            ending = Ending("failed", 1, causes) if causes else self._cut_short
+            report = replace(report, status=ending.status, exit_code=ending.exit_code, causes=causes)
+            closing = "The ranks succeeded, but their output is not whole."
+            text = wording.failure_text(ending, report.ranks, self._setting.clock.now(), closing)
+            outcome = self._announce(outcome._replace(report=report, text=text))
+        outcome = outcome._replace(report=logs.finish(report))
+        logs.disk.when_done(lambda: self._setting.state_disk.when_done(partial(self._leave, outcome)))
+
+    def _leave(self, outcome: Outcome) -> None:
+        console, logs = self._setting.console, self._setting.logs
+        if logs.disk.given_up:
+            self._setting.note(
+                f"{logs.folder or 'the log folder'} does not answer, so the logs are not whole."
+            )
+
+        def end() -> None:
+            self._end(outcome._replace(reader_gone=console.reader_gone))
+
+        self._loop.post(partial(console.when_flushed, end))  # after what the disk's thread had to say
 
     def _end(self, outcome: Outcome | BaseException) -> None:
         self._running, self._outcome = False, outcome
+        if self._door and self._early is not None:
+            self._door.close()
+        self._setting.console.close()
+        for disk in self._disks:
+            disk.close()
         self._setting.clock.clear()
         self._ended.set()
         self._events.put(None)

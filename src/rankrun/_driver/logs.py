@@ -1,185 +1,195 @@
-"""A job's folder: a log for each rank, and the report."""
+"""A job's logs and its report, as the driver's thread sees them. The disk's thread does the work."""
 
 import contextlib
-import fcntl
 import json
 import os
-import re
+import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
 
+from rankrun._driver import pruning
+from rankrun._driver.disk import Disk
+from rankrun._driver.folder import Folder, role_of
 from rankrun._errors import UsageError
-from rankrun._files import Appender
+from rankrun._ledger import TOUCH_TIME, Author, Ledger
+from rankrun._report import RankReport, Report
 from rankrun._state import state_folder
-
-KEPT_JOBS = 100
-KEPT_EARLIER = 10
-_OURS = re.compile(r"rank-\d+\.log|report\.json|attempt-\d+")
-RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+from rankrun._wire.loop import Callback, Loop, Timer
 
 
-def new_run_id() -> str:
-    """These sort by age, down to a few milliseconds."""
-    now = time.time()
-    return (
-        f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(now))}-{int(now % 1 * 256):02x}{os.urandom(2).hex()}"
-    )
+class _RunIds:
+    """They sort by age, down to a few milliseconds. Those of one process end in the same four digits."""
+
+    def __init__(self) -> None:
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self._lock, self._tick, self._ending = threading.Lock(), 0, os.urandom(2).hex()
+
+    def __call__(self) -> str:
+        with self._lock:
+            self._tick = max(self._tick + 1, int(time.time() * 256))
+            second, part = divmod(self._tick, 256)
+        return f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(second))}-{part:02x}{self._ending}"
+
+
+new_run_id = _RunIds()
 
 
 def list_submitted(job_id: str, folder: str) -> None:
     """Make a batch job's folder known by Slurm's id, and prune those of earlier ones. Raises OSError."""
-    jobs, submitted = state_folder("jobs"), state_folder("submitted")
-    for name in sorted(os.listdir(submitted))[:-KEPT_JOBS]:
-        if os.path.exists(os.path.join(submitted, name, "report.json")):  # the others may still be queued
-            with contextlib.suppress(OSError):
-                os.close(_lock(os.path.join(submitted, name)))
-                _remove(os.path.join(submitted, name))
+    jobs = state_folder("jobs")
+    pruning.prune_submitted(state_folder("submitted"), jobs)
     for name in filter(str.isdigit, os.listdir(jobs)):
         if name == job_id or not os.path.exists(os.path.join(jobs, name)):
-            os.unlink(os.path.join(jobs, name))
+            with contextlib.suppress(FileNotFoundError):  # another submit was quicker
+                os.unlink(os.path.join(jobs, name))
     os.symlink(folder, os.path.join(jobs, job_id))
 
 
+def _is_submitted(folder: str) -> bool:
+    """Whether submit chose this folder, and not the user."""
+    with contextlib.suppress(OSError):
+        return folder.startswith(os.path.join(state_folder("submitted"), ""))
+    return False
+
+
 class Logs:
-    """With no folder it keeps nothing."""
+    """Unless it is opened, it keeps nothing."""
 
-    def __init__(self, folder: str | None = None, lock: int | None = None) -> None:
-        self.folder = folder
-        self.warn: Callable[[str], object] = lambda text: None
-        self._lock = lock
-        self._files = Appender(
-            lambda error: self.warn(
-                f"rankrun: cannot write logs in {folder} ({error.strerror}). The job goes on."
+    def __init__(self, loop: Loop, note: Callable[[str], object]) -> None:
+        self.disk = Disk(loop)
+        self.refusal: UsageError | None = None  # why it could not be opened
+        self.losses: list[str] = []  # output that the user asked for in a file, and that is not there
+        self.at_end: list[Callback] = []  # called on the driver's thread, after the last output
+        self._loop, self._note = loop, note
+        self._folder: Folder | None = None
+        self._whole: set[int] = set()
+        self._all_whole = False
+        self._timer: Timer | None = None
+        self._closed = False
+
+    @property
+    def folder(self) -> str | None:
+        return self._folder.path if self._folder else None
+
+    @property
+    def mark(self) -> str | None:
+        """A file by which another machine can tell that it sees the same folder, until the job ends."""
+        return self._folder.mark if self._folder else None
+
+    def open(self, given: str | None, run_id: str, *, meeting: str, follows: bool) -> None:
+        """Nodes with the same `meeting` may share a folder, which the one that does not follow rotates."""
+        if given != os.devnull:
+            ledger = Ledger(
+                os.path.abspath(given) if given else "", run_id, "following" if follows else "leading"
             )
-        )
+            self.disk.do(partial(self._open, given, ledger, Author.here(meeting)))
+            self._timer = self._loop.later(TOUCH_TIME, self._touch)
 
-    @classmethod
-    def open(cls, given: str | None, run_id: str, *, shared: bool = False) -> "Logs":
-        """A `shared` folder is rotated by another node's rankrun."""
-        if given == os.devnull:
-            return cls()
-        try:
-            logs = cls._in(os.path.abspath(given), run_id, shared) if given else None
-        except OSError as error:
-            raise UsageError(
-                f"cannot write logs in {given} ({error.strerror}). Give --log-dir a writable folder."
-            ) from None
-        try:
-            jobs = state_folder("jobs")
-            _prune(jobs, KEPT_JOBS - 1)
-            entry = os.path.join(jobs, run_id)
-            if logs and logs.folder:
-                os.symlink(logs.folder, entry)
-                return logs
-            os.mkdir(entry, 0o700)
-            return cls(entry, _lock(entry))
-        except OSError:
-            return logs or cls()  # the job matters more than a place for its logs
+    def say(self, text: str) -> None:
+        """May be called from any thread."""
+        self._loop.post(partial(self._note, f"rankrun: {text}"))
 
-    @classmethod
-    def _in(cls, folder: str, run_id: str, shared: bool) -> "Logs":
-        os.makedirs(folder, exist_ok=True)
-        probe = os.path.join(folder, f".{run_id}")
-        os.close(os.open(probe, os.O_CREAT | os.O_WRONLY, 0o600))
-        os.unlink(probe)
-        if shared:
-            return cls(folder)
-        try:
-            lock = _lock(folder)
-        except BlockingIOError:  # a running job has this folder
-            return cls._in(os.path.join(folder, run_id), run_id, shared)
-        try:
-            _set_aside(folder, [name for name in os.listdir(folder) if _OURS.fullmatch(name)], run_id)
-        except OSError:
-            os.close(lock)
-            raise
-        return cls(folder, lock)
+    def lose(self, path: str, error: OSError) -> None:
+        """Output could not be written to a file that the user asked for, so the job will have failed."""
+        self.losses.append(f"could not write {path} ({error.strerror}).")
+        self.say(f"cannot write {path} ({error.strerror}). The job goes on, but will count as failed.")
 
     def path(self, rank: int, attempt: int | None = None) -> str | None:
-        """Where the log is now, or where `retire` puts it."""
-        if self.folder is None:
+        """Where the log is now, or where `retire` puts it. `finish` corrects a name that proves taken."""
+        if self._folder is None:
             return None
-        return os.path.join(
-            self.folder, *([] if attempt is None else [f"attempt-{attempt}"]), f"rank-{rank}.log"
-        )
+        role = role_of(rank, attempt)
+        return os.path.join(self._folder.path, self._folder.names.get(role, role))
 
     def begin(self, ranks: Collection[int]) -> None:
-        if self.folder:
-            with self._files.trying():
-                # Any that are here are another job's, in a folder that only this node sees.
-                stale = {f"rank-{rank}.log" for rank in ranks}.intersection(os.listdir(self.folder))
-                _set_aside(self.folder, stale, new_run_id())
-        for rank in ranks:
-            self.write(rank, b"")
+        if self._folder:
+            self.disk.do(partial(self._folder.begin, ranks))
+
+    def keep_whole(self, rank: int | None = None) -> None:
+        """The console does not show all that this rank prints, or all that any does."""
+        if rank is None:
+            self._all_whole = True
+        else:
+            self._whole.add(rank)
 
     def write(self, rank: int, data: bytes) -> None:
-        if path := self.path(rank):
-            self._files.append(path, data)
+        if self._folder and data:
+            self.disk.feed(self._write, rank, data)
 
-    def retire(self, attempt: int, ranks: Iterable[int]) -> None:
+    def retire(self, attempt: int, ranks: Collection[int]) -> None:
         """Make room for the next attempt."""
-        self._files.close()
-        for rank in ranks:
-            if (old := self.path(rank)) and (new := self.path(rank, attempt)):
-                with self._files.trying():
-                    os.makedirs(os.path.dirname(new), exist_ok=True)
-                    os.replace(old, new)
+        if self._folder:
+            self.disk.do(partial(self._folder.retire, attempt, ranks))
 
-    def finish(self, report: object) -> None:
-        self._files.close()
-        if self.folder:
-            draft = os.path.join(self.folder, f".report-{os.urandom(4).hex()}")
-            with self._files.trying():
-                with open(draft, "w", encoding="ascii") as file:
-                    file.write(json.dumps(report, default=vars) + "\n")
-                os.replace(draft, os.path.join(self.folder, "report.json"))
-            with contextlib.suppress(OSError):
-                os.unlink(draft)
-        self.close()
+    def hand_over(self, ranks: Collection[int]) -> None:
+        """Once the disk has done this, another process may add to the files that `path` then names."""
+        self._in_folder(partial(Folder.hand_over, ranks=ranks))
 
-    def close(self) -> None:
-        self._files.close()
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+    def settle(self) -> None:
+        """No more output will come."""
+        while self.at_end:
+            self.at_end.pop()()
+        self._in_folder(Folder.settle)
 
+    def finish(self, report: Report) -> Report:
+        """Writes the report, and returns it with the logs' true paths. It follows `settle`'s work."""
 
-def _lock(folder: str) -> int:
-    """Marks a running job's folder. Raises BlockingIOError if it is marked already."""
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(fd)
-        raise
-    except OSError:
-        pass  # some network file systems have no locks
-    return fd
+        def placed(ranks: list[RankReport], attempt: int | None) -> list[RankReport]:
+            paths = [rank.log and self.path(rank.rank, attempt) for rank in ranks]
+            return [
+                one if one.log == log else replace(one, log=log)
+                for one, log in zip(ranks, paths, strict=True)
+            ]
 
+        attempts = [replace(one, ranks=placed(one.ranks, n)) for n, one in enumerate(report.attempts)]
+        report = replace(report, ranks=placed(report.ranks, None), attempts=attempts)
+        if self._folder:
+            self.disk.do(partial(self._folder.report, f"{json.dumps(report, default=vars)}\n".encode()))
+        self.close(ok=report.status == "ok")
+        return report
 
-def _set_aside(folder: str, names: Collection[str], run_id: str) -> None:
-    if names:
-        earlier = os.path.join(folder, "earlier")
-        os.makedirs(os.path.join(earlier, run_id), exist_ok=True)
-        for name in names:
-            os.replace(os.path.join(folder, name), os.path.join(earlier, run_id, name))
-        _prune(earlier, KEPT_EARLIER)
+    def close(self, *, ok: bool) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if not self._closed:
+            self._closed = True
+            self._in_folder(partial(Folder.close, ok=ok))
 
+    def _open(self, given: str | None, ledger: Ledger, author: Author) -> None:
+        if given:
+            try:
+                private = bool(author.batch) and _is_submitted(ledger.folder)
+                self._folder = Folder.claim(ledger, author, private=private, say=self.say)
+            except OSError as error:
+                why = f"cannot write logs in {given} ({error.strerror}). Give --log-dir a writable folder."
+                self.refusal = UsageError(why)
+                return
+        with contextlib.suppress(OSError):  # the job matters more than a place for its logs
+            jobs = state_folder("jobs")
+            entry = os.path.join(jobs, ledger.run_id)
+            try:
+                if self._folder:
+                    os.symlink(self._folder.path, entry)
+                else:
+                    os.mkdir(entry, 0o700)
+                    self._folder = Folder(ledger._replace(folder=entry), author, private=True, say=self.say)
+            finally:
+                pruning.prune_jobs(jobs)
 
-def _prune(folder: str, kept: int) -> None:
-    for name in sorted(filter(RUN_ID.fullmatch, os.listdir(folder)))[:-kept]:
-        path = os.path.join(folder, name)
-        with contextlib.suppress(OSError):
-            if os.path.islink(path):
-                os.unlink(path)
-            else:
-                os.close(_lock(path))
-                _remove(path)
+    def _in_folder(self, action: Callable[[Folder], object]) -> None:
+        """The folder may yet have to be opened."""
+        self.disk.do(lambda: self._folder and action(self._folder))
 
+    def _write(self, rank: int, data: bytes) -> None:
+        assert self._folder
+        self._folder.write(rank, data, whole=self._all_whole or rank in self._whole)
 
-def _remove(folder: str) -> None:
-    """shutil would cost every job a few milliseconds to import."""
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            (_remove if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
-    os.rmdir(folder)
+    def _touch(self) -> None:
+        """Shows other machines that the job still runs."""
+        self._in_folder(Folder.touch)
+        self._timer = self._loop.later(TOUCH_TIME, self._touch)

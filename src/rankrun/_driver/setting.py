@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rankrun._driver.clock import Clock
 from rankrun._driver.console import Console
+from rankrun._driver.disk import Disk
 from rankrun._driver.fleet import Fleet
 from rankrun._driver.logs import Logs
 from rankrun._driver.work import Work
@@ -25,6 +26,7 @@ class Setting(NamedTuple):
     environ: dict[str, str]
     console: Console
     logs: Logs
+    state_disk: Disk  # for the registry, which a stalled --log-dir is not to hold up
     clock: Clock
     on_said: Callable[[Said, bytes], object]
     notes: list[str]  # why less was preloaded than planned

@@ -70,7 +70,7 @@ class Writer:
             except BrokenPipeError:
                 self.reader_gone = True
             except (OSError, ValueError) as error:
-                self.error = str(error)
+                self.error = getattr(error, "strerror", None) or str(error)
             self._written += len(data)
             self._on_progress()
 

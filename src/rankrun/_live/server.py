@@ -35,15 +35,8 @@ class Server:
         self._polls: list[poll.Poll] = []
         self._closed = False
         self._doing: dict[int, str] = {}
-        # The job matters more than a way to look at it.
-        with contextlib.suppress(OSError):
-            self._listener = _registry.listen(attempt.run_id)
-            self._listener.setblocking(False)
-            attempt.loop.on_readable(self._listener.fileno(), self._accept)
-        with contextlib.suppress(OSError):
-            _registry.register(
-                attempt.run_id, "job", self._command(), pid=os.getpid(), log_folder=attempt.log_folder
-            )
+        attempt.state_disk.do(partial(self._register, self._command()))
+        attempt.state_disk.when_done(self._listen)
 
     def hear(self, message: Message, payload: bytes) -> None:
         if isinstance(message, Probed):
@@ -59,14 +52,32 @@ class Server:
                 client.send(Beat(0))
 
     def close(self) -> None:
-        _registry.remove(self._attempt.run_id)
         for one in self._polls:
             one.cancel()
         self._closed = True
         for client in self._clients:
             client.close()
         if self._listener:
-            self._attempt.loop.close_fd(self._listener.detach())
+            self._attempt.loop.on_readable(self._listener.fileno(), None)
+        self._attempt.state_disk.do(self._unregister)
+
+    def _register(self, command: str) -> None:
+        """On the disk's thread. The job matters more than a way to look at it."""
+        attempt = self._attempt
+        with contextlib.suppress(OSError):
+            self._listener = _registry.listen(attempt.run_id)
+        with contextlib.suppress(OSError):
+            _registry.register(attempt.run_id, "job", command, pid=os.getpid(), log_folder=attempt.log_folder)
+
+    def _unregister(self) -> None:
+        _registry.remove(self._attempt.run_id)
+        if self._listener:
+            self._listener.close()
+
+    def _listen(self) -> None:
+        if self._listener and not self._closed:
+            self._listener.setblocking(False)
+            self._attempt.loop.on_readable(self._listener.fileno(), self._accept)
 
     def _command(self) -> str:
         program = self._attempt.work.program

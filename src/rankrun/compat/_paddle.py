@@ -4,7 +4,9 @@ import contextlib
 import os
 import sys
 from collections.abc import Mapping
+from functools import partial
 
+from rankrun._driver.logs import Logs
 from rankrun._driver.session import Session
 from rankrun._driver.work import Outcome, Work
 from rankrun._environ.gpus import visible_gpus
@@ -37,19 +39,25 @@ def launch(model_file: str, env: Mapping[str, str], python: str, folder: str, li
     except UsageError as error:
         raise _Refused(f"test failed! {error}") from None
 
+    opened: list[Logs] = []
+
     def adapt(seat: Seat, _: list[str], variables: dict[str, str]) -> None:
         variables.update(PADDLE_LOG_DIR=folder, PADDLE_AUTO_CLUSTER="0", POD_NAME=f"node{seat.node_rank}")
+        opened[0].disk.do(partial(link_log, seat))
+
+    def link_log(seat: Seat) -> None:
         with contextlib.suppress(OSError):  # the engine warns of a folder that cannot be written
             link = _worker_log(folder, seat.local_rank)
-            os.symlink(f"rank-{seat.rank}.log", f"{link}.new")
+            os.symlink(os.path.relpath(opened[0].path(seat.rank) or os.devnull, folder), f"{link}.new")
             os.replace(f"{link}.new", link)
 
     def view(seat: Seat, stream: int) -> str | None:
         return None if seat.local_rank else ""
 
     warm, _ = warmth.for_program(program, options, os.getcwd())
+    work = Work(program, warm, view=view, adapt=adapt, on_logs=opened.append, environ={})
     with Session() as session:
-        return session.start(Work(program, warm, view=view, adapt=adapt, environ={}), options, plan).wait()
+        return session.start(work, options, plan).wait()
 
 
 def tails(report: Report, folder: str) -> str:

@@ -64,7 +64,7 @@ def _here(words: list[str], log: Log | None) -> Outcome:
         return _run(work, Options(label=False), one_process())
     started = time.time()
     log.add("# " + shlex.join(words).replace("\n", "\n# "), f"# Started at {_date()}", "#")
-    outcome = _run(work._replace(sink=log.take), Options(), one_process())
+    outcome = _run(work._replace(sink=log.take, on_logs=log.attach), Options(), one_process())
     seconds, [rank] = int(time.time() - started), outcome.report.ranks
     if rank.pid is None:
         log.add(*(cause.message for cause in outcome.report.causes))
@@ -87,7 +87,9 @@ def _by_ssh(request: Request, log: Log | None, commands: dict[int, list[str]]) -
         commands[seat.rank] = request.by_ssh(seat.rank, int(variables["MASTER_PORT"]))
         replace(args, commands[seat.rank][1:], variables, {})
 
-    work = plain_command(request.child)._replace(adapt=adapt, sink=log.take if log else None, stdin=False)
+    work = plain_command(request.child)._replace(adapt=adapt, stdin=False)
+    if log:
+        work = work._replace(sink=log.take, on_logs=log.attach)
     options = Options(envfile=request.envfile, label=True)
     return _run(work, options, Plan("ssh", "--host names the nodes", nodes))
 

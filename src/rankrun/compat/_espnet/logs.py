@@ -7,8 +7,10 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
+from rankrun._driver.logs import Logs
 from rankrun._driver.rows import Rows
 from rankrun._errors import UsageError
 from rankrun._files import Appender, added_to, write_all
@@ -46,12 +48,25 @@ class Log:
     def __init__(self, path: str, *, labelled: bool) -> None:
         self._path, self._labelled = path, labelled
         self._file = Appender(self._warn)
+        self._logs: Logs | None = None  # while a job runs
         self._rows = Rows(terminal=False, alone=not labelled)
         try:
             with open(path, "wb"):  # a pipe's reader must not see its end in between
                 self._write(b"")
         except OSError as error:
             raise _unwritable(path, error) from None
+
+    def attach(self, logs: Logs) -> None:
+        """Until the job ends, its disk's thread does the writing."""
+        self._logs, outside = logs, self._file
+        self._file = Appender(partial(logs.lose, self._path))
+
+        def detach() -> None:
+            self.add()
+            logs.disk.do(self._file.close)
+            self._logs, self._file = None, outside
+
+        logs.at_end.append(detach)
 
     def take(self, rank: int, stream: int, data: bytes) -> None:
         label = b"[rank %d] " % rank if self._labelled else b""
@@ -68,7 +83,10 @@ class Log:
         self._file.close()
 
     def _write(self, data: bytes) -> None:
-        self._file.append(self._path, data)
+        if self._logs:
+            self._logs.disk.feed(self._file.append, self._path, data)
+        else:
+            self._file.append(self._path, data)
 
     def _warn(self, error: OSError) -> None:
         print(f"rankrun: cannot write {self._path} ({error.strerror}). The job goes on.", file=sys.stderr)
@@ -83,23 +101,29 @@ def shown_log() -> Iterator[str]:
         raise _unwritable("the working folder", error) from None
     with holder as folder:
         path, over = os.path.join(os.path.basename(folder), "run.log"), threading.Event()
-        follower = threading.Thread(target=_follow, args=(path, over), daemon=True)
+        errors: list[OSError] = []
+        follower = threading.Thread(target=_follow, args=(path, over, errors), daemon=True)
         follower.start()
         try:
             yield path
         finally:
             over.set()
             follower.join()
+        if errors and not isinstance(errors[0], BrokenPipeError):
+            raise RuntimeError(f"could not write the log to standard output ({errors[0].strerror}).")
 
 
-def _follow(path: str, over: threading.Event) -> None:
+def _follow(path: str, over: threading.Event, errors: list[OSError]) -> None:
     shown, last = 0, False
     while not last:
         last = over.wait(_POLL)
         with contextlib.suppress(OSError):
             for data in added_to(path, shown):
                 shown += len(data)
-                write_all(1, data)
+                try:
+                    write_all(1, data)
+                except OSError as error:
+                    return errors.append(error)
 
 
 def _unwritable(log: str, error: OSError) -> UsageError:

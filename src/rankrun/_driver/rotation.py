@@ -1,0 +1,100 @@
+"""Moves earlier jobs' files aside in a folder that the user gave, and deletes the oldest. Nothing else."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterable
+
+from rankrun import _ledger, _registry
+from rankrun._files import other_names
+from rankrun._ledger import REPORT, RUN_ID, Item, Ledger
+
+KEPT_EARLIER = 10
+
+
+def set_aside(folder: str, run_id: str) -> None:
+    """Into earlier/<run id>/. Raises OSError."""
+    over = [ledger for ledger in _ledger.ledgers(folder) if not ledger.may_be_running()]
+    names = [] if over else _listed_by_report(folder)
+    if not over and not names:
+        return
+    earlier = os.path.join(folder, make_folder(folder, "earlier", RUN_ID)[0])
+    place = os.path.join(earlier, run_id)
+    os.makedirs(place, exist_ok=True)
+    folders = [os.path.dirname(name) for name in names]
+    for ledger in over:
+        moved = ledger._replace(folder=place)
+        with contextlib.suppress(FileNotFoundError):  # another node of this job was quicker
+            os.rename(ledger.path, moved.path)
+            items = moved.items()
+            names += [item.name for item in items if _is_there(folder, item)]
+            folders += [item.name for item in items if not item.role]
+    for name in dict.fromkeys(names):
+        if not os.path.lexists(target := os.path.join(place, name)):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.rename(os.path.join(folder, name), target)
+    _remove_if_empty(os.path.join(folder, name) for name in folders if name)
+    places = [place for place in _ledger.earlier_in(folder) if _ledger.ledgers(place)][:-KEPT_EARLIER]
+    if places and os.path.realpath(folder) not in _registry.folders_in_use():
+        for place in places:
+            _delete(_ledger.ledgers(place), place)
+
+
+def make_folder(parent: str, role: str, usual: re.Pattern[str]) -> tuple[str, bool]:
+    """A name for the folder, and whether it is new. One with other than the usual entries is not used."""
+    names = other_names(role)
+    while True:
+        path = os.path.join(parent, name := next(names))
+        try:
+            os.mkdir(path)
+        except FileExistsError:
+            if _ledger.is_folder(path) and all(map(usual.fullmatch, os.listdir(path))):
+                return name, False
+        else:
+            return name, True
+
+
+def _is_there(folder: str, item: Item) -> bool:
+    with contextlib.suppress(OSError), _ledger.plain_file(folder, item.name) as file:
+        return item.fits(file)
+    return False
+
+
+def _delete(ledgers: list[Ledger], place: str) -> None:
+    items = [item for ledger in ledgers for item in ledger.items()]
+    with contextlib.suppress(OSError):
+        for item in items:
+            path = os.path.join(place, item.name)
+            # Any file begins as an empty log does, so that proves too little.
+            if _is_there(place, item) and (item.size or not os.path.getsize(path)):
+                os.unlink(path)
+        for ledger in ledgers:
+            os.unlink(ledger.path)
+    _remove_if_empty([*{os.path.join(place, item.name.split("/")[0]) for item in items}, place])
+
+
+def _remove_if_empty(folders: Iterable[str]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
+
+
+def _listed_by_report(folder: str) -> list[str]:
+    """The files of a job that kept no ledger: a report, and the logs here that it lists and is newer than."""
+    try:
+        with _ledger.plain_file(folder, REPORT) as file:
+            if file.read(len(start := b'{"format": 1, "status": ')) != start:
+                return []
+            report, written = json.loads(start + file.read()), os.fstat(file.fileno()).st_mtime_ns
+        paths = [rank["log"] for one in (*report["attempts"], report) for rank in one["ranks"] if rank["log"]]
+        names = [os.path.relpath(os.path.realpath(path), os.path.realpath(folder)) for path in paths]
+        for name in names:
+            if not re.fullmatch(r"(attempt-\d+/)?rank-\d+\.log", name):
+                return []
+            with _ledger.plain_file(folder, name) as file:
+                if os.fstat(file.fileno()).st_mtime_ns > written:
+                    return []
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        return []
+    return [*names, REPORT] if names else []
