@@ -38,6 +38,7 @@ WITHIN_A_NODE = {"Become", "Fork", "Preload", "Pulse", "Release", "Review", "Str
 def test_a_joined_node_accepts_all_that_its_coordinator_sends():
     # These speak only to their own rankrun's agents, or to `rankrun ps`.
     own = ["_driver/stage.py", "_driver/stdin.py", "_driver/join/follower.py", "_live/debugging.py"]
+    own += ["_driver/leftovers.py"]
     # The link deals with the first two itself. The others are answers that the driver makes up for itself.
     unsent = {"Beat", "Hello", "Seen", "Failed", "Tell"}
     assert made_in(*DRIVER, but=own) - unsent - names(follower._FROM_COORDINATOR) == set()

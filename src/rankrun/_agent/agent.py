@@ -108,7 +108,16 @@ class Agent:
             self._renew(0)
             self._keeper.forget_all()
             self._loop.close_fd(self._guardian_gone)
-            self._driver.listen(lambda *_: None, lambda _: self._detach())
+
+            def hear(message: m.Message, payload: bytes) -> None:
+                if isinstance(message, m.LaterOutput):
+                    leftovers.take_over(message.logs)
+
+            def part(why: str) -> None:
+                leftovers.take_over()
+                self._detach()
+
+            self._driver.listen(hear, part)
 
     def _detach(self) -> None:
         """Lets whatever started the agent end, and holds no folder or stream of its."""

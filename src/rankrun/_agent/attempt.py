@@ -130,6 +130,8 @@ class Attempt:
         self._driver.send(m.Ready([port.getsockname()[1] for port in self._ports], note))
 
     def _start(self, start: m.Start) -> None:
+        if self._sweep:
+            return  # the order waited for the driver's disk, and Stop has overtaken it
         prepare = self._prepare
         defaults = {name: value for name, value in start.defaults.items() if name not in self._env}
         try:

@@ -7,8 +7,9 @@ So the agent gives up serving jobs and stays for them; a driver that has more wo
 import contextlib
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
 
 from rankrun import _proc, _registry
 from rankrun._agent import tree
@@ -39,9 +40,15 @@ class Leftovers:
         self._children, self._ranks, self._done = children, ranks, done
         self._sweep = Sweep(loop, children, set, [], lambda _: self._end())
         self._id = f"{terms.run_id}-{os.getpid()}"
-        self._folder: str | None = None
-        for rank, log in zip(ranks, terms.logs, strict=True):
-            rank.divert(partial(_keep, self._open(log) if log and rank.has_writers else None))
+        self._early: list[int] | None = []  # the signals that came before there was a place for the output
+        self._shared = bool(terms.mark and os.path.exists(terms.mark))
+        self._folder = os.path.dirname(terms.mark) if terms.mark and self._shared else None
+        if terms.mark and not self._shared and any(rank.has_writers for rank in ranks):
+            with contextlib.suppress(OSError):
+                self._folder = os.path.join(state_folder("leftovers"), self._id)
+        for rank in ranks:
+            for outlet in rank.outlets:
+                outlet.flow(False)
         names = _names(processes)
         self.news = Left(
             names, self._folder, os.getpid(), b"".join(_proc.stat_fields("self")[22:23]).decode()
@@ -49,22 +56,32 @@ class Leftovers:
         with contextlib.suppress(OSError):  # they matter more than a way to find them
             _registry.register(self._id, "leftovers", names, pid=os.getpid(), log_folder=self._folder)
 
+    def take_over(self, logs: Sequence[str | None] = ()) -> None:
+        """Starts to keep their output. Without the ranks' own logs, it goes to new files."""
+        if self._early is None:
+            return
+        early, self._early = self._early, None
+        for rank, log in zip_longest(self._ranks, logs if self._shared else ()):
+            rank.divert(partial(_keep, self._open(rank.rank, log) if rank.has_writers else None))
+        for number in dict.fromkeys(early):
+            self.on_signal(number)
+
     def on_signal(self, number: int) -> None:
-        if number == signal.SIGCHLD and not self._children.any:
+        if self._early is not None:
+            self._early.append(number)
+        elif number == signal.SIGCHLD and not self._children.any:
             self._end()
         elif number in (signal.SIGTERM, signal.SIGQUIT):
             self._sweep.stop(Stop(signal.SIGTERM, _GRACE if number == signal.SIGTERM else 0))
 
-    def _open(self, log: str) -> int | None:
-        """The rank's log, or on a node that does not share its folder, a file of that name here."""
+    def _open(self, rank: int, log: str | None) -> int | None:
         with contextlib.suppress(OSError):
-            if not os.path.exists(log):
-                folder = os.path.join(state_folder("leftovers"), self._id)
-                os.makedirs(folder, exist_ok=True)
-                log = os.path.join(folder, os.path.basename(log))
-            fd = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-            self._folder = os.path.dirname(log)
-            return fd
+            if log:
+                return os.open(log, os.O_WRONLY | os.O_APPEND)
+            if self._folder:
+                os.makedirs(self._folder, exist_ok=True)
+                name = f"rank-{rank}.{self._id}.log" if self._shared else f"rank-{rank}.log"
+                return os.open(os.path.join(self._folder, name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         return None
 
     def _end(self) -> None:

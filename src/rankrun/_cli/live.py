@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from rankrun import _places, _registry
-from rankrun._driver.logs import RUN_ID
 from rankrun._driver.wording import duration
 from rankrun._errors import UsageError
+from rankrun._ledger import RUN_ID
 from rankrun._live import client, tail
 from rankrun._registry import Entry
 from rankrun._submit.folder import of_task, tasks_with_output
@@ -136,18 +136,17 @@ def _logs(args: argparse.Namespace) -> int:
             _print(f"task {task} ({job}_{task}):")
             statuses.append(_logs(argparse.Namespace(**vars(args) | {"job": f"{job}_{task}"})))
         return max(statuses)
-    if not (existing := tail.ranks_in(folder)):
+    if not (existing := tail.ranks_in(folder, job)):
         return _fail(f"job {job} has no logs in {os.path.realpath(folder)}.")
     ranks = _chosen_ranks(args.rank, existing, job)
     entry = running.get(job)
-    if args.follow and not entry and not os.path.exists(os.path.join(folder, "report.json")):
+    if args.follow and not entry and not tail.has_ended(folder, job):
         entry = next(iter(_entries(lambda entry: entry.id == job)), None)
 
     def goes_on() -> bool:
-        ended = os.path.exists(os.path.join(folder, "report.json"))
-        return bool(args.follow and entry and _registry.is_alive(entry) and not ended)
+        return bool(args.follow and entry and _registry.is_alive(entry) and not tail.has_ended(folder, job))
 
-    tail.show(folder, ranks, sys.stdout.buffer, label=len(ranks) > 1, running=goes_on)
+    tail.show(folder, job, ranks, sys.stdout.buffer, label=len(ranks) > 1, running=goes_on)
     return 0
 
 

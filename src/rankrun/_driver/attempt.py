@@ -53,7 +53,7 @@ class Attempt:
         self.loop, self.options, self.work = setting.loop, setting.options, setting.work
         self.run_id, self.console, self.log_folder = setting.run_id, setting.console, setting.logs.folder
         self.plan = setting.plan._replace(nodes=crew.nodes)
-        self.note = setting.note
+        self.note, self.state_disk = setting.note, setting.state_disk
         self.warned_early = False
         self.on_signal: Callable[..., object] = self.interrupt
         self.passing = Passing(self)

@@ -3,30 +3,39 @@
 import contextlib
 import os
 from collections.abc import Sequence
+from functools import partial
 
 from rankrun._driver.link import Link
 from rankrun._driver.setting import Setting
-from rankrun._wire.messages import KeepLeftovers, Left
+from rankrun._wire.messages import KeepLeftovers, LaterOutput, Left
 
 _WAIT = 3.0
 # Slurm, PBS, LSF, Grid Engine and Kubernetes end every process of a job when its command has ended.
 _SCHEDULER_MARKS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_TASK_ID", "KUBERNETES_SERVICE_HOST")
 
 
-def terms(setting: Setting, ranks: Sequence[int]) -> KeepLeftovers | None:
+def terms(setting: Setting) -> KeepLeftovers | None:
     if setting.options.leftovers == "kill":
         return None
     wait = max(_WAIT, setting.options.grace_after_failure) if _will_be_ended(setting) else _WAIT
-    return KeepLeftovers(setting.run_id, wait, [setting.logs.path(rank) for rank in ranks])
+    return KeepLeftovers(setting.run_id, wait, setting.logs.mark)
 
 
-def announce(setting: Setting, link: Link, left: Left) -> None:
+def hand_over(setting: Setting, link: Link, ranks: Sequence[int], left: Left) -> None:
+    """Gives the node's agent its ranks' logs, once all earlier output is in them."""
+    link.suspend()  # its agent sends no more heartbeats
+    setting.logs.hand_over(ranks)
+    setting.logs.disk.when_done(partial(_announce, setting, link, ranks, left))
+
+
+def _announce(setting: Setting, link: Link, ranks: Sequence[int], left: Left) -> None:
     """Also lets the node's agent go, which has stayed for them."""
+    link.send(LaterOutput([setting.logs.path(rank) for rank in ranks]))
     link.close("its agent stayed with what the job left running")
     shell = setting.fleet.shell_on(link)
     is_here = bool(link.hello and link.hello.host == os.uname().nodename)
     if shell and not is_here:
-        _list_here(setting, link.host, shell, left)
+        setting.state_disk.do(partial(_list_here, setting, link.host, shell, left))
     where = "" if is_here or shell else f" on {link.host}"
     ending = f"`rankrun stop {setting.run_id}`{where} ends that"
     if _will_be_ended(setting):

@@ -56,6 +56,7 @@ class Stage:
         self._syncs: list[tuple[set[Link], Callable[[], object]]] = []
         self._told = [setting.work.tell] if setting.work.tell else []
         self._started: set[Link] = set()
+        self._left: set[Link] = set()
         self.stdin: Relay | None = None
 
     def prepare(self, link: Link, seats: Sequence[Seat], master_port: int, hash_seed: int) -> None:
@@ -90,7 +91,7 @@ class Stage:
             stdin="none" if not work.stdin else "inherit" if self._here else "relay",
             notice=work.notice,
             restarts=self._restarts,
-            leftovers=leftovers.terms(setting, [seat.rank for seat in seats]),
+            leftovers=leftovers.terms(setting),
         )
         link.send(order)
 
@@ -109,12 +110,23 @@ class Stage:
             all_args.append(args)
             all_variables.append(variables)
             self._labels |= {(seat.rank, stream): self._label(seat, stream) for stream in (1, 2)}
+            if any(self._labels[seat.rank, stream] is None for stream in (1, 2)):
+                setting.logs.keep_whole(seat.rank)
         if self._alone:
             interface = "lo" if sys.platform == "linux" else "lo0"
         elif setting.plan.via == "local":
             interface = ""  # a master was named, so the ranks may have peers that the driver does not know
         defaults = _job_variables.interface_variables(interface) if interface else {}
-        link.send(m.Start(all_args, all_variables, defaults))
+        # The ranks' folders must be there first.
+        setting.logs.disk.when_done(
+            partial(self._send_start, link, m.Start(all_args, all_variables, defaults))
+        )
+
+    def _send_start(self, link: Link, start: m.Start) -> None:
+        if link in self._left:
+            return
+        setting, work, seats = self._setting, self._setting.work, self._seats[link]
+        link.send(start)
         self._started.add(link)
         for data, payload in self._told:
             link.send(m.Tell(data), payload, bulk=True)
@@ -144,7 +156,8 @@ class Stage:
             self.print(message.rank, message.stream, payload)
             self._owed[link] = self._owed.get(link, 0) + len(payload)
             if self._owed[link] >= self._window // 4:
-                self._setting.console.when_room(partial(link.send, m.Credit(self._owed.pop(link))))
+                credit = partial(link.send, m.Credit(self._owed.pop(link)))
+                self._setting.console.when_room(partial(self._setting.logs.disk.when_room, credit))
         elif isinstance(message, m.Said):
             self._setting.on_said(message, payload)
         elif isinstance(message, m.Sync):
@@ -168,6 +181,7 @@ class Stage:
     def left(self, link: Link) -> None:
         """Nothing more will come from this node."""
         self._started.discard(link)
+        self._left.add(link)
         for waiting, _ in self._syncs:
             waiting.discard(link)
         self._synced(None)
@@ -198,7 +212,7 @@ class Stage:
             if message.note.partition(" ")[0] in self._setting.options.preload:
                 self._setting.note(message.note)
         elif isinstance(message, m.Closed) and message.left:
-            leftovers.announce(self._setting, link, message.left)
+            leftovers.hand_over(self._setting, link, [seat.rank for seat in self._seats[link]], message.left)
         elif isinstance(message, m.Closed) and message.survivors:
             pids = ", ".join(map(str, message.survivors[:8]))
             self._setting.note(

@@ -35,7 +35,14 @@ class KeepLeftovers(NamedTuple):
 
     run_id: str
     wait: float  # for them to end, before the job does
-    logs: list[str | None]  # for each of the node's ranks: where their later output goes
+    mark: str | None  # a file in the log folder, which a node that shares the folder sees
+
+
+@message
+class LaterOutput(NamedTuple):
+    """The driver's last word to an agent that stays with leftovers. It has done with these files."""
+
+    logs: list[str | None]  # for each of the node's ranks
 
 
 @message
