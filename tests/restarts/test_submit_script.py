@@ -106,3 +106,12 @@ def test_the_script_holds_no_value_of_env_and_says_where_it_takes_it_from(cli):
     assert refused.returncode == 2 and "SLURM_RANKRUN_ENV_TOKEN" in refused.stderr
     result = cli.run("job.sh", command=["bash"], env={"SLURM_RANKRUN_ENV_TOKEN": "given"})
     assert result.ok().stdout == "given --env A=b\n"
+
+
+def test_waiting_for_a_job_that_slurm_has_forgotten_reads_rankruns_report_and_not_the_users(cli):
+    # Stand-ins: the job runs at once, and is gone from the queue when it is asked for.
+    for name, body in {"sbatch": "SLURM_JOB_ID=77 bash >/dev/null 2>&1; echo 77", "squeue": ""}.items():
+        (cli.folder / cli.write(f"#!/bin/sh\n{body}\n", f"bin/{name}")).chmod(0o755)
+    env = {"PATH": f"{cli.folder}/bin:{os.environ['PATH']}", "XDG_STATE_HOME": str(cli.folder / "state")}
+    code = """open("logs/report.json", "w").write('{"exit_code": 0}'); exit(7)"""
+    assert cli.run("submit", "--wait", "--via=local", "--log-dir=logs", "-c", code, env=env).returncode == 7

@@ -7,6 +7,7 @@ import sys
 import time
 
 from rankrun._files import added_to
+from rankrun._ledger import report_of
 from rankrun._submit import commands
 from rankrun._submit.commands import State
 from rankrun._submit.folder import of_task, order, outputs, tasks_with_output
@@ -75,17 +76,15 @@ class _Task:
     def __init__(self, folder: str, name: str) -> None:
         self._name, self._folder = name, of_task(folder, name)
         self._paths = [os.path.join(folder, file) for file in outputs(name)]
-        self._report = os.path.join(self._folder, "report.json")
         self._offsets, self._unfinished = [0, 0], [b"", b""]
-        self._earlier_report: float | None = None
         self._reported: float | None = None
 
     def skip_earlier(self) -> None:
         self._offsets = [os.path.getsize(path) if os.path.exists(path) else 0 for path in self._paths]
-        self._earlier_report = self._reported = _age(self._report)
+        self._reported = _report_time(self._folder)
 
     def has_new_report(self) -> bool:
-        before, self._reported = self._reported, _age(self._report)
+        before, self._reported = self._reported, _report_time(self._folder)
         return before != self._reported
 
     def copy(self, *, last: bool = False) -> None:
@@ -99,8 +98,8 @@ class _Task:
 
     def conclude(self, job_id: str, state: State) -> int:
         """The exit status. Says what the output itself does not."""
-        if state.name == "GONE" and _age(self._report) not in (None, self._earlier_report):
-            with open(self._report, "rb") as file:
+        if state.name == "GONE" and (report := report_of(self._folder, job_id)):
+            with open(report, "rb") as file:
                 code = int(json.load(file)["exit_code"])
             state = State("FAILED" if code else "COMPLETED", code)
         exited = state.name == "FAILED" and state.code
@@ -115,8 +114,8 @@ class _Task:
         return b"".join(b"[task %s] %s\n" % (self._name.encode(), line) for line in lines)
 
 
-def _age(path: str) -> float | None:
+def _report_time(folder: str) -> float | None:
     try:
-        return os.stat(path).st_mtime
+        return os.stat(path).st_mtime if (path := report_of(folder)) else None
     except OSError:
         return None
