@@ -111,6 +111,7 @@ def test_one_node_goes_through_the_job_script(kaldi, tmp_path):
     # A queue may export the script's variables to other nodes.
     assert {*child["env"]} - {*os.environ} <= {
         *SHELLS_OWN,
+        "PYTHONHASHSEED",
         "PYTHONUNBUFFERED",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING",
     }

@@ -29,8 +29,8 @@ WORKER = """
             stream.write(f"<{rank} {stream.name} {fruit}>\\n")
 """
 
-# Rank 0 hosts the store, and gloo stays on the loopback.
-OURS_ALONE = re.compile("RANKRUN_|GLOO_SOCKET_IFNAME|TORCHELASTIC_USE_AGENT_STORE|_$")
+# Rank 0 hosts the store, gloo stays on the loopback, and the ranks share a hash seed.
+OURS_ALONE = re.compile("RANKRUN_|PYTHONHASHSEED|GLOO_SOCKET_IFNAME|TORCHELASTIC_USE_AGENT_STORE|_$")
 SIGNALS = "TORCHELASTIC_SIGNALS_TO_HANDLE"
 CHOSEN = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 
