@@ -7,16 +7,16 @@ from rankrun._wire.loop import Timer
 from rankrun._wire.messages import Look, Seen
 
 
-def test_ranks_are_not_silent_while_answers_still_come(monkeypatch):
+def test_ranks_are_not_silent_while_answers_still_come():
     clock, timers, ends = SimpleNamespace(now=0), [], []
-    monkeypatch.setattr(poll, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def later(seconds, callback):
         timers.append(Timer(clock.now + seconds, callback))
         return timers[-1]
 
     ranks = [SimpleNamespace(pid=1, ended=None)] * 6
-    attempt = SimpleNamespace(ranks=ranks, loop=SimpleNamespace(later=later), send=lambda _: None)
+    loop = SimpleNamespace(later=later, now=lambda: clock.now)
+    attempt = SimpleNamespace(ranks=ranks, loop=loop, send=lambda _: None)
     asked = poll.Poll(attempt, Look(False), Seen, 3, lambda answers: ends.append((clock.now, [*answers])))
     for _ in range(20):
         clock.now += 1

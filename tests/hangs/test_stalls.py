@@ -86,6 +86,19 @@ def test_patience_outside_a_job_only_checks_its_argument():
             pass
 
 
+def test_time_in_which_the_whole_job_was_stopped_counts_against_no_limit(cli):
+    code = "import os, time\nprint('up', flush=True)\nwhile not os.path.exists('finish'): time.sleep(0.05)"
+    job = cli.start("--timeout", 5, "--hang-timeout", 3, "-c", code).wait_for("up")
+    everyone = [driver := psutil.Process(job.pid), *driver.children(recursive=True)]
+    for process in everyone:
+        process.suspend()
+    cli.run(5, command=["sleep"])
+    for process in everyone:
+        process.resume()
+    cli.write("", "finish")
+    job.wait().ok()
+
+
 def test_time_spent_suspended_is_no_hang(cli):
     code = "import time\nprint('up', flush=True)\nfor _ in range(20): time.sleep(0.1)"
     job = cli.start("--hang-timeout", 1, "-c", code).wait_for("up")

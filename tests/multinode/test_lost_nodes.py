@@ -56,6 +56,73 @@ def test_a_silent_node_is_named_and_all_ranks_stop(cli, mended, case):
     until(lambda: not ranks_on(mended, victim), "the lost node to stop its own ranks", 10)
 
 
+def assert_the_launchers_fault(cli, result, host, words):
+    [cause] = cli.report()["causes"]
+    assert (result.returncode, cause["kind"], cause["host"], cause["ranks"]) == (125, "node_lost", host, [])
+    assert "launcher's machine" in result.stderr and words in result.stderr, result
+
+
+@pytest.mark.parametrize(
+    "way, harm, words",
+    [("ssh", "freeze", "did not run"), ("openmpi", "freeze", "did not run"), ("ssh", "cut", "cut off")],
+)
+def test_a_launcher_that_sleeps_or_is_cut_off_blames_no_node(cli, lab, way, harm, words):
+    job = WAYS[way].start(cli, lab, "--log-dir=logs", "--node-timeout=3", cli.write(WAITER))
+    hosts_of_waiters(job)
+    getattr(lab, harm)("login")
+    try:
+        until(lambda: not any(ranks_on(lab, node) for node in lab.nodes), "the nodes to give up", 15)
+        if harm == "cut":
+            job.wait()
+    finally:
+        (lab.thaw if harm == "freeze" else lab.heal)("login")
+    assert_the_launchers_fault(cli, job.wait(), "login", words)
+
+
+def suspend(lab, hosts, seconds):
+    """They go on one after another, as a scheduler's nodes do."""
+    for host in hosts:
+        lab.freeze(host)
+    time.sleep(seconds)
+    for host in hosts:
+        lab.thaw(host)
+        time.sleep(0.5)
+
+
+def test_a_suspension_counts_against_no_limit_and_excuses_no_later_loss(cli, mended):
+    words = ["--log-dir=logs", "--node-timeout=5", "--hang-timeout=5", cli.write(WAITER)]
+    job = SSH.start(cli, mended, *words)
+    hosts_of_waiters(job)
+    suspend(mended, ["node1", "login", "node2"], 6)
+    time.sleep(2)  # for some beats
+    assert job.popen.poll() is None, job.stderr
+    named(mended, "node2", "script.py")[0].parent().kill()
+    assert_lost(cli, job.wait(), "node2")
+
+
+def test_joined_nodes_survive_a_suspension_and_one_that_sleeps_alone_says_so(cli, mended):
+    words = [
+        "--nnodes=2",
+        "--master-addr=node1",
+        "--master-port=29631",
+        "--node-timeout=4",
+        cli.write(WAITER),
+    ]
+    jobs = [
+        cli.start(f"--node-rank={rank}", *words, prefix=mended.command(host, []))
+        for rank, host in enumerate(["node1", "node2"])
+    ]
+    for job in jobs:
+        job.wait_for(" is on ")
+    suspend(mended, ["node1", "node2"], 5)
+    time.sleep(2)  # for some beats
+    assert [job.popen.poll() for job in jobs] == [None, None]
+    mended.freeze("node2")
+    assert "node2 (rank 1) was lost" in jobs[0].wait().stderr
+    mended.thaw("node2")
+    assert "node2 was lost: it is the launcher's machine" in jobs[1].wait().stderr
+
+
 def test_by_default_a_short_cut_is_survived_and_a_long_one_ends_within_30_s(cli, mended):
     """All transports at once, since each of these waits is long. A queue's job would fill the nodes."""
     cli.write(WAITER)

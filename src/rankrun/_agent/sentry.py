@@ -1,7 +1,6 @@
 """Watches one rank for the driver, which hears only of ranks that have stopped moving."""
 
 import math
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -34,7 +33,7 @@ class Sentry:
         self._ticks = 0
         self._ran = True  # since the last pulse
         self._call = ""
-        self._moved_at = time.monotonic()
+        self._moved_at = self._loop.now()
         self._stalled = False
         self._work: tuple[float, int, dict[int, float]] | None = None
         self._timer: Timer | None = None
@@ -63,7 +62,7 @@ class Sentry:
         self._send(answer)
 
     def _tick(self) -> None:
-        rank, tick, now = self._rank, self._order.tick, time.monotonic()
+        rank, tick, now = self._rank, self._order.tick, self._loop.now()
         if not rank.alive:
             return
         # On a common beat, so that the agent wakes once for all its ranks.
@@ -92,7 +91,7 @@ class Sentry:
 
     def _judge(self, advanced: bool) -> None:
         """A rank in a collective has stalled whatever else it does. Any other has only if nothing happens."""
-        now = time.monotonic()
+        now = self._loop.now()
         if advanced or self._call:
             self._work = None
         if advanced or (not self._call and self._is_working(now)):

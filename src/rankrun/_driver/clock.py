@@ -1,17 +1,16 @@
 """The time by which a job's limits are kept."""
 
-import time
 from collections.abc import Callable
 
 from rankrun._wire.loop import Loop, Timer
 
 
 class Clock:
-    """A job's own seconds, which stand still while the user has suspended it or is in a debugger."""
+    """A job's own seconds: the loop's, less those in which the user has suspended it or is in a debugger."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._origin = time.monotonic()
+        self._origin = self._loop.now()
         self._paused_at = 0.0
         self._pauses = 0
         self._alarms: dict[Callable[[], object], tuple[float, Timer | None]] = {}
@@ -21,7 +20,7 @@ class Clock:
         return bool(self._pauses)
 
     def now(self) -> float:
-        return (self._paused_at if self._pauses else time.monotonic()) - self._origin
+        return (self._paused_at if self._pauses else self._loop.now()) - self._origin
 
     def set_alarm(self, callback: Callable[[], object], when: float | None) -> None:
         """Replaces the callback's earlier alarm. None only cancels."""
@@ -38,13 +37,13 @@ class Clock:
 
     def pause(self) -> None:
         if not self._pauses:
-            self._paused_at = time.monotonic()
+            self._paused_at = self._loop.now()
         self._pauses += 1
         self._rewind()
 
     def resume(self) -> None:
         if self._pauses == 1:
-            self._origin += time.monotonic() - self._paused_at
+            self._origin += self._loop.now() - self._paused_at
         self._pauses = max(0, self._pauses - 1)
         self._rewind()
 

@@ -9,6 +9,8 @@ from rankrun._wire.codec import Message
 from rankrun._wire.loop import Loop, Timer
 from rankrun._wire.presence import Beat, Hello
 
+_NEARLY = 0.9  # of a lease: a beat that is sent later may arrive too late
+
 
 class Lost(NamedTuple):
     """The last thing that a link's listener hears."""
@@ -25,7 +27,10 @@ def deaf(link: "Link", message: Message, payload: bytes) -> None:
 
 class Link:
     def __init__(self, loop: Loop, host: str, lease: float, *, foreign: bool = False) -> None:
-        """With a `lease`, each end gives the other up after so many seconds of silence."""
+        """With a `lease`, each end gives the other up after so many seconds of silence.
+
+        Each counts only the time in which it ran itself, so a job that is suspended as a whole goes on.
+        """
         self.host = host
         self.foreign = foreign  # another rankrun is at the other end, and not an agent
         self.hello: Hello | None = None
@@ -36,8 +41,22 @@ class Link:
         self.vet: Callable[[Message], bool] = lambda message: True
         self.channel: Channel | None = None
         self._loop, self._lease = loop, lease
+        self._interval = min(2, lease / 8)
         self._timer: Timer | None = None
         self._excused = False  # the rankrun at the other end has said that it is being suspended
+        self._beat_at = 0.0  # by the wall clock, which alone goes on while the machine sleeps
+        self._lapse = self._lapse_ended = 0.0
+
+    @property
+    def overdue(self) -> bool:
+        """Whether the other end has been silent for over half of the lease."""
+        return bool(self._beat_at) and not self._excused and self._silence() > self._lease / 2
+
+    @property
+    def lapse(self) -> float:
+        """For how long this end sent no beat, if the other may have given it up for that. Otherwise 0."""
+        seconds = time.time() - self._beat_at
+        return seconds if self._beat_at and seconds > _NEARLY * self._lease else self._lapse
 
     @property
     def up(self) -> bool:
@@ -73,11 +92,12 @@ class Link:
         """This process is about to be stopped, for any length of time."""
         if self._timer:
             self._timer.cancel()
+            self._beat_at = 0.0
             self.send(Beat(0))
 
     def resume(self) -> None:
         if self._lease and self.channel and self.up:
-            self.channel.heard = time.monotonic()
+            self.channel.heard = self._loop.now()
             self._beat()
 
     def _heard(self, message: Message, payload: bytes) -> None:
@@ -85,19 +105,27 @@ class Link:
             self.greeted(message)
         if isinstance(message, Beat):
             self._excused = self.foreign and not message.lease
+            if self._loop.now() - self._lapse_ended > self._interval:  # too late to have lain waiting
+                self._lapse = 0.0
             return
         if self.vet(message):
             self.listener(self, message, payload)
         else:
             self.lose(f"it sent a {type(message).__name__} message that rankrun does not accept from it.")
 
-    def _beat(self) -> None:
+    def _silence(self) -> float:
         assert self.channel
-        if not self._excused and time.monotonic() - self.channel.heard > self._lease:
+        return self._loop.now() - self.channel.heard
+
+    def _beat(self) -> None:
+        if not self._excused and self._silence() > self._lease:
             self.lose(
                 f"it has been silent for {self._lease:g} s, so it is down, frozen or cut off. "
                 "If it is only slow, raise --node-timeout."
             )
         elif self.up:
+            if (lapse := self.lapse) != self._lapse:
+                self._lapse, self._lapse_ended = lapse, self._loop.now()
+            self._beat_at = time.time()
             self.send(Beat(self._lease))
-            self._timer = self._loop.later(min(2, self._lease / 8), self._beat)
+            self._timer = self._loop.later(self._interval, self._beat)

@@ -1,6 +1,5 @@
 """Asks every running rank one question, and does not wait for ever."""
 
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +30,7 @@ class Poll:
         self._answers: dict[int, Any] = {}
         self.missing = {rank for rank, state in enumerate(attempt.ranks) if state.pid and state.ended is None}
         self.over = False
-        self._loop, self._seconds, self._heard = attempt.loop, seconds, time.monotonic()
+        self._loop, self._seconds, self._heard = attempt.loop, seconds, attempt.loop.now()
         self._timer = attempt.loop.later(seconds if self.missing else 0, self._expire)
         attempt.send(question)
 
@@ -39,7 +38,7 @@ class Poll:
         if self.over or not isinstance(message, self._answer | Exited) or message[0] not in self.missing:
             return
         self.missing.remove(message[0])
-        self._heard = time.monotonic()
+        self._heard = self._loop.now()
         if not isinstance(message, Exited):
             self._answers[message[0]] = message
         if not self.missing:
@@ -50,7 +49,7 @@ class Poll:
         self._timer.cancel()
 
     def _expire(self) -> None:
-        left = self._heard + self._seconds - time.monotonic()
+        left = self._heard + self._seconds - self._loop.now()
         if self.missing and left > 0:
             self._timer = self._loop.later(left, self._expire)
         else:

@@ -1,6 +1,5 @@
 """Watches an attempt for deadlocks, and for stalls that cannot be proven to be one."""
 
-import time
 from typing import TYPE_CHECKING
 
 from rankrun._driver.wording import duration
@@ -22,14 +21,14 @@ _REPORTS_A_SECOND = 1000  # from all ranks together, however often they wait
 
 class Watcher:
     def __init__(self, attempt: "Attempt") -> None:
-        self._attempt = attempt
+        self._attempt, self._now = attempt, attempt.loop.now
         self._deadlocks = Deadlocks(attempt)
         self._unstarted = {rank for rank, state in enumerate(attempt.ranks) if state.pid is None}
         self._limit = attempt.options.hang_timeout
         self._stalled: dict[int, tuple[float, str]] = {}  # since when, and in which call
         self._patience: dict[int, float] = {}  # until when
         self._clock = attempt.clock
-        self._excused = time.monotonic()  # no stall counts from before this
+        self._excused = self._now()  # no stall counts from before this
         self._time_paused = self._excused - self._clock.now()
         self._last_finish = 0.0
         self._looked_at = 0.0  # the start of the last stall that was looked at
@@ -42,7 +41,7 @@ class Watcher:
         self._deadlocks.hear(message)
         if self._poll:
             self._poll.hear(message)
-        now = time.monotonic()
+        now = self._now()
         if isinstance(message, Started) and message.rank in self._unstarted:
             self._unstarted.remove(message.rank)
             self._arm()
@@ -72,7 +71,7 @@ class Watcher:
             self._attempt.send(Watch(stall_time, _NODE_TICK * (1 + crowded), interval))
 
     def _tick(self) -> None:
-        attempt, now = self._attempt, time.monotonic()
+        attempt, now = self._attempt, self._now()
         self._timer = attempt.loop.later(_TICK, self._tick)
         before, self._time_paused = self._time_paused, now - self._clock.now()
         if attempt.paused or self._time_paused > before + 0.1:  # by a debugger, or by Ctrl-Z
@@ -103,7 +102,7 @@ class Watcher:
         return explain.Stall(calls, seen, reports)
 
     def _note(self, seen: list[Seen]) -> None:
-        now, stall = time.monotonic(), self._stall(seen)
+        now, stall = self._now(), self._stall(seen)
         lasted = now - self._stall_began(now)
         known = stall.signature in self._noted or self._deadlocks.announced
         if lasted >= NOTE_AFTER and not known and not self._attempt.ending:

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterable
 
 Callback = Callable[[], object]
 
-_LONGEST_WAIT = 3600.0  # the system call overflows at about 24 days
+_IDLE_WAIT = 3600.0  # the system call overflows at about 24 days
+_TIMED_WAIT = 0.25  # while a timer is set, since a stop shows only as a wait that took too long
+_LEEWAY = 0.5  # what a callback, or a late waking, may add to the clock
 
 
 class Timer:
@@ -26,7 +28,7 @@ class Timer:
 
 
 class Loop:
-    """Only post may be called from another thread."""
+    """Only post and now may be called from another thread."""
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
@@ -35,11 +37,22 @@ class Loop:
         self._tidy_at = 64
         self._posted: deque[Callback] = deque()
         self._running = True
+        # The system's time and the loop's at the start of the current step, and the most that it counts.
+        self._step = time.monotonic(), 0.0, float("inf")
         self._wake_read, wake_write = os.pipe()
         os.set_blocking(wake_write, False)
         # A file object, so that a late post meets a closed file and never a reused descriptor.
         self._wake = open(wake_write, "wb", buffering=0)  # noqa: SIM115
         self.on_readable(self._wake_read, self._run_posted)
+
+    def now(self) -> float:
+        """The seconds for which this loop has run, by which its timers go.
+
+        Time in which the process was stopped, frozen or held up counts as less than a second, so that
+        nobody is taken for silent or slow while it could not have been heard.
+        """
+        began, before, most = self._step
+        return before + min(time.monotonic() - began, most)
 
     def on_readable(self, fd: int, callback: Callback | None) -> None:
         self._watch(fd, selectors.EVENT_READ, callback)
@@ -61,7 +74,7 @@ class Loop:
         if len(self._timers) > self._tidy_at:
             self._timers = sorted(timer for timer in self._timers if timer.callback)
             self._tidy_at = 64 + 2 * len(self._timers)
-        timer = Timer(time.monotonic() + seconds, callback)
+        timer = Timer(self.now() + seconds, callback)
         heapq.heappush(self._timers, timer)
         return timer
 
@@ -74,16 +87,19 @@ class Loop:
 
     def run(self) -> None:
         while self._running:
-            wait = self._timers[0].when - time.monotonic() if self._timers else _LONGEST_WAIT
-            for key, events in self._selector.select(min(max(wait, 0), _LONGEST_WAIT)):
+            wait = min(max(self._timers[0].when - self.now(), 0), _TIMED_WAIT) if self._timers else _IDLE_WAIT
+            self._begin_step(wait)
+            for key, events in self._selector.select(wait):
                 # An earlier callback may have closed this descriptor, and its number be in use again.
                 callbacks: dict[int, Callback] = key.data
                 for event in (selectors.EVENT_READ, selectors.EVENT_WRITE):
                     if events & event and event in callbacks and self._watches.get(key.fd) is callbacks:
+                        self._begin_step()
                         callbacks[event]()
-            now = time.monotonic()
+            now = self.now()
             while self._timers and self._timers[0].when <= now:
                 if callback := heapq.heappop(self._timers).callback:
+                    self._begin_step()
                     callback()
 
     def stop(self) -> None:
@@ -93,6 +109,10 @@ class Loop:
         self._selector.close()
         self._wake.close()
         os.close(self._wake_read)
+
+    def _begin_step(self, wait: float = 0.0) -> None:
+        (began, before, most), now = self._step, time.monotonic()
+        self._step = now, before + min(now - began, most), wait + _LEEWAY
 
     def _run_posted(self) -> None:
         os.read(self._wake_read, 4096)
