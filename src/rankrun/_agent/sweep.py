@@ -1,7 +1,6 @@
 """Ends whatever an attempt still has running: politely until the deadline, then by force."""
 
 import signal
-import time
 from collections.abc import Callable
 
 from rankrun._agent import tree
@@ -32,14 +31,14 @@ class Sweep:
 
     def wait(self, seconds: float, let_go: Callable[[list[tree.Process]], object]) -> None:
         """Signal nothing. Unless `stop` comes first, what outlasts the time is given to `let_go`."""
-        self._let_go, self._deadline = let_go, time.monotonic() + seconds
+        self._let_go, self._deadline = let_go, self._loop.now() + seconds
         self._again(0)
 
     def stop(self, order: Stop) -> None:
         """A later order can only bring the deadline forward."""
         if self._let_go:
             self._let_go, self._deadline = None, float("inf")
-        self._deadline = min(self._deadline, time.monotonic() + order.grace)
+        self._deadline = min(self._deadline, self._loop.now() + order.grace)
         if not self._signal:
             self._signal = order.signal
             # Peers first: one that saw a failed rank's connections close would fail as well.
@@ -63,7 +62,7 @@ class Sweep:
         self._children.reap()
         if self._timer:
             self._timer.cancel()  # the reaping may have asked for another pass, and this may be the last
-        overdue = time.monotonic() - self._deadline
+        overdue = self._loop.now() - self._deadline
         living = [rank for rank in self._ranks if rank.alive]
         spare = self._spared()
         if overdue < 0:

@@ -2,7 +2,6 @@
 
 import shlex
 import signal
-import time
 
 from rankrun._errors import UsageError
 from rankrun._plan.options import Options
@@ -44,7 +43,7 @@ class Remote:
 
     def close(self) -> None:
         # A carrier ends when all its agents have, and one that is cut off or still queued never does.
-        recently = time.monotonic() - self._options.node_timeout / 2
+        recently = self._loop.now() - self._options.node_timeout / 2
         heard = sum(channel.heard > recently for channel in self._channels.values())
         healthy = heard == len(self._hosts) and not self._lost
         self._closed = True

@@ -1,7 +1,6 @@
 """Messages over a pair of descriptors, without ever blocking the loop."""
 
 import os
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -40,7 +39,7 @@ class Channel:
         self._held = False
         self._on_message: Callable[[Message, bytes], object] = lambda message, payload: None
         self._on_close: Callable[[str], object] = lambda why: None
-        self.heard = time.monotonic()
+        self.heard = self._loop.now()
         self.closed = False
         os.set_blocking(self._read_fd, False)
         os.set_blocking(self._write_fd, False)
@@ -94,7 +93,7 @@ class Channel:
         if not data:
             self._fail("")
             return False
-        self.heard = time.monotonic()
+        self.heard = self._loop.now()
         try:
             self._decoder.feed(self._tls.decrypt(data) if self._tls else data)
         except WireError as error:
