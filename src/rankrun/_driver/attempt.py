@@ -1,6 +1,7 @@
 """One attempt at a job: starts its ranks, tells the verdict what happens, and carries out its orders."""
 
 import importlib
+import os
 import signal
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -9,6 +10,7 @@ from rankrun._driver import wording
 from rankrun._driver.evidence import signal_name
 from rankrun._driver.link import Link, Lost, deaf
 from rankrun._driver.muster import Crew
+from rankrun._driver.outage import own_outage
 from rankrun._driver.passing import Passing
 from rankrun._driver.preemption import Preemption
 from rankrun._driver.setting import Setting
@@ -84,6 +86,7 @@ class Attempt:
         self._alarm = float("inf")
         self._watchers: list[Watcher] | None = None
         self._preemption = Preemption(self)
+        self._outage = ""
 
     def start(self) -> None:
         hash_seed = hash_seed_of(self._setting, self._crew.links[0])
@@ -244,7 +247,12 @@ class Attempt:
         link.listener = deaf
         self.passing.freeze(link, False)
         self.stage.left(link)
-        self._verdict.lose(self._nodes[link].ranks, "node_lost", why, self.clock.now())
+        if link.lost and not self._outage and not self._verdict.ending:
+            self._outage = own_outage(link, self._nodes)
+        machine = os.uname().nodename if self._outage else ""
+        self._verdict.lose(
+            self._nodes[link].ranks, "node_lost", self._outage or why, self.clock.now(), machine
+        )
         if self._wind_down:
             self._wind_down.forget(self._nodes[link].ranks, self.clock.now())
 

@@ -23,6 +23,7 @@ class Failure(NamedTuple):
     displaced: bool = False
     partners: list[list[int]] | None = None
     held: bool = False  # its connections stayed open, so no peer can have failed because of it
+    machine: str = ""  # the one at fault, if that is the launcher's and no rank is to blame
 
 
 class RankState:
@@ -88,7 +89,13 @@ def causes_of(failures: Iterable[Failure], ranks: list[RankState]) -> list[Cause
         )
         groups.setdefault(key, (failure, []))[1].append(failure.rank)
     return [
-        Cause(sorted(members), ranks[min(members)].host, first.message, first.traceback, first.kind)
+        Cause(
+            [] if first.machine else sorted(members),
+            first.machine or ranks[min(members)].host,
+            first.message,
+            first.traceback,
+            first.kind,
+        )
         for first, members in groups.values()
     ]
 

@@ -84,13 +84,13 @@ class Verdict:
             self._unseen.remove(message.rank)
         self._consider(now)
 
-    def lose(self, ranks: Sequence[int], kind: str, why: str, now: float) -> None:
+    def lose(self, ranks: Sequence[int], kind: str, why: str, now: float, machine: str = "") -> None:
         """The ranks' node is gone (node_lost) or cannot start them (start)."""
         for rank in ranks:
             if self.ranks[rank].ended is None:
                 self.ranks[rank].ended = now
                 self._alive -= 1
-            self._failed(Failure(rank, kind, 125, why), now)
+            self._failed(Failure(rank, kind, 125, why, machine=machine), now)
         self._consider(now)
 
     def expire(self, now: float) -> None:

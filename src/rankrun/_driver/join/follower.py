@@ -13,6 +13,7 @@ from rankrun._driver.join import terms, vetting
 from rankrun._driver.join.dialler import Dialler
 from rankrun._driver.link import Link, Lost, deaf
 from rankrun._driver.muster import FIRST_NOTE, Absence, Crew, Muster
+from rankrun._driver.outage import own_outage
 from rankrun._driver.setting import Setting
 from rankrun._driver.stage import Stage
 from rankrun._driver.verdict import Ending
@@ -135,6 +136,8 @@ class Follower:
             if not link.hello:
                 return self._dialler.dial()
             lost = Cause([], link.host, f"{message.why} It was coordinating the job.", "", "node_lost")
+            if outage := own_outage(link, [link]):
+                lost = self._cause("node_lost", outage)
             self._withdraw(Ending("error", 125, [lost]))
         elif isinstance(message, joining.Admitted):
             self._admitted(link, *message)
