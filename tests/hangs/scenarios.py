@@ -7,7 +7,9 @@ import os
 import signal
 import socket
 import struct
+import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -128,6 +130,18 @@ def leaves_before_new_group(rank):
         dist.new_group([0, 1, 2])  # left behind at the store
 
 
+def leaves_a_receiver_from_any_rank(rank):
+    dist.barrier()
+    if rank == 0:
+        dist.recv(one())  # left listening
+
+
+def beside_a_finished_rank(rank):
+    dist.barrier()
+    if rank < 2:
+        dist.irecv(one(), 1 - rank).wait()  # beside the finished
+
+
 # Healthy jobs
 
 
@@ -240,6 +254,89 @@ def unblocked_by_a_signal(rank):
     dist.barrier() if rank else waiter.join()
 
 
+def unblocked_by_anothers_signal(rank):
+    """The handler itself makes the missing call, and no timer of the rank's announces it."""
+    if rank == 0:
+        signal.signal(signal.SIGWINCH, lambda *_: dist.send(one(), 1))
+        with subprocess.Popen(["sh", "-c", f"sleep {LONG}; kill -WINCH $PPID"]), ThreadPoolExecutor() as pool:
+            pool.submit(dist.recv, one(), 1).result()
+    elif rank == 1:
+        dist.recv(one(), 0)
+        dist.send(one(), 0)
+    dist.barrier()
+
+
+def with_an_outsider(rank, form, wait):
+    """Rank 0 has a second group, with a server that is slow to answer."""
+    context = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as folder:
+
+        def serve():
+            group = dist.ProcessGroupGloo(dist.PrefixStore(prefix, dist.FileStore(f"{folder}/s", 2)), 1, 2)
+            time.sleep(LONG)
+            group.send([one()], 0, 0).wait()
+            group.recv([one()], 0, 0).wait()
+
+        prefix = "" if form is unlisted else "side//cpu/"
+        if rank == 0:
+            (server := context.Process(target=serve)).start()
+            group = form(dist.FileStore(f"{folder}/s", 2))
+            wait(group)
+            group.send([one()], 1, 0).wait()
+            server.join()
+    dist.barrier()
+
+
+def unlisted(store):
+    return dist.ProcessGroupGloo(dist.PrefixStore("", store), 0, 2)
+
+
+def listed(store):
+    """As libraries do that send weights to an inference server."""
+    c10d = dist.distributed_c10d
+    group, _ = c10d._new_process_group_helper(2, 0, [], "gloo", store, "side", timeout=timedelta(hours=1))
+    c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
+    return group
+
+
+def waits_for_an_outsider(rank):
+    with_an_outsider(rank, unlisted, lambda group: group.recv([one()], 1, 0).wait())
+
+
+def waits_for_an_outsider_in_a_listed_group(rank):
+    with_an_outsider(rank, listed, lambda group: dist.recv(one(), 1, group))
+
+
+def reads_until_the_sender_hangs_up(rank):
+    dist.barrier()
+    if rank == 0:
+        dist.send(one(), 1)
+    elif rank == 1:
+        with contextlib.suppress(RuntimeError):
+            while True:
+                dist.recv(one(), 0)
+
+
+def catches_a_late_hang_up(rank):
+    """A child keeps the connections of the finished rank open for a while."""
+    dist.barrier()
+    if rank == 0:
+        if os.fork() == 0:
+            time.sleep(LONG)
+        os._exit(0)
+    with contextlib.suppress(RuntimeError):
+        dist.recv(one(), 0)
+
+
+def one_operation_times_out(rank):
+    group, options = dist.new_group(), dist.AllreduceOptions()
+    options.timeout = timedelta(seconds=LONG)
+    if rank == 0:
+        with contextlib.suppress(RuntimeError):
+            group.allreduce([one()], options).wait()
+    dist.barrier()
+
+
 def gives_up_waiting(rank):
     pair = pairs()[0]
     if rank == 0:
@@ -293,6 +390,10 @@ def deadlock_with_a_live_thread(rank):
     if rank == 0:
         threading.Thread(target=time.sleep, args=(600,), name="uploader", daemon=True).start()
     dist.barrier() if rank == 0 else dist.all_reduce(one())
+
+
+def deadlock_with_a_time_out(rank):
+    dist.recv(one(), (rank + 1) % 3, dist.new_group(timeout=timedelta(minutes=5)))
 
 
 def deadlock_under_another_torch(rank):

@@ -65,6 +65,7 @@ DEADLOCKS = {
     "different_roots": [([0], "from rank 1", "roots"), ([1, 2], "from rank 0", "roots")],
     "lone_new_group": [([0], "new_group", "lone new_group"), ([1, 2], "barrier", "beside new_group")],
     "awaited_later": [([0], "all_reduce", "later"), ([1, 2], "barrier", "later")],
+    "beside_a_finished_rank": [([0, 1], "wait() on a send or receive", "beside the finished")],
     "in_a_thread": ODD_AND_USUAL,
     "beside_loader_workers": ODD_AND_USUAL,
     "after_a_thread_has_ended": ODD_AND_USUAL,
@@ -107,6 +108,12 @@ def test_a_wait_for_a_finished_rank_is_left_early(run, scenario, leaver, comment
     assert f"# {comment}" in cause.traceback
 
 
+@pytest.mark.proof
+def test_a_wait_that_outlasts_the_finished_ranks_connections_is_left_early(run):
+    [cause] = failure(run, "leaves_a_receiver_from_any_rank").report.causes
+    assert (cause.kind, cause.ranks) == ("left_early", [1, 2]) and "# left listening" in cause.traceback
+
+
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -120,6 +127,12 @@ def test_a_wait_for_a_finished_rank_is_left_early(run, scenario, leaver, comment
         "unblocked_by_a_bare_thread",
         "unblocked_by_another_process",
         "unblocked_by_a_signal",
+        "unblocked_by_anothers_signal",
+        "waits_for_an_outsider",
+        "waits_for_an_outsider_in_a_listed_group",
+        "reads_until_the_sender_hangs_up",
+        "catches_a_late_hang_up",
+        "one_operation_times_out",
         "gives_up_waiting",
         "means_to_time_out",
         "slow_root",
@@ -147,6 +160,26 @@ def test_a_deadlock_can_be_left_running(run, capfd):
     notes = capfd.readouterr().err
     assert failed.report.status == "timeout"
     assert notes.count("the job is deadlocked") == 1 and "Rank 1 is blocked in barrier" in notes
+
+
+@pytest.mark.proof
+def test_a_deadlock_that_a_time_out_may_end_gets_an_early_note_and_runs_on(run, capfd, monkeypatch):
+    monkeypatch.setattr(watcher, "SUSPICION_NOTE_AFTER", 0.5)
+    assert failure(run, "deadlock_with_a_time_out", timeout=5).report.status == "timeout"
+    notes = capfd.readouterr().err
+    assert notes.count("rankrun:") == 1 and "not proven: rank 0 has a time-out of 5 minutes or less" in notes
+
+
+def test_a_rank_that_never_joins_is_not_blamed_by_one_that_catches_its_time_out(cli):
+    source = """
+    import datetime, os, torch.distributed as dist
+    if os.environ["RANK"] == "0":
+        try:
+            dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=2))
+        except RuntimeError:
+            print("alone")
+    """
+    assert cli.run("-n", 2, cli.write(source)).ok().stdout == "alone\n"
 
 
 def test_a_stall_gets_one_note(run, capfd, monkeypatch):
@@ -221,6 +254,22 @@ def test_a_deadlock_in_a_test_fails_that_test_alone(cli):
     result = cli.python("-m", "pytest", "-p", "no:cacheprovider", "test_it.py")
     assert "1 failed, 1 passed" in result.stdout, result
     assert "deadlock" in result.stdout and "at test_it.py:5 in test_stuck" in result.stdout
+
+
+@pytest.mark.proof
+def test_the_time_out_that_monais_harness_sets_hides_no_deadlock(cli):
+    source = """
+    import unittest, torch, torch.distributed as dist
+    from rankrun.compat.monai import DistCall, DistTestCase
+
+    class Case(DistTestCase):
+        @DistCall(nproc_per_node=2)
+        def test_stuck(self):
+            dist.barrier() if dist.get_rank() else dist.all_reduce(torch.ones(1))
+
+    unittest.main()
+    """
+    assert "deadlocked" in cli.python(cli.write(source)).stderr
 
 
 @pytest.mark.proof

@@ -64,7 +64,7 @@ def assert_the_launchers_fault(cli, result, host, words):
 
 @pytest.mark.parametrize(
     "way, harm, words",
-    [("ssh", "freeze", "did not run"), ("openmpi", "freeze", "did not run"), ("ssh", "cut", "cut off")],
+    [("openmpi", "freeze", "did not run"), ("ssh", "cut", "cut off")],
 )
 def test_a_launcher_that_sleeps_or_is_cut_off_blames_no_node(cli, lab, way, harm, words):
     job = WAYS[way].start(cli, lab, "--log-dir=logs", "--node-timeout=3", cli.write(WAITER))

@@ -35,6 +35,7 @@ class Deadlocks:
         self._unheard: set[int] = set()
         self._needed: set[int] = set()
         self.announced: set[int] = set()  # stuck ranks, in a job that is left to run
+        self.suspected_since: float | None = None  # since when only doubts have stood in the way of a proof
 
     def hear(self, message: Message) -> None:
         if isinstance(message, Probed):
@@ -52,6 +53,10 @@ class Deadlocks:
         else:
             self._consider_soon()
 
+    def with_doubts(self) -> dict[int, Probed]:
+        """The ranks' last reports, each with whatever keeps it from counting in a proof."""
+        return waits.with_doubts(self.reports, self._finished())
+
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
@@ -62,10 +67,13 @@ class Deadlocks:
 
     def _consider(self) -> None:
         self._timer = None
+        since, self.suspected_since = self.suspected_since, None
         if self._attempt.ending or not any(report.waits for report in self.reports.values()):
             return
         began = time.monotonic()
         proof = self._prove(self.reports)
+        if not proof and self._prove(self.reports, trusting=True):
+            self.suspected_since = since or self._attempt.loop.now()
         self._pause = max(_PAUSE, 10 * (time.monotonic() - began))
         if not proof or proof.stuck.keys() <= self.announced:
             return
@@ -107,10 +115,15 @@ class Deadlocks:
         self.announced |= proof.stuck.keys()
         attempt.note(explain.deadlock_note(causes))
 
-    def _prove(self, reports: dict[int, Probed]) -> waits.Proof | None:
+    def _finished(self) -> set[int]:
+        return {rank for rank, state in enumerate(self._attempt.ranks) if state.finished}
+
+    def _prove(self, reports: dict[int, Probed], *, trusting: bool = False) -> waits.Proof | None:
         """Of a rank that has exited only its farewell counts, since it cannot be asked again."""
-        states = self._attempt.ranks
-        finished = {rank for rank, state in enumerate(states) if state.finished}
+        states, finished = self._attempt.ranks, self._finished()
         unasked = {rank for rank in finished if states[rank].ended is not None or rank not in reports}
         last_words = {rank: self._farewells.get(rank, Probed(rank, entered={})) for rank in unasked}
-        return waits.prove({**reports, **last_words}, finished)
+        reports = waits.with_doubts({**reports, **last_words}, finished)
+        if trusting:
+            reports = {rank: one._replace(doubt="") for rank, one in reports.items()}
+        return waits.prove(reports, finished)

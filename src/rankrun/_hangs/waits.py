@@ -9,6 +9,7 @@ until none is left to clear. A wait cannot end if
 The second rule is for operations such as broadcast, which may end although a member never comes.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from itertools import chain
@@ -69,6 +70,43 @@ def prove(reports: Mapping[int, Probed], finished: Collection[int]) -> Proof | N
     return Proof(stuck, awaited, sorted(awaited.intersection(finished)), witnesses)
 
 
+def with_doubts(reports: Mapping[int, Probed], finished: Collection[int]) -> dict[int, Probed]:
+    """Adds the doubts that no rank can have by itself.
+
+    A rank that is still connected to a finished one will get an error when that ends, and may catch it.
+    Once it is not, nothing of that rank's can be under way to it either.
+    """
+    gone = set(finished)
+    places = {one.circle.place for one in reports.values() if one.circle}
+
+    @functools.cache
+    def split(runs: tuple[tuple[int, ...], ...]) -> tuple[int, int]:
+        """How many of a group's members have not finished, and how many have."""
+        everyone = [rank for run in runs for rank in range(*run)]
+        left = len(gone.intersection(everyone))
+        return len(everyone) - left, left
+
+    def needs_the_gone(wait: Wait) -> bool:
+        if wait.operation in _OPPOSITE and wait.peer is not None:
+            return wait.peer in gone
+        return wait.operation != "new_group" and split(_runs(wait.members))[1] > 0
+
+    def judged(report: Probed) -> Probed:
+        if report.rank in gone:
+            return report._replace(drained=True)
+        if report.doubt or not (circle := report.circle):
+            return report
+        if len(places) > 1:
+            return report._replace(doubt="is not in one default group with all other ranks")
+        if gone and any(map(needs_the_gone, report.waits or ())):
+            rightful = sum(split(_runs(group))[0] - 1 for group in circle.groups)
+            if circle.connections != rightful:
+                return report._replace(doubt="may yet lose its connection to a finished rank, and catch that")
+        return report
+
+    return {rank: judged(report) for rank, report in reports.items()}
+
+
 def members(wait: Wait) -> Iterator[int]:
     return chain.from_iterable(range(*run) for run in wait.members)
 
@@ -91,7 +129,11 @@ def _is_in(report: Probed, wait: Wait) -> bool:
 
 def _group(wait: Wait) -> Key:
     """Ranks that gave new_group different lists have different groups of one name."""
-    return wait.group, *map(tuple, wait.members)
+    return wait.group, *_runs(wait.members)
+
+
+def _runs(ranges: list[list[int]]) -> tuple[tuple[int, ...], ...]:
+    return tuple(map(tuple, ranges))
 
 
 def _key(rank: int, wait: Wait) -> Key:
@@ -119,7 +161,10 @@ class _Scene:
             return _Need(set(), () if met else self._quiet([rank, wait.peer]), {wait.peer})
         everyone = list(members(wait))
         if not is_collective(wait):
-            return _Need(set(), self._quiet(everyone), set(everyone))
+            # A request that named a finished rank has failed, so one that has not is likelier for the others.
+            waiting = {other for other in everyone if other in self._blocked}
+            among = wait.operation == "wait" and len(waiting) > 1
+            return _Need(set(), self._quiet(everyone), waiting if among else set(everyone))
         blockers = set()
         if wait.operation in _NEED_EVERYONE:
             alongside = self._pending[_group(wait)][wait.number]

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rankrun._driver.attempt import Attempt
 
 NOTE_AFTER = 60.0
+SUSPICION_NOTE_AFTER = 10.0  # where only a doubt stands in the way of a proof
 _TICK = 0.5
 _NODE_TICK = 0.4
 _CROWD = 16  # an agent with more ranks looks half as often, to stay under 1% of a core
@@ -76,12 +77,12 @@ class Watcher:
         before, self._time_paused = self._time_paused, now - self._clock.now()
         if attempt.paused or self._time_paused > before + 0.1:  # by a debugger, or by Ctrl-Z
             self._excused = now
-        if not self._stalled or attempt.ending or (self._poll and not self._poll.over):
+        quiet = self._stalled or self._deadlocks.suspected_since
+        if not quiet or attempt.ending or (self._poll and not self._poll.over):
             return
-        since = self._stall_began(now)
-        if self._limit and now - since >= self._limit:
+        if self._limit and now - self._stall_began(now) >= self._limit:
             self._poll = poll.look(attempt, Look(force=True), self._fail)
-        elif now - since >= NOTE_AFTER and since != self._looked_at and len(attempt.ranks) > 1:
+        elif (since := self._noteworthy(now)) and since != self._looked_at and len(attempt.ranks) > 1:
             self._looked_at = since
             self._poll = poll.look(attempt, Look(force=False), self._note)
 
@@ -94,8 +95,15 @@ class Watcher:
             starts.append(max(self._last_finish, *(since for since, _ in stalls)))
         return max(min(starts, default=now), self._excused, *self._patience.values())
 
+    def _noteworthy(self, now: float) -> float | None:
+        """The start of a stall that has lasted long enough for a note."""
+        if now - (since := self._stall_began(now)) >= NOTE_AFTER:
+            return since
+        since = max(self._deadlocks.suspected_since or now, self._excused, *self._patience.values())
+        return since if now - since >= SUSPICION_NOTE_AFTER else None
+
     def _stall(self, seen: list[Seen]) -> explain.Stall:
-        reports = self._deadlocks.reports
+        reports = self._deadlocks.with_doubts()
         calls = {rank: report.waits[0].operation for rank, report in reports.items() if report.waits}
         calls |= {rank: call for rank, (_, call) in self._stalled.items() if call}
         calls = {one.rank: calls[one.rank] for one in seen if one.state == "answered" and one.rank in calls}
@@ -103,11 +111,11 @@ class Watcher:
 
     def _note(self, seen: list[Seen]) -> None:
         now, stall = self._now(), self._stall(seen)
-        lasted = now - self._stall_began(now)
+        since = self._noteworthy(now)
         known = stall.signature in self._noted or self._deadlocks.announced
-        if lasted >= NOTE_AFTER and not known and not self._attempt.ending:
+        if since and not known and not self._attempt.ending:
             self._noted.add(stall.signature)
-            self._attempt.note(stall.note(duration(lasted)))
+            self._attempt.note(stall.note(duration(now - since)))
 
     def _fail(self, seen: list[Seen]) -> None:
         attempt = self._attempt

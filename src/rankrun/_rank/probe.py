@@ -6,6 +6,7 @@ is parked on a lock with no time-out, or is known to take no part. Whatever is n
 
 import _thread
 import os
+import signal
 import sys
 import time
 
@@ -13,11 +14,11 @@ from rankrun._rank import calls, recorder, threads
 from rankrun._rank.calls import Call
 from rankrun._rank.link import Link, operations_begun
 from rankrun._rank.stack import stack_of
-from rankrun._rank.threads import ASLEEP, PARKED, RUNNING, TIMED, Thread
-from rankrun._wire.watch import Probe, Probed, Pulse, Wait
+from rankrun._rank.threads import ASLEEP, PARKED, RUNNING, TIMED, Thread, Traffic
+from rankrun._wire.watch import Circle, Probe, Probed, Pulse, Wait
 
-# A program that sets a time-out this short means to meet it, and may well recover.
-SHORT_TIMEOUT = 30.0
+_SHORT_TIMEOUT = 300.0
+harness_timeouts: set[float] = set()  # those that a test harness has set, and not the program
 
 _POLLER, _WORKER = "gloo_tcp_loop", "pt_gloo_runloop"
 _NATIVE_BYSTANDERS = ("pt_tcpstore", "jemalloc_bg", "cuda")
@@ -28,6 +29,11 @@ def serve(link: Link) -> None:
     prober = _Prober(link)
     link.handlers[Pulse] = lambda *_: link.send(prober.pulse())
     link.handlers[Probe] = lambda probe, _: link.send(prober.probe(probe.round))
+
+
+def may_be_caught(timeout: float) -> bool:
+    """A program that sets a time-out this short may mean to meet it, and to go on."""
+    return timeout <= _SHORT_TIMEOUT and timeout not in harness_timeouts
 
 
 class _Prober:
@@ -71,15 +77,20 @@ class _Prober:
             return nothing
         names = calls.native_ids(link.main_thread)
         python = {ident: native.pop(names[ident][0]) for ident in in_call if ident in names}
-        moved = [_traffic(thread) for thread in native.values() if thread.name == _POLLER]
+        polled = [_traffic(thread) for thread in native.values() if thread.name == _POLLER]
+        idle = [one for one in polled if one]
+        drained = bool(polled) and len(idle) == len(polled)
         others = [one for one in native.values() if not one.name.startswith((_POLLER, *_NATIVE_BYSTANDERS))]
         taking_part = [thread for ident, thread in python.items() if in_call[ident].kind != "bystander"]
-        mark = [sum(thread.id + thread.switches for thread in others + taking_part), sum(filter(None, moved))]
+        mark = [
+            sum(thread.id + thread.switches for thread in others + taking_part),
+            sum(one.moved for one in idle),
+        ]
         if self._recorded is None or self._recorded[0] != mark:
             self._recorded = mark, recorder.read()
         record = self._recorded[1]
         entered = {name: min(most, record.begun.get(name, most)) for name, most in operations_begun().items()}
-        found = nothing._replace(entered=entered, drained=bool(moved) and None not in moved, mark=mark)
+        found = nothing._replace(entered=entered, drained=drained, mark=mark)
         if link.done:
             return found
 
@@ -98,16 +109,29 @@ class _Prober:
         if not waiters:
             return nothing._replace(doubt=doubts[0] if doubts else "")
         doubts += _native_doubts(others, len(record.pending))
-        if timeout <= SHORT_TIMEOUT:
-            doubts.append(f"will meet its own time-out of {timeout:g} s")
+        doubts += _outsider_doubts(waits, others)
+        if timeout > _SHORT_TIMEOUT:  # one operation may have less than its group
+            timed = [one for one in (*others, *map(python.__getitem__, waiters)) if one.state == TIMED]
+            timeout = min(map(threads.time_left, timed), default=timeout)
+        if may_be_caught(timeout):
+            doubts.append("has a time-out of 5 minutes or less, which it may mean to catch")
+        if in_call[link.main_thread].kind == "join" and (name := _handled_signal()):
+            doubts.append(f"has a handler for {name} that may still act")
         waiter = link.main_thread if link.main_thread in waiters else waiters[0]
         if len(waits) == 1 and in_call[waiter].function == waits[0].operation and waits[0].peer is None:
             root = recorder.other_end(recorder.groups()[waits[0].group], in_call[waiter].variables)
             waits = [waits[0]._replace(peer=root)]
+        counted = drained and "TORCH_GLOO_LAZY_INIT" not in os.environ
+        circle = Circle(
+            recorder.meeting_place(),
+            [recorder.members_of(group) for group in recorder.gloo_backends()],
+            sum(one.connections for one in idle) if counted else None,
+        )
+        found = found._replace(waits=waits, circle=circle)
         if doubts:
-            return nothing._replace(waits=waits, doubt=doubts[0])
+            return found._replace(doubt=doubts[0], mark=None)
         frames = stack_of(sys._current_frames().get(waiter)) if nothing.round else None
-        return found._replace(waits=waits, frames=frames)
+        return found._replace(frames=frames)
 
 
 def _has_group() -> bool:
@@ -117,6 +141,31 @@ def _has_group() -> bool:
 def _can_be_woken(thread: Thread, call: Call) -> bool:
     """By the user at a prompt, or by a signal's handler, unless the main thread only awaits other threads."""
     return call.kind == "debugger" or (thread.id == os.getpid() and call.kind != "join")
+
+
+def _handled_signal() -> str:
+    """One that the program handles. Any process or timer may send it, and it interrupts a join."""
+    for number in sorted(signal.valid_signals()):
+        handler = signal.getsignal(number)
+        is_pythons = number == signal.SIGINT and handler is signal.default_int_handler
+        is_ours = str(getattr(handler, "__module__", "")).startswith("rankrun.")
+        if callable(handler) and not is_pythons and not is_ours:
+            return str(getattr(number, "name", f"signal {number}"))
+    return ""
+
+
+def _outsider_doubts(waits: list[Wait], native: list[Thread]) -> list[str]:
+    """A request may be of any group, even one that torch.distributed does not list. Its workers show it."""
+    groups = recorder.groups()
+    names = {wait.group for wait in waits if wait.operation != "new_group"}
+    unlisted = False
+    if any(wait.operation == "wait" for wait in waits):
+        names = set(groups)
+        listed = sum(backend.options._threads for backend in recorder.gloo_backends().values())
+        unlisted = sum(thread.name == _WORKER for thread in native) > listed
+    if unlisted or not all(recorder.is_the_jobs(groups[name]) for name in names):
+        return ["has a group of its own making, whose members may be no ranks"]
+    return []
 
 
 def _is_waiting() -> bool:
@@ -155,7 +204,7 @@ def _native_doubts(others: list[Thread], pending: int) -> list[str]:
     return [f"has a native thread, {thread.name}, that may still act" for thread in awake]
 
 
-def _traffic(poller: Thread) -> int | None:
+def _traffic(poller: Thread) -> Traffic | None:
     for _ in range(_POLLER_TRIES):
         if poller.state != RUNNING:
             break

@@ -4,6 +4,7 @@ All of it is private to torch, so any function here may raise anything under ano
 """
 
 import json
+import os
 import sys
 from collections.abc import Iterable
 from types import FrameType
@@ -65,6 +66,35 @@ def read() -> Record:
     if recording and not any(records):
         begun = dict.fromkeys(known, 0) | begun
     return Record(waits, begun, min(timeouts))
+
+
+def is_the_jobs(group: Any) -> bool:
+    """Whether it met where the default group did. Members of any other may be processes that are no ranks."""
+    return _store_of(group) is _store_of(c10d().group.WORLD)
+
+
+def meeting_place() -> str:
+    """The default group's port or file, which is the same for ranks that are in one group."""
+    store = _store_of(c10d().group.WORLD)
+    return str(getattr(store, "port", None) or os.path.basename(getattr(store, "path", "")))
+
+
+def gloo_backends() -> dict[Any, Any]:
+    """By group, for those that have one."""
+    found = {}
+    for group in groups().values():
+        if any(device.type == "cpu" for device in group._device_types):
+            backend = group._get_backend(sys.modules["torch"].device("cpu"))
+            if backend.name() == "gloo":
+                found[group] = backend
+    return found
+
+
+def _store_of(group: Any) -> Any:
+    store = c10d()._world.pg_map[group][1]
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
 
 
 def members_of(group: Any) -> list[list[int]]:

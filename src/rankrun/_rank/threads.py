@@ -4,6 +4,7 @@ import ctypes
 import os
 import stat
 import struct
+import time
 from typing import NamedTuple
 
 from rankrun import _kernel
@@ -16,7 +17,8 @@ RUNNING = "running"
 # The numbers of futex, and of restart_syscall, which continues a timed wait after a stop.
 _CALLS = {"x86_64": (202, 219), "aarch64": (98, 128), "riscv64": (98, 128)}
 _FUTEX, _RESTART = _CALLS.get(os.uname().machine, (None, None))
-_FUTEX_PRIVATE = 128
+_FUTEX_COMMAND, _FUTEX_PRIVATE, _FUTEX_REALTIME = 127, 128, 256
+_TIMESPEC = struct.Struct("qq")
 _TCP, _TCP_INFO, _LISTENING, _FIONREAD = 6, 11, 10, 0x541B
 # From struct tcp_info: unacked segments, bytes acked, bytes received, bytes not sent.
 _COUNTERS = struct.Struct("24xI92xQQ8xI")
@@ -28,6 +30,12 @@ class Thread(NamedTuple):
     state: str
     switches: int  # grows whenever it has run
     argument: int = 0  # the first of its system call
+    limit: tuple[int, int] = (0, 0)  # of a timed wait: the futex operation, and the address of its time
+
+
+class Traffic(NamedTuple):
+    moved: int  # bytes so far
+    connections: int
 
 
 def threads() -> list[Thread]:
@@ -45,33 +53,62 @@ def thread(number: int) -> Thread:
     state = TIMED if code == _RESTART else ASLEEP
     if code == _FUTEX and operation & _FUTEX_PRIVATE:
         state = TIMED if timeout else PARKED
-    return Thread(number, status["Name"], state, switches, first)
+    return Thread(number, status["Name"], state, switches, first, (operation, timeout))
 
 
-def traffic(poller: Thread) -> int | None:
-    """The bytes so far on the sockets that a thread polls. None unless it is idle, and none are under way."""
-    total = 0
+def time_left(waiter: Thread) -> float:
+    """The seconds after which a timed wait ends by itself, whoever set them and however."""
+    operation, address = waiter.limit
+    seconds, nanoseconds = _TIMESPEC.unpack(_peek(address, _TIMESPEC.size))
+    if not operation & _FUTEX_COMMAND:  # only the plain wait takes a duration
+        return float(seconds)
+    now = time.time() if operation & _FUTEX_REALTIME else time.monotonic()
+    return float(seconds + nanoseconds / 1e9 - now)
+
+
+def awaited_port(waiter: Thread) -> int | None:
+    """The port at the other end of the socket that a thread polls or reads, if it does."""
+    if waiter.state != ASLEEP:
+        return None
+    # poll takes a list that begins with the descriptor, where read and recv take the descriptor.
+    is_address = waiter.argument >> 24
+    fd = struct.unpack("i", _peek(waiter.argument, 4))[0] if is_address else waiter.argument
+    name, size = ctypes.create_string_buffer(128), ctypes.c_uint(128)
+    if _kernel.libc.getpeername(fd, name, ctypes.byref(size)):
+        return None
+    return int.from_bytes(name.raw[2:4], "big")
+
+
+def traffic(poller: Thread) -> Traffic | None:
+    """On the sockets that a thread polls. None unless it is idle, and no bytes are under way."""
+    total = connections = 0
     for line in _read(f"fdinfo/{poller.argument}").splitlines():
         if line.startswith("tfd:"):
-            if (moved := _bytes_moved(int(line.split()[1]))) is None:
+            if (one := _traffic_on(int(line.split()[1]))) is None:
                 return None
-            total += moved
-    return total
+            total, connections = total + one.moved, connections + one.connections
+    return Traffic(total, connections)
 
 
-def _bytes_moved(fd: int) -> int | None:
+def _traffic_on(fd: int) -> Traffic | None:
     if not stat.S_ISSOCK(os.fstat(fd).st_mode):
-        return 0
+        return Traffic(0, 0)
     # Not through a socket object, which may change the descriptor's blocking mode.
     info, size = ctypes.create_string_buffer(_COUNTERS.size), ctypes.c_uint(_COUNTERS.size)
     if _kernel.libc.getsockopt(fd, _TCP, _TCP_INFO, info, ctypes.byref(size)) or size.value < _COUNTERS.size:
         return None
     if info.raw[0] == _LISTENING:
-        return 0
+        return Traffic(0, 0)
     unacked, acked, received, unsent = _COUNTERS.unpack(info.raw)
     unread = ctypes.c_int(1)
     _kernel.libc.ioctl(fd, ctypes.c_ulong(_FIONREAD), ctypes.byref(unread))
-    return None if unacked or unsent or unread.value else int(acked + received)
+    return None if unacked or unsent or unread.value else Traffic(acked + received, 1)
+
+
+def _peek(address: int, size: int) -> bytes:
+    """Through the kernel, which gives an error where the memory has been freed meanwhile."""
+    with open("/proc/self/mem", "rb", buffering=0) as memory:
+        return os.pread(memory.fileno(), size, address)
 
 
 def _read(path: str) -> str:

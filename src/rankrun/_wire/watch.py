@@ -21,6 +21,15 @@ class Wait(NamedTuple):
 
 
 @message
+class Circle(NamedTuple):
+    """Whom a blocked rank is connected to."""
+
+    place: str  # where its default group met
+    groups: list[list[list[int]]]  # the members of each gloo group, as the arguments of ranges
+    connections: int | None  # how many of gloo's are still open, if that is known
+
+
+@message
 class Watch(NamedTuple):
     """Has the agents report ranks that are blocked, or that have stalled for this long."""
 
@@ -45,6 +54,7 @@ class Probed(NamedTuple):
     doubt: str = ""  # how it might still move by itself
     drained: bool = False  # none of its bytes are under way
     mark: list[int] | None = None  # changes if any of its threads runs, or any byte moves
+    circle: Circle | None = None
     frames: list[Frame] | None = None  # of the thread that waits; only for the driver's rounds
 
 
