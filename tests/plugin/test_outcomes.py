@@ -232,6 +232,65 @@ def test_expected_failures(suite):
     assert "time.sleep(1000)" in texts["time_out"] and "all_reduce" in texts["time_out"]
 
 
+def test_a_late_failure_beats_an_expected_one_and_a_mere_wait_does_not(suite):
+    texts, _ = run_cases(
+        suite,
+        """
+        def late(rank):
+            rank == 0 and {}["key"]
+            time.sleep(1.6)
+            raise ValueError("the cause")
+
+        @pytest.mark.xfail(raises=KeyError)
+        def test_late__failed(rank):
+            late(rank)
+
+        @pytest.mark.xfail(raises=KeyError)
+        def test_peer_waits_at_the_store__xfailed(rank):
+            rank == 0 and {}["key"]
+            dist.distributed_c10d._get_default_store().get("never set")
+
+        @pytest.mark.ranks(2, timeout=4)
+        def test_peer_waits_for_any_rank__xfailed(rank):
+            rank == 0 and pytest.xfail()
+            dist.recv(torch.ones(1), group=dist.group.WORLD)
+
+        @pytest.mark.ranks(2, timeout=2)
+        def test_peer_hangs_by_itself__failed(rank):
+            rank == 0 and pytest.xfail()
+            time.sleep(1000)
+        """,
+    )
+    assert "the cause" in texts["late"] and "time.sleep(1000)" in texts["peer_hangs_by_itself"]
+
+
+def test_a_late_failure_beats_an_expected_one_under_the_decorator(suite):
+    source = """
+        def fail(seconds=0):
+            time.sleep(seconds)
+            raise ValueError("the cause")
+
+        class Case(unittest.TestCase):
+            @pytest.mark.xfail(raises=KeyError)
+            @rankrun.testing.ranks(2, backend=None)
+            def test_late(self):
+                {}["key"] if os.environ["RANK"] == "0" else fail(1.6)
+
+            @pytest.mark.xfail(raises=KeyError)
+            @rankrun.testing.ranks(2, backend=None)
+            def test_alone(self):
+                os.environ["RANK"] == "0" and {}["key"]
+
+            @unittest.expectedFailure
+            @rankrun.testing.ranks(2, backend=None)
+            def test_clean_up(self):
+                {}["key"] if os.environ["RANK"] == "0" else self.addCleanup(fail)
+        """
+    run = suite.write(source).run()
+    assert run.outcomes == {"test_late": "failed", "test_alone": "xfailed", "test_clean_up": "failed"}
+    assert "the cause" in run.texts["test_late"] and "the cause" in run.texts["test_clean_up"]
+
+
 @pytest.mark.proof
 def test_a_deadlock_is_no_expected_failure(suite):
     texts, _ = run_cases(

@@ -25,7 +25,7 @@ def test_the_strongest_result_leads_in_any_order_of_arrival(seed):
     expected = [] if strongest == PASSED else [(kinds.index(strongest), strongest)]
     assert [(step.rank, step.kind) for step in tally.body()[:1]] == expected
     assert met == [False] * (len(kinds) - 1) + [strongest != PASSED]
-    assert (tally.patience() is None) == (strongest in (SKIPPED, PASSED))
+    assert (tally.patience() is None) == (strongest in (EXPECTED, SKIPPED, PASSED))
 
 
 def test_a_failure_after_a_peer_has_parted_does_not_lead():

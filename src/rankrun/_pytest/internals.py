@@ -54,6 +54,14 @@ def crash_excuse(item: pytest.Item) -> str | None:
     return xfail.reason if xfail and xfail.raises is None else None
 
 
+def xfail_expects(item: pytest.Item, error: BaseException) -> bool:
+    xfail = None if item.config.getoption("runxfail") else evaluate_xfail_marks(item)
+    if xfail is None or xfail.raises is None:
+        return xfail is not None
+    raises: Any = xfail.raises
+    return isinstance(error, raises) if isinstance(raises, type | tuple) else bool(raises.matches(error))
+
+
 def base_temp(config: pytest.Config) -> Path:
     factory: pytest.TempPathFactory | None = getattr(config, "_tmp_path_factory", None)
     if factory is None:

@@ -96,6 +96,17 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    """A test under rankrun.testing.ranks must know which of its ranks' errors an xfail mark excuses."""
+    if "rankrun.testing" in sys.modules and item.get_closest_marker("xfail"):
+        from rankrun._pytest.internals import xfail_expects
+        from rankrun._testing import expecting
+
+        expecting.marks.append(lambda error: xfail_expects(item, error))
+        item.addfinalizer(expecting.marks.pop)
+
+
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
     """An xfail mark does not excuse the time-out of a test under rankrun.testing.ranks either."""

@@ -7,6 +7,7 @@ from datetime import timedelta
 from types import FrameType
 from typing import Any
 
+from rankrun._rank import threads
 from rankrun._rank.link import operations_begun
 
 _UNUSED_TAG = 0x72616E00
@@ -47,15 +48,29 @@ def in_step() -> bool:
     return bool(mark.item() == _UNUSED_TAG * dist.get_world_size())
 
 
-def waiting_for(frame: FrameType | None) -> str:
-    """What a thread whose innermost frame this is may be waiting for: a group, a collective or nothing.
+def waiting_for(frame: FrameType | None) -> tuple[str, object]:
+    """What the main thread, in this frame, may be waiting for: group, store, collective, device or nothing.
 
-    Ranks form a group at the store, so closing connections does not release them from that.
+    With it comes a value that changes if the wait is another one. Ranks form a group at the store, so
+    closing connections releases them from neither of the first two.
     """
     in_collective = frame is not None and "/torch/distributed/" in frame.f_code.co_filename
     while frame is not None and frame.f_code.co_name not in _FORMING:
         frame = frame.f_back
-    return "group" if frame else "collective" if in_collective else ""
+    if frame:
+        return "group", operations_begun()
+    with suppress(OSError):  # the kernel does not tell
+        main = threads.thread(os.getpid())
+        if str(threads.awaited_port(main)) == os.environ.get("MASTER_PORT"):
+            return "store", main.switches
+    # NCCL's calls return at once, and the wait comes wherever their result is used.
+    return "collective" if in_collective else "device" if _has_nccl() else "", operations_begun()
+
+
+def _has_nccl() -> bool:
+    with suppress(Exception):  # a group may be destroyed meanwhile
+        return any("nccl" in sys.modules["torch.distributed"].get_backend(group) for group in _groups())
+    return False
 
 
 def _groups() -> list[Any]:

@@ -183,11 +183,11 @@ class Member:
 
     def _watch(self, turn: object) -> None:
         """Some peer is out of the test. Tell whether this rank seems to wait for it."""
-        before = ""
+        before: tuple[str, object] = "", None
         while self._watching is turn:
             now = connections.waiting_for(sys._current_frames().get(self.link.main_thread))
-            if before:
-                self.link.say(["stranded", now if now == before else ""])
+            if before[0]:
+                self.link.say(["stranded", now[0] if now == before else ""])
             before = now
             time.sleep(_STRANDED_TIME)
 

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from rankrun._errors import StartError, UsageError
 from rankrun._plan.options import Options
 from rankrun._plan.warmth import FOR_A_GROUP
-from rankrun._testing import bodies, parcel
+from rankrun._testing import bodies, expecting, parcel
 from rankrun._testing.method_rank import Result
 from rankrun._testing.pool import Pool, Recipe, TooFewGpus
 from rankrun._testing.round import Round
@@ -91,9 +91,10 @@ def run_method(
             raise _placed(AssertionError(accident_text(round_)), body)
         raise _inexcusable(case, _placed(Unfinished(accident_text(round_)), body))
     steps, clean_up = round_.tally.body(), round_.tally.teardown()
-    if steps and (steps[0].kind != SKIPPED or not clean_up):
+    if steps and (steps[0].kind not in (SKIPPED, EXPECTED) or not clean_up):
         _raise(body, steps, round_, accident_text(round_) if round_.accident else None)
     if clean_up:
+        _expect_no_failure(case)
         _raise(body, clean_up, round_, None)
     if round_.deserted:
         raise _inexcusable(case, _placed(Unfinished(round_.deserted), body))
@@ -119,7 +120,13 @@ def _play(
             settings, Recipe(program, warmth, options, os.environ, os.getcwd(), True), _dismiss
         )
     stays = settings.reuse and case is not None
-    round_ = team.run({}, payload, settings.timeout or DEFAULT_TIMEOUT, last=not stays)
+    round_ = team.run(
+        {},
+        payload,
+        settings.timeout or DEFAULT_TIMEOUT,
+        last=not stays,
+        is_expected=lambda result: expecting.is_expected(case, _error(pickle.loads(result))),
+    )
     if kept and round_.never_began:
         return _play(body, args, kwargs, settings, options)
     if case is not None and stays and team.in_step(round_):
@@ -141,18 +148,23 @@ def _raise(body: Callable[..., Any], steps: list[Step], round_: Round, afterward
     lead = _result(steps[0])
     if steps[0].kind == SKIPPED:
         raise unittest.SkipTest(lead.summary)
-    if steps[0].kind == EXPECTED:
+    if steps[0].kind == EXPECTED and not lead.traceback:
         import pytest
 
         pytest.xfail(lead.summary)
     failures = [Failure(step, _result(step).summary, _result(step).traceback) for step in steps]
     (title, rest), *others = notes_on(failures, round_.tally)
     parts = [f"{title}\n{lead.traceback}", rest, *(f"{title}:\n{text}" for title, text in others), afterwards]
-    try:
-        error = pickle.loads(lead.exception)
-    except Exception:
-        error = (AssertionError if lead.is_assertion else RuntimeError)(lead.summary)
+    error = _error(lead)
     raise _placed(error, body, lead.line) from _OnRanks("\n\n".join(part.strip() for part in parts if part))
+
+
+def _error(result: Result) -> BaseException:
+    try:
+        error: BaseException = pickle.loads(result.exception)
+    except Exception:
+        error = (AssertionError if result.is_assertion else RuntimeError)(result.summary)
+    return error
 
 
 def _result(step: Step) -> Result:
@@ -162,9 +174,13 @@ def _result(step: Step) -> Result:
 
 def _inexcusable(case: unittest.TestCase | None, error: BaseException) -> BaseException:
     """Keeps unittest.expectedFailure from taking this error for the expected one."""
+    _expect_no_failure(case)
+    return error
+
+
+def _expect_no_failure(case: unittest.TestCase | None) -> None:
     if outcome := getattr(case, "_outcome", None):
         outcome.expecting_failure = False
-    return error
 
 
 def _placed(error: BaseException, body: Callable[..., Any], line: int = 0) -> BaseException:

@@ -55,10 +55,18 @@ class Tally:
         """Nothing happened that could have left the ranks out of step."""
         return not self.parted and all(step.kind == SKIPPED for step in self._trouble)
 
+    @property
+    def excused(self) -> bool:
+        """Whether a rank has left the test by a skip or an expected failure."""
+        return any(step.kind in (EXPECTED, SKIPPED) for step in self._decisive())
+
     def patience(self) -> float | None:
-        """How long the ranks get from now on, or None if they may run to their end."""
+        """How long the ranks get from now on, or None if they may run to their end.
+
+        They may after a skip or an expected failure, since a real failure of theirs would outrank it.
+        """
         kinds = {step.kind for step in self._decisive()}
-        if kinds & {FAILED, EXPECTED}:
+        if FAILED in kinds:
             return TEARDOWN_TIME if len(self._past_call | self.raised) == self.size else _PEER_TIME
         return _CULPRIT_TIME if kinds == {LOST} else None
 

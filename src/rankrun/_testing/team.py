@@ -10,13 +10,17 @@ from rankrun._stacks import before_crash
 from rankrun._testing import measuring
 from rankrun._testing.round import Round
 from rankrun._testing.settings import Settings
-from rankrun._testing.tally import LOST, PASSED, TEARDOWN
+from rankrun._testing.tally import CALL, EXPECTED, FAILED, LOST, PASSED, SUBTEST, TEARDOWN
 
 if TYPE_CHECKING:
     from rankrun._driver.job import Job
 
 START_TIME = 600.0  # for imports, collection and the group, which are not on the test's clock
 _CHECK_TIME = 5.0
+_CUT_SHORT = ("timeout", "deadlock", "interrupted")
+_AT_THE_STORE = {"group", "store"}  # waits that no closed connection ends
+
+IsExpected = Callable[[bytes], bool]  # of a failed step's payload, where only the caller can tell
 
 
 class Printed:
@@ -51,7 +55,15 @@ class Team:
         self._printed, self._on_end = printed, on_end
         self._fresh = True
 
-    def run(self, order: dict[str, Any], payload: bytes, limit: float, *, last: bool) -> Round:
+    def run(
+        self,
+        order: dict[str, Any],
+        payload: bytes,
+        limit: float,
+        *,
+        last: bool,
+        is_expected: IsExpected | None = None,
+    ) -> Round:
         """With `last` the ranks leave afterwards. They also go if the order ends badly."""
         round_ = Round(self.settings.n, limit)
         common = {"backend": self.settings.backend, "gpus": self.settings.gpus or 0, "last": last}
@@ -61,9 +73,9 @@ class Team:
             self.job.limit(START_TIME if self._fresh else limit)
             round_.begun, self._fresh = not self._fresh, False
             self.job.tell(["order", {**order, **common, "coverage": coverage}], payload)
-            cut_short = _Follower(self.job, round_, hurry=not order.get("debug")).follow()
+            harmless = _Follower(self.job, round_, is_expected, hurry=not order.get("debug")).follow()
             if last or len(round_.facts) < self.settings.n:
-                round_.accident = _accident(self._finish(), round_, cut_short)
+                round_.accident = _accident(self._finish(), round_, harmless)
             else:
                 self.job.limit(None)
                 # Output that the agents have read can lag only behind other output.
@@ -116,34 +128,47 @@ class Team:
 class _Follower:
     """Answers what the ranks say during one round, and keeps its time limit."""
 
-    def __init__(self, job: "Job", round_: Round, *, hurry: bool) -> None:
+    def __init__(self, job: "Job", round_: Round, is_expected: IsExpected | None, *, hurry: bool) -> None:
         self._job, self._round, self._hurry = job, round_, hurry
+        self._is_expected = is_expected
         self._began = time.monotonic()
         self._begun = 0
         self._stranded: dict[int, str] = {}  # with what each waits for
         self._patience: float | None = None
 
-    def follow(self) -> bool:
-        """True if the ranks' time was cut short, so that a time-out is not the test's own."""
-        round_ = self._round
+    def follow(self) -> tuple[str, ...]:
+        """Gives the statuses with which the job may now end by no fault of the test's."""
+        round_, only_waiting = self._round, False
         while len(round_.facts) < round_.tally.size and (heard := self._job.next()):
             said, payload = heard
             self._hear(said.rank, payload, *said.data)
             waits = self._waits() if said.data[0] == "stranded" else set()
-            if round_.refusal or waits == {"group"}:
+            if waits and time.monotonic() - self._began < round_.limit:  # being stopped stirs them
+                only_waiting = all(waits)
+            in_vain = waits == {"group"} or (waits and waits <= _AT_THE_STORE and round_.tally.excused)
+            if round_.refusal or in_vain:
                 self._job.stop()
-                return True
+                return _CUT_SHORT
             if waits == {"collective"}:  # kept ranks that have finished would stay connected for ever
                 self._job.tell(["part", list(round_.facts)])
             if self._hurry and (patience := round_.tally.patience()) != self._patience:
                 self._patience = patience
                 self._job.limit(patience or self._remaining())
-        return self._patience is not None
+        if self._patience is not None:
+            return _CUT_SHORT
+        return ("timeout",) if only_waiting and round_.tally.excused else ()
 
     def _hear(self, rank: int, payload: bytes, word: str, *details: Any) -> None:
         round_, tally = self._round, self._round.tally
         if word == "step":
             phase, point, kind = details
+            if (
+                kind == FAILED
+                and phase in (CALL, SUBTEST)
+                and self._is_expected
+                and self._is_expected(payload)
+            ):
+                kind = EXPECTED
             if tally.add(rank, phase, point, kind, payload):
                 self._job.tell(["met", point])
         elif word == "ended":
@@ -186,10 +211,10 @@ class _Follower:
         return max(self._round.limit - (time.monotonic() - self._began), 0.1)
 
 
-def _accident(outcome: Outcome, round_: Round, cut_short: bool) -> Outcome | None:
+def _accident(outcome: Outcome, round_: Round, harmless: tuple[str, ...]) -> Outcome | None:
     """None if the job's end tells nothing that the ranks' own reports do not."""
     status, causes = outcome.report.status, outcome.report.causes
-    if status == "ok" or (cut_short and status in ("timeout", "deadlock", "interrupted")):
+    if status == "ok" or status in harmless:
         return None
     excused = {step.rank for step in round_.tally.body() if step.kind != LOST} & set(round_.facts)
     if causes and all(cause.kind == "left_early" and excused & set(cause.ranks) for cause in causes):
