@@ -13,6 +13,7 @@ from rankrun._errors import UsageError
 from rankrun._lazy import importing
 from rankrun._plan.options import Options, checked
 from rankrun._testing import bodies as _bodies
+from rankrun.compat._monai import DEFAULT_TIMEOUT as _DEFAULT_TIMEOUT
 
 __all__ = ["DistCall", "DistTestCase", "TimedCall"]
 __unittest = True  # hides this module's frames in unittest's tracebacks
@@ -48,7 +49,7 @@ class DistCall:
         master_addr: str = "localhost",
         master_port: int | None = None,
         node_rank: int | None = None,
-        timeout: float = 60,
+        timeout: float = _DEFAULT_TIMEOUT,
         init_method: str | None = None,
         backend: str | None = None,
         daemon: bool | None = None,

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from rankrun._rank import pickles
+from rankrun._rank import pickles, probe
 from rankrun._rank.group import keep
 from rankrun._rank.link import Link
 from rankrun._testing import bodies, parcel
+from rankrun.compat._monai import DEFAULT_TIMEOUT
 from rankrun.compat._outer import replace_job_variables
 
 
@@ -34,6 +35,8 @@ def in_group(group: Group, body: Callable[..., Any], /, *args: Any, **kwargs: An
     if on_gpu := torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if group.init_method != "no_init":
+        if group.timeout == DEFAULT_TIMEOUT:
+            probe.harness_timeouts.add(group.timeout)
         dist.init_process_group(
             group.backend or ("nccl" if on_gpu and dist.is_nccl_available() else "gloo"),
             group.init_method,
