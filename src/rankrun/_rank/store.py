@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from rankrun._rank.link import Link
+from rankrun._rank.probe import may_be_caught
 from rankrun._rank.reducer import outlive_reducers
 from rankrun._wire.messages import Joining
 
@@ -49,7 +50,8 @@ def _open(link: Link, real: Callable[..., Any], args: Sequence[Any], options: di
     if args or not link.in_rank or wanted not in (jobs, named):
         return real(*args, **options)
     everyone = options.get("world_size") == int(link.variables["WORLD_SIZE"])
-    if everyone:
+    timeout = options.get("timeout")
+    if everyone and not (timeout and may_be_caught(timeout.total_seconds())):
         link.send(Joining(link.rank, finished=False))
     store = _open_reserved(link, real, options, everyone) if wanted == jobs else real(**options)
     if everyone:
