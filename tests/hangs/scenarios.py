@@ -122,7 +122,7 @@ def leaves_its_sockets_open(rank):
     if rank != 1:
         dist.barrier()  # left behind by a parent
     elif os.fork() == 0:
-        time.sleep(600)
+        time.sleep(LONG)
 
 
 def leaves_before_new_group(rank):
