@@ -172,7 +172,7 @@ def _is_waiting() -> bool:
     """Whether the main thread sleeps while one of gloo's works."""
     try:
         working = any(thread.name == _WORKER and thread.state == TIMED for thread in threads.threads())
-        return working and threads.thread(os.getpid()).state == PARKED
+        return working and threads.main().state == PARKED
     except OSError:
         return False
 

@@ -43,6 +43,10 @@ def threads() -> list[Thread]:
     return [thread(int(name)) for name in os.listdir("/proc/self/task")]
 
 
+def main() -> Thread:
+    return thread(os.getpid())
+
+
 def thread(number: int) -> Thread:
     call = _read(f"task/{number}/syscall").split()
     status = dict(line.partition(":\t")[::2] for line in _read(f"task/{number}/status").splitlines())

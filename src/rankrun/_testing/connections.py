@@ -48,7 +48,7 @@ def in_step() -> bool:
     return bool(mark.item() == _UNUSED_TAG * dist.get_world_size())
 
 
-def waiting_for(frame: FrameType | None) -> tuple[str, object]:
+def waiting_for(frame: FrameType | None, store_port: int) -> tuple[str, object]:
     """What the main thread, in this frame, may be waiting for: group, store, collective, device or nothing.
 
     With it comes a value that changes if the wait is another one. Ranks form a group at the store, so
@@ -60,8 +60,8 @@ def waiting_for(frame: FrameType | None) -> tuple[str, object]:
     if frame:
         return "group", operations_begun()
     with suppress(OSError):  # the kernel does not tell
-        main = threads.thread(os.getpid())
-        if str(threads.awaited_port(main)) == os.environ.get("MASTER_PORT"):
+        main = threads.main()
+        if threads.awaited_port(main) == store_port:
             return "store", main.switches
     # NCCL's calls return at once, and the wait comes wherever their result is used.
     return "collective" if in_collective else "device" if _has_nccl() else "", operations_begun()

@@ -183,9 +183,10 @@ class Member:
 
     def _watch(self, turn: object) -> None:
         """Some peer is out of the test. Tell whether this rank seems to wait for it."""
+        port = int(self.link.variables["MASTER_PORT"])
         before: tuple[str, object] = "", None
         while self._watching is turn:
-            now = connections.waiting_for(sys._current_frames().get(self.link.main_thread))
+            now = connections.waiting_for(sys._current_frames().get(self.link.main_thread), port)
             if before[0]:
                 self.link.say(["stranded", now[0] if now == before else ""])
             before = now
