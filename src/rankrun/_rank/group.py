@@ -1,9 +1,11 @@
 """Starts torch's process group for a rank."""
 
+import dataclasses
 import importlib.util
 import os
 
 from rankrun._environ.placement import Placement, current
+from rankrun._rank.backend import agree_on_backend, select_gpu
 from rankrun._rank.link import Link
 from rankrun._rank.store import meet
 
@@ -15,9 +17,10 @@ _kept: list[object] = []
 def init(backend: str = "auto", *, init_method: str | None = None) -> Placement:
     """Select this rank's device and start torch's default process group, under any launcher or none.
 
-    `backend` is "auto" (nccl with GPUs, else gloo) or a backend's name. `init_method` is a tcp:// or
-    file:// address to meet at, in place of the launcher's. Calling it again does nothing, and so does
-    "auto" where torch is not installed. In a job of another --framework it starts that instead.
+    `backend` is a backend's name, or on all ranks "auto": nccl if each has a GPU of its own, else gloo.
+    `init_method` is a tcp:// or file:// address to meet at, in place of the launcher's. Calling it again
+    does nothing, and so does "auto" where torch is not installed. In a job of another --framework it
+    starts that instead.
     """
     placement = current()
     if (framework := os.environ.get("RANKRUN_FRAMEWORK")) in _OTHER_FRAMEWORKS:
@@ -27,24 +30,19 @@ def init(backend: str = "auto", *, init_method: str | None = None) -> Placement:
         return placement
     if backend == "auto" and not importlib.util.find_spec("torch"):
         return placement
-    import torch
     import torch.distributed as dist
 
     from rankrun._rank import meeting
 
     if dist.is_initialized():
         return placement
-    on_gpu = placement.device is not None and torch.cuda.is_available()
-    if on_gpu:
-        torch.cuda.set_device(placement.device)
-    if backend == "auto":
-        # NCCL refuses two ranks on one GPU.
-        assigned = placement.launcher != "rankrun" or "RANKRUN_DEVICE" in os.environ
-        enough = assigned or (placement.local_size or 1) <= torch.cuda.device_count()
-        backend = "nccl" if on_gpu and enough and dist.is_nccl_available() else "gloo"
+    device = select_gpu(placement)
     place = meeting.arrange(placement, init_method)
+    if backend == "auto":
+        place = {"store": meeting.store_at(place, placement)}
+        backend = agree_on_backend(place["store"], placement, device)
     dist.init_process_group(backend, rank=placement.rank, world_size=placement.world_size, **place)
-    return placement
+    return placement if device is None else dataclasses.replace(placement, device=device)
 
 
 def start_group(link: Link, backend: str | None) -> None:

@@ -36,6 +36,15 @@ def arrange(placement: Placement, init_method: str | None) -> dict[str, Any]:
     return {"store": store}
 
 
+def store_at(place: dict[str, Any], placement: Placement) -> Any:
+    """The store that init_process_group would use, given these keywords."""
+    if "store" in place:
+        return place["store"]
+    store = next(dist.rendezvous(place["init_method"], placement.rank, placement.world_size))[0]
+    store.set_timeout(dist.default_pg_timeout)
+    return dist.PrefixStore("default_pg", store)
+
+
 def _open_store(placement: Placement) -> Any:
     host, port, first = placement.master_addr, placement.master_port, placement.rank == 0
     timeout = dist.default_pg_timeout

@@ -11,14 +11,18 @@ from rankrun._rank import threads
 from rankrun._rank.link import operations_begun
 
 _UNUSED_TAG = 0x72616E00
-_FORMING = ("init_process_group", "_new_process_group_helper", "_store_based_barrier")
+_FORMING = (
+    *("init_process_group", "_new_process_group_helper", "_store_based_barrier"),
+    *("store_at", "agree_on_backend"),  # of rankrun.init()
+)
 
 
 def close_all() -> None:
     """Make every peer that waits for this rank fail at once, and this rank's own collectives too.
 
     Destroying a group closes nothing while anything refers to it, and gloo has no abort. It does close
-    all of a group's connections when a receive times out.
+    all of a group's connections when a receive times out. NCCL's abort releases only this rank for
+    certain: a peer on its node goes on waiting, until the test's caller stops the job.
     """
     for group in _groups():
         with suppress(Exception):  # a group may lack either backend, or be broken already

@@ -1,0 +1,70 @@
+"""What backend="auto" comes to: one choice for the whole job, from the GPUs that its ranks have."""
+
+import os
+import sys
+from typing import Any, NamedTuple
+
+from rankrun._environ.placement import Placement
+
+_CLAIMS, _COUNT, _CHOICE = (f"rankrun/backend/{name}" for name in ("claims", "count", "choice"))
+
+
+class _Claim(NamedTuple):
+    """What one rank tells the others."""
+
+    rank: str
+    host: str
+    gpu: str  # the UUID of its GPU, or empty if NCCL has none to use
+    lack: str  # why it cannot use a GPU that it sees
+
+
+def select_gpu(placement: Placement) -> int | None:
+    """Make this rank's GPU torch's current one. None if torch has none."""
+    cuda = sys.modules["torch"].cuda
+    count = cuda.device_count()
+    if not (count and cuda.is_available()):
+        return None
+    device: int = placement.local_rank % count
+    cuda.set_device(device)
+    return device
+
+
+def agree_on_backend(store: Any, placement: Placement, device: int | None) -> str:
+    """Return nccl if every rank has a GPU of its own, and else gloo. The last rank to come decides."""
+    claim = _claim(placement, device)
+    store.append(_CLAIMS, "\t".join(claim) + "\n")
+    if store.add(_COUNT, 1) == placement.world_size:
+        lines = store.get(_CLAIMS).decode().splitlines()
+        store.set(_CHOICE, "\t".join(_obstacle([_Claim(*line.split("\t")) for line in lines])))
+    if not (claim.gpu or claim.lack):
+        return "gloo"  # this rank alone settles that, so it need not wait
+    teller, obstacle = store.get(_CHOICE).decode().split("\t")
+    if teller == claim.rank:
+        print(f"rankrun: the job's backend is gloo, and not nccl on its GPUs: {obstacle}", file=sys.stderr)
+    return "gloo" if obstacle else "nccl"
+
+
+def _claim(placement: Placement, device: int | None) -> _Claim:
+    torch, gpu, lack = sys.modules["torch"], "", ""
+    if device is not None and torch.distributed.is_nccl_available():
+        gpu = str(torch.cuda.get_device_properties(device).uuid)
+    elif device is not None:
+        lack = "was built without NCCL. Install a build that has it."
+    elif placement.device is not None:
+        lack = "cannot use the GPUs there. Check the driver, and that torch is not a CPU build."
+    return _Claim(str(placement.rank), os.uname().nodename, gpu, lack)
+
+
+def _obstacle(claims: list[_Claim]) -> tuple[str, str]:
+    """The rank that is to say why NCCL cannot serve, and the reason. Both are empty if it can."""
+    claims = sorted(claims, key=lambda claim: int(claim.rank))
+    teller = next((claim.rank for claim in claims if claim.gpu or claim.lack), "")
+    holders: dict[tuple[str, str], str] = {}
+    for rank, host, gpu, lack in claims:
+        if lack:
+            return teller, f"the torch on {host} {lack}"
+        if not gpu:
+            return teller, f"rank {rank} has no GPU on {host}. Give it one, or leave that node out."
+        if (holder := holders.setdefault((host, gpu), rank)) != rank:  # as NCCL compares them
+            return teller, f"ranks {holder} and {rank} share a GPU on {host}. Run fewer ranks there."
+    return "", ""
