@@ -1,36 +1,88 @@
 """Which GPUs a process can see, found without loading a driver: a started CUDA does not survive a fork."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-# What Slurm and the container runtimes write for "no GPU".
-_NO_DEVICE = ("", "nodevfiles", "none", "void")
+LISTS = _CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+_WSL_TOOLS = ("usr/lib/wsl/lib/nvidia-smi", "usr/bin/nvidia-smi")  # the second is a container's
+_wsl_counts: dict[str, int] = {}
 
 
 def visible_gpus(env: Mapping[str, str], root: str = "/") -> list[str]:
-    """The ids, as CUDA_VISIBLE_DEVICES would hold them, of the GPUs that a process with `env` can see."""
-    names = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"]
-    if os.path.exists(os.path.join(root, "dev/kfd")):
-        names.reverse()  # ROCm reads both, and prefers its own.
-    for name in names:
-        if name in env:
-            return _listed(env[name])
-    # The two variables above count from 0 within what this one, a cgroup or a container lets through.
-    if "ROCR_VISIBLE_DEVICES" in env:
-        count = len(_listed(env["ROCR_VISIBLE_DEVICES"]))
+    """The ids, as CUDA_VISIBLE_DEVICES would hold them, of the GPUs that a process with `env` can see.
+
+    A list ends at the first card that the machine lacks. Where no card is found, the list is believed.
+    """
+    name = _list_in_force(env, root)
+    if name and not _listed(env[name]):
+        return []
+    # The other two lists count from 0 within what this one, a cgroup or a container lets through.
+    if _ROCR in env and not _count_nvidia(root):
+        cards = len(_within(_listed(env[_ROCR]), _count_amd(root)))
     else:
-        count = _count_nvidia(root) or _count_amd(root)
-    return [str(index) for index in range(count)]
+        cards = _count_nvidia(root) or _count_amd(root) or _count_wsl(root)
+    return _within(_listed(env[name]), cards) if name else [str(index) for index in range(cards)]
+
+
+def showing(ids: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
+    """The variables with which a process that has `env` sees only these of its `visible_gpus`."""
+    # Beside ROCm's own lists, torch takes no notice of CUDA's.
+    return dict.fromkeys([_CUDA, _HIP] if _HIP in env or _ROCR in env else [_CUDA], ",".join(ids))
+
+
+def narrowed(env: Mapping[str, str], chosen: Sequence[int], root: str = "/") -> dict[str, str]:
+    """As `showing`, for the GPUs at these places among the visible ones. Raises LookupError."""
+    ids = visible_gpus(env, root)
+    name = _list_in_force(env, root) or (_ROCR if _ROCR in env else "")
+    if not ids and not name:  # the device files may appear only when CUDA first starts
+        return showing([str(index) for index in chosen], env)
+    if max(chosen) >= len(ids):
+        source = f" ({name}={env[name]})" if name else ""
+        raise LookupError(
+            f"gpus={'+'.join(map(str, chosen))} names GPU {max(chosen)}, and the job can see {len(ids)} "
+            f"there{source}. The numbers count from 0 among those, so choose lower ones."
+        )
+    return showing([ids[index] for index in chosen], env)
+
+
+def _list_in_force(env: Mapping[str, str], root: str) -> str:
+    # ROCm reads both, and prefers its own.
+    names = (_HIP, _CUDA) if os.path.exists(os.path.join(root, "dev/kfd")) else (_CUDA, _HIP)
+    return next((name for name in names if name in env), "")
 
 
 def _listed(text: str) -> list[str]:
-    ids = []
-    for word in text.split(","):
-        word = word.strip()
-        if word.startswith("-") or word.lower() in _NO_DEVICE:
-            break  # CUDA hides every device after an invalid one.
+    """CUDA reads a number's leading digits, stops at an invalid entry, and shows nothing after a repeat."""
+    ids: list[str] = []
+    for word in map(str.strip, text.split(",")):
+        if not word.startswith(("GPU-", "MIG-")):
+            word = word.removeprefix("+")
+            digits = word.removesuffix(word.lstrip("0123456789"))
+            if not digits:
+                break
+            word = digits.lstrip("0") or "0"
+        if word in ids:
+            return []
         ids.append(word)
     return ids
+
+
+def _within(ids: list[str], cards: int) -> list[str]:
+    numbers = {str(index) for index in range(cards)}
+    beyond = (place for place, word in enumerate(ids) if word.isdigit() and word not in numbers)
+    return ids[: next(beyond, None)] if cards else ids
+
+
+def _count_wsl(root: str) -> int:
+    """WSL has one device file however many cards there are, and of whichever maker."""
+    if root not in _wsl_counts and _usable(os.path.join(root, "dev/dxg")):
+        import subprocess
+
+        tools = (os.path.join(root, tool) for tool in _WSL_TOOLS)
+        tool = next((tool for tool in tools if os.access(tool, os.X_OK)), None)
+        listing = subprocess.run([tool, "-L"], capture_output=True, check=False).stdout if tool else b""
+        _wsl_counts[root] = sum(line.startswith(b"GPU ") for line in listing.splitlines())
+    return _wsl_counts.get(root, 0)
 
 
 def _count_nvidia(root: str) -> int:

@@ -36,7 +36,7 @@ class Plan(NamedTuple):
     least: int = 0  # nodes that the job can run on, if that is not exactly those listed
     most: int = 0
     spares: tuple[Node, ...] = ()
-    counted: str | None = None  # gpu, cpu or auto: each node says how many ranks it takes
+    counted: str | None = None  # gpu, xpu, cpu or auto: each node says how many ranks it takes
     patience: float = 600.0  # for enough nodes to come
     last_call: float = 30.0  # for more to come, once there are enough
     meeting: Meeting | None = None
@@ -61,8 +61,10 @@ def numbered(shares: Iterable[tuple[str, int | None, Sequence[int]]]) -> list[No
     return nodes
 
 
-def count_for(kind: str, gpus: int, cpus: int, host: str) -> int:
-    """What --nproc-per-node gpu, cpu or auto comes to on a node."""
-    if kind == "gpu" and not gpus:
-        raise UsageError(f"--nproc-per-node gpu finds no GPU on {host}. Give a number, or cpu or auto.")
-    return cpus if kind == "cpu" or not gpus else gpus
+def count_for(kind: str, devices: int, cpus: int, host: str) -> int:
+    """What --nproc-per-node gpu, xpu, cpu or auto comes to on a node."""
+    if not devices and kind in ("gpu", "xpu"):
+        raise UsageError(
+            f"--nproc-per-node {kind} finds no {kind.upper()} on {host}. Give a number, or cpu or auto."
+        )
+    return cpus if kind == "cpu" or not devices else devices

@@ -8,8 +8,9 @@ from typing import Any
 
 from rankrun import _proc
 from rankrun._job_variables import is_rank_variable
+from rankrun._template.counting import Counting
 
-_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/infiniband/", "/dev/accel")
+_DEVICES = ("/dev/nvidia", "/dev/dxg", "/dev/kfd", "/dev/dri/", "/dev/infiniband/", "/dev/accel")
 
 
 class Watch:
@@ -18,6 +19,7 @@ class Watch:
     def __init__(self) -> None:
         self.read: dict[str, None] = {}
         self._plain = type(os.environ)
+        self._counting = Counting()
 
     def start(self) -> None:
         read = self.read
@@ -33,9 +35,11 @@ class Watch:
                 return {name: value_of(name) for name in self}.items()
 
         os.environ.__class__ = Watched
+        self._counting.start()
 
     def stop(self) -> None:
         os.environ.__class__ = self._plain
+        self._counting.stop()
 
     def problem(self) -> str:
         """What has happened that a fork would get wrong, if anything."""

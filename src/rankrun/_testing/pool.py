@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rankrun._driver.session import Session
 from rankrun._driver.work import Work
-from rankrun._environ.gpus import visible_gpus
+from rankrun._environ.gpus import showing, visible_gpus
 from rankrun._plan.layout import make_plan
 from rankrun._plan.options import Options, checked
 from rankrun._plan.seats import Seat
@@ -17,10 +17,7 @@ from rankrun._testing.team import START_TIME, Printed, Team
 from rankrun._wire.program import Program, Warmth
 
 _GRACE = 2.0  # for the teardown of a rank that is stopped
-_DEFAULTS = {
-    "OMP_NUM_THREADS": "1",  # for a lone rank too, which would otherwise need a template of its own
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # else a skipif that asks for a GPU starts CUDA in the template
-}
+_DEFAULTS = {"OMP_NUM_THREADS": "1"}  # for a lone rank too, which would otherwise need a template of its own
 
 
 class TooFewGpus(Exception):
@@ -61,9 +58,7 @@ class Pool:
 
             def adapt(seat: Seat, _: list[str], variables: dict[str, str]) -> None:
                 if devices is not None:
-                    hip = ["HIP_VISIBLE_DEVICES"] if "HIP_VISIBLE_DEVICES" in env else []
-                    variables.update(dict.fromkeys(["CUDA_VISIBLE_DEVICES", *hip], ",".join(devices)))
-                    variables.pop("RANKRUN_DEVICE", None)
+                    variables.update(showing(devices, env))
 
             idle = self._idle[recipe.warmth.data is None]
             if not idle:
