@@ -25,7 +25,7 @@ def test_every_flag_has_a_row_and_every_row_a_flag():
 
 
 def test_every_variable_of_a_rank_is_there():
-    seat, world = Seat(0, 0, 1, 0, "a", None), World("id", 0, 0, 1, 1, "127.0.0.1", 1, ["a:2"])
+    seat, world = Seat(0, 0, 1, 0, "a"), World("id", 0, 0, 1, 1, "127.0.0.1", 1, ["a:2"])
     names = set(rank_variables(seat, world))
     for framework in FRAMEWORKS.values():
         names |= {*framework.variables(seat, world), *framework.defaults(0)}

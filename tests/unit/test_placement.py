@@ -137,8 +137,8 @@ def test_the_master(launcher, extra, master):
         ("slurm", "CUDA_VISIBLE_DEVICES=4,6", 1),
         ("slurm", "CUDA_VISIBLE_DEVICES=6", 0),
         ("slurm", "", None),
-        ("rankrun", "CUDA_VISIBLE_DEVICES=0,1,2 RANKRUN_DEVICE=2", 2),
-        ("torchrun", "CUDA_VISIBLE_DEVICES=0,1,2 RANKRUN_DEVICE=2", 1),
+        ("rankrun", "CUDA_VISIBLE_DEVICES=2,3", 1),
+        ("torchrun", "CUDA_VISIBLE_DEVICES=0,1,2", 1),
     ],
 )
 def test_the_device_is_an_index_among_the_visible(launcher, extra, device):

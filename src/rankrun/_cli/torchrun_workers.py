@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 
 from rankrun._cli.parser import Command
+from rankrun._environ.gpus import showing
 from rankrun._errors import UsageError
 from rankrun._plan.plan import Plan
 from rankrun._plan.seats import Seat
@@ -34,16 +35,16 @@ class Workers:
             self._bind(mode, needed)
 
     def adapt(self, seat: Seat, args: list[str], variables: dict[str, str]) -> None:
-        values, index = self._values, seat.local_rank if seat.gpu is None else seat.gpu
+        values, index = self._values, seat.gpus[seat.local_rank] if seat.gpus else seat.local_rank
         if "role" in values:
             variables["ROLE_NAME"] = values["role"]
         if "signals_to_handle" in values:
             variables["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(values["signals_to_handle"])
         if values.get("virtual_local_rank"):
-            variables["CUDA_VISIBLE_DEVICES"] = (
-                self._gpus[index % len(self._gpus)] if self._gpus else str(index)
-            )
-            variables |= {"LOCAL_RANK": "0", "RANKRUN_DEVICE": "0"}
+            gpu = self._gpus[index % len(self._gpus)] if self._gpus else str(index)
+            variables |= {**showing([gpu], self._env), "LOCAL_RANK": "0"}
+            if seat.gpus:  # the node may have bound them through this list, which ROCm prefers
+                variables["HIP_VISIBLE_DEVICES"] = gpu
             if "FLAGS_selected_gpus" in variables:
                 variables["FLAGS_selected_gpus"] = "0"
         if self._processors:
@@ -54,7 +55,8 @@ class Workers:
                 variables["RANKRUN_CPUS"] = listed
 
     def _share_gpus(self, needed: int) -> None:
-        listed = self._env.get("CUDA_VISIBLE_DEVICES")
+        name = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in self._env else "CUDA_VISIBLE_DEVICES"
+        listed = self._env.get(name)
         if listed is None and not self.here:
             raise UsageError(
                 "--virtual-local-rank needs the GPUs of the other nodes. Name them with "
@@ -64,7 +66,7 @@ class Workers:
             self._gpus = [gpu.strip() for gpu in listed.split(",") if gpu.strip()]
             if len(self._gpus) < needed:
                 raise UsageError(
-                    f"--virtual-local-rank needs {needed} GPUs on a node, and CUDA_VISIBLE_DEVICES is "
+                    f"--virtual-local-rank needs {needed} GPUs on a node, and {name} is "
                     f"{listed!r}. Run fewer ranks, or list more GPUs."
                 )
 

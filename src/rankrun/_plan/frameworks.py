@@ -23,7 +23,7 @@ def _paddle(seat: Seat, world: World) -> dict[str, object]:
         "PADDLE_TRAINER_ENDPOINTS": ",".join(world.endpoints),
         "PADDLE_CURRENT_ENDPOINT": world.endpoints[seat.rank],
         "PADDLE_MASTER": f"{world.master_addr}:{world.master_port}",
-        "FLAGS_selected_gpus": seat.local_rank if seat.gpu is None else seat.gpu,
+        "FLAGS_selected_gpus": seat.local_rank,
     }
 
 

@@ -25,21 +25,22 @@ class Seat(NamedTuple):
     local_size: int
     node_rank: int
     host: str
-    gpu: int | None
+    gpus: tuple[int, ...] = ()  # those that the user chose on its machine, by local rank
 
 
 def seats_of(nodes: Sequence[Node]) -> list[Seat]:
     """In rank order."""
-    machines: dict[int, list[tuple[int, str, int | None]]] = {}
+    machines: dict[int, list[Node]] = {}
     for node in nodes:
-        gpus: Sequence[int | None] = node.gpus or [None] * len(node.ranks)
-        machine = machines.setdefault(node.node_rank, [])
-        machine += [(rank, node.host, gpu) for rank, gpu in zip(node.ranks, gpus, strict=True)]
-    return sorted(
-        Seat(rank, local_rank, len(machine), node_rank, host, gpu)
-        for node_rank, machine in machines.items()
-        for local_rank, (rank, host, gpu) in enumerate(sorted(machine))
-    )
+        machines.setdefault(node.node_rank, []).append(node)
+    seats = []
+    for node_rank, shares in machines.items():
+        places = sorted((rank, node.host) for node in shares for rank in node.ranks)
+        chosen = sorted(pair for node in shares for pair in zip(node.ranks, node.gpus, strict=False))
+        gpus = tuple(gpu for _, gpu in chosen)
+        for local_rank, (rank, host) in enumerate(places):
+            seats.append(Seat(rank, local_rank, len(places), node_rank, host, gpus))
+    return sorted(seats)
 
 
 def rank_variables(seat: Seat, world: World) -> dict[str, str]:
@@ -63,6 +64,5 @@ def rank_variables(seat: Seat, world: World) -> dict[str, str]:
         "TORCHELASTIC_ERROR_FILE": "",
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
         "RANKRUN_RUN_ID": world.run_id,
-        "RANKRUN_DEVICE": seat.gpu,
     }
-    return {name: str(value) for name, value in values.items() if value is not None}
+    return {name: str(value) for name, value in values.items()}

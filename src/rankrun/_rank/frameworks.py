@@ -30,8 +30,8 @@ def _jax(placement: Placement) -> None:
         direct = os.environ.get(_NO_PROXY) or os.environ.get("no_proxy")
         os.environ[_NO_PROXY] = ",".join(filter(None, [direct, placement.master_addr]))
     # A lone rank drives all of its node's devices, as is usual with JAX.
-    has_one = placement.local_size != 1 or "RANKRUN_DEVICE" in os.environ
-    chosen = has_one and placement.device is not None and "JAX_LOCAL_DEVICE_IDS" not in os.environ
+    shared = placement.local_size != 1
+    chosen = shared and placement.device is not None and "JAX_LOCAL_DEVICE_IDS" not in os.environ
     _await_rank_0(placement)
     jax.distributed.initialize(
         num_processes=placement.world_size,

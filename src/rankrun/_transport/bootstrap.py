@@ -12,6 +12,7 @@ import sys
 from typing import NamedTuple
 
 from rankrun import _boot
+from rankrun._environ.gpus import LISTS
 from rankrun._plan.options import Options
 from rankrun._version import __version__
 
@@ -20,13 +21,8 @@ _OTHER_VERSION = re.compile(r"^rankrun-version (\S+)$", re.MULTILINE)
 
 # The empty entry is the login's folder. What is added is where the driver has rankrun from.
 _IMPORT = "import sys; sys.path[:] = filter(None, [*sys.path, sys.argv.pop(1)]); import rankrun._version as v"
-_START = (
-    f'{_IMPORT}; v.__version__ == "{__version__}" or sys.exit("rankrun-version " + v.__version__); '
-    "from rankrun._boot import main; main()"
-)
-_SOURCE_IF_NEEDED = (
-    f'"$2" -c {shlex.quote(_IMPORT)} "$5" 2>/dev/null || {{ cd "$1"; set -a; . "$0"; }}; shift; exec "$@"'
-)
+_CHECK = f'{_IMPORT}; v.__version__ == "{__version__}" or sys.exit("rankrun-version " + v.__version__); '
+_START = "from rankrun._boot import main; main()"
 
 
 class Ended(NamedTuple):
@@ -37,15 +33,37 @@ class Ended(NamedTuple):
 
 def script(options: Options, node: str, way: str) -> str:
     """`node` and `way` are shell text: the node's number, and the agent's arguments."""
-    words = [interpreter(options), "-c", _START, "" if options.python else _boot.HOME, "agent"]
+    code = _CHECK + _counting(options) + _START
+    words = [interpreter(options), "-c", code, "" if options.python else _boot.HOME, "agent"]
     if options.envfile:
-        words = ["bash", "-c", _SOURCE_IF_NEEDED, os.path.abspath(options.envfile), os.getcwd(), *words]
+        words = [*_sourcing_if_needed(os.path.abspath(options.envfile)), *words]
     return (
         f"trap : HUP INT QUIT TERM USR1 USR2; node={node}; "
         f"said=$(exec 2>&1; exec {shlex.join(words)} {way}); "
         r'status=$?; [ $status = 0 ] || printf "\nrankrun-agent-ended %s %s %s\n" "$node" $status '
         r'"$(printf %s "$said" | tail -c 2000 | tr "\n" "\037")" >&2; exit 0'
     )
+
+
+def _counting(options: Options) -> str:
+    if not isinstance(kind := options.nproc_per_node, str):
+        return ""
+    lists = {name: value for name, value in (options.env or {}).items() if name in LISTS}
+    return (
+        f"from rankrun._environ.accelerators import count_for_driver as count; count({kind!a}, {lists!a}); "
+    )
+
+
+def _sourcing_if_needed(file: str) -> list[str]:
+    """The words before the agent's. It sources the file again, from the same variables, and judges it."""
+    from rankrun._agent import envfile
+
+    text = (
+        f'"$2" -c {shlex.quote(_IMPORT)} "$5" 2>/dev/null && exec "${{@:2}}"; '
+        'cd "$1"; _rankrun_agent=("${@:2}"); set --; exec 18< <(command -p env -0); '
+        f'{{ {envfile.SOURCE}; }} 18<&-; {envfile.LOGIN_VARIABLE}=18 exec "${{_rankrun_agent[@]}}"'
+    )
+    return ["bash", "-c", text, envfile.own_name(file), os.getcwd()]
 
 
 def interpreter(options: Options) -> str:
@@ -60,6 +78,10 @@ def ended_in(text: str) -> Ended | None:
 
 def diagnosis(ended: Ended, options: Options) -> str:
     python = interpreter(options)
+    if options.envfile:
+        from rankrun._agent import envfile
+
+        ended = ended._replace(words=envfile.readable(ended.words, os.path.abspath(options.envfile)))
     if match := _OTHER_VERSION.search(ended.words):
         return (
             f"it has rankrun {match[1]}, and this machine has {__version__}. "
@@ -69,6 +91,7 @@ def diagnosis(ended: Ended, options: Options) -> str:
         return (
             f"{python} cannot import rankrun there. Install it for that interpreter, "
             "name another with --python, or set up the environment with --envfile."
+            + (f"\n{ended.words}" if options.envfile else "")
         )
     if ended.status in (126, 127):
         return (
