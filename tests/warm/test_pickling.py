@@ -172,6 +172,32 @@ def test_definitions_from_main_reach_a_ranks_spawned_worker(cli):
     assert cli.python(script).ok().stdout == "[True]\n"
 
 
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_definitions_from_main_reach_a_ranks_pool(cli, method):
+    script = cli.write("""
+        import concurrent.futures, multiprocessing, sys, rankrun
+
+        FACTOR = 0
+
+        def prepare(factor):
+            global FACTOR
+            FACTOR = factor
+
+        def scale(number):
+            return number * FACTOR
+
+        def both(method):
+            context = multiprocessing.get_context(method)
+            with context.Pool(1, prepare, (2,)) as pool:
+                first = pool.map(scale, [1, 2])
+            with concurrent.futures.ProcessPoolExecutor(1, context, prepare, (3,)) as pool:
+                return first + list(pool.map(scale, [1, 2]))
+
+        print(rankrun.Launcher(1, backend=None, timeout=60).run(both, sys.argv[1]))
+    """)
+    assert cli.python(script, method).ok().stdout == "[[2, 4, 3, 6]]\n"
+
+
 @pytest.mark.torch
 def test_large_tensors_travel_by_value():
     import torch

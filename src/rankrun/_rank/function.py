@@ -1,15 +1,19 @@
 """The entry of a rank that runs a function for Launcher.run."""
 
+import contextlib
 import io
 import linecache
 import pickle
 import sys
 from multiprocessing import context, reduction
+from types import FunctionType
 from typing import Any
 
 from rankrun._rank import pickles
 from rankrun._rank.group import start_group
 from rankrun._rank.link import Link
+
+_POOLS = ("multiprocessing.pool", "concurrent.futures.process")
 
 
 def call(link: Link) -> None:
@@ -60,17 +64,26 @@ def _pass_on_to_workers(by_value: dict[int, object]) -> None:
     """A spawned process, such as a DataLoader's, has nowhere to import these from either."""
     known = {id(item) for item in by_value.values()}
 
-    def reducer_override(_: object, item: object) -> Any:
-        if id(item) not in known or context.get_spawning_popen() is None:
+    def reducer_override(pickler: object, item: Any) -> Any:
+        if context.get_spawning_popen() is None or id(item) in getattr(pickler, "sent", ()):
             return NotImplemented
         import cloudpickle
 
-        return _arrive_in_worker, (cloudpickle.dumps(item),)
+        if isinstance(item, FunctionType) and item.__module__ in _POOLS:
+            # Its tasks will name them. In one pickle they share their globals, as an initializer needs.
+            named = [each for each in vars(sys.modules["__main__"]).values() if id(each) in known]
+            with contextlib.suppress(Exception):  # a global has become unpicklable; no task may need it
+                data = cloudpickle.dumps((item, named))
+                vars(pickler)["sent"] = set(map(id, named))
+                return _arrive_in_worker, (data,)
+        return (
+            (_arrive_in_worker, (cloudpickle.dumps((item, [item])),)) if id(item) in known else NotImplemented
+        )
 
     reduction.ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]
 
 
 def _arrive_in_worker(data: bytes) -> object:
-    item = pickle.loads(data)
-    _install({id(item): item})
+    item, definitions = pickle.loads(data)
+    _install({id(each): each for each in definitions})
     return item
