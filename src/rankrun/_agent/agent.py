@@ -9,8 +9,8 @@ from rankrun._agent import guardian, tree
 from rankrun._agent.attempt import Attempt
 from rankrun._agent.children import Children
 from rankrun._agent.warm import Keeper
+from rankrun._environ import accelerators
 from rankrun._environ.cpus import usable_cpus
-from rankrun._environ.gpus import visible_gpus
 from rankrun._version import PYTHON, __version__
 from rankrun._wire import messages as m
 from rankrun._wire import preemption  # noqa: F401  (its messages pass through)
@@ -27,7 +27,7 @@ _SLURM_TIME = 0.5  # for Slurm's signal to reach this node too
 
 
 def hello_at(address: str = "127.0.0.1", interface: str = "") -> Hello:
-    gpus = len(visible_gpus(os.environ))
+    gpus = accelerators.offered()
     return Hello(
         __version__, os.uname().nodename, PYTHON, address, interface, gpus, usable_cpus(), _HASH_SEED
     )

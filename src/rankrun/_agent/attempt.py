@@ -67,8 +67,9 @@ class Attempt:
         except UsageError as error:
             return self._refuse(str(error))
         environment.compose(
-            prepare.environment, prepare.cwd, self._loop, self._children, self._warm_up, self._refuse
-        )
+            prepare.environment, prepare.cwd, self._loop, self._children, self._warm_up, self._refuse,
+            lambda text: self._driver.send(m.Notice(text)),
+        )  # fmt: skip
 
     def handle(self, message: m.Message, payload: bytes) -> None:
         if isinstance(message, m.Start):

@@ -100,7 +100,7 @@ OWN = (
 TORCHRUN = (
     Flag("--module", "", "the program is a module", short="-m"),
     Flag("--no-python", "", "the program is any command"),
-    Flag("--nproc-per-node", "N", "ranks on each node, or gpu, cpu or auto", count_or_word),
+    Flag("--nproc-per-node", "N", "ranks on each node, or gpu, xpu, cpu or auto", count_or_word),
     Flag("--log-dir", "D", "folder for rank-N.log and report.json"),
     Flag("--max-restarts", "K", "restart after a failure", int),
     Flag("--standalone"),

@@ -37,6 +37,7 @@ class Fleet:
             options.python,
             options.cmd,
             options.envfile,
+            isinstance(options.nproc_per_node, str) and options.nproc_per_node,  # agents count as they start
             options.mpi_ranks,
             options.node_timeout,
             options.keep_warm,

@@ -105,8 +105,10 @@ class Muster:
                 f"it has Python {hello.python}, and a function from Python {PYTHON} cannot run there. "
                 "Name a matching interpreter with --python."
             )
-        elif hello and not hello.gpus and self._setting.plan.counted == "gpu":
-            link.close("--nproc-per-node gpu finds no GPU there. Give a number, or cpu or auto.")
+        elif hello and not hello.gpus and (kind := self._setting.plan.counted) in ("gpu", "xpu"):
+            link.close(
+                f"--nproc-per-node {kind} finds no {kind.upper()} there. Give a number, or cpu or auto."
+            )
 
     def _consider(self) -> None:
         now, up = self._clock.now(), sum(link.up for link in self._links)

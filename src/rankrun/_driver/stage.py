@@ -57,6 +57,7 @@ class Stage:
         self._told = [setting.work.tell] if setting.work.tell else []
         self._started: set[Link] = set()
         self._left: set[Link] = set()
+        self._noticed: set[str] = set()
         self.stdin: Relay | None = None
 
     def prepare(self, link: Link, seats: Sequence[Seat], master_port: int, hash_seed: int) -> None:
@@ -80,7 +81,12 @@ class Stage:
             python=options.python or sys.executable,
             cwd=setting.cwd,
             environment=m.Environment(
-                defaults, self._inherit, _seeded(forwarded), options.envfile, _seeded(options.env or {})
+                defaults,
+                self._inherit,
+                _seeded(forwarded),
+                options.envfile,
+                _seeded(options.env or {}),
+                list(seats[0].gpus),
             ),
             warmth=Warmth([]) if options.mpi_ranks else work.warmth,
             keep=self._keep,
@@ -160,6 +166,10 @@ class Stage:
                 self._setting.console.when_room(partial(self._setting.logs.disk.when_room, credit))
         elif isinstance(message, m.Said):
             self._setting.on_said(message, payload)
+        elif isinstance(message, m.Notice):
+            if message.text not in self._noticed:
+                self._noticed.add(message.text)
+                self._setting.note(f"{link.host}: {message.text}")
         elif isinstance(message, m.Sync):
             self._synced(link)
         elif isinstance(message, m.Credit):

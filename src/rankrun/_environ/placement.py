@@ -73,7 +73,7 @@ def placement_from(env: Mapping[str, str], ancestors: Iterable[ancestry.Ancestor
     address, port = _stated_master(env, launcher)
     return Placement(
         *layout[:6],
-        device=_device(env, launcher, layout.local_rank),
+        device=_device(env, layout.local_rank),
         master_addr=address or (_LOOPBACK if layout.node_count == 1 else layout.master_addr),
         master_port=port or layout.master_port,
         launcher=launcher,
@@ -166,8 +166,6 @@ def _stated_master(env: Mapping[str, str], launcher: str | None) -> tuple[str | 
     return env[address] if address else None, number(env, port, 0, 65535) if port else None
 
 
-def _device(env: Mapping[str, str], launcher: str | None, local_rank: int) -> int | None:
-    if launcher == "rankrun" and env.get("RANKRUN_DEVICE"):
-        return number(env, "RANKRUN_DEVICE")
+def _device(env: Mapping[str, str], local_rank: int) -> int | None:
     gpus = visible_gpus(env)
     return local_rank % len(gpus) if gpus else None

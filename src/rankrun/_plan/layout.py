@@ -73,10 +73,11 @@ def _choose(options: Options, env: Mapping[str, str], stay_local: bool) -> Plan:
 def _local(options: Options, env: Mapping[str, str], why: str) -> Plan:
     host, count = os.uname().nodename, options.nproc_per_node
     if isinstance(count, str):
+        from rankrun._environ.accelerators import count_devices
         from rankrun._environ.cpus import usable_cpus
-        from rankrun._environ.gpus import visible_gpus
 
-        count = count_for(count, len(visible_gpus({**env, **(options.env or {})})), usable_cpus(), host)
+        devices = count_devices(count, {**env, **(options.env or {})}, options.python)
+        count = count_for(count, devices, usable_cpus(), host)
     if count and options.n and count != options.n:
         raise UsageError(
             f"-n {options.n} and --nproc-per-node {count} disagree on one machine. Give only one of them."

@@ -10,7 +10,7 @@ from rankrun._plan.frameworks import FRAMEWORKS
 from rankrun._plan.plan import MAX_RANKS
 
 VIAS = ("local", "ssh", "slurm", "mpi", "queue")
-COUNTED_BY_NODE = ("gpu", "cpu", "auto")
+COUNTED_BY_NODE = ("gpu", "xpu", "cpu", "auto")
 
 
 class Options(NamedTuple):
@@ -74,7 +74,7 @@ def checked(options: Options) -> Options:
     for name, lowest in (("n", 1), ("node_rank", 0), ("master_port", 0), ("max_restarts", 0)):
         _check_count(name, getattr(options, name), lowest)
     if options.nproc_per_node not in COUNTED_BY_NODE:
-        _check_count("nproc_per_node", options.nproc_per_node, 1, ", or gpu, cpu or auto")
+        _check_count("nproc_per_node", options.nproc_per_node, 1, ", or gpu, xpu, cpu or auto")
     for name in ("timeout", "start_timeout", "node_timeout", "hang_timeout", "keep_warm"):
         _check_seconds(name, getattr(options, name), zero=False)
     for name in ("grace", "shutdown_timeout"):

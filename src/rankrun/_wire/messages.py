@@ -27,6 +27,7 @@ class Environment(NamedTuple):
     forwarded: dict[str, str]
     envfile: str | None
     overrides: dict[str, str]
+    gpus: list[int]  # the only ones to show, by their places among those that the above leaves visible
 
 
 @message
@@ -166,6 +167,13 @@ class Visit(NamedTuple):
 class Ready(NamedTuple):
     ports: list[int]
     note: str  # why less was preloaded than planned
+
+
+@message
+class Notice(NamedTuple):
+    """Words for the user. Nodes that send the same ones are heard once."""
+
+    text: str
 
 
 @message

@@ -182,9 +182,7 @@ class Follower:
         if not len(round_.ranks) == len(round_.local_ranks) == len(crew.nodes[0].ranks):
             return self._coordinator.lose("it gave this node another number of ranks than it has.")
         places = zip(round_.ranks, round_.local_ranks, strict=True)
-        self._seats = [
-            Seat(rank, local, round_.local_size, round_.node_rank, host, None) for rank, local in places
-        ]
+        self._seats = [Seat(rank, local, round_.local_size, round_.node_rank, host) for rank, local in places]
         self._interface = terms.interface_for(round_.address)
         self._exceptions, self._polled, self._unprepared = {}, False, False
         self._stage = Stage(self._setting, 1, restarts=options.max_restarts > 0)

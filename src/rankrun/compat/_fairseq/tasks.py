@@ -78,7 +78,7 @@ def _from_torchrun(env: Mapping[str, str]) -> Task:
     rank, size = number(env, "RANK"), number(env, "WORLD_SIZE", 1)
     if rank >= size:
         raise contradiction(env, "ranks count from 0 and stay below the size", "RANK", "WORLD_SIZE")
-    local = first_set(env, "RANKRUN_DEVICE", "LOCAL_RANK")
+    local = first_set(env, "LOCAL_RANK")
     return Task("torchrun", rank, size, number(env, local) if local else -1)
 
 
