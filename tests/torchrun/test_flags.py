@@ -47,7 +47,7 @@ def test_spellings(line, key, value):
         ("--numa-binding near x", {}, "core-complex"),
         ("--logs-specs mine x", {}, "--logs-specs .*plug-ins.*'mine'"),
         ("--event-log-handler console x", {}, "--event-log-handler .*'console'"),
-        ("--nproc-per-node xpu x", {}, "'xpu'"),
+        ("--nproc-per-node tpu x", {}, "'tpu'"),
         ("--shutdown-timeout -1 x", {}, "0 or more"),
         ("--standalone=1 x", {}, "takes no value"),
         ("-m --no-python x", {}, "Give one of them"),

@@ -46,7 +46,7 @@ def script(options: Options, node: str, way: str) -> str:
 
 
 def _counting(options: Options) -> str:
-    if not isinstance(kind := options.nproc_per_node, str):
+    if not isinstance(kind := options.nproc_per_node, str) or kind == "cpu":
         return ""
     lists = {name: value for name, value in (options.env or {}).items() if name in LISTS}
     return (
