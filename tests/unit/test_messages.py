@@ -46,7 +46,7 @@ def test_a_joined_node_accepts_all_that_its_coordinator_sends():
 
 def test_a_coordinator_accepts_all_that_a_joined_node_has_to_tell():
     # The survey is the transport's, and the rest is for the node's own rankrun.
-    own = {"Addresses", "Reached", "Beat", "Hello", "Credit", "Debugger", "Output", "Said"}
+    own = {"Addresses", "Reached", "Beat", "Hello", "Credit", "Debugger", "Output", "Said", "Notice"}
     assert made_in(*NODE) - WITHIN_A_NODE - own - {"Stop"} - names(vetting.FROM_FOLLOWER) == set()
     to_agent = {"Stop", "Halt"}
     made = made_in("_driver/join/follower.py") - to_agent - {"Candidate", "Hello"}
