@@ -15,7 +15,7 @@ subprocess.Popen(["sh", "-c", child], start_new_session=True)
 
 @each_way()
 def test_all_nodes_have_one_hash_seed(cli, lab, way):
-    lines = way.run(cli, lab, "-c", "print(hash('loss'))").ok().lines
+    lines = way.run(cli, lab, "-c", "print(hash('loss'))", env={"PYTHONHASHSEED": "random"}).ok().lines
     assert len(lines) == 3 and len(set(lines)) == 1
 
 

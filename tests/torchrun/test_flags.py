@@ -84,9 +84,9 @@ def test_which_shutdown_timeout_counts():
         options = command(line, TORCH_ELASTIC_SHUTDOWN_TIMEOUT="40", **environ).options
         return options.grace_after_signal, options.grace_after_failure
 
-    assert grace("x") == (40, 5)
-    assert grace("x", PET_SHUTDOWN_TIMEOUT="50") == (50, 5)
-    assert grace("--shutdown-timeout 60 x", PET_SHUTDOWN_TIMEOUT="50") == (60, 5)
+    assert grace("x") == (40, 30)
+    assert grace("x", PET_SHUTDOWN_TIMEOUT="50") == (50, 30)
+    assert grace("--shutdown-timeout 60 x", PET_SHUTDOWN_TIMEOUT="50") == (60, 30)
     assert grace("--grace 7 x") == (7, 7)
 
 

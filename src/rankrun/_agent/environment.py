@@ -11,6 +11,7 @@ from rankrun._environ import gpus
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import Environment
 
+_HASH_SEED = "PYTHONHASHSEED"
 _SHELL_OWN = ("_", "SHLVL")
 _UNTRANSLATED = {"LANGUAGE": "C"}  # so that bash's complaints can be read
 
@@ -31,6 +32,8 @@ def compose(
 
     def finish(env: dict[str, str]) -> None:
         env = {**wanted.defaults, **env, **wanted.overrides}
+        if env[_HASH_SEED] in ("", "random"):  # with these, each process would draw its own
+            env[_HASH_SEED] = wanted.defaults[_HASH_SEED]
         try:
             chosen = gpus.narrowed(env, wanted.gpus) if wanted.gpus else {}
         except LookupError as error:

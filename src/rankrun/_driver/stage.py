@@ -1,7 +1,7 @@
 """This rankrun's own ranks in one attempt: the orders that start them, their output and their input."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 _ON_THE_LOOPBACK = (None, "127.0.0.1", "localhost")
 _ALL_WINDOWS = 32 << 20
 _WINDOW_RANGE = (32 << 10, 1 << 20)
-_SEED = "PYTHONHASHSEED"
 
 
 def hash_seed_of(setting: Setting, first: Link) -> int:
@@ -29,13 +28,8 @@ def hash_seed_of(setting: Setting, first: Link) -> int:
     assert first.hello
     fleet = setting.fleet
     fleet.hash_seed = fleet.hash_seed or first.hello.hash_seed
-    given = whole_number({**setting.environ, **(setting.options.env or {})}.get(_SEED, ""))
+    given = whole_number({**setting.environ, **(setting.options.env or {})}.get("PYTHONHASHSEED", ""))
     return fleet.hash_seed if given is None else given
-
-
-def _seeded(variables: Mapping[str, str]) -> dict[str, str]:
-    """Without a value that asks each process to draw its own hash seed."""
-    return {name: value for name, value in variables.items() if name != _SEED or value not in ("", "random")}
 
 
 class Stage:
@@ -65,7 +59,7 @@ class Stage:
         self._seats[link] = seats
         defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
         # Ranks that iterate over a set must meet its members in one order.
-        defaults[_SEED] = str(hash_seed)
+        defaults["PYTHONHASHSEED"] = str(hash_seed)
         if seats[0].local_size > 1:
             defaults["OMP_NUM_THREADS"] = "1"
         if work.program.kind == "command":
@@ -83,9 +77,9 @@ class Stage:
             environment=m.Environment(
                 defaults,
                 self._inherit,
-                _seeded(forwarded),
+                forwarded,
                 options.envfile,
-                _seeded(options.env or {}),
+                dict(options.env or {}),
                 list(seats[0].gpus),
             ),
             warmth=Warmth([]) if options.mpi_ranks else work.warmth,
