@@ -154,7 +154,7 @@ class Attempt:
         try:
             if program.kind == "command":
                 return self._started(rank, self._children.spawn(words, env, prepare.cwd, stdio))
-            control = rank.connect([*stdio, self._ports[0].fileno()] if number == 0 else stdio)
+            control = rank.connect(stdio, self._ports[0].fileno() if number == 0 else None)
             self._unborn.append(
                 (rank, m.Become(number, program, prepare.cwd, variables, os.getpid()), control)
             )

@@ -1,5 +1,6 @@
 """One rank as its agent sees it: its streams, its control socket and its end."""
 
+import os
 import signal
 import socket
 from collections.abc import Callable
@@ -55,14 +56,23 @@ class RankProcess:
         self._stderr = bytearray()
         self._dump: bytearray | None = None  # standard error, held back while a dump is in it
         self.ending = False  # it has failed or finished, and is on its way out
+        self._release_fd: int | None = None
         self._looker: Looker | None = None
         self._sentry: Sentry | None = None
         self._farewell: Probed | None = None  # its last word, kept until the driver watches
 
-    def connect(self, fds: list[int]) -> socket.socket:
-        """For a Python rank: the other end of a control socket on which these descriptors wait."""
+    def connect(self, fds: list[int], port: int | None) -> socket.socket:
+        """For a Python rank: the other end of a control socket on which these descriptors wait.
+
+        With the store's port comes a pipe, whose end tells of the release even after Python has finalized.
+        """
         ours, theirs = socket.socketpair()
-        send_descriptors(ours, Streams(), fds)
+        if port is None:
+            send_descriptors(ours, Streams(), fds)
+        else:
+            pipe, self._release_fd = os.pipe()
+            send_descriptors(ours, Streams(), [*fds, port, pipe])
+            os.close(pipe)
         self._control = Channel(self._loop, ours.detach())
         self._control.listen(self._heard, lambda _: None)
         return theirs
@@ -101,6 +111,7 @@ class RankProcess:
 
     def release(self) -> None:
         self.tell(Release(self.rank))
+        self._close_pipe()
 
     def handle(self, message: Message, payload: bytes) -> None:
         """A message from the driver for this rank, or for every rank."""
@@ -183,6 +194,7 @@ class RankProcess:
         return Exited(self.rank, None, -status, words, _stacks.crashed_thread(text), starved)
 
     def close(self) -> None:
+        self._close_pipe()
         self.end_dump()
         for part in (self._looker, self._sentry, self._control):
             if part:
@@ -195,6 +207,11 @@ class RankProcess:
     def is_python(self) -> bool:
         """No longer true of a rank that has replaced itself with another program."""
         return self._control is not None and not self._control.closed
+
+    def _close_pipe(self) -> None:
+        if self._release_fd is not None:
+            os.close(self._release_fd)
+            self._release_fd = None
 
     def _heard(self, message: Message, payload: bytes) -> None:
         self.ending |= isinstance(message, Failed | Done)
