@@ -1,19 +1,22 @@
-"""Runs the finalizers that Python's exit would run, and so closes files, without freeing anything."""
+"""Runs finalizers where Python's exit is skipped or would miss them, and steers what that exit frees."""
 
 import _thread
 import ctypes
 import gc
 import io
 import sys
+from collections.abc import Callable
 from types import CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
+
+from rankrun._rank.link import Link
 
 _OWNERSHIP_DEPTH = 8
 _MOST_SEARCHED = 1000
 
 
 def finalize_objects(young: object) -> None:
-    """`young` is any object that was made after the fork. Each __del__ still finds its globals."""
+    """Call every __del__, and so close files, without freeing anything. `young` was made after the fork."""
     if threading := sys.modules.get("threading"):
         # Python would halt daemon threads here. They may now trip over a closed file instead.
         threading.excepthook = lambda _: None  # type: ignore[attr-defined]
@@ -32,6 +35,45 @@ def finalize_objects(young: object) -> None:
     ]
     for item in [*_owners_first(list(pending.values()), pending), *last]:
         ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(item))
+
+
+def hold_threads_modules() -> bool:
+    """Whether a daemon thread runs the program's own code, whose globals Python would then never free.
+
+    It does clear those of a module that is still referred to.
+    """
+    names = set()
+    for innermost in frames_of_other_threads():
+        from rankrun._stacks import is_library, is_ours
+
+        frame: FrameType | None = innermost
+        while frame:
+            if not (is_library(frame.f_code.co_filename) or is_ours(frame.f_code.co_filename)):
+                names.add(frame.f_globals.get("__name__"))
+            frame = frame.f_back
+    never_free([module for name, module in sys.modules.copy().items() if name in names])
+    return bool(names)
+
+
+def frames_of_other_threads() -> list[FrameType]:
+    """The innermost one of each of the program's."""
+    ours = (_thread.get_ident(), Link.current and Link.current.own_thread)
+    return [frame for thread, frame in sys._current_frames().items() if thread not in ours]
+
+
+def never_free(item: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
+
+
+def call_last(*steps: Callable[[], object]) -> None:
+    """When Python's exit has cleared every module but sys. The steps can use no global."""
+
+    class Last:
+        def __del__(self) -> None:
+            for step in steps:
+                step()
+
+    vars(sys)["_rankrun_last"] = Last()
 
 
 def _held_by_other_threads() -> dict[int, object]:

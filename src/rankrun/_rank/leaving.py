@@ -1,47 +1,57 @@
-"""Ends a rank with all that Python does for a program, but safe from torch's threads.
-
-Once finalization has begun, a gloo thread that asks for the GIL aborts the process, and a freed group
-can deadlock with it. So a rank that has loaded torch does the exit work here, and never finalizes.
-"""
+"""Ends a rank as Python would, or more quickly where nothing can be lost by that."""
 
 import atexit
 import gc
 import os
-import signal
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from functools import partial
+from typing import NoReturn
 
 from rankrun import _kernel
-from rankrun._rank.finalizers import finalize_objects
+from rankrun._rank import finalizers, parting, quick_exit, store
 from rankrun._rank.link import Link
 from rankrun._wire.messages import Done
 
-_NATIVE_LIMIT = 10  # seconds for native destructors and exit handlers, which may hang
 
-
-def leave(link: Link, code: int, returned: bool) -> NoReturn:
-    is_entry = link.program.kind == "entry"
-    if "torch" not in sys.modules and not is_entry:
-        raise SystemExit(code)
-    try:
-        _carefully(_join_threads)
-        _carefully(atexit._run_exitfuncs)
-        _carefully(lambda: finalize_objects(link))
-        if code == 0:
-            _carefully(_finalize_mpi)
+def leave(link: Link, code: int, returned: bool, report: Callable[[BaseException], int]) -> NoReturn:
+    """`report` tells the driver of an error in the exit work, and gives the status for it."""
+    _carefully(_join_threads)
+    _carefully(atexit._run_exitfuncs)
+    if "torch" in sys.modules or link.program.kind == "entry":
+        quick = quick_exit.loses_nothing(link)
+        if quick or finalizers.hold_threads_modules():
+            _carefully(lambda: finalizers.finalize_objects(link))
+        try:
+            if code == 0 and link.in_rank:
+                parting.finish_gpu_work()
+        except BaseException as error:
+            code = report(error)
         flush_streams()
-        _kernel.libc.fflush(None)
         link.send(Done(link.rank, code, returned))
-        if code == 0:
-            link.hold(link.linger)
-        if not is_entry:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(_NATIVE_LIMIT)
-            kept = _free_program()  # noqa: F841
-            _kernel.libc.exit(code)
-    finally:
-        os._exit(code)
+        outlasts = code == 0 and _linger(link)
+        if quick:
+            _exit_now(link, code, outlasts)
+        if outlasts:
+            finalizers.call_last(parting.hanging_up(parting.all_groups()))
+            store.outlast_python(link)
+        parting.allow_finalization(keep_groups=outlasts or not link.in_rank, failed=code != 0)
+    link.drop_handlers()
+    _finalize(code)
+
+
+def cover_bare_exit(link: Link) -> None:
+    """Make os._exit(0) wait too, in the rank that hosts the store."""
+    bare = os._exit
+
+    def _exit(status: int) -> NoReturn:
+        if status == 0 and link.in_rank and not link.done:
+            link.send(Done(link.rank, 0, False))
+            _exit_now(link, 0, not link.hold(link.linger))
+        bare(status)
+
+    _exit.__module__, _exit.__qualname__ = "os", "_exit"  # so that it can still be pickled
+    os._exit = _exit
 
 
 def flush_streams() -> None:
@@ -50,6 +60,35 @@ def flush_streams() -> None:
             stream.flush()  # type: ignore[union-attr]
         except (AttributeError, OSError, ValueError):
             pass
+    _kernel.libc.fflush(None)
+
+
+def _linger(link: Link) -> bool:
+    """Stay for peers that are still connecting. True if the others then still need this rank's store."""
+    try:
+        released = link.hold(link.linger)
+        while not released and parting.has_operations_under_way():  # as a group's destructor waits
+            released = link.hold(0.02)
+    except BaseException:  # from a signal's handler
+        return False
+    return link.hosts_store and not released
+
+
+def _exit_now(link: Link, code: int, outlasts: bool) -> NoReturn:
+    try:
+        if outlasts:
+            parting.hanging_up(parting.all_groups())()
+            store.outlast(link)
+    finally:
+        os._exit(code)
+
+
+def _finalize(code: int) -> NoReturn:
+    if code and "mpi4py.MPI" in sys.modules:
+        # Python's very last step would be MPI_Finalize, which waits for peers that wait for this rank.
+        finalizers.call_last(gc.collect, partial(_kernel.libc.exit, code))
+    gc.unfreeze()  # a cycle among the template's objects may hold the program's
+    raise SystemExit(code)
 
 
 def _carefully(step: Callable[[], object]) -> None:
@@ -64,30 +103,3 @@ def _carefully(step: Callable[[], object]) -> None:
 def _join_threads() -> None:
     if threading := sys.modules.get("threading"):
         threading._shutdown()
-
-
-def _finalize_mpi() -> None:
-    """mpi4py does this at the very end of finalization, and mpirun fails a task that does not."""
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
-        mpi.Finalize()
-
-
-def _free_program() -> list[Any]:
-    """Free the program's globals, for native objects that save in their destructor.
-
-    Returns the objects of torch.distributed, which must outlive that.
-    """
-    from rankrun._stacks import is_library, is_ours
-
-    everything = gc.get_referents(*gc.get_objects())
-    kinds = {kind for kind in set(map(type, everything)) if "_distributed" in str(kind.__module__)}
-    kept = [item for item in everything if type(item) in kinds]
-    del everything
-    for name, module in reversed(list(sys.modules.items())):
-        namespace = vars(module) if type(module) is type(sys) else {}
-        file = namespace.get("__file__")
-        if name == "__main__" or (isinstance(file, str) and not is_library(file) and not is_ours(file)):
-            namespace.clear()
-    gc.collect()
-    return kept

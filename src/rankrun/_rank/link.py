@@ -23,15 +23,19 @@ class Link:
 
     current: "Link | None" = None  # this process's, if it is a rank or was forked by one
 
-    def __init__(self, peer: Peer, become: Become, port_fd: int | None) -> None:
+    def __init__(self, peer: Peer, become: Become, store_fds: list[int]) -> None:
         self.rank = become.rank
         self.program = become.program
         self.variables = become.variables
-        self.port_fd = port_fd
+        # Rank 0 gets the store's port, and a pipe that the agent closes when it releases the rank.
+        self.port_fd, self.release_fd = store_fds or (None, None)
+        self.hosts_store = False
+        self.streams = {(status.st_dev, status.st_ino) for status in map(os.fstat, (1, 2))}
         self.linger = 0.0  # how long to stay, after a good end, while other ranks run
         self.all_meet = False  # every rank is known to open the job's store itself, and not in a child
         self.done = False
         self.main_thread = _thread.get_ident()
+        self.own_thread = 0
         # What the answering thread does with each type of message, and its payload. None may block. While
         # the job is healthy none may import: the program's own imports, forks and exit can trip over that.
         self.handlers: dict[type, Callable[[Any, bytes], object]] = {
@@ -53,7 +57,7 @@ class Link:
         # With signals blocked, so that they always interrupt the main thread.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         begun: SimpleQueue[None] = SimpleQueue()
-        _thread.start_new_thread(self._answer, (begun,))
+        self.own_thread = _thread.start_new_thread(self._answer, (begun,))
         begun.get()  # Python crashes if a short program ends while a thread is still setting itself up
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -88,12 +92,18 @@ class Link:
             self.hold(None)
         return sent
 
-    def hold(self, seconds: float | None) -> None:
-        if self.in_rank:
-            try:  # noqa: SIM105
+    def hold(self, seconds: float | None) -> bool:
+        """Wait to be released. False if the time ran out first."""
+        try:
+            if self.in_rank:
                 self._released.put(self._released.get(timeout=seconds))
-            except Empty:
-                pass
+        except Empty:
+            return False
+        return True
+
+    def drop_handlers(self) -> None:
+        """They may lead to the program's objects, and Python never frees what a thread can reach."""
+        self.handlers = {Look: self._look}
 
     def _answer(self, begun: SimpleQueue[None]) -> None:
         if _kernel.LINUX:

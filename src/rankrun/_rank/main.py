@@ -34,7 +34,7 @@ def live(control_fd: int, forked_by: int | None = None) -> NoReturn:
         returned = True
     except BaseException as error:
         code = _report(link, error, hook)
-    leaving.leave(link, code, returned)
+    leaving.leave(link, code, returned, lambda error: _report(link, error, hook))
 
 
 def _become(peer: Peer, forked_by: int | None) -> Link:
@@ -56,8 +56,8 @@ def _become(peer: Peer, forked_by: int | None) -> Link:
     if become.program.kind != "entry":
         sys.orig_argv = become.program.command_line(sys.executable)
         _kernel.set_command_line(sys.orig_argv)
-    link = Link(peer, become, fds[3] if len(fds) > 3 else None)
-    store.attend(link)
+    link = Link(peer, become, fds[3:])
+    store.attend(link, on_hosting=lambda: leaving.cover_bare_exit(link))
     preemption.serve(link)
     probe.serve(link)
     unwinding.serve(link)
@@ -86,6 +86,7 @@ def _adopt_streams(fds: list[int]) -> None:
     sys.__stdin__ = new  # type: ignore[misc]
     # A descriptor of their own lets dumps reach the agent even if the program redirects number 2.
     faulthandler.enable(fds[2])
+    _kernel.libc.signal(_kernel.DUMP_SIGNAL, int(signal.SIG_IGN))  # comes back when Python finalizes
     faulthandler.register(_kernel.DUMP_SIGNAL, fds[2])
 
 
@@ -120,6 +121,7 @@ def _report(link: Link, error: BaseException, hook: _ExceptHook) -> int:
             print(error.code, file=sys.stderr)
     except BaseException:
         pass  # a signal's handler or the program's own hook raised; the first failure stands
+    hook.reported = None  # its frames would keep the program's objects until the builtins are gone
     return code
 
 

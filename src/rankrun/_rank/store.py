@@ -2,39 +2,48 @@
 
 Left to itself, torch's store listens on every interface, ends with rank 0's group while peers may
 still need it, and makes a client that comes too early sleep for up to a second. So when a program
-opens the store at the job's own address, it gets one made here. Any other store is torch's own.
+opens the store at the job's own address, it gets one made here, and rank 0's process stays for as long as
+any rank runs. Any other store is torch's own.
 """
 
+import ctypes
 import itertools
 import os
+import signal
 import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from rankrun import _kernel
+from rankrun._rank import quick_exit
+from rankrun._rank.finalizers import never_free
 from rankrun._rank.link import Link
 from rankrun._rank.probe import may_be_caught
 from rankrun._rank.reducer import outlive_reducers
 from rankrun._wire.messages import Joining
 
-# Under torchrun the store outlives rank 0, and every rank takes a while to finalize. Programs rely
-# on both without knowing it: gloo fails a peer that is still connecting to a rank that has gone.
-_HOST_LINGER = 3.0
-_PEER_LINGER = 1.0
+# Under torchrun every rank takes a while to finalize. Programs rely on that without knowing it: gloo fails
+# a peer that is still connecting to a rank that has gone.
+_LINGER = 1.0
+_SCHEDULERS_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 
 _RENDEZVOUS = "torch.distributed.rendezvous"
 _hosted: list[Any] = []
 _meetings = itertools.count()
 
 
-def attend(link: Link) -> None:
+def attend(link: Link, on_hosting: Callable[[], object]) -> None:
     def wrap(module: ModuleType) -> None:
         outlive_reducers()
         if real := getattr(module, "TCPStore", None):
-            vars(module)["TCPStore"] = lambda *args, **options: _open(link, real, args, options)
+            vars(module)["TCPStore"] = lambda *args, **options: _open(link, real, args, options, on_hosting)
+            quick_exit.rule_out_by(module.FileStore, "__init__")  # its destructor removes the file
+            _prepare_to_outlast(link)
 
     if _RENDEZVOUS in sys.modules:
         wrap(sys.modules[_RENDEZVOUS])
@@ -42,7 +51,48 @@ def attend(link: Link) -> None:
         sys.meta_path.insert(0, _AfterImport(_RENDEZVOUS, wrap))
 
 
-def _open(link: Link, real: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> Any:
+def outlast(link: Link) -> None:
+    """Wait for the other ranks with the GIL held, so that the program's threads do nothing more."""
+    _arm(link)
+    _kernel.libc.read(link.release_fd, ctypes.create_string_buffer(1), ctypes.c_size_t(1))
+
+
+def outlast_python(link: Link) -> None:
+    """Have the process wait for the other ranks once Python has finalized, and so closed all files."""
+    never_free(_hosted.copy())
+    _arm(link)
+
+
+def _prepare_to_outlast(link: Link) -> None:
+    """Register an exit handler that reads the agent's pipe, which does not block unless it is armed.
+
+    Handlers run newest first: those of later libraries come before the wait, and torch's own after it.
+    """
+    if link.release_fd is not None:
+        os.set_blocking(link.release_fd, False)
+        fdopen, at_exit = _kernel.libc["fdopen"], _kernel.libc["__cxa_atexit"]
+        fdopen.restype = ctypes.c_void_p
+        if pipe := fdopen(link.release_fd, b"r"):
+            at_exit(_kernel.libc.fgetc, ctypes.c_void_p(pipe), None)
+            at_exit(_kernel.libc.fflush, None, None)
+
+
+def _arm(link: Link) -> None:
+    """A signal to all of a job's processes is meant for the ranks that still run, which need the store."""
+    assert link.release_fd is not None
+    os.set_blocking(link.release_fd, True)
+    for number in _SCHEDULERS_SIGNALS:
+        with suppress(ValueError):  # not the main thread
+            signal.signal(number, signal.SIG_IGN)
+
+
+def _open(
+    link: Link,
+    real: Callable[..., Any],
+    args: Sequence[Any],
+    options: dict[str, Any],
+    on_hosting: Callable[[], object],
+) -> Any:
     wanted = _address(options.get("host_name"), options.get("port"))
     jobs, named = (
         _address(env.get("MASTER_ADDR"), env.get("MASTER_PORT")) for env in (link.variables, os.environ)
@@ -56,7 +106,10 @@ def _open(link: Link, real: Callable[..., Any], args: Sequence[Any], options: di
     store = _open_reserved(link, real, options, everyone) if wanted == jobs else real(**options)
     if everyone:
         link.send(Joining(link.rank, finished=True))
-    link.linger = _HOST_LINGER if options.get("is_master") else _PEER_LINGER
+    link.linger = _LINGER
+    if options.get("is_master") and link.release_fd is not None and not link.hosts_store:
+        link.hosts_store = True
+        on_hosting()
     return store
 
 

@@ -6,6 +6,7 @@ import sys
 from typing import NoReturn
 
 from rankrun._rank import main as rank
+from rankrun._rank import quick_exit
 from rankrun._rank.program import importer, load
 from rankrun._template import pages, teardown
 from rankrun._template.review import Record
@@ -21,6 +22,7 @@ _LULL = 0.25  # seconds
 def main(arguments: list[str]) -> NoReturn:
     # A collection would write to every object's page, in the template now and in each rank later.
     gc.disable()
+    quick_exit.watch()
     _Template(Peer(int(arguments[0]))).serve()
 
 
@@ -58,9 +60,13 @@ class _Template:
             sys.meta_path.insert(0, self._record)
         self._watch.start()
 
+        serving = False
+
         def finish_and_serve() -> NoReturn:
+            nonlocal serving
             self._check(len(steps) - 1, self._watch.problem())
-            self._finish(len(steps))
+            self._finish(steps)
+            serving = True
             self.serve()
 
         for done, step in enumerate(steps):
@@ -68,30 +74,36 @@ class _Template:
                 if step.endswith("()"):
                     load(step[:-2])(request.warmth.data, finish_and_serve)
                     self._check(done, "ended early")
-                loaded, had_torch = len(sys.modules), "torch" in sys.modules
-                _import(step)
-                if package_of(step) == "torch" and not had_torch:
-                    teardown.skip_native()
+                loaded = len(sys.modules)
+                with quick_exit.preloading(package_of(step)):
+                    _import(step)
             except BaseException as error:
+                if serving:
+                    raise  # this is a rank, on its way to Python's exit
                 self._check(done, f"raised {type(error).__name__}: {error}")
             if len(sys.modules) != loaded:
                 self._check(done, self._watch.problem())
         if self._record:
             sys.meta_path.remove(self._record)
             self._record.take(steps)
-        self._finish(len(steps))
+        self._finish(steps)
 
     def _check(self, done: int, problem: str) -> None:
         if problem:
             self._agent.send(Preloaded(done, problem))
             os._exit(0)
 
-    def _finish(self, done: int) -> None:
+    def _finish(self, steps: list[str]) -> None:
         self._watch.stop()
-        teardown.skip_python()
+        teardown.spare_operators()
+        # A look at every object takes a while, and these have none that matters.
+        others = bool({package_of(step) for step in steps} - {"torch", "numpy"})
+        if others:
+            teardown.spare_temporary_files()
+        quick_exit.take_stock(has_other_packages=others)
         gc.freeze()
         self._small_pages = None
-        self._agent.send(Preloaded(done, ""))
+        self._agent.send(Preloaded(len(steps), ""))
 
     def _fork(self, controls: list[int], request: Fork) -> None:
         """The ranks' parent ends at once, which hands them to the agent.

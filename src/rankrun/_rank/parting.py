@@ -1,0 +1,121 @@
+"""Brings torch's groups, threads and GPUs to a state in which a rank can end. Nothing here imports torch."""
+
+import ctypes
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from rankrun import _kernel
+from rankrun._rank import finalizers, threads
+
+UNUSED_TAG = 0x72616E00
+_WORKER = "pt_gloo_runloop"
+_SET_TERMINATE = "_ZSt13set_terminatePFvvE"  # std::set_terminate
+_WAKE_EVERY = 10  # seconds
+
+
+def finish_gpu_work() -> None:
+    """A kernel or a collective is only queued when its call returns, and an exit would drop it."""
+    if not _uses_gpus():
+        return
+    torch = sys.modules["torch"]
+    for device in range(torch.cuda.device_count()):
+        if torch._C._cuda_hasPrimaryContext(device):  # to ask of any other would take memory there
+            torch.cuda.synchronize(device)
+    made = getattr(sys.modules.get("rankrun._rank.group"), "_kept", ())
+    if made and any(group is torch.distributed.group.WORLD for group in made):
+        torch.distributed.destroy_process_group()
+
+
+def has_operations_under_way() -> bool:
+    """Whether one of gloo's threads is at work, as for a collective that the program did not wait for."""
+    return any(one.switches and one.state in (threads.TIMED, threads.RUNNING) for one in _workers() or ())
+
+
+def all_groups() -> list[Any]:
+    """Also those that were destroyed: they stay connected while a model, for one, refers to them."""
+    kind = getattr(sys.modules.get("torch._C._distributed_c10d"), "ProcessGroup", None)
+    if kind is None:
+        return []
+    gc.unfreeze()
+    everything = gc.get_referents(*gc.get_objects())
+    kinds = {one for one in set(map(type, everything)) if kind in type.mro(one)}
+    return list({id(item): item for item in everything if type(item) in kinds}.values())
+
+
+def hanging_up(groups: Iterable[Any]) -> Callable[[], None]:
+    """A function that closes gloo's connections in these groups, even once Python has cleared its modules.
+
+    gloo has no abort, but it closes all of a group's connections when a receive times out.
+    """
+    # Each interface has connections of its own, and the tag chooses among them.
+    tags = range(UNUSED_TAG, UNUSED_TAG + os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1)
+    receives: list[Callable[[], Any]] = []
+    for group in groups:
+        with suppress(Exception):  # a group may lack this backend
+            torch, moment = sys.modules["torch"], sys.modules["datetime"].timedelta(milliseconds=1)
+            backend = group._get_backend(torch.device("cpu"))
+            if backend.name() == "gloo":
+                room = [torch.empty(1, device="cpu")]
+                peers = set(range(group.size())) - {group.rank()}
+                receives += [partial(backend.recv, room, peer, tag) for tag in tags for peer in peers]
+
+    def hang_up() -> None:
+        for receive in receives:
+            try:  # noqa: SIM105
+                receive().wait(moment)
+            except RuntimeError:
+                pass
+
+    return hang_up
+
+
+def allow_finalization(*, keep_groups: bool, failed: bool) -> None:
+    """Avert the abort and the deadlock that a thread in torch's code can cause while Python finalizes."""
+    if "torch._C" not in sys.modules:
+        return
+    restless = _may_want_the_gil()
+    if restless:
+        _let_aborting_threads_sleep()
+    # A group's destructor waits for its threads, and NCCL's for the GPU.
+    if keep_groups or restless or (failed and _uses_gpus()):
+        finalizers.never_free(all_groups())
+
+
+def _uses_gpus() -> bool:
+    cuda = sys.modules.get("torch.cuda")
+    return bool(cuda and cuda.is_initialized())
+
+
+def _workers() -> list[threads.Thread] | None:
+    """None where the kernel does not tell."""
+    try:
+        return [thread for thread in threads.threads() if thread.name == _WORKER]
+    except OSError:
+        return None
+
+
+def _may_want_the_gil() -> bool:
+    workers = _workers()
+    if workers is None or any(one.state != threads.PARKED for one in workers) or workers != _workers():
+        return True
+    modules = (str(frame.f_globals.get("__name__")) for frame in finalizers.frames_of_other_threads())
+    return any(name.partition(".")[0] not in sys.stdlib_module_names for name in modules)
+
+
+def _let_aborting_threads_sleep() -> None:
+    """Python ends a thread that asks for the GIL too late, and C++ answers that with std::terminate.
+
+    The handler sleeps until a signal comes, and then the process aborts after all. The timer's signal goes
+    to the main thread, so a destructor that throws there still ends the rank as a crash.
+    """
+    libc = _kernel.libc
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)  # or Python would restore the default as it finalizes
+    libc.signal(signal.SIGALRM, libc.getpid)
+    signal.setitimer(signal.ITIMER_REAL, _WAKE_EVERY, _WAKE_EVERY)
+    ctypes.CDLL(sys.modules["torch._C"].__file__)[_SET_TERMINATE](libc.pause)
