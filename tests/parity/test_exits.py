@@ -1,0 +1,230 @@
+"""The quick exit is taken only where it loses nothing, and the whole one is safe from torch's threads."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.torch
+
+PROGRAMS = Path(__file__).with_name("programs")
+ALONE = {
+    "in_a_cycle": ["cycle.zip"],
+    "in_a_handler": ["handler.zip"],
+    "in_a_class": ["class.zip"],
+    "in_a_library": ["library.zip"],
+    "over_a_python_file": ["wrapped.zip"],
+    "in_h5py": ["table.h5"],
+    "opened_late": ["opened_late"],
+    "in_native_code_without_a_file": ["static_object", "elf_destructor"],
+    "beside_a_daemon": ["daemon.zip"],
+    "in_a_file_store": [],
+}
+
+
+def test_each_writer_is_finished_when_it_is_a_calls_only_one(cli, surroundings, contents):
+    script = cli.write("""
+        import os, sys, rankrun
+
+        def call(name):
+            import writers
+            os.mkdir(name)
+            os.chdir(name)
+            getattr(writers, name)()
+
+        with rankrun.Launcher(1, backend=None, preload=["torch"]) as launcher:
+            for name in sys.argv[1:]:
+                launcher.run(call, name)
+    """)
+    cli.python(script, *ALONE, env=surroundings).ok()
+    found = {name: contents(cli.folder / name) for name in ALONE}
+    assert found == {name: dict.fromkeys(files, "kept") for name, files in ALONE.items()}
+
+
+@pytest.mark.parametrize(
+    ("library", "use", "files"),
+    [
+        (
+            "native = ctypes.CDLL(os.environ['SAVER'])",
+            "native.use_without_a_file()",
+            ["static_object", "elf_destructor"],
+        ),
+        ("diary = writers.Diary()", "diary", ["opened_late"]),
+        ("log = open('log', 'w')", "log.write('kept')", ["log"]),
+    ],
+    ids=["native code", "a destructor", "a file"],
+)
+def test_what_a_preloaded_library_holds_is_finished(cli, surroundings, contents, library, use, files):
+    cli.write(f"import ctypes, os, writers\n{library}", "app/library.py")
+    script = cli.write(f"import library\nlibrary.{use}", "app/main.py")
+    result = cli.run("--preload", "torch,library", script, env=surroundings).ok()
+    assert (contents(cli.folder), result.stderr) == (dict.fromkeys(files, "kept"), "")
+
+
+def test_a_tests_ranks_finish_their_writers_and_spare_what_they_share(cli, surroundings, contents):
+    test = cli.write(
+        """
+        import os, tempfile, pytest, writers
+
+        shared = tempfile.NamedTemporaryFile()
+
+        @pytest.mark.ranks(1)
+        @pytest.mark.parametrize("name", ["in_a_cycle", "in_a_class"])
+        def test_writes(name):
+            assert os.path.exists(shared.name)
+            getattr(writers, name)()
+        """,
+        "suite/test_writes.py",
+    )
+    cli.python("-m", "pytest", test, env=surroundings | {"TMPDIR": str(cli.folder / "suite")}).ok()
+    assert contents(cli.folder) == {"cycle.zip": "kept", "class.zip": "kept"}
+
+
+def test_a_plain_call_skips_finalization_and_one_with_an_open_file_does_not(cli):
+    script = cli.write("""
+        import sys, rankrun
+
+        class Witness:
+            def __del__(self, sys=sys):
+                sys.__stdout__.write(f"{sys.is_finalizing()}\\n")
+
+        def call(name):
+            import torch
+            torch.distributed.all_reduce(torch.ones(1))
+            torch.left = Witness(), name and open(name, "w")
+
+        with rankrun.Launcher(2) as launcher:
+            launcher.run(call, None)
+            launcher.run(call, "file")
+    """)
+    assert cli.python(script).ok().stdout.split() == ["False", "False", "True", "True"]
+
+
+def test_an_exit_handler_takes_as_long_as_it_needs(cli):
+    script = cli.write("""
+        import ctypes, torch
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc["__cxa_atexit"](libc.system, ctypes.c_void_p(libc.strdup(b"sleep 11; echo kept > late")), None)
+        libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"begun")), None)
+    """)
+    assert cli.run(script).ok().stdout == "begun\n"
+    assert (cli.folder / "late").read_text() == "kept\n"
+
+
+def test_a_crash_in_the_exit_work_fails_the_job(cli):
+    script = cli.write("""
+        import ctypes, torch
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc.abort, None, None)
+    """)
+    result = cli.run(script)
+    assert result.returncode == 134 and "SIGABRT" in result.stderr, result
+
+
+def test_finalization_is_safe_from_gloos_threads_and_from_daemons_in_torch(cli):
+    script = cli.write("""
+        import threading, rankrun, torch, torch.distributed as dist
+
+        def compute():
+            while True:
+                torch.ones(100, 100) @ torch.ones(100, 100)
+
+        def train(turn):
+            global model
+            torch.log = open("log", "w")
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+            model(torch.ones(4)).sum().backward()
+            dist.all_reduce(torch.ones(1000), async_op=True)
+            if turn % 2:
+                dist.destroy_process_group()
+            if turn % 3 == 0:
+                threading.Thread(target=compute, daemon=True).start()
+
+        with rankrun.Launcher(2) as launcher:
+            for turn in range(6):
+                launcher.run(train, turn)
+    """)
+    assert cli.python(script) == (0, "", "")
+
+
+def test_the_store_outlasts_rank_0_however_that_ends(cli):
+    cli.write(
+        """
+        import os, sys, torch, torch.distributed as dist, early_host
+
+        def run(ending):
+            dist.init_process_group("gloo")
+            if dist.get_rank():
+                return early_host.meet_again(early_host.consume())
+            early_host.produce()
+            exec(ending)
+
+        if __name__ == "__main__":
+            run(sys.argv[1])
+        """,
+        "ends.py",
+    )
+    env, totals = {"PYTHONPATH": str(PROGRAMS)}, [cli.folder / "total1", cli.folder / "total2"]
+    for ending in (
+        "os._exit(0)",
+        "sys.group = dist.group.WORLD; dist.destroy_process_group(); sys.exit(0)",
+        "sys.log = open('log', 'w'); sys.group = dist.group.WORLD; dist.destroy_process_group()",
+    ):
+        cli.run("-n", 3, "ends.py", ending, env=env).ok()
+        assert [file.read_text() for file in totals] == ["6", "6"], ending
+        for file in totals:
+            file.unlink()
+
+
+def test_a_late_peer_still_gets_a_collective_under_way_and_one_in_a_destructor(cli):
+    script = cli.write("""
+        import os, time, torch, torch.distributed as dist
+
+        class Trainer:
+            def __init__(self):
+                self.log, self.barrier = open("log", "w"), dist.group.WORLD.barrier
+
+            def __del__(self, write=os.write):
+                self.barrier().wait()
+                write(1, b"met\\n")
+
+        dist.init_process_group("gloo")
+        trainer, value = Trainer(), torch.tensor([7 - dist.get_rank()])
+        if dist.get_rank() == 0:
+            dist.broadcast(value, 0, async_op=True)
+        else:
+            time.sleep(2)
+            dist.broadcast(value, 0)
+            print(value.item())
+            time.sleep(2)
+    """)
+    assert cli.run("-n", 2, script).ok().lines == ["7", "met", "met"]
+
+
+def test_queued_gpu_work_is_finished_unless_the_rank_has_failed(cli):
+    """With a stand-in for torch.cuda that has a context on the second of two devices."""
+    script = cli.write("""
+        import rankrun, torch, torch.distributed as dist
+
+        def call(trouble):
+            def synchronize(device):
+                print("synchronized", device)
+                if trouble == "in a kernel":
+                    raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+            destroy = dist.destroy_process_group
+            dist.destroy_process_group = lambda: (print("shut down"), destroy())
+            torch.cuda.is_initialized, torch.cuda.device_count = lambda: True, lambda: 2
+            torch.cuda.synchronize, torch._C._cuda_hasPrimaryContext = synchronize, lambda device: device == 1
+            assert trouble != "in the function"
+
+        with rankrun.Launcher(1, backend="gloo") as launcher:
+            for trouble in ("", "in the function", "in a kernel"):
+                try:
+                    launcher.run(call, trouble)
+                except rankrun.JobFailed as failure:
+                    print("failed", "illegal memory access" in str(failure), flush=True)
+    """)
+    expected = ["synchronized 1", "shut down", "failed False", "synchronized 1", "failed True"]
+    assert cli.run(script, command=[sys.executable]).ok().stdout.splitlines() == expected
