@@ -11,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from rankrun._rank.finalizers import program_has_finalizers
 from rankrun._stacks import is_library
 from rankrun._template.safety import Watch
 
@@ -60,6 +61,8 @@ class Collection:
         self._temp = None
         if kind is not None:
             return
+        if program_has_finalizers():
+            raise Unfit("a test module or conftest file holds an object with a __del__ of its own")
         if self._exit_work:
             raise Unfit("a conftest file or plugin registers work for its exit")
         if self._problems:
