@@ -7,6 +7,7 @@ import os
 from rankrun._environ.placement import Placement, current
 from rankrun._rank.backend import agree_on_backend, select_gpu
 from rankrun._rank.link import Link
+from rankrun._rank.parting import made_here
 from rankrun._rank.store import meet
 
 _OTHER_FRAMEWORKS = ("jax", "paddle", "tensorflow")
@@ -42,6 +43,7 @@ def init(backend: str = "auto", *, init_method: str | None = None) -> Placement:
         place = {"store": meeting.store_at(place, placement)}
         backend = agree_on_backend(place["store"], placement, device)
     dist.init_process_group(backend, rank=placement.rank, world_size=placement.world_size, **place)
+    made_here.add(dist.group.WORLD)
     return placement if device is None else dataclasses.replace(placement, device=device)
 
 

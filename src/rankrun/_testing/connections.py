@@ -10,13 +10,17 @@ from rankrun._rank import threads
 from rankrun._rank.link import operations_begun
 from rankrun._rank.parting import UNUSED_TAG, hanging_up
 
-_FORMING = ("init_process_group", "_new_process_group_helper", "_store_based_barrier")
+_FORMING = (
+    *("init_process_group", "_new_process_group_helper", "_store_based_barrier"),
+    *("store_at", "agree_on_backend"),  # of rankrun.init()
+)
 
 
 def close_all() -> None:
     """Make every peer that waits for this rank fail at once, and this rank's own collectives too.
 
-    Destroying a group closes nothing while anything refers to it.
+    Destroying a group closes nothing while anything refers to it. NCCL's abort releases only this rank
+    for certain: a peer on its node goes on waiting, until the test's caller stops the job.
     """
     hanging_up(_groups())()
     for group in _groups():
