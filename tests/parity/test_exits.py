@@ -228,3 +228,27 @@ def test_queued_gpu_work_is_finished_unless_the_rank_has_failed(cli):
     """)
     expected = ["synchronized 1", "shut down", "failed False", "synchronized 1", "failed True"]
     assert cli.run(script, command=[sys.executable]).ok().stdout.splitlines() == expected
+
+
+def test_no_rank_runs_the_destructor_of_an_object_that_later_tests_share(cli):
+    test = cli.write(
+        """
+        import os, shutil, tempfile, pytest
+
+        class Folder:
+            def __init__(self):
+                self.name = tempfile.mkdtemp(dir=".")
+
+            def __del__(self):
+                shutil.rmtree(self.name)
+
+        folder = Folder()
+
+        @pytest.mark.ranks(1, backend=None)
+        @pytest.mark.parametrize("turn", range(2))
+        def test_finds_it(turn):
+            assert os.path.isdir(folder.name)
+        """,
+        "test_shared.py",
+    )
+    assert "2 passed" in cli.python("-m", "pytest", test).ok().stdout

@@ -6,7 +6,7 @@ import gc
 import io
 import sys
 from collections.abc import Callable
-from types import CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
+from types import CodeType, CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from rankrun._rank.link import Link
@@ -15,8 +15,12 @@ _OWNERSHIP_DEPTH = 8
 _MOST_SEARCHED = 1000
 
 
-def finalize_objects(young: object) -> None:
-    """Call every __del__, and so close files, without freeing anything. `young` was made after the fork."""
+def finalize_objects(young: object, *, everything: bool) -> None:
+    """Call each __del__ while it still finds its globals and its peers. `young` was made after the fork.
+
+    Unless it is to be `everything`, only the program's own run, after those of their owners. Files then stay
+    open for the native objects that write to them.
+    """
     if threading := sys.modules.get("threading"):
         # Python would halt daemon threads here. They may now trip over a closed file instead.
         threading.excepthook = lambda _: None  # type: ignore[attr-defined]
@@ -25,6 +29,9 @@ def finalize_objects(young: object) -> None:
         gc.unfreeze()
         objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if _has_finalizer(kind)}
+    own = set() if everything else set(filter(_has_programs_finalizer, kinds))
+    if not (everything or own):
+        return
     held = _held_by_other_threads()
     candidates = (item for item in objects if type(item) in kinds and id(item) not in held)
     pending = {id(item): item for item in candidates if not _may_be_busy(item)}
@@ -33,8 +40,19 @@ def finalize_objects(young: object) -> None:
     last = [
         item for item in in_use if pending.pop(id(item), None) is not None and not _is_standard_file(item)
     ]
-    for item in [*_owners_first(list(pending.values()), pending), *last]:
+    order = _owners_first(list(pending.values()), pending)
+    for item in [*order, *last] if everything else _with_owners(own, order):
         ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(item))
+
+
+def program_has_finalizers() -> bool:
+    """Whether an object that has not been frozen has a __del__ that is no library's."""
+    return any(map(_has_programs_finalizer, finalized_kinds()))
+
+
+def finalized_kinds() -> list[type]:
+    """The classes with a __del__ of which there is an object that has not been frozen."""
+    return list(filter(_has_finalizer, set(map(type, gc.get_objects()))))
 
 
 def hold_threads_modules() -> bool:
@@ -44,11 +62,9 @@ def hold_threads_modules() -> bool:
     """
     names = set()
     for innermost in frames_of_other_threads():
-        from rankrun._stacks import is_library, is_ours
-
         frame: FrameType | None = innermost
         while frame:
-            if not (is_library(frame.f_code.co_filename) or is_ours(frame.f_code.co_filename)):
+            if _is_programs(frame.f_code):
                 names.add(frame.f_globals.get("__name__"))
             frame = frame.f_back
     never_free([module for name, module in sys.modules.copy().items() if name in names])
@@ -115,6 +131,25 @@ def _may_be_busy(item: Any) -> bool:
 
 def _has_finalizer(kind: type) -> bool:
     return any("__del__" in vars(base) for base in type.mro(kind) if base is not object)
+
+
+def _has_programs_finalizer(kind: type) -> bool:
+    method = next(vars(base)["__del__"] for base in type.mro(kind) if "__del__" in vars(base))
+    return type(method) is FunctionType and _is_programs(method.__code__)
+
+
+def _is_programs(code: CodeType) -> bool:
+    from rankrun._stacks import is_library, is_ours
+
+    return not (is_library(code.co_filename) or is_ours(code.co_filename))
+
+
+def _with_owners(kinds: set[type], order: list[Any]) -> list[Any]:
+    chosen: set[int] = set()
+    for item in reversed(order):
+        if type(item) in kinds or (chosen and not chosen.isdisjoint(map(id, _near(item)))):
+            chosen.add(id(item))
+    return [item for item in order if id(item) in chosen]
 
 
 def _is_standard_file(item: Any) -> bool:

@@ -20,8 +20,8 @@ def leave(link: Link, code: int, returned: bool, report: Callable[[BaseException
     _carefully(atexit._run_exitfuncs)
     if "torch" in sys.modules or link.program.kind == "entry":
         quick = quick_exit.loses_nothing(link)
-        if quick or finalizers.hold_threads_modules():
-            _carefully(lambda: finalizers.finalize_objects(link))
+        everything = quick or finalizers.hold_threads_modules()
+        _carefully(lambda: finalizers.finalize_objects(link, everything=everything))
         try:
             if code == 0 and link.in_rank:
                 parting.finish_gpu_work()

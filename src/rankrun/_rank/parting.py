@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -18,6 +19,8 @@ _WORKER = "pt_gloo_runloop"
 _SET_TERMINATE = "_ZSt13set_terminatePFvvE"  # std::set_terminate
 _WAKE_EVERY = 10  # seconds
 
+made_here: weakref.WeakSet[Any] = weakref.WeakSet()  # groups that the program left to rankrun to start
+
 
 def finish_gpu_work() -> None:
     """A kernel or a collective is only queued when its call returns, and an exit would drop it."""
@@ -27,8 +30,8 @@ def finish_gpu_work() -> None:
     for device in range(torch.cuda.device_count()):
         if torch._C._cuda_hasPrimaryContext(device):  # to ask of any other would take memory there
             torch.cuda.synchronize(device)
-    made = getattr(sys.modules.get("rankrun._rank.group"), "_kept", ())
-    if made and any(group is torch.distributed.group.WORLD for group in made):
+    if made_here and torch.distributed.group.WORLD in made_here:
+        finalizers.never_free(all_groups())  # a peer may still be connecting to one of gloo's
         torch.distributed.destroy_process_group()
 
 

@@ -6,7 +6,6 @@ save nothing unless a file is open, so a rank may skip them if it has met no oth
 
 import ctypes
 import fcntl
-import gc
 import os
 import stat
 import sys
@@ -16,6 +15,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any
 
 from rankrun import _proc
+from rankrun._rank.finalizers import finalized_kinds
 from rankrun._rank.link import Link
 
 _KNOWN = {"torch", "numpy", "rankrun", *sys.stdlib_module_names}
@@ -51,12 +51,6 @@ def take_stock(*, has_other_packages: bool) -> None:
     _State.libraries = set(_proc.libraries("self"))
     if has_other_packages and not _State.ruled_out:
         _State.ruled_out = any(not _is_known(kind.__module__) for kind in finalized_kinds())
-
-
-def finalized_kinds() -> set[type]:
-    """The classes with a __del__ of which there is an object that has not been frozen."""
-    kinds = set(map(type, gc.get_objects()))
-    return {base for kind in kinds for base in type.mro(kind) if "__del__" in vars(base)}
 
 
 def rule_out_by(owner: Any, name: str) -> None:

@@ -21,9 +21,8 @@ class Trainer:
 
 
 class Diary:
-    def __del__(self):
-        with open("opened_late", "w") as file:
-            file.write("kept")
+    def __del__(self, create=os.open, write=os.write, flags=os.O_CREAT | os.O_WRONLY):
+        write(create("opened_late", flags, 0o644), b"kept")  # Python may have cleared the builtins by now
 
 
 def in_a_cycle():
