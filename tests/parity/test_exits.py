@@ -82,16 +82,19 @@ def test_a_tests_ranks_finish_their_writers_and_spare_what_they_share(cli, surro
 
 def test_a_plain_call_skips_finalization_and_one_with_an_open_file_does_not(cli):
     script = cli.write("""
-        import sys, rankrun
+        import os, sys, rankrun
 
-        class Witness:
-            def __del__(self, sys=sys):
-                sys.__stdout__.write(f"{sys.is_finalizing()}\\n")
+        def witness(write=os.write, is_finalizing=sys.is_finalizing):
+            try:
+                yield
+            finally:
+                write(1, b"%r\\n" % is_finalizing())
 
         def call(name):
             import torch
             torch.distributed.all_reduce(torch.ones(1))
-            torch.left = Witness(), name and open(name, "w")
+            torch.left = witness(), name and open(name, "w")
+            next(torch.left[0])
 
         with rankrun.Launcher(2) as launcher:
             launcher.run(call, None)
