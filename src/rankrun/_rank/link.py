@@ -28,7 +28,8 @@ class Link:
         self.program = become.program
         self.variables = become.variables
         # Rank 0 gets the store's port, and a pipe that the agent closes when it releases the rank.
-        self.port_fd, self.release_fd = store_fds or (None, None)
+        self.port_fd = store_fds[0] if store_fds else None
+        self.release_fd = store_fds[1] if store_fds else None
         self.hosts_store = False
         self.streams = {(status.st_dev, status.st_ino) for status in map(os.fstat, (1, 2))}
         self.linger = 0.0  # how long to stay, after a good end, while other ranks run
