@@ -75,6 +75,7 @@ def test_a_queue_gets_the_originals_words(launch, tmp_path, mode, starter, name)
     )
     assert [" ".join(child["words"]) for child in seen(tmp_path)] == [appended] * 2
     words = " ".join(json.loads((tmp_path / "script-words.json").read_text()))
+    words = re.sub(" sh -c .* sh ", " ", words)  # which stops the other tasks after a failure
     assert (
         words == f"--gpu 2 --num_threads 2 --num_nodes 2 run.log {starter} {' '.join(TRAINER[1:])} {appended}"
     )
@@ -91,7 +92,7 @@ def test_one_failure_stops_the_rest(launch, tmp_path, mode):
     done = launch(mode, *TRAINER, "fail").wait(60)
     assert done.returncode == 1
     assert re.search(r"code:? +3\b", done.stderr), done
-    assert mode == "slurm" or "the loss is nan" in done.stderr  # Slurm may drop a task's very last output
+    assert "the loss is nan" in done.stderr
     assert not list(tmp_path.glob(".dist_init_*"))
 
 

@@ -51,9 +51,7 @@ def launch(request: Request) -> None:
 
 
 def _by_script(words: list[str]) -> Outcome:
-    # Or srun lets a failed task's peers wait. sbatch hands on SLURM_ variables even with --export=PATH.
-    stop_the_rest = {"SLURM_KILL_BAD_EXIT": "1"} if "--dist_launcher" in words else {}
-    work = plain_command(words)._replace(environ={**stop_the_rest, **os.environ}, notice=_CANCEL_TIME)
+    work = plain_command(words)._replace(notice=_CANCEL_TIME)
     return _run(work, Options(label=False), one_process(), _Cancelling)
 
 

@@ -9,8 +9,12 @@ from rankrun._errors import UsageError
 from rankrun.compat._espnet.flags import DEFAULT_CMD, DEFAULT_ENVFILE, Slot, read_hosts, split_cmd
 
 _TORCH_PORT = 29500
-# Its double quotes make a job script put it in single ones, and so leave it as it is.
+# Their double quotes make a job script put them in single ones, and so leave them as they are.
 _DIE_ON_FAILURE = '"$@" || { echo "exit code $? on $(hostname)" >&2; kill $$; }'
+_STOP_THE_STEP = (
+    'trap : USR1 USR2; trap "exit 1" TERM; "$@" || '
+    '{ code=$?; trap "" TERM; scancel --signal=TERM "$SLURM_JOB_ID.$SLURM_STEP_ID"; exit $code; }'
+)
 
 
 class Request:
@@ -52,7 +56,7 @@ class Request:
             return [*script, log, *self.on_one_node()]
         slurm = os.path.basename(script[0]) == "slurm.pl"
         script += ["--num_threads", str(max(gpus, 1)), "--num_nodes", nodes, log]
-        script += ["srun", "--export=ALL"] if slurm else _mpirun(nodes)
+        script += _srun() if slurm else _mpirun(nodes)
         child = [*self._child(gpus, "true"), "--dist_launcher", "slurm" if slurm else "mpi"]
         return [*script, *child, *self._meeting(_TORCH_PORT), *_backend(gpus)]
 
@@ -66,6 +70,12 @@ class Request:
         address = self.flags.master_addr or first_host
         port = ["--dist_master_port", str(self.flags.master_port or fallback_port)]
         return [*port, "--dist_master_addr", address] if address else port
+
+
+def _srun() -> list[str]:
+    """It lets a failed task's peers wait, and its own cure, --kill-on-bad-exit, may drop the traceback."""
+    is_decided = "SLURM_KILL_BAD_EXIT" in os.environ
+    return ["srun", "--export=ALL", *([] if is_decided else ["sh", "-c", _STOP_THE_STEP, "sh"])]
 
 
 def _mpirun(nodes: str) -> list[str]:
