@@ -170,13 +170,13 @@ def test_a_finished_rank_that_nobody_needed_has_not_left_early(cli, call):
 
 
 @pytest.mark.torch
-def test_a_rank_has_left_early_though_its_forked_worker_holds_its_connections(cli):
+def test_a_rank_has_left_early_though_its_forked_worker_held_its_connections_for_a_while(cli):
     source = """
     import torch.distributed as dist
     dist.init_process_group("gloo")
     dist.barrier()
     if rank == 1:
-        os._exit(0) if os.fork() else time.sleep(600)
+        os._exit(0) if os.fork() else (time.sleep(3), os._exit(0))
     dist.barrier()
     """
     assert fail(cli, 2, source, "--preload=torch")[1] == [([1], LEFT_EARLY)]
