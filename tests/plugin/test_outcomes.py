@@ -321,10 +321,23 @@ def test_subtests(suite):
                     with self.subTest(number=number):
                         self.assertFalse(dist.get_rank() == 1 and number == 1, "the cause")
                         total()
+
+        def test_after_a_slow_skip__failed(rank, subtests):
+            with subtests.test("first"):
+                time.sleep(3 * rank)
+                pytest.skip("on all ranks")
+            with subtests.test("second"):
+                assert total() == 2 + rank
+
+        def test_one_skips_a_collective__skipped(rank, subtests):
+            with subtests.test("first"):
+                pytest.skip("on one rank") if rank else total()
+            total()
         """,
     )
+    assert [word for word, _ in run.subtests["test_after_a_slow_skip__failed"]] == ["skipped", "failed"]
     assert [word for word, _ in run.subtests["test_in_step__failed"]] == ["passed", "failed", "passed"]
-    assert run.stdout.count("this failure is from rank 1") == 2 and "closed by peer" not in run.stdout
+    assert run.stdout.count("this failure is from rank 1") == 3 and "closed by peer" not in run.stdout
 
 
 def test_torch_is_as_fresh_as_in_a_new_process_and_late_imports_are_learnt(suite):

@@ -20,7 +20,7 @@ from rankrun._rank import failure
 from rankrun._rank.group import start_group
 from rankrun._rank.link import Link
 from rankrun._testing import connections, measuring
-from rankrun._testing.tally import FAILED, LOST, PASSED, SUBTEST, TEARDOWN
+from rankrun._testing.tally import EXPECTED, FAILED, LOST, PASSED, SKIPPED, SUBTEST, TEARDOWN
 from rankrun._wire.messages import Tell
 
 # If all ranks come to the same point, they stay connected, and a teardown's collectives work. The wait
@@ -45,7 +45,7 @@ class Member:
     def __init__(self, link: Link) -> None:
         self.link = link
         self.cleaning_up = False  # SIGTERM lets that finish
-        self._met: set[str] = set()
+        self._met: dict[str, bool] = {}  # for each point, whether all ranks came to it or some never will
         self._news = threading.Condition()
         self._joined = self._begun = self._parted = self._stopped = False
         self._group: Any = None
@@ -106,12 +106,8 @@ class Member:
             self._teardown = payload  # the end follows at once, and messages are much of a test's cost
             return
         self.link.say(["step", phase, point, kind], payload)
-        if kind != PASSED and not self._parted:
-            wait = _SUBTEST_MEETING_TIME if phase == SUBTEST else _MEETING_TIME
-            with self._news:
-                met = self._news.wait_for(lambda: point in self._met, 0 if kind == LOST else wait)
-            if not met:
-                self.part()
+        if kind != PASSED and not self._parted and not self._meet(phase, point, kind):
+            self.part()
 
     def part(self) -> None:
         if not self._parted:
@@ -144,6 +140,17 @@ class Member:
             if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
+    def _meet(self, phase: str, point: str, kind: str) -> bool:
+        wait = 0 if kind == LOST else _SUBTEST_MEETING_TIME if phase == SUBTEST else _MEETING_TIME
+        with self._news:
+            settled = self._news.wait_for(lambda: point in self._met, wait)
+        if not settled and phase == SUBTEST and kind in (SKIPPED, EXPECTED):
+            # To part from a peer that is only slow would excuse the later subtests, which may fail.
+            self.link.say(["awaiting", point])
+            with self._news:
+                self._news.wait_for(lambda: point in self._met)
+        return self._met.get(point, False)
+
     def _on_sigterm(self, *_: object) -> None:
         if not self.link.in_rank:
             _die()
@@ -173,8 +180,8 @@ class Member:
                 self._pass_on(told, payload)
             elif word == "part" and self.link.rank in content:
                 self._pass_on(Tell(["order", {"part": True}]), b"")
-            elif word == "met":
-                self._met.add(content)
+            elif word in ("met", "unmet"):
+                self._met.setdefault(content, word == "met")
                 self._news.notify()
             elif word == "watch" and not self._watching:
                 self._watching = object()

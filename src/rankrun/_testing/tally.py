@@ -70,6 +70,10 @@ class Tally:
             return TEARDOWN_TIME if len(self._past_call | self.raised) == self.size else _PEER_TIME
         return _CULPRIT_TIME if kinds == {LOST} else None
 
+    def yet_to_reach(self, point: str) -> set[int]:
+        """The ranks that are still in the test's body, and have not come to this point."""
+        return set(range(self.size)) - {step.rank for step in self._points[point]} - self._past_call
+
     def of(self, phase: str) -> list[Step]:
         return sorted((step for step in self.steps if step.phase == phase), key=lambda step: step.rank)
 

@@ -134,6 +134,7 @@ class _Follower:
         self._began = time.monotonic()
         self._begun = 0
         self._stranded: dict[int, str] = {}  # with what each waits for
+        self._awaiting: dict[int, str] = {}  # with the point at which each waits for the others
         self._patience: float | None = None
 
     def follow(self) -> tuple[str, ...]:
@@ -142,6 +143,7 @@ class _Follower:
         while len(round_.facts) < round_.tally.size and (heard := self._job.next()):
             said, payload = heard
             self._hear(said.rank, payload, *said.data)
+            self._end_vain_meetings()
             waits = self._waits() if said.data[0] == "stranded" else set()
             if waits and time.monotonic() - self._began < round_.limit:  # being stopped stirs them
                 only_waiting = all(waits)
@@ -162,6 +164,8 @@ class _Follower:
         round_, tally = self._round, self._round.tally
         if word == "step":
             phase, point, kind = details
+            if phase == SUBTEST:
+                self._stranded.pop(rank, None)
             if (
                 kind == FAILED
                 and phase in (CALL, SUBTEST)
@@ -190,12 +194,23 @@ class _Follower:
             if not tally.parted:
                 self._job.tell(["watch", None])
             tally.parted.add(rank)
+        elif word == "awaiting":
+            self._awaiting[rank] = details[0]
+            self._job.tell(["watch", None])
         elif word == "stranded":
             self._stranded[rank] = details[0]
         elif word == "idle" and rank in round_.facts:
             self._job.tell(["watch", None])
         elif word == "refused":
             round_.refusal = details[0], details[1]
+
+    def _end_vain_meetings(self) -> None:
+        """A rank need not wait at a point if all who might still come are waiting themselves."""
+        for point in set(self._awaiting.values()):
+            missing = self._round.tally.yet_to_reach(point)
+            if all(self._stranded.get(rank) or rank in self._awaiting for rank in missing):
+                self._job.tell(["unmet", point])  # which means nothing after "met"
+                self._awaiting = {rank: at for rank, at in self._awaiting.items() if at != point}
 
     def _waits(self) -> set[str]:
         """Of the ranks that have not finished, once some have."""
