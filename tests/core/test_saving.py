@@ -87,6 +87,36 @@ def test_peers_get_their_error_and_run_their_finally(cli, step):
 
 
 @pytest.mark.torch
+def test_a_peers_handler_runs_once_though_its_next_collective_would_end_it(cli):
+    """Rank 2 has no handler, and so holds the general SIGTERM back."""
+    source = """
+    rank or signal.signal(signal.SIGTERM, lambda *_: (save(), sys.exit()))
+    dist.barrier()
+    if rank == 1:
+        raise ValueError("bad batch")
+    with open("log", "w"):
+        time.sleep(3)
+        dist.barrier()
+    """
+    assert saves(cli, 3, GLOO + source) == ["saved 0"]
+
+
+@pytest.mark.torch
+def test_a_peer_that_catches_the_error_runs_its_exit_handlers(cli):
+    source = """
+    import atexit
+    if rank == 1:
+        raise ValueError("bad batch")
+    atexit.register(save)
+    try:
+        dist.barrier()
+    except RuntimeError:
+        pass
+    """
+    assert saves(cli, 2, GLOO + source) == ["saved 0"]
+
+
+@pytest.mark.torch
 def test_a_peer_that_never_communicates_again_is_stopped(cli):
     source = """
     assert rank != 1
@@ -101,7 +131,7 @@ def test_a_peer_that_never_communicates_again_is_stopped(cli):
     ("source", "fate"),
     [
         ("rank and threading.Thread(target=save).start()", "Rank 1 was still running when the grace ended"),
-        ("try: assert rank\n    except Exception: meet(); save()", "Rank 0 was still handling an exception"),
+        ("try: assert rank\n    except Exception: meet(); save()", "Rank 0 was still cleaning up"),
     ],
     ids=["thread", "handler"],
 )

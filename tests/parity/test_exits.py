@@ -1,13 +1,11 @@
 """The quick exit is taken only where it loses nothing, and the whole one is safe from torch's threads."""
 
 import sys
-from pathlib import Path
 
 import pytest
 
 pytestmark = pytest.mark.torch
 
-PROGRAMS = Path(__file__).with_name("programs")
 ALONE = {
     "in_a_cycle": ["cycle.zip"],
     "in_a_handler": ["handler.zip"],
@@ -149,35 +147,6 @@ def test_finalization_is_safe_from_gloos_threads_and_from_daemons_in_torch(cli):
                 launcher.run(train, turn)
     """)
     assert cli.python(script) == (0, "", "")
-
-
-def test_the_store_outlasts_rank_0_however_that_ends(cli):
-    cli.write(
-        """
-        import os, sys, torch, torch.distributed as dist, early_host
-
-        def run(ending):
-            dist.init_process_group("gloo")
-            if dist.get_rank():
-                return early_host.meet_again(early_host.consume())
-            early_host.produce()
-            exec(ending)
-
-        if __name__ == "__main__":
-            run(sys.argv[1])
-        """,
-        "ends.py",
-    )
-    env, totals = {"PYTHONPATH": str(PROGRAMS)}, [cli.folder / "total1", cli.folder / "total2"]
-    for ending in (
-        "os._exit(0)",
-        "sys.group = dist.group.WORLD; dist.destroy_process_group(); sys.exit(0)",
-        "sys.log = open('log', 'w'); sys.group = dist.group.WORLD; dist.destroy_process_group()",
-    ):
-        cli.run("-n", 3, "ends.py", ending, env=env).ok()
-        assert [file.read_text() for file in totals] == ["6", "6"], ending
-        for file in totals:
-            file.unlink()
 
 
 def test_a_late_peer_still_gets_a_collective_under_way_and_one_in_a_destructor(cli):

@@ -56,7 +56,8 @@ class RankProcess:
         self._stderr = bytearray()
         self._dump: bytearray | None = None  # standard error, held back while a dump is in it
         self.ending = False  # it has failed or finished, and is on its way out
-        self._release_fd: int | None = None
+        self._handles = self._terminated = False
+        self._store_fd: int | None = None
         self._looker: Looker | None = None
         self._sentry: Sentry | None = None
         self._farewell: Probed | None = None  # its last word, kept until the driver watches
@@ -64,13 +65,13 @@ class RankProcess:
     def connect(self, fds: list[int], port: int | None) -> socket.socket:
         """For a Python rank: the other end of a control socket on which these descriptors wait.
 
-        With the store's port comes a pipe, whose end tells of the release even after Python has finalized.
+        With the store's port comes a pipe, whose closing ends the process that serves the store.
         """
         ours, theirs = socket.socketpair()
         if port is None:
             send_descriptors(ours, Streams(), fds)
         else:
-            pipe, self._release_fd = os.pipe()
+            pipe, self._store_fd = os.pipe()
             send_descriptors(ours, Streams(), [*fds, port, pipe])
             os.close(pipe)
         self._control = Channel(self._loop, ours.detach())
@@ -105,13 +106,17 @@ class RankProcess:
         if number == signal.SIGKILL or not self.is_python:
             tree.send(-self.pid, number)
             self.signalled_group = True
-        elif not self.ending:
+        elif not (self.ending or self._terminated):
             self.signal(number)
         self.signal(signal.SIGCONT)
 
     def release(self) -> None:
         self.tell(Release(self.rank))
-        self._close_pipe()
+
+    def end_store(self) -> None:
+        if self._store_fd is not None:
+            os.close(self._store_fd)
+            self._store_fd = None
 
     def handle(self, message: Message, payload: bytes) -> None:
         """A message from the driver for this rank, or for every rank."""
@@ -194,7 +199,7 @@ class RankProcess:
         return Exited(self.rank, None, -status, words, _stacks.crashed_thread(text), starved)
 
     def close(self) -> None:
-        self._close_pipe()
+        self.end_store()
         self.end_dump()
         for part in (self._looker, self._sentry, self._control):
             if part:
@@ -208,16 +213,24 @@ class RankProcess:
         """No longer true of a rank that has replaced itself with another program."""
         return self._control is not None and not self._control.closed
 
-    def _close_pipe(self) -> None:
-        if self._release_fd is not None:
-            os.close(self._release_fd)
-            self._release_fd = None
+    def _serve_handler(self, answer: Unwinding) -> Unwinding:
+        """A rank that saves on SIGTERM gets it ahead of the rest, before its next collective can end it.
+
+        Only a second answer shows that no error was on its way to the rank already.
+        """
+        again, self._handles = self._handles, answer.state == "handles"
+        if again and self._handles:
+            self.stop(signal.SIGTERM)
+            self._terminated = True
+        return answer._replace(state="" if self._terminated else "guarded") if self._handles else answer
 
     def _heard(self, message: Message, payload: bytes) -> None:
         self.ending |= isinstance(message, Failed | Done)
         if isinstance(message, Seen):
             if self._looker:
                 self._looker.answered(message)
+        elif isinstance(message, Unwinding):
+            self._report(self._serve_handler(message), b"")
         elif not isinstance(message, Probed | Pulse):
             self._report(message, payload)
         elif self._sentry:

@@ -230,7 +230,7 @@ class Verdict:
             unstarted = [
                 Failure(r.seat.rank, "start", 124, "had not started yet") for r in still if not r.pid
             ]
-            # While others run, a finished rank may only be keeping the store for them.
+            # While others run, a finished rank may only be staying for them.
             exiting = [] if still else [rank for rank in self._finishers if self.ranks[rank].ended is None]
             slow = [Failure(rank, "hang", 124, "was still in its exit handlers") for rank in exiting]
             causes = evidence.causes_of(unstarted + evidence.hanging(seen) + slow, self.ranks)

@@ -72,7 +72,7 @@ def aftermath(
     rest = sorted(set(stopped) - {*lost, *blamed, *killed, *cut})
     for group, fate in (
         (rest, "stopped"),
-        (cut, "still handling an exception when the grace ended, and got SIGTERM"),
+        (cut, "still cleaning up when the grace ended, and got SIGTERM"),
         (killed, "still running when the grace ended, and got SIGKILL"),
     ):
         if group:

@@ -5,11 +5,12 @@ import gc
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
 from rankrun import _kernel
-from rankrun._rank import finalizers, parting, quick_exit, store
+from rankrun._rank import finalizers, parting, quick_exit
 from rankrun._rank.link import Link
 from rankrun._wire.messages import Done
 
@@ -17,6 +18,7 @@ from rankrun._wire.messages import Done
 def leave(link: Link, code: int, returned: bool, report: Callable[[BaseException], int]) -> NoReturn:
     """`report` tells the driver of an error in the exit work, and gives the status for it."""
     _carefully(_join_threads)
+    link.leaving = True  # not before: a program may do all its work in threads
     _carefully(atexit._run_exitfuncs)
     if "torch" in sys.modules or link.program.kind == "entry":
         quick = quick_exit.loses_nothing(link)
@@ -29,29 +31,13 @@ def leave(link: Link, code: int, returned: bool, report: Callable[[BaseException
             code = report(error)
         flush_streams()
         link.send(Done(link.rank, code, returned))
-        outlasts = code == 0 and _linger(link)
+        if code == 0:
+            _linger(link)
         if quick:
-            _exit_now(link, code, outlasts)
-        if outlasts:
-            finalizers.call_last(parting.hanging_up(parting.all_groups()))
-            store.outlast_python(link)
-        parting.allow_finalization(keep_groups=outlasts or not link.in_rank, failed=code != 0)
+            os._exit(code)
+        parting.allow_finalization(keep_groups=not link.in_rank, failed=code != 0)
     link.drop_handlers()
     _finalize(code)
-
-
-def cover_bare_exit(link: Link) -> None:
-    """Make os._exit(0) wait too, in the rank that hosts the store."""
-    bare = os._exit
-
-    def _exit(status: int) -> NoReturn:
-        if status == 0 and link.in_rank and not link.done:
-            link.send(Done(link.rank, 0, False))
-            _exit_now(link, 0, not link.hold(link.linger))
-        bare(status)
-
-    _exit.__module__, _exit.__qualname__ = "os", "_exit"  # so that it can still be pickled
-    os._exit = _exit
 
 
 def flush_streams() -> None:
@@ -63,24 +49,12 @@ def flush_streams() -> None:
     _kernel.libc.fflush(None)
 
 
-def _linger(link: Link) -> bool:
-    """Stay for peers that are still connecting. True if the others then still need this rank's store."""
-    try:
+def _linger(link: Link) -> None:
+    """Stay for peers that are still connecting, or that have yet to come to a collective under way."""
+    with suppress(BaseException):  # from a signal's handler
         released = link.hold(link.linger)
         while not released and parting.has_operations_under_way():  # as a group's destructor waits
             released = link.hold(0.02)
-    except BaseException:  # from a signal's handler
-        return False
-    return link.hosts_store and not released
-
-
-def _exit_now(link: Link, code: int, outlasts: bool) -> NoReturn:
-    try:
-        if outlasts:
-            parting.hanging_up(parting.all_groups())()
-            store.outlast(link)
-    finally:
-        os._exit(code)
 
 
 def _finalize(code: int) -> NoReturn:

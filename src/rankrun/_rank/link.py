@@ -27,14 +27,13 @@ class Link:
         self.rank = become.rank
         self.program = become.program
         self.variables = become.variables
-        # Rank 0 gets the store's port, and a pipe that the agent closes when it releases the rank.
+        # Rank 0 gets the store's port, and a pipe that the agent closes when the store is to end.
         self.port_fd = store_fds[0] if store_fds else None
-        self.release_fd = store_fds[1] if store_fds else None
-        self.hosts_store = False
+        self.end_fd = store_fds[1] if store_fds else None
         self.streams = {(status.st_dev, status.st_ino) for status in map(os.fstat, (1, 2))}
         self.linger = 0.0  # how long to stay, after a good end, while other ranks run
         self.all_meet = False  # every rank is known to open the job's store itself, and not in a child
-        self.done = False
+        self.leaving = self.done = False  # its exit handlers have begun, and have ended
         self.main_thread = _thread.get_ident()
         self.own_thread = 0
         # What the answering thread does with each type of message, and its payload. None may block. While
@@ -49,7 +48,7 @@ class Link:
         self._told: SimpleQueue[tuple[Any, bytes]] = SimpleQueue()
         self._released: SimpleQueue[None] = SimpleQueue()
         Link.current = self
-        os.register_at_fork(before=_excuse_thread, after_in_child=peer.close)
+        os.register_at_fork(before=_excuse_thread, after_in_child=self._let_go)
         if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
             sys.breakpointhook = self._break
 
@@ -105,6 +104,13 @@ class Link:
     def drop_handlers(self) -> None:
         """They may lead to the program's objects, and Python never frees what a thread can reach."""
         self.handlers = {Look: self._look}
+
+    def _let_go(self) -> None:
+        """In a forked child, which may outlive the job and must not keep the next one from its port."""
+        self._peer.close()
+        if self.port_fd is not None:
+            os.close(self.port_fd)
+            self.port_fd = None
 
     def _answer(self, begun: SimpleQueue[None]) -> None:
         if _kernel.LINUX:

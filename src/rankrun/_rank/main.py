@@ -57,7 +57,7 @@ def _become(peer: Peer, forked_by: int | None) -> Link:
         sys.orig_argv = become.program.command_line(sys.executable)
         _kernel.set_command_line(sys.orig_argv)
     link = Link(peer, become, fds[3:])
-    store.attend(link, on_hosting=lambda: leaving.cover_bare_exit(link))
+    store.attend(link)
     preemption.serve(link)
     probe.serve(link)
     unwinding.serve(link)

@@ -2,19 +2,14 @@
 
 import ctypes
 import gc
-import os
 import signal
 import sys
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from rankrun import _kernel
 from rankrun._rank import finalizers, threads
 
-UNUSED_TAG = 0x72616E00
 _WORKER = "pt_gloo_runloop"
 _SET_TERMINATE = "_ZSt13set_terminatePFvvE"  # std::set_terminate
 _WAKE_EVERY = 10  # seconds
@@ -49,33 +44,6 @@ def all_groups() -> list[Any]:
     everything = gc.get_referents(*gc.get_objects())
     kinds = {one for one in set(map(type, everything)) if kind in type.mro(one)}
     return list({id(item): item for item in everything if type(item) in kinds}.values())
-
-
-def hanging_up(groups: Iterable[Any]) -> Callable[[], None]:
-    """A function that closes gloo's connections in these groups, even once Python has cleared its modules.
-
-    gloo has no abort, but it closes all of a group's connections when a receive times out.
-    """
-    # Each interface has connections of its own, and the tag chooses among them.
-    tags = range(UNUSED_TAG, UNUSED_TAG + os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1)
-    receives: list[Callable[[], Any]] = []
-    for group in groups:
-        with suppress(Exception):  # a group may lack this backend
-            torch, moment = sys.modules["torch"], sys.modules["datetime"].timedelta(milliseconds=1)
-            backend = group._get_backend(torch.device("cpu"))
-            if backend.name() == "gloo":
-                room = [torch.empty(1, device="cpu")]
-                peers = set(range(group.size())) - {group.rank()}
-                receives += [partial(backend.recv, room, peer, tag) for tag in tags for peer in peers]
-
-    def hang_up() -> None:
-        for receive in receives:
-            try:  # noqa: SIM105
-                receive().wait(moment)
-            except RuntimeError:
-                pass
-
-    return hang_up
 
 
 def allow_finalization(*, keep_groups: bool, failed: bool) -> None:

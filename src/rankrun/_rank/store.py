@@ -1,49 +1,45 @@
-"""The job's TCPStore, which rank 0 hosts on the port that its agent reserved.
+"""The job's TCPStore, on the port that rank 0's agent reserved.
 
 Left to itself, torch's store listens on every interface, ends with rank 0's group while peers may
 still need it, and makes a client that comes too early sleep for up to a second. So when a program
-opens the store at the job's own address, it gets one made here, and rank 0's process stays for as long as
-any rank runs. Any other store is torch's own.
+opens the store at the job's address, or at the first that it puts in MASTER_ADDR and MASTER_PORT itself, it
+gets one made here. Any other store is torch's own.
 """
 
-import ctypes
-import itertools
 import os
-import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from rankrun import _kernel
+from rankrun._environ.network import listen_everywhere
 from rankrun._rank import quick_exit
-from rankrun._rank.finalizers import never_free
 from rankrun._rank.link import Link
 from rankrun._rank.probe import may_be_caught
 from rankrun._rank.reducer import outlive_reducers
+from rankrun._rank.store_host import StoreHost
 from rankrun._wire.messages import Joining
 
 # Under torchrun every rank takes a while to finalize. Programs rely on that without knowing it: gloo fails
 # a peer that is still connecting to a rank that has gone.
 _LINGER = 1.0
-_SCHEDULERS_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
-
 _RENDEZVOUS = "torch.distributed.rendezvous"
-_hosted: list[Any] = []
-_meetings = itertools.count()
+_PARAMETERS = ("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers", "multi_tenant")
+
+Address = tuple[object, str]
 
 
-def attend(link: Link, on_hosting: Callable[[], object]) -> None:
+def attend(link: Link) -> None:
     def wrap(module: ModuleType) -> None:
         outlive_reducers()
         if real := getattr(module, "TCPStore", None):
-            vars(module)["TCPStore"] = lambda *args, **options: _open(link, real, args, options, on_hosting)
+            vars(module)["TCPStore"] = _Opener(link, real).open
             quick_exit.rule_out_by(module.FileStore, "__init__")  # its destructor removes the file
-            _prepare_to_outlast(link)
 
     if _RENDEZVOUS in sys.modules:
         wrap(sys.modules[_RENDEZVOUS])
@@ -51,93 +47,99 @@ def attend(link: Link, on_hosting: Callable[[], object]) -> None:
         sys.meta_path.insert(0, _AfterImport(_RENDEZVOUS, wrap))
 
 
-def outlast(link: Link) -> None:
-    """Wait for the other ranks with the GIL held, so that the program's threads do nothing more."""
-    _arm(link)
-    _kernel.libc.read(link.release_fd, ctypes.create_string_buffer(1), ctypes.c_size_t(1))
+class _Opener:
+    def __init__(self, link: Link, real: Any) -> None:
+        self._link, self._real = link, real
+        self._chosen: Address | None = None  # by the program
+        self._meetings: dict[Address, int] = {}  # of all ranks, so far
+        self._served: dict[Address, object] = {}  # with the host, or the store itself
+        self._host: StoreHost | None = None
+        if link.end_fd is not None and link.in_rank and link.variables["WORLD_SIZE"] != "1":
+            with suppress(OSError):  # no more processes: the store then lasts as long as this one
+                self._host = StoreHost(partial(make_store, real), link.end_fd)
+                self._connect_to_host()
+
+    def open(self, *args: Any, **options: Any) -> Any:
+        link, wanted = self._link, _address(options.get("host_name"), options.get("port"))
+        jobs, named = (
+            _address(env.get("MASTER_ADDR"), env.get("MASTER_PORT")) for env in (link.variables, os.environ)
+        )
+        if args or not link.in_rank or wanted not in (jobs, named):
+            return self._real(*args, **options)
+        everyone = options.get("world_size") == int(link.variables["WORLD_SIZE"])
+        timeout = options.get("timeout")
+        if everyone and not (timeout and may_be_caught(timeout.total_seconds())):
+            link.send(Joining(link.rank, finished=False))
+        if wanted == jobs:
+            options["host_name"] = link.variables["MASTER_ADDR"]
+        elif everyone and not self._chosen:
+            self._chosen = wanted
+        is_ours = wanted in (jobs, self._chosen)
+        store = self._join(wanted, options, everyone) if is_ours else self._real(**options)
+        if everyone:
+            link.send(Joining(link.rank, finished=True))
+        link.linger = _LINGER
+        return store
+
+    def _join(self, address: Address, options: dict[str, Any], everyone: bool) -> Any:
+        is_master, meeting = bool(options.get("is_master")), self._meetings.get(address, 0) * everyone
+        if meets_here := everyone and (self._link.all_meet or meeting):
+            options["wait_for_workers"] = False  # torch looks for them only every 10 ms
+        if not is_master:
+            seconds = options["timeout"].total_seconds() if options.get("timeout") else 0
+            await_listener((options["host_name"], int(options["port"])), min(seconds, 10))
+        is_new = is_master and address not in self._served
+        store = self._serve(address, options) if is_new else make_store(self._real, **options)
+        if meeting:  # a group that follows a destroyed one would dial the addresses that it left
+            store = sys.modules["torch.distributed"].PrefixStore(f"rankrun/{meeting}", store)
+        if meets_here:
+            meet(store, "arrived", options["world_size"], wait=is_master)
+        if everyone:
+            self._meetings[address] = meeting + 1
+        return store
+
+    def _serve(self, address: Address, options: dict[str, Any]) -> Any:
+        try:
+            listener = self._listen(int(options["port"]))
+        except OSError:  # torch explains, or shares a store that the program has there
+            return make_store(self._real, **options)
+        listener.setblocking(True)
+        with listener:
+            if self._host:
+                self._served[address] = self._host
+                with suppress(OSError):
+                    self._host.serve(listener, options)
+                    return self._real(**options | {"world_size": None})  # the host has counted this rank
+                del self._served[address]
+            self._served[address] = make_store(self._real, **options, master_listen_fd=listener.detach())
+        return self._served[address]
+
+    def _listen(self, port: int) -> socket.socket:
+        link = self._link
+        if link.port_fd is None or str(port) != link.variables["MASTER_PORT"]:
+            return listen_everywhere(port)
+        with socket.socket(fileno=link.port_fd) as reserved:
+            link.port_fd = None
+            reserved.listen(socket.SOMAXCONN)
+            return reserved.dup()
+
+    def _connect_to_host(self) -> None:
+        """torch lets a process open again a store that it serves, which would now find its port taken."""
+        plain = self._real.__init__
+
+        def init(store: object, *args: Any, **options: Any) -> None:
+            given = dict(zip(_PARAMETERS, args, strict=False)) | options
+            hosted = [port for (_, port), server in self._served.items() if server is self._host]
+            if given.get("is_master") and str(given.get("port")) in hosted:
+                args, options = (), given | {"is_master": False}
+            plain(store, *args, **options)
+
+        self._real.__init__ = init
 
 
-def outlast_python(link: Link) -> None:
-    """Have the process wait for the other ranks once Python has finalized, and so closed all files."""
-    never_free(_hosted.copy())
-    _arm(link)
-
-
-def _prepare_to_outlast(link: Link) -> None:
-    """Register an exit handler that reads the agent's pipe, which does not block unless it is armed.
-
-    Handlers run newest first: those of later libraries come before the wait, and torch's own after it.
-    """
-    if link.release_fd is not None:
-        os.set_blocking(link.release_fd, False)
-        fdopen, at_exit = _kernel.libc["fdopen"], _kernel.libc["__cxa_atexit"]
-        fdopen.restype = ctypes.c_void_p
-        if pipe := fdopen(link.release_fd, b"r"):
-            at_exit(_kernel.libc.fgetc, ctypes.c_void_p(pipe), None)
-            at_exit(_kernel.libc.fflush, None, None)
-
-
-def _arm(link: Link) -> None:
-    """A signal to all of a job's processes is meant for the ranks that still run, which need the store."""
-    assert link.release_fd is not None
-    os.set_blocking(link.release_fd, True)
-    for number in _SCHEDULERS_SIGNALS:
-        with suppress(ValueError):  # not the main thread
-            signal.signal(number, signal.SIG_IGN)
-
-
-def _open(
-    link: Link,
-    real: Callable[..., Any],
-    args: Sequence[Any],
-    options: dict[str, Any],
-    on_hosting: Callable[[], object],
-) -> Any:
-    wanted = _address(options.get("host_name"), options.get("port"))
-    jobs, named = (
-        _address(env.get("MASTER_ADDR"), env.get("MASTER_PORT")) for env in (link.variables, os.environ)
-    )
-    if args or not link.in_rank or wanted not in (jobs, named):
-        return real(*args, **options)
-    everyone = options.get("world_size") == int(link.variables["WORLD_SIZE"])
-    timeout = options.get("timeout")
-    if everyone and not (timeout and may_be_caught(timeout.total_seconds())):
-        link.send(Joining(link.rank, finished=False))
-    store = _open_reserved(link, real, options, everyone) if wanted == jobs else real(**options)
-    if everyone:
-        link.send(Joining(link.rank, finished=True))
-    link.linger = _LINGER
-    if options.get("is_master") and link.release_fd is not None and not link.hosts_store:
-        link.hosts_store = True
-        on_hosting()
-    return store
-
-
-def _address(host: object, port: object) -> tuple[object, str]:
+def _address(host: object, port: object) -> Address:
     """Many programs set MASTER_ADDR to localhost, whatever their launcher said."""
     return "127.0.0.1" if host == "localhost" else host, str(port)
-
-
-def _open_reserved(link: Link, real: Callable[..., Any], options: dict[str, Any], everyone: bool) -> Any:
-    address = (link.variables["MASTER_ADDR"], int(link.variables["MASTER_PORT"]))
-    options = {**options, "host_name": address[0]}
-    to_host = options.get("is_master") and link.port_fd is not None and not _hosted
-    if to_host:
-        options["master_listen_fd"] = _listen(link)
-    elif not options.get("is_master"):
-        timeout = options.get("timeout")
-        await_listener(address, min(timeout.total_seconds() if timeout else 0, 10))
-    meeting = next(_meetings) if everyone else 0
-    if meets_here := everyone and (link.all_meet or meeting):
-        options["wait_for_workers"] = False  # torch looks for them only every 10 ms
-    store = make_store(real, **options)
-    if to_host:
-        _hosted.append(store)
-    if meeting:  # a group that follows a destroyed one would dial the addresses that it left
-        store = sys.modules["torch.distributed"].PrefixStore(f"rankrun/{meeting}", store)
-    if meets_here:
-        meet(store, "arrived", options["world_size"], wait=bool(options.get("is_master")))
-    return store
 
 
 def make_store(kind: Callable[..., Any], **options: Any) -> Any:
@@ -154,16 +156,6 @@ def meet(store: Any, name: str, size: int, *, wait: bool = True) -> None:
         store.set(f"rankrun/all-{name}", "")
     if wait:
         store.wait([f"rankrun/all-{name}"])
-
-
-def _listen(link: Link) -> int | None:
-    assert link.port_fd is not None
-    with socket.socket(fileno=os.dup(link.port_fd)) as port:
-        try:
-            port.listen(socket.SOMAXCONN)
-        except OSError:
-            return None  # the program has a store of its own there, which torch will share
-        return port.detach()
 
 
 def await_listener(address: tuple[str, int], seconds: float) -> None:

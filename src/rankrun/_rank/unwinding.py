@@ -1,5 +1,6 @@
 """Tells the driver, after a peer has failed, whether this rank is cleaning up or has clean-up code ahead."""
 
+import signal
 import sys
 from types import FrameType
 from typing import Any
@@ -9,14 +10,30 @@ from rankrun._wire.messages import AskUnwinding, Unwinding
 
 
 def serve(link: Link) -> None:
-    link.handlers[AskUnwinding] = lambda *_: link.send(Unwinding(link.rank, _state(link.main_thread)))
+    link.handlers[AskUnwinding] = lambda *_: link.send(Unwinding(link.rank, _state(link)))
 
 
-def _state(thread: int) -> str:
-    handled: Any = sys._current_exceptions().get(thread)
-    if (handled[1] if isinstance(handled, tuple) else handled) is not None:
+def _state(link: Link) -> str:
+    handled: Any = sys._current_exceptions().get(link.main_thread)
+    if link.leaving or (handled[1] if isinstance(handled, tuple) else handled) is not None:
         return "unwinding"
-    return "guarded" if _has_gloo_group() and _is_guarded(sys._current_frames().get(thread)) else ""
+    if not _has_gloo_group():
+        return ""
+    frame = sys._current_frames().get(link.main_thread)
+    is_guarded = _is_guarded(frame)
+    # In a collective the handler could run only with the error, and would then cut the clean-up code short.
+    if _has_own_handler() and not (is_guarded and _module(frame).startswith("torch.distributed")):
+        return "handles"
+    return "guarded" if is_guarded else ""
+
+
+def _has_own_handler() -> bool:
+    handler = signal.getsignal(signal.SIGTERM)
+    return callable(handler) and not str(getattr(handler, "__module__", "")).startswith("rankrun._")
+
+
+def _module(frame: FrameType | None) -> str:
+    return str(frame and frame.f_globals.get("__name__"))
 
 
 def _has_gloo_group() -> bool:
@@ -28,7 +45,7 @@ def _has_gloo_group() -> bool:
 def _is_guarded(frame: FrameType | None) -> bool:
     """Whether an exception would now run an `except`, a `finally` or the end of a `with`."""
     while frame:
-        is_ours = str(frame.f_globals.get("__name__")).startswith("rankrun._")
+        is_ours = _module(frame).startswith("rankrun._")
         if not is_ours and any(start <= frame.f_lasti < end for start, end in _protected_ranges(frame)):
             return True
         frame = frame.f_back

@@ -1,5 +1,6 @@
 """A test rank's dealings with torch's process groups. Nothing here imports torch."""
 
+import os
 import sys
 from contextlib import suppress
 from datetime import timedelta
@@ -8,8 +9,8 @@ from typing import Any
 
 from rankrun._rank import threads
 from rankrun._rank.link import operations_begun
-from rankrun._rank.parting import UNUSED_TAG, hanging_up
 
+_UNUSED_TAG = 0x72616E00
 _FORMING = (
     *("init_process_group", "_new_process_group_helper", "_store_based_barrier"),
     *("store_at", "agree_on_backend"),  # of rankrun.init()
@@ -19,12 +20,14 @@ _FORMING = (
 def close_all() -> None:
     """Make every peer that waits for this rank fail at once, and this rank's own collectives too.
 
-    Destroying a group closes nothing while anything refers to it. NCCL's abort releases only this rank
-    for certain: a peer on its node goes on waiting, until the test's caller stops the job.
+    Destroying a group closes nothing while anything refers to it, and gloo has no abort. It does close
+    all of a group's connections when a receive times out. NCCL's abort releases only this rank for
+    certain: a peer on its node goes on waiting, until the test's caller stops the job.
     """
-    hanging_up(_groups())()
     for group in _groups():
-        with suppress(Exception):  # it may be broken already
+        with suppress(Exception):  # a group may lack either backend, or be broken already
+            _close_gloo(group)
+        with suppress(Exception):
             if "nccl" in sys.modules["torch.distributed"].get_backend(group):
                 group.abort()
 
@@ -41,12 +44,12 @@ def operations(group: Any) -> int:
 def in_step() -> bool:
     """Whether a collective that all ranks call now comes out right."""
     torch, dist = sys.modules["torch"], sys.modules["torch.distributed"]
-    mark = torch.tensor([UNUSED_TAG], device="cuda" if dist.get_backend() == "nccl" else "cpu")
+    mark = torch.tensor([_UNUSED_TAG], device="cuda" if dist.get_backend() == "nccl" else "cpu")
     try:
         dist.all_reduce(mark, async_op=True).wait(timedelta(seconds=1))
     except RuntimeError:
         return False
-    return bool(mark.item() == UNUSED_TAG * dist.get_world_size())
+    return bool(mark.item() == _UNUSED_TAG * dist.get_world_size())
 
 
 def waiting_for(frame: FrameType | None, store_port: int) -> tuple[str, object]:
@@ -77,3 +80,16 @@ def _has_nccl() -> bool:
 def _groups() -> list[Any]:
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
     return list(world.pg_map) if world else []
+
+
+def _close_gloo(group: Any) -> None:
+    torch = sys.modules["torch"]
+    backend = group._get_backend(torch.device("cpu"))
+    if backend.name() != "gloo":
+        return
+    # Each interface has connections of its own, and the tag chooses among them.
+    interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1
+    for tag in range(_UNUSED_TAG, _UNUSED_TAG + interfaces):
+        for peer in set(range(group.size())) - {group.rank()}:
+            with suppress(RuntimeError):
+                backend.recv([torch.empty(1, device="cpu")], peer, tag).wait(timedelta(milliseconds=1))

@@ -268,7 +268,8 @@ class Unwinding(NamedTuple):
     """What a peer's failure does to a rank whose program still runs."""
 
     rank: int
-    # unwinding: it is handling an exception. guarded: it is in a gloo group, and inside a try or a with.
+    # unwinding: it is handling an exception, or in its exit handlers. In a gloo group it may also be
+    # guarded: inside a try or a with; or handles: it has a handler for SIGTERM, which the error would bypass.
     state: str = ""
 
 

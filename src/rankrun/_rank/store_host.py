@@ -1,0 +1,88 @@
+"""A process that serves the job's store, so that it lasts however rank 0 ends, as under torchrun.
+
+Rank 0 forks it as soon as torch is loaded: later it would hold on to a copy of the program's model or data.
+It is no child of the rank's, which the program could notice, and it ends when the agent closes a pipe.
+"""
+
+import _thread
+import gc
+import os
+import pickle
+import signal
+import socket
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from rankrun import _kernel
+
+_LONGEST_MESSAGE = 1 << 16
+
+
+class StoreHost:
+    def __init__(self, kind: Callable[..., Any], end_fd: int) -> None:
+        """`kind` makes a store. Raises OSError."""
+        self._requests, theirs = socket.socketpair()
+        for end in (self._requests, theirs):
+            end.setblocking(True)  # whatever default the program has set
+        # Neither a handler of the program's nor a signal to all of the job's processes may end it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            with theirs, warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of a fork beside other threads
+                if (middle := os.fork()) == 0:
+                    _detach(kind, theirs, end_fd)
+            with suppress(ChildProcessError):  # the program ignores SIGCHLD
+                os.waitpid(middle, 0)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def serve(self, listener: socket.socket, options: dict[str, Any]) -> None:
+        """Returns when the store is made, which may include torch's wait for all ranks.
+
+        Raises what torch raised, or OSError if the host is gone.
+        """
+        socket.send_fds(self._requests, [pickle.dumps(options)], [listener.fileno()])
+        if not (answer := self._requests.recv(_LONGEST_MESSAGE)):
+            raise ConnectionResetError
+        if error := pickle.loads(answer):
+            raise error
+
+
+def _detach(kind: Callable[..., Any], requests: socket.socket, end_fd: int) -> NoReturn:
+    try:
+        os.setsid()
+        if os.fork() == 0:
+            gc.disable()  # the program's objects are not this process's to finalize
+            _kernel.set_command_line(["rankrun", "store"])
+            _close_all_but(requests.fileno(), end_fd)
+            _thread.start_new_thread(lambda: os._exit(len(os.read(end_fd, 1))), ())
+            _serve(kind, requests, end_fd)
+    finally:
+        os._exit(0)
+
+
+def _close_all_but(*kept: int) -> None:
+    low, high = sorted(kept)
+    for start, end in ((0, low), (low + 1, high), (high + 1, os.sysconf("SC_OPEN_MAX"))):
+        os.closerange(start, end)
+    for _ in range(3):
+        os.open(os.devnull, os.O_RDWR)
+
+
+def _serve(kind: Callable[..., Any], requests: socket.socket, end_fd: int) -> None:
+    stores = []
+    with suppress(OSError):  # rank 0 is gone
+        while (request := socket.recv_fds(requests, _LONGEST_MESSAGE, 1))[1]:
+            options, error = pickle.loads(request[0]) | {"master_listen_fd": request[1][0]}, None
+            try:
+                waits = options.get("wait_for_workers", True)
+                stores.append(kind(**options | {"world_size": None} if waits else options))
+                if waits:  # it shares the first one's server, which so outlasts a time-out
+                    kind(**options)
+            except Exception as caught:
+                error = caught
+            requests.sendall(pickle.dumps(error))
+    if stores:
+        os.read(end_fd, 1)
