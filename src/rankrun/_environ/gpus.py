@@ -17,7 +17,8 @@ def visible_gpus(env: Mapping[str, str], root: str = "/") -> list[str]:
     if name and not _listed(env[name]):
         return []
     # The other two lists count from 0 within what this one, a cgroup or a container lets through.
-    if _ROCR in env and not _count_nvidia(root):
+    # Slurm sets it whoever made the cards, so beside another list it takes one of AMD's to count.
+    if _ROCR in env and not _count_nvidia(root) and (not name or _count_amd(root)):
         cards = len(_within(_listed(env[_ROCR]), _count_amd(root)))
     else:
         cards = _count_nvidia(root) or _count_amd(root) or _count_wsl(root)
