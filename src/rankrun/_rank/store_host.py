@@ -8,6 +8,7 @@ import _thread
 import gc
 import os
 import pickle
+import resource
 import signal
 import socket
 import warnings
@@ -57,6 +58,9 @@ def _detach(kind: Callable[..., Any], requests: socket.socket, end_fd: int) -> N
             gc.disable()  # the program's objects are not this process's to finalize
             _kernel.set_command_line(["rankrun", "store"])
             _close_all_but(requests.fileno(), end_fd)
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            with suppress(ValueError):  # it takes a descriptor for each rank of the job
+                resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
             _thread.start_new_thread(lambda: os._exit(len(os.read(end_fd, 1))), ())
             _serve(kind, requests, end_fd)
     finally:
@@ -64,9 +68,9 @@ def _detach(kind: Callable[..., Any], requests: socket.socket, end_fd: int) -> N
 
 
 def _close_all_but(*kept: int) -> None:
-    low, high = sorted(kept)
-    for start, end in ((0, low), (low + 1, high), (high + 1, os.sysconf("SC_OPEN_MAX"))):
-        os.closerange(start, end)
+    for fd in set(map(int, os.listdir("/dev/fd"))).difference(kept):
+        with suppress(OSError):  # the listing's own
+            os.close(fd)
     for _ in range(3):
         os.open(os.devnull, os.O_RDWR)
 
