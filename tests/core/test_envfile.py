@@ -7,6 +7,8 @@ import pytest
 
 NAMES = "A B HERE LANGUAGE VIRTUAL_ENV"
 SHOW = f"import json, os; print(json.dumps({{name: os.environ.get(name) for name in {NAMES.split()}}}))"
+# A stand-in for the one that a distribution's /etc/profile defines.
+HANDLER = 'command_not_found_handle() { echo "bash: $1: command not found..." >&2; return 127; }'
 PORTABLE = """\
 A=/data
 if [ -n "$A" ]; then
@@ -46,13 +48,19 @@ def run(cli, text, **options):
         ("echo 'fi' > inner.sh; . ./inner.sh\nB=1", "inner.sh: line 1: syntax error"),
         (r"printf 'A=1\r\n' > inner.sh; . ./inner.sh", "carriage return in A"),
         ("echo 'no licence'; exit 3", "no licence"),
+        ("echo 'no licence'; return 3", "no licence"),
+        ("M=no_module; $M load > /dev/null\nA=1", "no_module: command not found"),
+        ('A=$(no_module | grep -E "a||b")\nB=1', "no_module: command not found"),
+        ("set -e\nno_module\nA=1", "no_module: command not found"),
+        ("mkdir sub; cd sub; echo no_module > s.sh; . ./s.sh\nA=1", "no_module: command not found"),
+        (f"{HANDLER}\nno_module\nA=1", "no_module: command not found"),
         ("A=1\n".encode("utf-16"), "UTF-16"),
     ],
 )
 def test_a_broken_file_stops_the_start(cli, text, said):
     result = run(cli, text, env={"LANGUAGE": "de", "LC_ALL": "C.UTF-8"})
     assert (result.returncode, result.stdout) == (125, "")
-    assert said in result.stderr
+    assert said in result.stderr and "unhandled" not in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -65,6 +73,10 @@ def test_a_broken_file_stops_the_start(cli, text, said):
         "set -euo pipefail; false",
         "echo loading; env",
         "set -x; B=secret",
+        "set -v\nB=secret",
+        "no_tool 2>/dev/null",
+        "grep -sq x /no/file && B=1",
+        "set -e\nf() { false; B=1; }\nf\n(false; true)",
         '[ "${BASH_SOURCE-}" = "$0" ] && exit 33',  # how virtualenv's activate refuses to be run
         '[ $# = 0 ] && [ -f "$(dirname "$0")/env.sh" ] || exit 3',
     ],
@@ -82,6 +94,10 @@ def test_a_working_file_works_in_silence(cli, text):
         ("no_tool \\\n  --flag || true", "no_tool: command not found"),
         ("if no_tool; then B=1; fi", "no_tool: command not found"),
         (". /no/file || . /dev/null", "/no/file: No such file"),
+        ("echo no_tool > site.sh\n. ./site.sh || true", "no_tool: command not found"),
+        ("f() { no_tool; }\nif f; then B=1; fi", "no_tool: command not found"),
+        ("{\nno_tool\n} || true", "no_tool: command not found"),
+        ("mkdir sub; cd sub; echo 'no_tool || true' > s.sh; . ./s.sh", "no_tool: command not found"),
         ("cd /no/folder", "cd: /no/folder"),
         ("date > /no/folder/stamp", "/no/folder/stamp"),
         ("echo 'cuda is deprecated' >&2", "cuda is deprecated"),

@@ -8,16 +8,19 @@ LOGIN_VARIABLE = "RANKRUN_LOGIN"
 
 # Sources the file that `own_name` gave as $0, and leaves its status in $_rankrun_status. It has no line
 # break and no exclamation mark, for csh. A file from Windows is sourced from a pipe, as a clean copy.
-# `set -e` in the file is without effect before `||`, and what `set -x` traces, values too, is dropped.
+# A failure that the file does not handle is noted on descriptor 17, and ends any `set -e` before that can
+# act. What `set -x` traces, values too, is dropped.
+_UNHANDLED = "rankrun-unhandled"
 SOURCE = (
     '_rankrun_file=("${0%//*}/${0##*/}"); _rankrun_status=0; '
     'if IFS= LC_ALL=C read -r -d "" _rankrun_text < "$0"; then '
     'echo "It has null bytes, as UTF-16 does. Save it as UTF-8." >&2; exit 2; fi; '
     "_rankrun_clean=${_rankrun_text#$'\\357\\273\\277'}; "
     "_rankrun_clean=${_rankrun_clean//$'\\r\\n'/$'\\n'}; _rankrun_clean=${_rankrun_clean%$'\\r'}; "
-    '{ BASH_XTRACEFD=19; set -a; if [ "$_rankrun_clean" = "$_rankrun_text" ]; then . "$_rankrun_file"; '
+    f"trap 'set +e; echo \"${{BASH_SOURCE-}}: line $LINENO: {_UNHANDLED}\" >&17' ERR; "
+    '{ BASH_XTRACEFD=19; set -aE; if [ "$_rankrun_clean" = "$_rankrun_text" ]; then . "$_rankrun_file"; '
     'else . <(printf %s "${_rankrun_clean//BASH_SOURCE/_rankrun_file}"); '
-    "fi || _rankrun_status=$?; set +ax; } 19>/dev/null; export -n _rankrun_status"
+    "fi; _rankrun_status=$?; trap - ERR; set +aeEvx; } 19>/dev/null; export -n _rankrun_status"
 )
 
 _COMPLAINT = re.compile(r"(?P<file>.+?): (?P<eval>eval: )?line (?P<line>\d+): (?P<words>.*)")
@@ -27,9 +30,13 @@ _MISSING = re.compile(
     r"(?:command not found|No such file or directory|Permission denied|[Ii]s a directory"
     r"|cannot execute.*|.*bad interpreter.*)"
 )
+_FROM_A_HANDLER = re.compile(r"(?:bash: )?\S+: command not found\.*")  # as distributions define one
+_UNWATCHED = re.compile(r"[^;]*(?:&&|\|)")  # bash runs no ERR trap for a failure before these
+_QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 _TESTED = re.compile(r"(?:^|[;\s])(?:if|elif|while|until|!)\s[^;]*$")
 _OR_ELSE = re.compile(r"[^;]*\|\|(?!.*\b(?:return|exit)\b)")
 _REDIRECTED = re.compile(r"[<>]\s*[^\s(]*$")
+_VERBOSE = re.compile(r"\bset\s+(?:-\w*v|-o\s+verbose)")
 _LONGEST = 2000
 
 
@@ -46,7 +53,9 @@ def complaints_in(text: str) -> str:
 
 
 def readable(text: str, file: str) -> str:
-    """Without the line that bash quotes after a syntax error, which may hold a secret."""
+    """Without the file's own lines, which may hold a secret: bash quotes one after a syntax error, and
+    all after `set -v`.
+    """
     lines = []
     for line in text.replace(own_name(file), file).splitlines():
         found = _COMPLAINT.match(line)
@@ -54,7 +63,13 @@ def readable(text: str, file: str) -> str:
             line = file + line[found.end("file") :]
         if not (found and found["words"].startswith("`")):
             lines.append(line)
-    return "\n".join(lines).strip()
+    source = _text_of(file)
+    is_verbose = _VERBOSE.search(source) and not set(source.splitlines()).isdisjoint(filter(None, lines))
+    return "\n".join(filter(_COMPLAINT.match, lines) if is_verbose else lines).strip()
+
+
+def without_notes(text: str) -> str:
+    return "\n".join(line for line in text.splitlines() if not line.endswith(_UNHANDLED))
 
 
 def shortened(text: str) -> str:
@@ -64,31 +79,46 @@ def shortened(text: str) -> str:
 
 def faults_in(text: str, cwd: str) -> list[str]:
     """The complaints of a syntax error, or of a missing command or file that the script has no answer to."""
-    return [line for line in text.splitlines() if (found := _COMPLAINT.match(line)) and _is_fault(found, cwd)]
+    lines, faults = text.splitlines(), []
+    for line, following in zip(lines, [*lines[1:], ""], strict=False):
+        is_followed = following.endswith(_UNHANDLED)
+        if found := _COMPLAINT.match(line):
+            source = _line_at(os.path.join(cwd, found["file"]), int(found["line"]))
+            note = f"{found['file']}: line {found['line']}: {_UNHANDLED}"
+            if _is_fault(found["words"], source, is_noted=note in lines or (is_followed and not source)):
+                faults.append(line)
+        elif is_followed and _FROM_A_HANDLER.fullmatch(line):
+            faults.append(line)
+    return faults
 
 
-def _is_fault(complaint: re.Match[str], cwd: str) -> bool:
-    if _SYNTAX.match(complaint["words"]):
+def _is_fault(words: str, line: str, *, is_noted: bool) -> bool:
+    if _SYNTAX.match(words):
         return True
-    if not (missing := _MISSING.fullmatch(complaint["words"])):
+    if not (missing := _MISSING.fullmatch(words)):
         return False
-    # bash does not tell whether a failure is caught, short of an ERR trap, which misses `a && b`.
-    line = _line_at(os.path.join(cwd, complaint["file"]), int(complaint["line"]))
     name = re.escape(os.path.basename(missing["name"]))
     found = re.search(rf"(?<![\w.-]){name}(?![\w.-])", line)
     before, after = (line[: found.start()], line[found.start() :]) if found else (line.split(";")[0], line)
-    return not (_TESTED.search(before) or _OR_ELSE.match(after) or _REDIRECTED.search(before))
+    after = _QUOTED.sub("", after)
+    is_redirection = _REDIRECTED.search(before) and not words.endswith("command not found")
+    if is_redirection or _TESTED.search(before) or _OR_ELSE.match(after):
+        return False
+    return is_noted or bool(_UNWATCHED.match(after))
 
 
 def _line_at(file: str, number: int) -> str:
     """With the lines that a backslash joins to it. Empty for a function that came in a variable."""
-    try:
-        with open(file, encoding="utf-8-sig", errors="replace") as opened:
-            lines = re.split(r"(?<!\\)\n", opened.read())
-    except OSError:
-        return ""
-    for line in lines:
+    for line in re.split(r"(?<!\\)\n", _text_of(file)):
         number -= line.count("\n") + 1
         if number <= 0:
             return re.sub(r"\s#.*", "", line.replace("\\\n", ""))
     return ""
+
+
+def _text_of(file: str) -> str:
+    try:
+        with open(file, encoding="utf-8-sig", errors="replace") as opened:
+            return opened.read()
+    except OSError:
+        return ""

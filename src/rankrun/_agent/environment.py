@@ -87,12 +87,13 @@ def _source(
             outlet.drain()
             outlet.close()
         output, said = (envfile.readable(data.decode(errors="replace"), file) for data in (printed, errors))
-        complaints = f"{said}\n{envfile.complaints_in(output)}".strip()
+        noted = f"{said}\n{envfile.complaints_in(output)}"
+        said, complaints = envfile.without_notes(said), envfile.without_notes(noted).strip()
         env = _variables_in(bytes(listing))
         for name in (*_SHELL_OWN, *(name for name, value in _UNTRANSLATED.items() if env.get(name) == value)):
             env.pop(name, None)
             env.update({name: base[name]} if name in base else {})
-        if faults := envfile.faults_in(complaints, cwd):
+        if faults := envfile.faults_in(noted, cwd):
             shown = envfile.shortened(complaints)
             shown = shown if faults[0] in shown else envfile.shortened("\n".join(faults))
             failed(
@@ -112,8 +113,10 @@ def _source(
                 note(f"sourcing {file} printed:\n{envfile.shortened(complaints)}")
             done(env)
 
-    # A last line such as `[ -f x ] && ...` leaves status 1, which is no failure.
-    script = f"{{ {envfile.SOURCE}; }} 3>&-; [ $_rankrun_status -lt 2 ] || exit $_rankrun_status; "
+    # Unless the file returns it, a status is only that of the last line, such as `[ -f x ] && ...`.
+    script = f"{{ {envfile.SOURCE}; }} 3>&- 17>&2; "
+    script += '[[ $_rankrun_status -lt 2 || $_rankrun_text != *"return $_rankrun_status"* ]] '
+    script += "|| exit $_rankrun_status; "
     argv = ["bash", "-c", script + "command -p env -0 >&3", envfile.own_name(file)]
     stdio = [os.open(os.devnull, os.O_RDONLY), *(outlet.child_end for outlet in outlets)]
     try:

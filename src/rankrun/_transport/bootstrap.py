@@ -61,7 +61,8 @@ def _sourcing_if_needed(file: str) -> list[str]:
     text = (
         f'"$2" -c {shlex.quote(_IMPORT)} "$5" 2>/dev/null && exec "${{@:2}}"; '
         'cd "$1"; _rankrun_agent=("${@:2}"); set --; exec 18< <(command -p env -0); '
-        f'{{ {envfile.SOURCE}; }} 18<&-; {envfile.LOGIN_VARIABLE}=18 exec "${{_rankrun_agent[@]}}"'
+        f"{{ {envfile.SOURCE}; }} 17>/dev/null 18<&-; "
+        f'{envfile.LOGIN_VARIABLE}=18 exec "${{_rankrun_agent[@]}}"'
     )
     return ["bash", "-c", text, envfile.own_name(file), os.getcwd()]
 
