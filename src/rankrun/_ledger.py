@@ -61,11 +61,13 @@ class Item(NamedTuple):
         return not left and crc == self.crc
 
     def fits(self, file: BinaryIO) -> bool:
-        """Whether the file is still this one."""
+        """Whether the file is still exactly this one."""
         found = os.fstat(file.fileno())
-        if found.st_size == self.size:
-            return found.st_mtime_ns == self.mtime or self.is_start_of(file)
-        return found.st_size > self.size and not self.final and self.is_start_of(file)
+        return found.st_size == self.size and (found.st_mtime_ns == self.mtime or self.is_start_of(file))
+
+    def may_have_grown_into(self, file: BinaryIO) -> bool:
+        """Nothing tells who added the rest. Any file begins as an empty log does, so that proves nothing."""
+        return bool(self.size) and not self.final and self.is_start_of(file)
 
 
 class Ledger(NamedTuple):

@@ -163,6 +163,20 @@ def test_a_killed_job_does_not_keep_the_folder(cli, elsewhere, requeued):
     assert (cli.folder / "logs/rank-0.log").read_text() == "next\n"
 
 
+@pytest.mark.parametrize("printed", ["", "first"])
+def test_what_another_added_to_a_killed_jobs_log_is_never_deleted(cli, printed):
+    log = cli.folder / "logs/rank-0.log"
+    job = cli.start(*SH, f"printf '{printed}'; touch up; sleep 600")
+    until(lambda: (cli.folder / "up").exists() and log.exists() and log.read_text() == printed)
+    until(lambda: [item.size for item in _ledger.ledgers(str(log.parent))[0].items()] == [len(printed)])
+    job.signal(signal.SIGKILL)
+    job.wait()
+    log.write_text(f"{printed} and my notes")
+    rotate_out(cli)
+    kept = [name for name, text in contents(log.parent).items() if "my notes" in text]
+    assert len(kept) == 1 and (printed or kept == ["rank-0.log"])
+
+
 @pytest.mark.parametrize("edited", [False, True])
 def test_a_folder_from_before_ledgers_opens_and_is_moved_aside_only_if_untouched(cli, state, edited):
     folder, job = cli.folder / "logs", "20260101-000000-00abcd"

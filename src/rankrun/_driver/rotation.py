@@ -28,7 +28,7 @@ def set_aside(folder: str, run_id: str) -> None:
         with contextlib.suppress(FileNotFoundError):  # another node of this job was quicker
             os.rename(ledger.path, moved.path)
             items = moved.items()
-            names += [item.name for item in items if _is_there(folder, item)]
+            names += [item.name for item in items if _is_there(folder, item, or_longer=True)]
             folders += [item.name for item in items if not item.role]
     for name in dict.fromkeys(names):
         if not os.path.lexists(target := os.path.join(place, name)):
@@ -55,9 +55,9 @@ def make_folder(parent: str, role: str, usual: re.Pattern[str]) -> tuple[str, bo
             return name, True
 
 
-def _is_there(folder: str, item: Item) -> bool:
+def _is_there(folder: str, item: Item, *, or_longer: bool = False) -> bool:
     with contextlib.suppress(OSError), _ledger.plain_file(folder, item.name) as file:
-        return item.fits(file)
+        return item.fits(file) or (or_longer and item.may_have_grown_into(file))
     return False
 
 
@@ -65,10 +65,8 @@ def _delete(ledgers: list[Ledger], place: str) -> None:
     items = [item for ledger in ledgers for item in ledger.items()]
     with contextlib.suppress(OSError):
         for item in items:
-            path = os.path.join(place, item.name)
-            # Any file begins as an empty log does, so that proves too little.
-            if _is_there(place, item) and (item.size or not os.path.getsize(path)):
-                os.unlink(path)
+            if _is_there(place, item):
+                os.unlink(os.path.join(place, item.name))
         for ledger in ledgers:
             os.unlink(ledger.path)
     _remove_if_empty([*{os.path.join(place, item.name.split("/")[0]) for item in items}, place])
