@@ -100,6 +100,17 @@ def test_a_suspension_counts_against_no_limit_and_excuses_no_later_loss(cli, men
     assert_lost(cli, job.wait(), "node2")
 
 
+def test_slurm_may_suspend_the_nodes_while_the_launcher_runs_on(cli, mended):
+    words = ["--log-dir=logs", "--node-timeout=4", "--hang-timeout=4", cli.write(WAITER)]
+    job = WAYS["slurm"].start(cli, mended, *words)
+    victim = hosts_of_waiters(job)[2]
+    pause = "job=$(squeue -h -o %i); scontrol suspend $job; sleep 9; scontrol resume $job; sleep 2"
+    assert mended.run("login", ["sh", "-ec", pause]).returncode == 0
+    assert job.popen.poll() is None, job.stderr
+    mended.cut(victim)
+    assert_lost(cli, job.wait(), victim)
+
+
 def test_joined_nodes_survive_a_suspension_and_one_that_sleeps_alone_says_so(cli, mended):
     words = [
         "--nnodes=2",

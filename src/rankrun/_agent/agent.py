@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 _HASH_SEED = int.from_bytes(os.urandom(4), "big") or 1  # 0 would turn the hashes' randomness off
 _ECHO_TIME = 1.0
+# Slurm announces its SIGSTOP, which does not reach a driver on the login node.
+_SUSPENSION = (signal.SIGTSTP, signal.SIGCONT)
 _SLURM_TIME = 0.5  # for Slurm's signal to reach this node too
 
 
@@ -47,6 +49,7 @@ class Agent:
         self._attempt: Attempt | None = None
         self._leftovers: Leftovers | None = None
         self._lease: Timer | None = None
+        self._suspending = False
         self._signalled: dict[int, float] = {}
 
     def serve(self, hello: Hello, guardian_gone: int) -> None:
@@ -54,7 +57,7 @@ class Agent:
         nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         heeded = [number for number in guardian.JOB_SIGNALS if number != signal.SIGHUP or not nohup]
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        self._loop.on_signals([signal.SIGCHLD, *heeded], self._on_signal)
+        self._loop.on_signals([signal.SIGCHLD, *_SUSPENSION, *heeded], self._on_signal)
         self._guardian_gone = guardian_gone
         self._loop.on_readable(guardian_gone, self._loop.stop)
         self._greet(hello)
@@ -128,7 +131,7 @@ class Agent:
         guardian.dismiss()
 
     def _renew(self, seconds: float) -> None:
-        self._driver.send(Beat(seconds))
+        self._driver.send(Beat(seconds, self._suspending))
         if self._lease:
             self._lease.cancel()
         self._lease = self._loop.later(seconds, self._loop.stop) if seconds else None
@@ -140,6 +143,9 @@ class Agent:
                 self._attempt.child_ended()
         if self._leftovers:
             self._leftovers.on_signal(number)
+        elif number in _SUSPENSION:
+            self._suspending = number == signal.SIGTSTP
+            self._driver.send(Beat(0, self._suspending))
         elif number == signal.SIGCHLD:
             return
         elif number in (signal.SIGUSR1, signal.SIGUSR2):

@@ -43,7 +43,7 @@ class Link:
         self._loop, self._lease = loop, lease
         self._interval = min(2, lease / 8)
         self._timer: Timer | None = None
-        self._excused = False  # the rankrun at the other end has said that it is being suspended
+        self._excused = False  # the other end has said that it is being suspended
         self._beat_at = 0.0  # by the wall clock, which alone goes on while the machine sleeps
         self._lapse = self._lapse_ended = 0.0
 
@@ -104,7 +104,7 @@ class Link:
         if isinstance(message, Hello) and not self.hello and not self.foreign:
             self.greeted(message)
         if isinstance(message, Beat):
-            self._excused = self.foreign and not message.lease
+            self._excused = message.suspending or (self.foreign and not message.lease)
             if self._loop.now() - self._lapse_ended > self._interval:  # too late to have lain waiting
                 self._lapse = 0.0
             return

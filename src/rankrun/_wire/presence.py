@@ -22,3 +22,4 @@ class Beat(NamedTuple):
     """A sign of life, promising another well within the lease."""
 
     lease: float
+    suspending: bool = False  # the scheduler is about to stop this agent, for any length of time
