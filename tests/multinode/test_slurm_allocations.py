@@ -63,6 +63,12 @@ def test_spare_processors_do_not_crowd_the_ranks_onto_one_node(cli, shell, reque
     assert recorded(cli, "ours", "NODEID") == [["0"], ["0"], ["1"], ["1"]]
 
 
+def test_a_count_that_leaves_the_last_node_short_is_dealt_out_as_by_srun(cli, shell):
+    cli.write(f"srun {PYTHON} record.py srun && {OURS} record.py ours", "job.sh")
+    shell("env", "sbatch -Q --wait -n4 -N3 --ntasks-per-node=2 --wrap 'sh job.sh'")
+    assert recorded(cli, "ours", LAYOUT) == recorded(cli, "srun", LAYOUT)
+
+
 def test_a_heterogeneous_job_runs_on_all_its_components(cli, shell):
     line = f"srun --het-group=0,1 {PYTHON} record.py srun; {OURS} record.py ours"
     shell("salloc -Q -N1 -n2 --gpus-per-task=1 : -N2 -n3 -c2", line)

@@ -89,7 +89,10 @@ def allocation(env: Mapping[str, str]) -> Allocation | None:
     _require(env, job, "SLURM_TASKS_PER_NODE")
     has_step = first_set(env, "SLURM_STEP_ID", "SLURM_STEPID") is not None
     from_task = has_step and _is_batch_script(env)
-    tasks = _tasks(env, "SLURM_TASKS_PER_NODE", nodes, len(hosts), None if from_task else total)
+    is_limit = "SLURM_NTASKS_PER_NODE" in env
+    tasks = _tasks(env, "SLURM_TASKS_PER_NODE", nodes, len(hosts), None if from_task or is_limit else total)
+    if is_limit and total and not from_task and number(env, total, 1) != sum(tasks):
+        tasks = _spread(env, total, tasks)
     # A count that does not fit the layout was inherited from the task that submitted the job.
     counted = total is not None and number(env, total, 1) == sum(tasks)
     requested = counted or first_set(env, "SLURM_NTASKS_PER_NODE") is not None
@@ -97,6 +100,14 @@ def allocation(env: Mapping[str, str]) -> Allocation | None:
     if requested and len(hosts) > 1:
         tasks = _within(tasks, _room(env, env[job], hosts, sum(tasks)), exact=total is not None)
     return Allocation(env[job], hosts, tasks, requested, "sbatch" if batch else "salloc")
+
+
+def _spread(env: Mapping[str, str], total: str, tasks: tuple[int, ...]) -> tuple[int, ...]:
+    """With `-n 3 --ntasks-per-node 2` Slurm lists 2 for each node, and srun then deals out the 3."""
+    each, more = divmod(count := number(env, total, 1), len(tasks))
+    if not len(tasks) <= count < sum(tasks):
+        raise contradiction(env, f"the layout has {sum(tasks)} tasks", "SLURM_TASKS_PER_NODE", total)
+    return tuple(each + (host < more) for host in range(len(tasks)))
 
 
 def _room(env: Mapping[str, str], job_id: str, hosts: Sequence[str], total: int) -> list[int]:
