@@ -6,7 +6,8 @@ import signal
 import sys
 import time
 
-from rankrun._files import added_to
+from rankrun._errors import StartError
+from rankrun._files import added_to, write_all
 from rankrun._ledger import report_of
 from rankrun._submit import commands
 from rankrun._submit.commands import State
@@ -88,13 +89,12 @@ class _Task:
         return before != self._reported
 
     def copy(self, *, last: bool = False) -> None:
-        for index, stream in enumerate((sys.stdout, sys.stderr)):
+        for index in (0, 1):
             for data in added_to(self._paths[index], self._offsets[index]):
                 self._offsets[index] += len(data)
-                stream.buffer.write(self._labelled(index, data) if self._name else data)
+                self._show(index, self._labelled(index, data) if self._name else data)
             if last and self._unfinished[index]:
-                stream.buffer.write(self._labelled(index, b"\n"))
-            stream.buffer.flush()
+                self._show(index, self._labelled(index, b"\n"))
 
     def conclude(self, job_id: str, state: State) -> int:
         """The exit status. Says what the output itself does not."""
@@ -108,6 +108,17 @@ class _Task:
             how = f"failed with status {state.code}" if exited else f"ended as {state.name}"
             print(f"rankrun: {who} {how}. Logs: {self._folder}", file=sys.stderr)
         return state.code if exited else _STATUSES.get(state.name, 125)
+
+    def _show(self, index: int, data: bytes) -> None:
+        try:
+            write_all(index + 1, data)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise StartError(
+                f"cannot show the job's output ({error.strerror}). The job goes on, and writes it to "
+                f"{self._paths[index]}."
+            ) from None
 
     def _labelled(self, index: int, data: bytes) -> bytes:
         lines, self._unfinished[index] = whole_lines(self._unfinished[index] + data)
