@@ -12,7 +12,7 @@ from rankrun._driver.join import follower, vetting
 from rankrun._wire import codec, joining
 
 SOURCE = ROOT / "src/rankrun"
-PARTS = {"Environment", "Frame", "KeepLeftovers", "Left", "Program", "Wait", "Warmth"}
+PARTS = {"Circle", "Environment", "Frame", "KeepLeftovers", "Left", "Program", "Wait", "Warmth"}
 for _file in (SOURCE / "_wire").glob("[a-z]*.py"):
     importlib.import_module(f"rankrun._wire.{_file.stem}")
 

@@ -27,7 +27,9 @@ def consume():
 def meet_again(count):
     time.sleep(0.5)  # for rank 0 to be gone, if it does not stay
     total = torch.tensor([count])
-    dist.all_reduce(total, group=dist.new_group([1, 2], use_local_synchronization=True))
+    pair = dist.new_group([1, 2], use_local_synchronization=True)
+    dist.all_reduce(total, group=pair)
+    dist.destroy_process_group(pair)  # or under torchrun its thread may abort the exit
     Path(f"total{os.environ['RANK']}").write_text(str(total.item()))
 
 
