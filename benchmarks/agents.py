@@ -1,7 +1,7 @@
 """Stands in for srun, and is all the agents that it would start: each a real connection, with no ranks.
 
 SIGUSR1 makes one rank die, after which every other reports a lost connection, as they would under gloo.
-The file named by SIMULATION_RESULT then gets the seconds from that death to the last node's order to stop.
+The file named by SIMULATION_RESULT then gets the seconds from that death until the last node hears the verdict.
 """
 
 import os
@@ -31,8 +31,8 @@ _TRACEBACK = "".join(
 
 
 class Agent:
-    def __init__(self, loop, node, on_stop, on_close):
-        self._node, self._on_stop, self._ranks = node, on_stop, []
+    def __init__(self, loop, node, on_verdict, on_close):
+        self._node, self._on_verdict, self._ranks = node, on_verdict, []
         line = dial_back(node)
         self._channel = Channel(loop, *line.fds, tls=line.tls)
         self._channel.listen(self._obey, lambda _: on_close(self))
@@ -45,7 +45,6 @@ class Agent:
     def end(self):
         for rank in set(self._ranks) - {CULPRIT}:
             self._channel.send(m.Exited(rank, 1, None))
-        self._channel.send(m.Closed([]), bulk=True)
 
     def _obey(self, order, payload):
         send = self._channel.send
@@ -65,8 +64,10 @@ class Agent:
         elif isinstance(order, m.Look):
             for rank in self._ranks:
                 send(m.Seen(rank, "answered", _OWN[:3] if rank == CULPRIT else _WAITING))
+        elif isinstance(order, m.Release) and order.rank is None:
+            self._on_verdict()
         elif isinstance(order, m.Stop):
-            self._on_stop()
+            send(m.Closed([]), bulk=True)
 
 
 def main():
@@ -82,7 +83,7 @@ def main():
         times.append(time.monotonic())
         os.kill(os.getppid(), signal.SIGCONT)
 
-    def stopped():
+    def decided():
         times.append(time.monotonic())
         if len(times) == count + 1:
             Path(os.environ["SIMULATION_RESULT"]).write_text(str(times[-1] - times[0]))
@@ -97,7 +98,7 @@ def main():
     loop.on_signals([signal.SIGUSR1], fail)
     for node in range(count):
         os.environ[TICKET_VARIABLE] = ticket  # an agent removes it
-        agents.append(Agent(loop, node, stopped, closed))
+        agents.append(Agent(loop, node, decided, closed))
     loop.run()
 
 

@@ -119,7 +119,7 @@ def _simulate(cli, nodes):
     assert result.returncode == 137 and [cause["ranks"] for cause in cli.report()["causes"]] == [[CULPRIT]], (
         result
     )
-    report = result.stderr[result.stderr.index("rankrun: job failed") :]
+    report = result.stderr[result.stderr.rindex("rankrun: job failed") :]
     lines = sum(1 + len(line) // 100 for line in report.splitlines())
     return Simulation(start, stacks_time, float(result_file.read_text()), cpu, peak, lines)
 

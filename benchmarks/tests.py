@@ -9,7 +9,7 @@ from benchmarks.harness import PYTHON, Failed, Row, timed
 
 # Times whole tests from the pytest process, so start-up and collection are left out for both sides.
 CONFTEST = """
-import json, time, psutil, pytest
+import json, time, pytest
 
 moments, sizes = [], []
 
@@ -18,6 +18,8 @@ def pytest_runtest_protocol(item):
     yield
     moments.append(time.perf_counter())
     if item.config.getoption("census") and len(moments) % 100 == 0:
+        import psutil  # only here: in a rank, another native library means Python's whole exit
+
         helpers = psutil.Process().children(recursive=True)
         descriptors = sum(process.num_fds() for process in [psutil.Process(), *helpers])
         sizes.append([sum(process.memory_info().rss for process in helpers), descriptors])
@@ -84,6 +86,14 @@ def rows(bench):
         peer=lambda: cost(SPAWNED, 1),
         peer_name="MultiProcessTestCase",
         ratio=50,
+        runs=4,
+        warm_up=False,
+    )
+    yield Row(
+        "The same with another native library loaded",
+        ours=lambda: cost(f"import psutil\n{FRESH}", 10),
+        peer=lambda: cost(f"import psutil\n{SPAWNED}", 1),
+        peer_name="MultiProcessTestCase",
         runs=4,
         warm_up=False,
     )
