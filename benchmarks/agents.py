@@ -1,7 +1,7 @@
 """Stands in for srun, and is all the agents that it would start: each a real connection, with no ranks.
 
 SIGUSR1 makes one rank die, after which every other reports a lost connection, as they would under gloo.
-The file named by SIMULATION_RESULT then gets the seconds from that death until the last node hears the verdict.
+The file named by SIMULATION_RESULT then gets the seconds until the last node hears the verdict.
 """
 
 import os
