@@ -75,5 +75,5 @@ $(BIN)/python:
 	micromamba create --yes --quiet --prefix ./.venv-older --channel conda-forge python=3.11 pip numpy 'pytorch-cpu=$(OLDER_TORCH)'
 
 .venv-older/has-tools: pyproject.toml | .venv-older/bin/python
-	$(@D)/bin/python $(PIP) --editable . 'pytest==$(OLDER_PYTEST).*' $(TEST_TOOLS)
+	$(@D)/bin/python $(PIP) --editable . 'pytest==$(OLDER_PYTEST).*' $(TEST_TOOLS) h5py
 	touch $@
