@@ -23,6 +23,7 @@ def train(cfg, *, offset):
     dist.all_reduce(total)
     assert (rank, cfg.distributed_world_size) == (dist.get_rank(), dist.get_world_size())
     Path(f"seen-{rank}.json").write_text(json.dumps([socket.gethostname(), cfg.device_id, int(total)]))
+    dist.destroy_process_group()  # or under other launchers gloo's thread may abort the exit
 
 
 if __name__ == "__main__":
