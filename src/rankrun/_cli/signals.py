@@ -54,7 +54,9 @@ class Signals:
             os.kill(os.getpid(), signal.SIGSTOP)
             job.freeze(False)
         elif number == signal.SIGINT and self._interrupts:
-            job.kill()
+            self._interrupts += 1
+            if self._interrupts == 2:  # only once: in a flood of signals, slow handlers nest without end
+                job.kill()
         else:
             self._interrupts += number == signal.SIGINT
             job.signal(number)
