@@ -219,10 +219,12 @@ class RankProcess:
         Only a second answer shows that no error was on its way to the rank already.
         """
         again, self._handles = self._handles, answer.state == "handles"
-        if again and self._handles:
+        if not self._handles:
+            return answer
+        if again:
             self.stop(signal.SIGTERM)
             self._terminated = True
-        return answer._replace(state="" if self._terminated else "guarded") if self._handles else answer
+        return answer._replace(state="" if self._terminated else "guarded")
 
     def _heard(self, message: Message, payload: bytes) -> None:
         self.ending |= isinstance(message, Failed | Done)

@@ -64,8 +64,9 @@ class Sweep:
             self._timer.cancel()  # the reaping may have asked for another pass, and this may be the last
         overdue = self._loop.now() - self._deadline
         living = [rank for rank in self._ranks if rank.alive]
-        for rank in [] if living else self._ranks:
-            rank.end_store()
+        if not living:
+            for rank in self._ranks:
+                rank.end_store()
         spare = self._spared()
         if overdue < 0:
             spare |= {rank.pid for rank in living}  # a rank's children are its own affair while it lives

@@ -101,6 +101,12 @@ class Link:
             return False
         return True
 
+    def handled_error(self) -> BaseException | None:
+        """The exception that the main thread is handling."""
+        handled: Any = sys._current_exceptions().get(self.main_thread)
+        error: BaseException | None = handled[1] if isinstance(handled, tuple) else handled
+        return error
+
     def drop_handlers(self) -> None:
         """They may lead to the program's objects, and Python never frees what a thread can reach."""
         self.handlers = {Look: self._look}
@@ -125,8 +131,7 @@ class Link:
         self._released.put(None)
 
     def _look(self, message: Message, payload: bytes) -> None:
-        handled: Any = sys._current_exceptions().get(self.main_thread)
-        error = handled[1] if isinstance(handled, tuple) else handled
+        error = self.handled_error()
         seen = Seen(self.rank, "answered", stack_of(sys._current_frames().get(self.main_thread)))
         # Describing an exception runs the program's own code, which a healthy rank is spared.
         if error is not None and message == Look(force=True):

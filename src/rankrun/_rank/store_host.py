@@ -61,7 +61,7 @@ def _detach(kind: Callable[..., Any], requests: socket.socket, end_fd: int) -> N
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             with suppress(ValueError):  # it takes a descriptor for each rank of the job
                 resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-            _thread.start_new_thread(lambda: os._exit(len(os.read(end_fd, 1))), ())
+            _thread.start_new_thread(_exit_when_closed, (end_fd,))
             _serve(kind, requests, end_fd)
     finally:
         os._exit(0)
@@ -89,4 +89,9 @@ def _serve(kind: Callable[..., Any], requests: socket.socket, end_fd: int) -> No
                 error = caught
             requests.sendall(pickle.dumps(error))
     if stores:
-        os.read(end_fd, 1)
+        _exit_when_closed(end_fd)
+
+
+def _exit_when_closed(end_fd: int) -> NoReturn:
+    os.read(end_fd, 1)
+    os._exit(0)

@@ -14,8 +14,7 @@ def serve(link: Link) -> None:
 
 
 def _state(link: Link) -> str:
-    handled: Any = sys._current_exceptions().get(link.main_thread)
-    if link.leaving or (handled[1] if isinstance(handled, tuple) else handled) is not None:
+    if link.leaving or link.handled_error() is not None:
         return "unwinding"
     if not _has_gloo_group():
         return ""
