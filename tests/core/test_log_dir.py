@@ -16,25 +16,8 @@ from rankrun._driver.rotation import KEPT_EARLIER
 SH = ["--log-dir=logs", "--no-python", "sh", "-c"]
 SECOND_TRY = 'echo "try $TORCHELASTIC_RESTART_COUNT"; [ $TORCHELASTIC_RESTART_COUNT = 1 ]'
 WAITS = "echo first; until [ -e go ]; do sleep 0.01; done; echo again"
-# A stand-in for another NFS client: no lock is shared, and its processes cannot be looked at.
-ELSEWHERE = """
-    import fcntl, os
-    fcntl.flock = lambda *_: None
-    real = os.uname()
-    os.uname = lambda: os.uname_result((real[0], "elsewhere", *real[2:]))
-"""
 
-
-@pytest.fixture(autouse=True)
-def state(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    return tmp_path / "state/rankrun"
-
-
-@pytest.fixture
-def elsewhere(cli):
-    cli.write(ELSEWHERE, "site/sitecustomize.py")
-    return {"PYTHONPATH": str(cli.folder / "site")}
+pytestmark = pytest.mark.usefixtures("state")
 
 
 def contents(folder):

@@ -12,19 +12,8 @@ from rankrun import _registry
 from rankrun._driver import logs, pruning
 
 WAITS = ["--no-python", "sh", "-c", "echo ready; sleep 600"]
-# A stand-in for another NFS client: no lock is shared, and its processes cannot be looked at.
-ELSEWHERE = """
-    import fcntl, os
-    fcntl.flock = lambda *_: None
-    real = os.uname()
-    os.uname = lambda: os.uname_result((real[0], "elsewhere", *real[2:]))
-"""
 
-
-@pytest.fixture(autouse=True)
-def state(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    return tmp_path / "state/rankrun"
+pytestmark = pytest.mark.usefixtures("state")
 
 
 def finished(folder, status="ok"):
@@ -40,8 +29,7 @@ def crowd(folder):
     return [finished(folder / f"29990101-000000-00{ending}") for ending in endings[: pruning.KEPT_JOBS + 5]]
 
 
-def test_old_folders_are_pruned_but_never_a_running_jobs_or_the_users(cli, state):
-    cli.write(ELSEWHERE, "site/sitecustomize.py")
+def test_old_folders_are_pruned_but_never_a_running_jobs_or_the_users(cli, state, elsewhere):
     jobs = state / "jobs"
     cli.run("--log-dir=logs", "--no-python", "echo", "given").ok()
     cli.run("--no-python", "echo", "over").ok()
@@ -52,7 +40,7 @@ def test_old_folders_are_pruned_but_never_a_running_jobs_or_the_users(cli, state
     running = [
         cli.start(*WAITS).wait_for("ready"),
         cli.start("--log-dir=other", *WAITS).wait_for("ready"),
-        cli.start(*WAITS, env={"PYTHONPATH": str(cli.folder / "site")}).wait_for("ready"),
+        cli.start(*WAITS, env=elsewhere).wait_for("ready"),
     ]
     left_running = finished(jobs / "20200101-000000-00ffff")
     _registry.register("left", "leftovers", "upload", pid=os.getpid(), log_folder=str(left_running))
