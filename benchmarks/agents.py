@@ -12,9 +12,11 @@ import time
 from pathlib import Path
 
 from rankrun._agent.remote import dial_back
-from rankrun._version import PYTHON, __version__
+from rankrun._base.version import PYTHON, __version__
+from rankrun._observers.diagnosis import messages as watch  # noqa: F401  (the driver sends their messages)
+from rankrun._observers.preemption import messages as preemption  # noqa: F401  (the driver sends their messages)
 from rankrun._wire import messages as m
-from rankrun._wire import preemption, survey, watch  # noqa: F401  (the driver sends their messages)
+from rankrun._wire import survey
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 from rankrun._wire.presence import Beat, Hello

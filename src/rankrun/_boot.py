@@ -1,4 +1,4 @@
-"""How rankrun's helpers begin: python _boot.py agent|resident|template|rank ARGUMENTS.
+"""How rankrun's helpers begin: python _boot.py agent|daemon|template|rank ARGUMENTS.
 
 Run by its path, so that the helper has the same rankrun as its starter, and nothing from the
 working folder can stand in for a standard module.
@@ -7,8 +7,12 @@ working folder can stand in for a standard module.
 import os
 import sys
 
-FILE = os.path.abspath(__file__)
-HOME = os.path.dirname(os.path.dirname(FILE))  # the entry of sys.path that has this rankrun
+_ROLES = {
+    "agent": "rankrun._agent.main",
+    "daemon": "rankrun._agent.daemon",
+    "template": "rankrun._warm.template",
+    "rank": "rankrun._rank.main",
+}
 
 
 def main() -> None:
@@ -17,18 +21,18 @@ def main() -> None:
     # A Ctrl-C before the program runs must not show a traceback of ours.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-    from rankrun._lazy import importing
+    from rankrun._base.lazy import importing
 
     role, *arguments = sys.argv[1:]
     with importing():
-        module = __import__(f"rankrun._{role}.main", fromlist=["main"])
+        module = __import__(_ROLES[role], fromlist=["main"])
     module.main(arguments)
 
 
 if __name__ == "__main__":
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]
-    sys.path.insert(0, HOME)
+    sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     __import__("rankrun")
     del sys.path[0]
     main()

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from rankrun._lazy import importing
+from rankrun._base.lazy import importing
 
 __all__ = ["ranks"]
 
@@ -35,7 +35,7 @@ def ranks(
 
 
 def _decorate(test: _Test, counts: tuple[int, ...], keywords: dict[str, Any]) -> _Test:
-    from rankrun._testing import bodies
+    from rankrun._testing.unittest import bodies
 
     if isinstance(test, type):
         for name in dir(test):
@@ -48,7 +48,7 @@ def _decorate(test: _Test, counts: tuple[int, ...], keywords: dict[str, Any]) ->
     def on_ranks(*args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
         with importing():
-            from rankrun._testing import methods
+            from rankrun._testing.unittest import methods
 
         methods.run_decorated(on_ranks, args, kwargs, counts, keywords)
 

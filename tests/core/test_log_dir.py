@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from support.waiting import until
 
-from rankrun import _ledger
-from rankrun._driver.rotation import KEPT_EARLIER
+from rankrun._driver.output.rotation import KEPT_EARLIER
+from rankrun._records.ledger import ledgers_in, report_of
 
 SH = ["--log-dir=logs", "--no-python", "sh", "-c"]
 SECOND_TRY = 'echo "try $TORCHELASTIC_RESTART_COUNT"; [ $TORCHELASTIC_RESTART_COUNT = 1 ]'
@@ -25,7 +25,7 @@ def contents(folder):
 
 
 def own_report(cli, job=None):
-    return json.loads(Path(_ledger.report_of(str(cli.folder / "logs"), job)).read_text(encoding="utf-8"))
+    return json.loads(Path(report_of(str(cli.folder / "logs"), job)).read_text(encoding="utf-8"))
 
 
 def rotate_out(cli, jobs=KEPT_EARLIER + 1):
@@ -151,7 +151,7 @@ def test_what_another_added_to_a_killed_jobs_log_is_never_deleted(cli, printed):
     log = cli.folder / "logs/rank-0.log"
     job = cli.start(*SH, f"printf '{printed}'; touch up; sleep 600")
     until(lambda: (cli.folder / "up").exists() and log.exists() and log.read_text() == printed)
-    until(lambda: [item.size for item in _ledger.ledgers(str(log.parent))[0].items()] == [len(printed)])
+    until(lambda: [item.size for item in ledgers_in(str(log.parent))[0].items()] == [len(printed)])
     job.signal(signal.SIGKILL)
     job.wait()
     log.write_text(f"{printed} and my notes")

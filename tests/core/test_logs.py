@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rankrun._driver import rotation
+from rankrun._driver.output import rotation
 
 ECHO = ["--no-python", "sh", "-c", 'echo "$0 $RANK"']
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from rankrun import _registry
-from rankrun._driver import logs, pruning
+from rankrun._driver.output import logs, pruning
+from rankrun._records import registry
 
 WAITS = ["--no-python", "sh", "-c", "echo ready; sleep 600"]
 
@@ -43,7 +43,7 @@ def test_old_folders_are_pruned_but_never_a_running_jobs_or_the_users(cli, state
         cli.start(*WAITS, env=elsewhere).wait_for("ready"),
     ]
     left_running = finished(jobs / "20200101-000000-00ffff")
-    _registry.register("left", "leftovers", "upload", pid=os.getpid(), log_folder=str(left_running))
+    registry.register("left", "leftovers", "upload", pid=os.getpid(), log_folder=str(left_running))
     spared = set(jobs.iterdir()).difference(over)
     later = crowd(jobs)
     pruning.prune_jobs(str(jobs))

@@ -13,8 +13,8 @@ import struct
 import sys
 import tempfile
 
+from rankrun._base.errors import UsageError
 from rankrun._environ import hostlist, slurm
-from rankrun._errors import UsageError
 from rankrun._plan.hostfile import read_hostfile
 from rankrun._plan.hosts import parse_hosts, place
 from rankrun._wire import messages

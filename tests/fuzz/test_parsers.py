@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from rankrun._base.errors import UsageError
 from rankrun._environ import hostlist, slurm
-from rankrun._errors import UsageError
 from rankrun._plan import hostfile
 
 

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from rankrun._live.client import _exchange
+from rankrun._observers.inspect.client import _exchange
 from rankrun._wire.frames import frames
 from rankrun._wire.messages import Tell
 from rankrun._wire.presence import Beat

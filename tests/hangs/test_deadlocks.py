@@ -11,7 +11,7 @@ from cluster.fixtures import cluster
 from support.leaks import long_lived
 
 import rankrun
-from rankrun._hangs import watcher
+from rankrun._observers.diagnosis import driver as watcher
 
 __all__ = ["cluster"]
 pytestmark = pytest.mark.torch

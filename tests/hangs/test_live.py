@@ -13,7 +13,7 @@ import pytest
 from cluster.fixtures import cluster
 from support.waiting import alive, until
 
-from rankrun import _registry
+from rankrun._records import registry
 
 __all__ = ["cluster"]
 
@@ -203,7 +203,7 @@ def test_a_stale_entry_is_removed_and_its_reused_pid_left_alone(cli, state):
 def test_a_client_that_talks_nonsense_or_not_at_all_disturbs_nothing(cli):
     job = start(cli, 1)
     [listed] = jobs(cli)
-    with _registry.connect(listed["id"], 30), _registry.connect(listed["id"], 30) as garbled:
+    with registry.connect(listed["id"], 30), registry.connect(listed["id"], 30) as garbled:
         garbled.sendall(b"GET / HTTP/1.0\r\n\r\n")
         assert garbled.recv(1) == b""
         assert "Rank 0 is at" in cli.run("stacks").ok().stdout
@@ -213,9 +213,9 @@ def test_a_client_that_talks_nonsense_or_not_at_all_disturbs_nothing(cli):
 def test_other_kinds_of_entry_are_listed_and_stopped(cli):
     queue = cli.folder / "queue"
     queue.write_text("PENDING\n")
-    _registry.register("4711", "slurm", "train.py", check=["cat", str(queue)], cancel=["rm", str(queue)])
+    registry.register("4711", "slurm", "train.py", check=["cat", str(queue)], cancel=["rm", str(queue)])
     with subprocess.Popen(["sleep", "600"]) as kept:
-        _registry.register("kept", "template", "torch", pid=kept.pid)
+        registry.register("kept", "template", "torch", pid=kept.pid)
         assert [(job["id"], job["state"]) for job in jobs(cli)] == [("4711", "pending"), ("kept", "running")]
         cli.run("stop", "kept").ok()
         cli.run("stop").ok()

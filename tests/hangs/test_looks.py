@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from rankrun._hangs.deadlocks import Deadlocks
+from rankrun._observers.diagnosis.deadlocks import Deadlocks
+from rankrun._observers.diagnosis.messages import Probed, Wait
 from rankrun._wire.loop import Timer
 from rankrun._wire.messages import Done
-from rankrun._wire.watch import Probed, Wait
 
 
 class Attempt:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rankrun import _places
+from rankrun._model import stack_groups
 from rankrun._wire.messages import Frame, Seen
 
 OWN = Frame("/home/me/train.py", 88, "step", "loss.backward()")
@@ -22,24 +22,24 @@ def library(line):
     ],
 )
 def test_rank_set(ranks, text):
-    assert _places.rank_set(ranks) == text
+    assert stack_groups.rank_set(ranks) == text
 
 
 def test_the_minority_comes_first_and_folded_frames_do_not_split_a_place():
     seen = [Seen(rank, "answered", [OWN, library(rank + 1), library(99)]) for rank in range(64) if rank != 7]
-    odd, usual = _places.merge([*seen, Seen(7, "busy", [OWN])])
-    assert (odd.ranks, _places.describe(odd)[0]) == ([7], "holding the GIL at train.py:88 in step")
-    clause, stack = _places.describe(usual)
-    assert (_places.rank_set(usual.ranks), clause) == ("0-6,8-63", "at train.py:88 in step")
+    odd, usual = stack_groups.merge([*seen, Seen(7, "busy", [OWN])])
+    assert (odd.ranks, stack_groups.describe(odd)[0]) == ([7], "holding the GIL at train.py:88 in step")
+    clause, stack = stack_groups.describe(usual)
+    assert (stack_groups.rank_set(usual.ranks), clause) == ("0-6,8-63", "at train.py:88 in step")
     assert "[1 frame in torch]" in stack and "inner99" in stack and "inner1" not in stack
 
 
 def test_an_installed_program_is_not_folded_away():
-    clause, stack = _places.describe(_places.Place([0], "answered", [library(1), library(2)]))
+    clause, stack = stack_groups.describe(stack_groups.Place([0], "answered", [library(1), library(2)]))
     assert clause == "at x.py:2 in inner2" and "inner1" in stack
 
 
 def test_a_deep_stack_loses_its_middle():
     frames = [OWN._replace(line=line) for line in range(1, 1001)]
-    stack = _places.stack_text(frames)
+    stack = stack_groups.stack_text(frames)
     assert "line 1," in stack and "line 1000," in stack and len(stack.splitlines()) < 70

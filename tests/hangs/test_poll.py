@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from rankrun._hangs import poll
+from rankrun._driver import poll
 from rankrun._wire.loop import Timer
 from rankrun._wire.messages import Look, Seen
 

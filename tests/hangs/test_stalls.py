@@ -10,7 +10,8 @@ from support.waiting import until
 import rankrun
 
 HASTY = (
-    "from rankrun._hangs import watcher; watcher.NOTE_AFTER = 1; from rankrun._cli.main import main; main()"
+    "from rankrun._observers.diagnosis import driver; driver.NOTE_AFTER = 1\n"
+    "from rankrun._cli.main import main; main()"
 )
 
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from rankrun._hangs import waits
+from rankrun._observers.diagnosis import waits
+from rankrun._observers.diagnosis.messages import Probed, Wait
 from rankrun._rank.recorder import ranges
-from rankrun._wire.watch import Probed, Wait
 
 EVERYONE = ("barrier", "all_reduce", "all_gather")
 ROOTED = ("broadcast", "gather")

@@ -64,7 +64,7 @@ def test_a_missing_rankrun(cli, lab):
 
 def test_another_version(cli, lab):
     shutil.copytree(Path(rankrun.__file__).parent, cli.folder / "old/rankrun")
-    cli.write('__version__ = "0.0.1"', "old/rankrun/_version.py")
+    cli.write('__version__ = "0.0.1"', "old/rankrun/_base/version.py")
     python = interpreter(cli, f"env PYTHONPATH={cli.folder}/old {sys.executable}")
     result = SSH.run(cli, lab, python, *NOTHING)
     assert_refused(cli, result, "node2", "0.0.1", rankrun.__version__, "Install the same")

@@ -8,8 +8,8 @@ import pytest
 from support.waiting import until
 
 from rankrun._agent.remote import dial_back
-from rankrun._transport import door as door_module
-from rankrun._transport.door import Door
+from rankrun._transport import listener as door_module
+from rankrun._transport.listener import Door
 from rankrun._wire import secret, tls
 from rankrun._wire.frames import MAX_PAYLOAD, Decoder, frames
 from rankrun._wire.loop import Loop

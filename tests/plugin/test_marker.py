@@ -195,7 +195,7 @@ def test_a_suite_without_the_marker_loads_only_the_plugin(suite, monkeypatch):
         """
         def test_it():
             ours = {name for name in sys.modules if name.startswith("rankrun.")}
-            assert ours == {"rankrun._pytest", "rankrun._pytest.plugin"}
+            assert ours == {"rankrun._testing", "rankrun._testing.pytest", "rankrun._testing.pytest.plugin"}
             assert "torch" not in sys.modules
         """
     )

@@ -7,8 +7,9 @@ import sys
 import pytest
 from support.waiting import until
 
-from rankrun._version import __version__
-from rankrun._wire import joining, watch  # noqa: F401  (a coordinator sends its messages)
+from rankrun._base.version import __version__
+from rankrun._observers.diagnosis import messages as watch  # noqa: F401  (a coordinator sends its messages)
+from rankrun._wire import joining
 from rankrun._wire import messages as m
 from rankrun._wire.frames import Decoder, frames
 

@@ -9,7 +9,7 @@ import pytest
 from support.waiting import alive
 
 import rankrun
-from rankrun._driver.series import Series
+from rankrun._driver.restarts import Series
 
 HEAD = """
 import os, signal, subprocess, sys, time

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
+from rankrun._base.errors import UsageError
 from rankrun._cli import parser
 from rankrun._cli.explain import help_text
 from rankrun._cli.flags import OWN, TORCHRUN
-from rankrun._errors import UsageError
 
 
 def command(line, **environ):

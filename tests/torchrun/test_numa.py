@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from rankrun._cli.torchrun_numa import processors
-from rankrun._errors import UsageError
+from rankrun._base.errors import UsageError
+from rankrun._cli.torchrun.numa import processors
 
 # One socket has NUMA nodes 0 and 1, and the other node 2. Processors c and c + 12 share a core.
 NODES = {0: "0-3,12-15", 1: "4-7,16-19", 2: "8-11,20-23"}
@@ -67,8 +67,9 @@ def test_only_visible_cards_and_allowed_processors_count(machine):
 def test_ranks_are_bound(cli, kind):
     first, second = sorted(os.sched_getaffinity(0))[:2]
     two_cards = f"""
-        from rankrun._cli import main, torchrun_numa
-        torchrun_numa.processors = lambda *_: [{{{second}}}, {{{first}}}]
+        from rankrun._cli import main
+        from rankrun._cli.torchrun import numa
+        numa.processors = lambda *_: [{{{second}}}, {{{first}}}]
         main.main()
     """
     script = cli.write("import os; print(os.environ['RANK'], *os.sched_getaffinity(0))")

@@ -6,9 +6,9 @@ import re
 from support.running import ROOT
 
 from rankrun._cli.flags import OWN, TORCHRUN
-from rankrun._plan.frameworks import FRAMEWORKS
-from rankrun._plan.seats import Seat, World, rank_variables
-from rankrun._report import Cause, RankReport, Report
+from rankrun._model.frameworks import FRAMEWORKS
+from rankrun._model.ranks import Seat, World, rank_variables
+from rankrun._model.report import Cause, RankReport, Report
 
 TEXT = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
 ROWS = [line for line in TEXT.splitlines() if line.startswith("|")]

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rankrun._errors import UsageError
+from rankrun._base.errors import UsageError
 from rankrun._plan.hostfile import read_hostfile
 from rankrun._plan.hosts import parse_hosts
 

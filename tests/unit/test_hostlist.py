@@ -3,8 +3,8 @@ import time
 
 import pytest
 
+from rankrun._base.errors import UsageError
 from rankrun._environ import hostlist
-from rankrun._errors import UsageError
 
 
 @pytest.mark.parametrize(

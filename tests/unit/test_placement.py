@@ -5,11 +5,11 @@ import socket
 
 import pytest
 
+from rankrun._base.errors import UsageError
 from rankrun._environ.ancestry import Ancestor
 from rankrun._environ.launchers import CONVENTIONS
 from rankrun._environ.master import exchange
 from rankrun._environ.placement import Placement, placement_from
-from rankrun._errors import UsageError
 
 
 def variables(text):

@@ -6,7 +6,7 @@ import random
 import pytest
 from support.terminal import screen
 
-from rankrun._driver.rows import LONGEST_LINE, Rows
+from rankrun._driver.output.lines import LONGEST_LINE, Rows
 
 SEEDS = range(400)
 

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
+from rankrun._base.errors import UsageError
 from rankrun._environ import hostlist, slurm, slurm_gpus
-from rankrun._errors import UsageError
 from rankrun._plan.slurm_tasks import host_list
 
 

@@ -10,7 +10,7 @@ import pytest
 from support.running import ROOT
 
 import rankrun
-from rankrun._plan.options import Options
+from rankrun._model.options import Options
 
 SOURCE = ROOT / "src/rankrun"
 # From the bottom up. A part imports only those on earlier lines.
@@ -88,7 +88,7 @@ def test_the_launcher_takes_every_option():
     ("module", "later"),
     [
         ("rankrun", []),
-        ("rankrun._pytest.plugin", []),
+        ("rankrun._testing.pytest.plugin", []),
         ("rankrun._cli.run", ["rankrun._wire.messages", "dataclasses"]),  # loaded while the agent boots
         ("rankrun._agent.main", []),
     ],

@@ -9,8 +9,8 @@ import signal
 import pytest
 
 from rankrun._driver.verdict import Verdict
-from rankrun._plan.plan import numbered
-from rankrun._plan.seats import seats_of
+from rankrun._model.plan import numbered
+from rankrun._model.ranks import seats_of
 from rankrun._wire import messages as m
 
 SEEDS = range(150)

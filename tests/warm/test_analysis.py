@@ -9,9 +9,9 @@ from textwrap import dedent
 
 import pytest
 
-from rankrun._plan.options import Options
+from rankrun._model.options import Options
+from rankrun._model.program import Program
 from rankrun._plan.warmth import for_program, libraries, modules
-from rankrun._wire.program import Program
 
 pytestmark = pytest.mark.torch  # only what is installed is preloaded
 
@@ -337,8 +337,9 @@ def test_planning_runs_nothing(tmp_path):
     (tmp_path / "pkg/train.py").write_text("import torch")
     code = """
         import os, sys
-        from rankrun._plan import options, warmth
-        from rankrun._wire.program import Program
+        from rankrun._plan import warmth
+        from rankrun._model import options
+        from rankrun._model.program import Program
         assert "ast" not in sys.modules
         request = Program("module", "pkg.train", []), options.Options(), os.getcwd()
         warmth.check_program(*request)

@@ -2,10 +2,10 @@
 
 import pytest
 
-from rankrun._errors import UsageError
-from rankrun._plan.options import Options
+from rankrun._base.errors import UsageError
+from rankrun._model.options import Options
+from rankrun._model.program import Program
 from rankrun._plan.warmth import check_program
-from rankrun._wire.program import Program
 
 FILES = {
     "good.py": b"print('\\d')",

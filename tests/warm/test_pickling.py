@@ -15,7 +15,7 @@ import pytest
 
 import rankrun
 from rankrun._launcher.packing import pack
-from rankrun._plan.options import Options
+from rankrun._model.options import Options
 
 
 @pytest.fixture

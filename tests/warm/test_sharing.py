@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import rankrun
-from rankrun._driver.fleet import Fleet
+from rankrun._driver.agent_pool import Fleet
 from rankrun._driver.job import Job
 
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from rankrun._agent import guardian, tree
 from rankrun._agent.attempt import Attempt
 from rankrun._agent.children import Children
-from rankrun._agent.warm import Keeper
+from rankrun._agent.template_cache import Keeper
+from rankrun._base.version import PYTHON, __version__
 from rankrun._environ import accelerators
 from rankrun._environ.cpus import usable_cpus
-from rankrun._version import PYTHON, __version__
+from rankrun._observers.preemption import messages as preemption  # noqa: F401  (its messages pass through)
 from rankrun._wire import messages as m
-from rankrun._wire import preemption  # noqa: F401  (its messages pass through)
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop, Timer
 from rankrun._wire.presence import Beat, Hello

@@ -14,9 +14,9 @@ from rankrun._agent.children import Children
 from rankrun._agent.rank_process import RankProcess
 from rankrun._agent.streams import Inlet
 from rankrun._agent.sweep import Sweep
+from rankrun._agent.template_cache import Keeper
 from rankrun._agent.template_process import Template
-from rankrun._agent.warm import Keeper
-from rankrun._errors import UsageError, too_many_processes
+from rankrun._base.errors import UsageError, too_many_processes
 from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop

@@ -5,8 +5,8 @@ import resource
 import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from rankrun import _boot, _kernel
 from rankrun._agent.resources import descriptor_limit
+from rankrun._base import install, kernel
 
 OnExit = Callable[[int], object]  # takes the exit code, or minus the signal
 
@@ -32,7 +32,7 @@ class Children:
                 pid = os.fork()
                 if pid == 0:
                     try:
-                        _kernel.die_with(agent)
+                        kernel.die_with(agent)
                         self._exec(argv, env, cwd, stdio, keep)
                     except OSError as error:
                         os.write(report, b"%d" % (error.errno or 0))
@@ -50,7 +50,7 @@ class Children:
         title: Sequence[str],
     ) -> int:  # fmt: skip
         """Start a template or a cold rank, with room on its command line for the rank's own."""
-        argv = [python, "-u", _boot.FILE, role, str(control)]
+        argv = [python, "-u", install.BOOT_FILE, role, str(control)]
         room = min(_length(title), 100_000) - _length(argv) - 1
         return self.spawn([*argv, " " * room] if room >= 0 else argv, env, cwd, stdio, control)
 
@@ -88,7 +88,7 @@ class Children:
             os.dup2(fd, number)
         if keep >= 0:
             os.set_inheritable(keep, True)
-            signal.signal(_kernel.DUMP_SIGNAL, signal.SIG_IGN)  # until the rank has its handler
+            signal.signal(kernel.DUMP_SIGNAL, signal.SIG_IGN)  # until the rank has its handler
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # a starting Python can swallow it
         os.chdir(cwd)
         # execvpe would search too, but encodes the whole environment for every folder that it tries.

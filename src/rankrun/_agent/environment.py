@@ -4,10 +4,9 @@ import functools
 import os
 from collections.abc import Callable
 
-from rankrun import _job_variables
 from rankrun._agent.children import Children
 from rankrun._agent.streams import Outlet
-from rankrun._environ import gpus
+from rankrun._environ import gpus, job_variables
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import Environment
 
@@ -25,9 +24,9 @@ def compose(
     failed: Callable[[str], object],
     note: Callable[[str], object],
 ) -> None:
-    own = {} if wanted.inherit == "none" else _job_variables.without_outer_job(_own(wanted))
+    own = {} if wanted.inherit == "none" else job_variables.without_outer_job(_own(wanted))
     if wanted.inherit == "minimal":
-        own = {**_job_variables.minimal(own), **_job_variables.of_mpi_task(own)}
+        own = {**job_variables.minimal(own), **job_variables.of_mpi_task(own)}
     base = {**own, **wanted.forwarded}
 
     def finish(env: dict[str, str]) -> None:

@@ -4,9 +4,9 @@ import os
 import signal
 from collections.abc import Collection
 
-from rankrun import _kernel
 from rankrun._agent import tree
-from rankrun._errors import too_many_processes
+from rankrun._base import kernel
+from rankrun._base.errors import too_many_processes
 
 # A scheduler sends these to every process of a job. The agent and the driver decide what they mean.
 JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -19,7 +19,7 @@ def split(agent_fds: Collection[int]) -> int:
     global _guardian
     _guardian = os.getpid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it was ignored, exit statuses would be lost
-    _kernel.adopt_orphans()
+    kernel.adopt_orphans()
     gone, alive = os.pipe()
     try:
         agent = os.fork()
@@ -28,7 +28,7 @@ def split(agent_fds: Collection[int]) -> int:
     if agent == 0:
         os.close(alive)
         os.setpgid(0, 0)
-        _kernel.adopt_orphans()
+        kernel.adopt_orphans()
         return gone
     for number in JOB_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

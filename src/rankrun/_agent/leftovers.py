@@ -11,13 +11,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
 
-from rankrun import _proc, _registry
 from rankrun._agent import tree
 from rankrun._agent.children import Children
 from rankrun._agent.rank_process import RankProcess
 from rankrun._agent.sweep import Sweep
-from rankrun._files import write_all
-from rankrun._state import state_folder
+from rankrun._base import proc
+from rankrun._base.files import write_all
+from rankrun._records import registry
+from rankrun._records.state import state_folder
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import KeepLeftovers, Left, Stop
 
@@ -50,11 +51,9 @@ class Leftovers:
             for outlet in rank.outlets:
                 outlet.flow(False)
         names = _names(processes)
-        self.news = Left(
-            names, self._folder, os.getpid(), b"".join(_proc.stat_fields("self")[22:23]).decode()
-        )
+        self.news = Left(names, self._folder, os.getpid(), b"".join(proc.stat_fields("self")[22:23]).decode())
         with contextlib.suppress(OSError):  # they matter more than a way to find them
-            _registry.register(self._id, "leftovers", names, pid=os.getpid(), log_folder=self._folder)
+            registry.register(self._id, "leftovers", names, pid=os.getpid(), log_folder=self._folder)
 
     def take_over(self, logs: Sequence[str | None] = ()) -> None:
         """Starts to keep their output. Without the ranks' own logs, it goes to new files."""
@@ -87,7 +86,7 @@ class Leftovers:
     def _end(self) -> None:
         for rank in self._ranks:
             rank.close()
-        _registry.remove(self._id)
+        registry.remove(self._id)
         self._done()
 
 

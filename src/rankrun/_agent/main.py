@@ -47,7 +47,7 @@ def _split(*fds: int) -> int:
 
 def _leave_mpi() -> None:
     """The launcher started one task here, and several ranks must not each believe that they are it."""
-    from rankrun._job_variables import of_mpi_task
+    from rankrun._environ.job_variables import of_mpi_task
 
     for name in of_mpi_task(os.environ):
         del os.environ[name]

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from rankrun import _kernel
 from rankrun._agent import tree
 from rankrun._agent.streams import Outlet
+from rankrun._base import kernel
+from rankrun._observers.diagnosis.messages import LookNative, Probed, Pulse, Usage, Watch
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import (
@@ -26,11 +27,10 @@ from rankrun._wire.messages import (
     Unwinding,
 )
 from rankrun._wire.peer import send_descriptors
-from rankrun._wire.watch import LookNative, Probed, Pulse, Usage, Watch
 
 if TYPE_CHECKING:
-    from rankrun._agent.looker import Looker
-    from rankrun._agent.sentry import Sentry
+    from rankrun._agent.stack_sampler import Looker
+    from rankrun._observers.diagnosis.agent import Sentry
 
 _TAIL = 64 << 10
 _LAST_WORDS = 4 << 10
@@ -121,20 +121,20 @@ class RankProcess:
     def handle(self, message: Message, payload: bytes) -> None:
         """A message from the driver for this rank, or for every rank."""
         if isinstance(message, Look | LookNative):
-            from rankrun._agent.looker import Looker
+            from rankrun._agent.stack_sampler import Looker
 
             self._looker = self._looker or Looker(self, self._loop, self._report)
             self._looker.look(
                 force=isinstance(message, Look) and message.force, native=isinstance(message, LookNative)
             )
         elif isinstance(message, Watch):
-            from rankrun._agent.sentry import Sentry
+            from rankrun._observers.diagnosis.agent import Sentry
 
             self._sentry = self._sentry or Sentry(self, self._loop, self._report, message)
             if self._farewell:
                 self._sentry.hear(self._farewell)
         elif isinstance(message, Usage):
-            from rankrun._agent.usage import usage
+            from rankrun._observers.diagnosis.activity import usage
 
             self._report(usage(self.rank, self.pid if self.alive else 0), b"")
         elif isinstance(message, AskUnwinding) and (not self.is_python or tree.is_stopped(self.pid)):
@@ -160,20 +160,20 @@ class RankProcess:
         """The rank prints its threads without needing the GIL, which can crash a busy process."""
         self.outlets[1].drain()
         self._dump = bytearray()
-        self.signal(_kernel.DUMP_SIGNAL)
+        self.signal(kernel.DUMP_SIGNAL)
         self.signal(signal.SIGCONT)
 
     def end_dump(self) -> list[Frame]:
         """The main thread's stack. All else that the rank printed meanwhile is passed on."""
         if self._dump is None:
             return []
-        from rankrun import _stacks
+        from rankrun._model import stacks
 
         self.outlets[1].drain()
         text, self._dump = bytes(self._dump), None
-        if rest := _stacks.without_dumps(text):
+        if rest := stacks.without_dumps(text):
             self.wrote(2, rest)
-        return _stacks.main_thread(text.decode(errors="replace"))
+        return stacks.main_thread(text.decode(errors="replace"))
 
     def ended(self, status: int, out_of_memory: Callable[[], bool]) -> Exited:
         """Passes on all that the rank said and printed, so that none of it follows the news of its end."""
@@ -185,18 +185,18 @@ class RankProcess:
             self._control.close()
         for outlet in self.outlets:
             outlet.drain()
-        if not _kernel.LINUX:
+        if not kernel.LINUX:
             tree.send(-self.pid, signal.SIGTERM)  # the only way to its descendants there
         if status == 0:
             return Exited(self.rank, 0, None)
-        from rankrun import _stacks
+        from rankrun._model import stacks
 
         text = self._stderr.decode(errors="replace")
-        words = _stacks.before_crash(text)[-_LAST_WORDS:]
+        words = stacks.before_crash(text)[-_LAST_WORDS:]
         if status > 0:
             return Exited(self.rank, status, None, words)
         starved = status == -signal.SIGKILL and out_of_memory()
-        return Exited(self.rank, None, -status, words, _stacks.crashed_thread(text), starved)
+        return Exited(self.rank, None, -status, words, stacks.crashed_thread(text), starved)
 
     def close(self) -> None:
         self.end_store()

@@ -4,7 +4,7 @@ import os
 import resource
 import socket
 
-from rankrun._errors import UsageError, too_many_processes
+from rankrun._base.errors import UsageError, too_many_processes
 
 _DESCRIPTORS_A_RANK = 4  # two outputs and both ends of a control socket
 _DESCRIPTORS_SPARE = 24

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from rankrun import _proc
+from rankrun._base import proc
 
 KILL_PATIENCE = 10.0  # a process stuck in a driver outlives SIGKILL
 # These remove a job's shared memory, which nothing else would, and then end by themselves. torch's begins
@@ -23,7 +23,7 @@ class Process(NamedTuple):
 
     @property
     def is_cleaner(self) -> bool:
-        words = _proc.read(f"{self.pid}/cmdline")
+        words = proc.read(f"{self.pid}/cmdline")
         return any(mark in words for mark in _CLEANERS)
 
 
@@ -34,18 +34,18 @@ def descendants(spare: Collection[int] = (), root: int | None = None) -> list[Pr
     parents = [root or os.getpid()]
     for parent in parents:
         for pid in children(parent):
-            if pid not in spare and (fields := _proc.stat_fields(pid)):
+            if pid not in spare and (fields := proc.stat_fields(pid)):
                 found.append(Process(pid, int(fields[5]), int(fields[33]), os.fsdecode(fields[2])))
                 parents.append(pid)
     return found
 
 
 def is_stopped(pid: int) -> bool:
-    return _proc.stat_fields(pid)[3:4] in ([b"T"], [b"t"])
+    return proc.stat_fields(pid)[3:4] in ([b"T"], [b"t"])
 
 
 def handles(pid: int, number: int) -> bool:
-    fields = _proc.stat_fields(pid)
+    fields = proc.stat_fields(pid)
     return bool(fields and int(fields[34]) >> (number - 1) & 1)
 
 
@@ -87,13 +87,13 @@ def _children_reader() -> Callable[[int], list[int]]:
     if os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
         return _listed_children
     table: dict[int, list[int]] = {}
-    for pid in _proc.processes():
-        if fields := _proc.stat_fields(pid):
+    for pid in proc.processes():
+        if fields := proc.stat_fields(pid):
             table.setdefault(int(fields[4]), []).append(pid)
     return lambda parent: table.pop(parent, [])
 
 
 def _listed_children(parent: int) -> list[int]:
     """Much quicker than a scan on a busy machine, but not every kernel has these files."""
-    listings = (_proc.read(f"{parent}/task/{thread}/children") for thread in _proc.threads(parent))
+    listings = (proc.read(f"{parent}/task/{thread}/children") for thread in proc.threads(parent))
     return [int(pid) for listing in listings for pid in listing.split()]

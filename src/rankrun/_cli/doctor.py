@@ -6,16 +6,16 @@ import os
 import textwrap
 from collections import defaultdict
 
+from rankrun._base.errors import UsageError
+from rankrun._base.text import columns
 from rankrun._cli import parser
 from rankrun._driver.session import Session
-from rankrun._driver.work import Work
-from rankrun._errors import UsageError
+from rankrun._driver.spec import Work
+from rankrun._model.options import Options
+from rankrun._model.plan import Plan, numbered
+from rankrun._model.program import Program, Warmth
+from rankrun._model.report import Cause
 from rankrun._plan.layout import make_plan
-from rankrun._plan.options import Options
-from rankrun._plan.plan import Plan, numbered
-from rankrun._report import Cause
-from rankrun._text import columns
-from rankrun._wire.program import Program, Warmth
 
 _HELP = """\
 usage: rankrun doctor [--hosts H,... | --hostfile F] [--via V] [--cmd C] [--python P] [--envfile F]

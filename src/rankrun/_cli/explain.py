@@ -4,9 +4,9 @@ import json
 import textwrap
 
 from rankrun._cli.flags import OWN, TORCHRUN, Flag
-from rankrun._places import name_ranks
-from rankrun._plan.plan import Plan
-from rankrun._wire.program import Warmth
+from rankrun._model.plan import Plan
+from rankrun._model.program import Warmth
+from rankrun._model.stack_groups import name_ranks
 
 _USAGE = """\
 usage: rankrun [options] script.py [args...]    (or -m module, -c code, --no-python command)

@@ -8,14 +8,15 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from rankrun import _places, _registry
+from rankrun._base.errors import UsageError
+from rankrun._base.text import columns, shorten
+from rankrun._cli.submit.folder import of_task, tasks_with_output
 from rankrun._driver.wording import duration
-from rankrun._errors import UsageError
-from rankrun._ledger import RUN_ID
-from rankrun._live import client, tail
-from rankrun._registry import Entry
-from rankrun._submit.folder import of_task, tasks_with_output
-from rankrun._text import columns, shorten
+from rankrun._model import stack_groups
+from rankrun._observers.inspect import client
+from rankrun._records import registry, tail
+from rankrun._records.ledger import RUN_ID
+from rankrun._records.registry import Entry
 from rankrun._wire.messages import Frame
 
 _SUMMARIES = {
@@ -75,7 +76,7 @@ def _describe(entry: Entry) -> dict[str, Any]:
         ranks = client.ask(entry, "ps") if entry.kind == "job" else []
         state = client.state_of(entry)
     except client.Silent:
-        ranks, state = [], "silent" if entry in _registry.entries() else ""
+        ranks, state = [], "silent" if entry in registry.entries() else ""
     fields = {name: getattr(entry, name) for name in ("id", "kind", "command", "host", "pid", "log_folder")}
     return fields | {"state": state, "seconds": round(time.time() - entry.started, 1), "ranks": ranks}
 
@@ -98,15 +99,15 @@ def _stacks(args: argparse.Namespace) -> int:
     try:
         found = client.ask(entry, *(("native stacks", _NATIVE_TIME) if args.native else ("stacks",)))
     except client.Silent:
-        over = entry not in _registry.entries()
+        over = entry not in registry.entries()
         return _fail(f"job {entry.id} " + ("has ended." if over else "does not answer. Is it suspended?"))
     wanted = set(_chosen_ranks(args.rank, [rank for place in found for rank in place["ranks"]], entry.id))
     blocks = []
     for place in found:
         if ranks := sorted(wanted.intersection(place["ranks"])):
             frames = [Frame(*frame) for frame in place["frames"]]
-            clause, stack = _places.describe(_places.Place(ranks, place["state"], frames))
-            blocks.append(f"{_places.heading(ranks, clause)}\n{stack}".rstrip())
+            clause, stack = stack_groups.describe(stack_groups.Place(ranks, place["state"], frames))
+            blocks.append(f"{stack_groups.heading(ranks, clause)}\n{stack}".rstrip())
     _print("\n\n".join(blocks))
     if args.native and all(frame[1] for place in found for frame in place["frames"]):
         return _fail("no native frames: they need py-spy (pip install py-spy) and leave to use ptrace.")
@@ -114,7 +115,7 @@ def _stacks(args: argparse.Namespace) -> int:
 
 
 def _logs(args: argparse.Namespace) -> int:
-    running = {entry.id: entry for entry in _registry.entries() if entry.kind == "job"}
+    running = {entry.id: entry for entry in registry.entries() if entry.kind == "job"}
     known = tail.known_jobs()
     array, _, task = (args.job or "").partition("_")
     if task and array in known:
@@ -144,7 +145,7 @@ def _logs(args: argparse.Namespace) -> int:
         entry = next(iter(_entries(lambda entry: entry.id == job)), None)
 
     def goes_on() -> bool:
-        return bool(args.follow and entry and _registry.is_alive(entry) and not tail.has_ended(folder, job))
+        return bool(args.follow and entry and registry.is_alive(entry) and not tail.has_ended(folder, job))
 
     tail.show(folder, job, ranks, sys.stdout.buffer, label=len(ranks) > 1, running=goes_on)
     return 0
@@ -163,7 +164,7 @@ def _stop(args: argparse.Namespace) -> int:
 def _leftovers_of(given: str | None) -> list[Entry]:
     """Those of one job, which has an entry for each node. Without a name, only if nothing else runs."""
     jobs: dict[str, list[Entry]] = {}
-    for entry in _registry.entries():
+    for entry in registry.entries():
         found = RUN_ID.match(entry.id) if entry.kind == "leftovers" else None
         jobs.setdefault(found[0] if found else entry.id, []).append(entry)
     named = [job for job in jobs if not given or job.startswith(given) or job.endswith(given)]
@@ -172,7 +173,7 @@ def _leftovers_of(given: str | None) -> list[Entry]:
 
 def _entries(wanted: Callable[[Entry], bool]) -> list[Entry]:
     deadline = time.monotonic() + _APPEAR_TIME
-    while not (found := list(filter(wanted, _registry.entries()))) and time.monotonic() < deadline:
+    while not (found := list(filter(wanted, registry.entries()))) and time.monotonic() < deadline:
         time.sleep(0.05)
     return found
 
@@ -215,7 +216,7 @@ def _listing(ids: Sequence[str], line: Callable[[str], str]) -> str:
 
 def _chosen_ranks(given: list[int] | None, existing: list[int], job: str) -> list[int]:
     if unknown := set(given or ()).difference(existing):
-        raise UsageError(f"job {job} has no rank {min(unknown)}. It has {_places.name_ranks(existing)}.")
+        raise UsageError(f"job {job} has no rank {min(unknown)}. It has {stack_groups.name_ranks(existing)}.")
     return sorted(set(given or existing))
 
 

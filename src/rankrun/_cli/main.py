@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from rankrun._errors import StartError, UsageError, working_folder
+from rankrun._base.errors import StartError, UsageError, working_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def dispatch(words: list[str]) -> int:
 
         return doctor.main(words[1:])
     if words[:1] == ["submit"]:
-        import rankrun._cli.submit as submit
+        from rankrun._cli.submit import main as submit
 
         return submit.main(words[1:])
     if words and words[0] in ("ps", "stacks", "logs", "stop"):
@@ -56,7 +56,7 @@ def _job(words: list[str]) -> int:
 
         print(help_text())
     elif values.get("version"):
-        from rankrun._version import __version__
+        from rankrun._base.version import __version__
 
         print(f"rankrun {__version__}")
     elif values.get("dry_run"):

@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rankrun._base.errors import UsageError
 from rankrun._cli.flags import OWN, TORCHRUN, Flag, Unfit
-from rankrun._errors import UsageError
-from rankrun._plan.options import Options, checked
-from rankrun._wire.program import Program
+from rankrun._model.options import Options, checked
+from rankrun._model.program import Program
 
 _KINDS = {"module": "module", "c": "code", "no_python": "command"}
 _FLAGS = {name: flag for flag in (*OWN, *TORCHRUN) for name in (flag.name, flag.short) if name}

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 
 from rankrun._cli.parser import Command
 from rankrun._cli.signals import Signals
-from rankrun._cli.torchrun_logs import Layout
-from rankrun._cli.torchrun_workers import Workers
+from rankrun._cli.torchrun.logs import Layout
+from rankrun._cli.torchrun.workers import Workers
 from rankrun._driver.session import Session
+from rankrun._model.program import Warmth
+from rankrun._model.ranks import Seat
 from rankrun._plan.layout import make_plan
-from rankrun._plan.seats import Seat
-from rankrun._wire.program import Warmth
 
 if TYPE_CHECKING:
-    from rankrun._driver.work import Outcome, Work
+    from rankrun._driver.spec import Outcome, Work
 
 
 def run(command: Command, error_files: dict[int, str] | None = None) -> "Outcome":
@@ -31,7 +31,7 @@ def run(command: Command, error_files: dict[int, str] | None = None) -> "Outcome
     if error_files is not None:
         error_files |= layout.error_files
     if outcome.report.causes and (own_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
-        from rankrun._cli.torchrun_errors import pass_on
+        from rankrun._cli.torchrun.errors import pass_on
 
         pass_on(outcome.report, layout.error_files, own_file)
     return outcome
@@ -46,7 +46,7 @@ def dry_run(command: Command) -> str:
 
 
 def _work(command: Command, workers: Workers, layout: Layout) -> "Work":
-    from rankrun._driver.work import Work
+    from rankrun._driver.spec import Work
 
     def adapt(seat: Seat, args: list[str], variables: dict[str, str]) -> None:
         workers.adapt(seat, args, variables)

@@ -7,28 +7,29 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from rankrun._driver import wording
+from rankrun._driver.context import Setting
 from rankrun._driver.evidence import signal_name
 from rankrun._driver.link import Link, Lost, deaf
 from rankrun._driver.muster import Crew
 from rankrun._driver.outage import own_outage
-from rankrun._driver.passing import Passing
-from rankrun._driver.preemption import Preemption
-from rankrun._driver.setting import Setting
+from rankrun._driver.signals import Passing
 from rankrun._driver.stage import Stage, hash_seed_of
 from rankrun._driver.verdict import Ending, Verdict
 from rankrun._driver.winddown import WindDown
-from rankrun._plan.frameworks import FRAMEWORKS
-from rankrun._plan.seats import World, seats_of
-from rankrun._report import Cause, RankReport
-from rankrun._wire import joining, watch  # noqa: F401  (ranks send some of its messages unasked)
+from rankrun._model.frameworks import FRAMEWORKS
+from rankrun._model.ranks import World, seats_of
+from rankrun._model.report import Cause, RankReport
+from rankrun._observers.diagnosis import messages as watch  # noqa: F401  (ranks send some of its messages unasked)
+from rankrun._observers.preemption.driver import Preemption
+from rankrun._wire import joining
 from rankrun._wire import messages as m
 from rankrun._wire.loop import Timer
 
 # Started late, so that a short job does not pay for importing them.
 WATCHERS = [
-    "rankrun._hangs.watcher:Watcher",
-    "rankrun._live.server:Server",
-    "rankrun._live.debugging:Debugging",
+    "rankrun._observers.diagnosis.driver:Watcher",
+    "rankrun._observers.inspect.driver:Server",
+    "rankrun._observers.debugger.driver:Debugging",
 ]
 _WATCH_AFTER = 0.2
 _CLOSE_TIME = 15.0  # after the grace; longer than an agent goes on killing

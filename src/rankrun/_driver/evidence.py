@@ -4,9 +4,10 @@ import signal
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from rankrun import _stacks, _symptoms
-from rankrun._plan.seats import Seat
-from rankrun._report import Cause
+from rankrun._model import stacks
+from rankrun._model.ranks import Seat
+from rankrun._model.report import Cause
+from rankrun._model.symptoms import LOST, TIMEOUT, is_about_a_connection, quoted_symptom, symptom_of
 from rankrun._wire.messages import Exited, Failed, Seen
 
 _LAST_LINES = 12
@@ -41,7 +42,7 @@ class RankState:
 
 
 def reported(failed: Failed) -> Failure:
-    symptom = failed.symptom or _symptoms.quoted_symptom(failed.message)
+    symptom = failed.symptom or quoted_symptom(failed.message)
     return Failure(*failed._replace(symptom=symptom), held=True)
 
 
@@ -50,7 +51,7 @@ def of_exit(exited: Exited) -> Failure:
     words = _last_lines(exited.stderr)
     if exited.signal is None:
         code = exited.code or 1
-        symptom = _symptoms.symptom_of(_last_error(exited.stderr))
+        symptom = symptom_of(_last_error(exited.stderr))
         own = _before_clean_up(exited.stderr) if symptom else ""
         message = f"exited with code {code}"
         return Failure(exited.rank, "exit", code, message, _last_lines(own) or words, symptom, bool(own))
@@ -60,8 +61,8 @@ def of_exit(exited: Exited) -> Failure:
     elif exited.signal in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         message += ", which rankrun did not send"
     aborted = exited.signal == signal.SIGABRT
-    text = (words if aborted else "") + _stacks.format_frames(exited.frames or ())
-    symptom = _symptoms.symptom_of(words) if aborted else ""
+    text = (words if aborted else "") + stacks.format_frames(exited.frames or ())
+    symptom = symptom_of(words) if aborted else ""
     return Failure(exited.rank, "signal", 128 + exited.signal, message, text, symptom)
 
 
@@ -74,7 +75,7 @@ def may_be_a_consequence(failure: Failure) -> bool:
 def is_a_broken_connection(failure: Failure) -> bool:
     if failure.kind == "signal":
         return failure.code == 128 + signal.SIGPIPE
-    return failure.kind == "exception" and _symptoms.is_about_a_connection(failure.message)
+    return failure.kind == "exception" and is_about_a_connection(failure.message)
 
 
 def causes_of(failures: Iterable[Failure], ranks: list[RankState]) -> list[Cause]:
@@ -102,11 +103,11 @@ def causes_of(failures: Iterable[Failure], ranks: list[RankState]) -> list[Cause
 
 def hanging(seen: Iterable[Seen]) -> list[Failure]:
     """Where the ranks were, with the minority first."""
-    from rankrun import _places
+    from rankrun._model import stack_groups
 
     failures = []
-    for place in _places.merge(seen):
-        clause, stack = _places.describe(place)
+    for place in stack_groups.merge(seen):
+        clause, stack = stack_groups.describe(place)
         failures += [Failure(rank, "hang", 124, f"was {clause}", stack) for rank in place.ranks]
     return failures
 
@@ -125,18 +126,18 @@ def explain(symptoms: list[Failure], leavers: list[int], seen: list[Seen]) -> li
     handling = [
         one.handling for one in seen if one.handling and not one.handling.symptom and one.handling.code
     ]
-    if handling and first.symptom == _symptoms.LOST:
+    if handling and first.symptom == LOST:
         return [reported(failed) for failed in handling]  # still in a slow finally
-    if leavers and (first.symptom == _symptoms.LOST or not seen):
+    if leavers and (first.symptom == LOST or not seen):
         return left_early(leavers, f"Rank {first.rank} was still communicating:\n{first.traceback}")
-    if seen and first.symptom == _symptoms.TIMEOUT:
+    if seen and first.symptom == TIMEOUT:
         if handling:
             return [reported(failed) for failed in handling]
         waiter = f"Rank {first.rank} gave up waiting: {first.message}\n"
         return [one._replace(code=1, traceback=one.traceback + waiter) for one in hanging(seen)]
     if displaced := [symptom for symptom in symptoms if symptom.displaced]:
         return displaced  # its own exception is further up the traceback
-    what = "lost a connection" if first.symptom == _symptoms.LOST else "timed out waiting for its peers"
+    what = "lost a connection" if first.symptom == LOST else "timed out waiting for its peers"
     return [first._replace(kind="unknown", message=f"{what}, and no rank failed by itself")]
 
 
@@ -160,7 +161,7 @@ def _before_clean_up(stderr: str) -> str:
     for words in _CLEAN_UP:
         before, found, _ = stderr.partition(words)
         before = before.rpartition("\n")[0]  # torch prefixes each line
-        if found and '  File "' in before and not _symptoms.symptom_of(_last_error(before)):
+        if found and '  File "' in before and not symptom_of(_last_error(before)):
             return before
     return ""
 

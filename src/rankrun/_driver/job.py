@@ -10,20 +10,20 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
+from rankrun._base.errors import working_folder
 from rankrun._driver import wording
+from rankrun._driver.agent_pool import Fleet
 from rankrun._driver.clock import Clock
-from rankrun._driver.console import Console
-from rankrun._driver.disk import Disk
-from rankrun._driver.fleet import Fleet
-from rankrun._driver.logs import Logs, new_run_id
-from rankrun._driver.series import Series
-from rankrun._driver.setting import Setting
+from rankrun._driver.context import Setting
+from rankrun._driver.output.console import Console
+from rankrun._driver.output.disk import Disk
+from rankrun._driver.output.logs import Logs, new_run_id
+from rankrun._driver.restarts import Series
+from rankrun._driver.spec import Outcome, Work
 from rankrun._driver.verdict import Ending
-from rankrun._driver.work import Outcome, Work
-from rankrun._errors import working_folder
-from rankrun._plan.options import Options
-from rankrun._plan.plan import Plan
-from rankrun._report import Cause
+from rankrun._model.options import Options
+from rankrun._model.plan import Plan
+from rankrun._model.report import Cause
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import Said
 

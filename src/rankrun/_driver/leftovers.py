@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from functools import partial
 
+from rankrun._driver.context import Setting
 from rankrun._driver.link import Link
-from rankrun._driver.setting import Setting
 from rankrun._wire.messages import KeepLeftovers, LaterOutput, Left
 
 _WAIT = 3.0
@@ -51,14 +51,14 @@ def _will_be_ended(setting: Setting) -> bool:
 
 def _list_here(setting: Setting, host: str, shell: Sequence[str], left: Left) -> None:
     """For `ps` and `stop` on this machine. The start time tells the agent from a later process."""
-    from rankrun import _registry
+    from rankrun._records import registry
 
     alive = f'[ "$(cut -d" " -f22 /proc/{int(left.pid)}/stat 2>/dev/null)" = {int(left.birth or 0)} ]'
     check = f"if {alive}; then echo running; fi"
     cancel = f"{alive} && kill {int(left.pid)}; while {alive}; do sleep 0.1; done"
     check_words, cancel_words = ([*shell, f"sh -c '{script}'"] for script in (check, cancel))
     with contextlib.suppress(OSError):
-        _registry.register(
+        registry.register(
             f"{setting.run_id}-{host}",
             "leftovers",
             f"{left.names} on {host}",

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from rankrun._base.errors import UsageError
+from rankrun._base.version import PYTHON, __version__
+from rankrun._driver.context import Setting
 from rankrun._driver.link import Link, Lost, deaf
-from rankrun._driver.setting import Setting
-from rankrun._errors import UsageError
-from rankrun._plan.plan import Node, count_for, numbered
-from rankrun._version import PYTHON, __version__
+from rankrun._model.plan import Node, count_for, numbered
 from rankrun._wire.messages import Message
 from rankrun._wire.presence import Hello
 

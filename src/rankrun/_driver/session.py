@@ -7,15 +7,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from rankrun._agent import resources
-from rankrun._driver.fleet import Fleet
-from rankrun._errors import StartError, UsageError, too_many_processes
-from rankrun._plan.options import Options
-from rankrun._plan.plan import Plan
+from rankrun._base.errors import StartError, UsageError, too_many_processes
+from rankrun._driver.agent_pool import Fleet
+from rankrun._model.options import Options
+from rankrun._model.plan import Plan
 from rankrun._wire.loop import Loop
 
 if TYPE_CHECKING:
     from rankrun._driver.job import Job
-    from rankrun._driver.work import Work
+    from rankrun._driver.spec import Work
 
 _R = TypeVar("_R")
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from rankrun import _job_variables
+from rankrun._base.numbers import whole_number
 from rankrun._driver import leftovers
+from rankrun._driver.context import Setting
 from rankrun._driver.link import Link
-from rankrun._driver.setting import Setting
-from rankrun._numbers import whole_number
-from rankrun._plan.frameworks import FRAMEWORKS
-from rankrun._plan.seats import Seat, World, rank_variables
+from rankrun._environ import job_variables
+from rankrun._model.frameworks import FRAMEWORKS
+from rankrun._model.program import Warmth
+from rankrun._model.ranks import Seat, World, rank_variables
 from rankrun._wire import messages as m
-from rankrun._wire.program import Warmth
 
 if TYPE_CHECKING:
     from rankrun._driver.stdin import Relay
@@ -41,7 +41,7 @@ class Stage:
         self._window = min(max(_ALL_WINDOWS // node_count, _WINDOW_RANGE[0]), _WINDOW_RANGE[1])
         self._framework = FRAMEWORKS[setting.options.framework]
         self._here = setting.plan.via in ("local", "join")
-        self._inherit, self._forwarded = _job_variables.environment_for(
+        self._inherit, self._forwarded = job_variables.environment_for(
             "local" if self._here else setting.plan.via, setting.environ, setting.options.clean_env
         )
         self._seats: dict[Link, Sequence[Seat]] = {}
@@ -67,7 +67,7 @@ class Stage:
         defaults |= self._framework.defaults(link.hello.gpus if link.hello else 0)
         forwarded = self._forwarded
         if setting.plan.via == "slurm":
-            forwarded = _job_variables.beyond_srun(forwarded, link.started_with)
+            forwarded = job_variables.beyond_srun(forwarded, link.started_with)
         has_rank_0 = seats[0].rank == 0
         order = m.Prepare(
             ranks=[seat.rank for seat in seats],
@@ -116,7 +116,7 @@ class Stage:
             interface = "lo" if sys.platform == "linux" else "lo0"
         elif setting.plan.via == "local":
             interface = ""  # a master was named, so the ranks may have peers that the driver does not know
-        defaults = _job_variables.interface_variables(interface) if interface else {}
+        defaults = job_variables.interface_variables(interface) if interface else {}
         # The ranks' folders must be there first.
         setting.logs.disk.when_done(
             partial(self._send_start, link, m.Start(all_args, all_variables, defaults))

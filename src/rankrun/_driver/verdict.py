@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from rankrun._driver import evidence
 from rankrun._driver.evidence import Failure, RankState
-from rankrun._plan.seats import Seat
-from rankrun._report import Cause
+from rankrun._model.ranks import Seat
+from rankrun._model.report import Cause
 from rankrun._wire import messages as m
 
 _GRACE_AFTER_SUCCESS = 2.0  # for leftovers that are not to be kept

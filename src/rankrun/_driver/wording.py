@@ -5,12 +5,12 @@ import re
 import signal
 from collections.abc import Sequence
 
-from rankrun import _stacks
+from rankrun._base.text import shorten
 from rankrun._driver.evidence import Failure, signal_name
 from rankrun._driver.verdict import Ending
-from rankrun._places import name_ranks
-from rankrun._report import Cause, RankReport
-from rankrun._text import shorten
+from rankrun._model import stacks
+from rankrun._model.report import Cause, RankReport
+from rankrun._model.stack_groups import name_ranks
 
 _LINES = 24  # for all tracebacks together
 _SHOWN_CAUSES = 3
@@ -154,8 +154,8 @@ def _folded(text: str) -> str:
     for frame, following in zip(frames, [*frames[1:], None], strict=False):
         pieces.append(text[position : frame.start()])
         position = frame.end()
-        goes_on = following and following.start() == frame.end() and _stacks.is_library(following[1])
-        if _stacks.is_library(frame[1]) and goes_on:
+        goes_on = following and following.start() == frame.end() and stacks.is_library(following[1])
+        if stacks.is_library(frame[1]) and goes_on:
             run += 1
             continue
         pieces.append((f"  [{run} library {'frame' if run == 1 else 'frames'}]\n" if run else "") + frame[0])

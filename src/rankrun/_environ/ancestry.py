@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from rankrun import _proc
+from rankrun._base import proc
 
 
 class Ancestor(NamedTuple):
@@ -17,7 +17,7 @@ class Ancestor(NamedTuple):
 def ancestors() -> Iterator[Ancestor]:
     """This process, its parent and so on. Nothing where there is no /proc."""
     pid = "self"
-    while fields := _proc.stat_fields(pid):
+    while fields := proc.stat_fields(pid):
         env = dict(entry.partition("=")[::2] for entry in _words(f"{pid}/environ"))
         yield Ancestor(os.fsdecode(fields[2]), env, _words(f"{pid}/cmdline"))
         pid = fields[4].decode()
@@ -25,13 +25,13 @@ def ancestors() -> Iterator[Ancestor]:
 
 def parent_title(pid: int) -> str:
     """The command line of the parent of `pid`; empty where /proc does not tell."""
-    fields = _proc.stat_fields(pid)
+    fields = proc.stat_fields(pid)
     return " ".join(_words(f"{int(fields[4])}/cmdline")).strip() if fields else ""
 
 
 def from_prompt(session: int) -> bool:
     """Whether this process was started by hand, from the program that leads `session` on a terminal."""
-    own, leader = _proc.stat_fields("self"), _proc.stat_fields(session)
+    own, leader = proc.stat_fields("self"), proc.stat_fields(session)
     # Only an interactive shell hands the terminal to a process group other than its own.
     if own and own[5] == own[8] != own[6]:
         return True
@@ -41,4 +41,4 @@ def from_prompt(session: int) -> bool:
 
 
 def _words(path: str) -> list[str]:
-    return os.fsdecode(_proc.read(path)).split("\0")
+    return os.fsdecode(proc.read(path)).split("\0")

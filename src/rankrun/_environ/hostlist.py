@@ -4,9 +4,9 @@ import itertools
 import math
 import re
 
-from rankrun._errors import UsageError
-from rankrun._numbers import whole_number
-from rankrun._text import shorten
+from rankrun._base.errors import UsageError
+from rankrun._base.numbers import whole_number
+from rankrun._base.text import shorten
 
 MAX_HOSTS = 1_000_000
 MAX_NAME = 255

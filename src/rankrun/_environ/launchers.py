@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from rankrun._base.numbers import whole_number
 from rankrun._environ import slurm
 from rankrun._environ.ancestry import Ancestor
-from rankrun._numbers import whole_number
 
 
 class Convention(NamedTuple):

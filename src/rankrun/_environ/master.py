@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Mapping
 
+from rankrun._base.errors import UsageError
 from rankrun._environ import pmi
 from rankrun._environ.placement import Placement
-from rankrun._errors import UsageError
 
 # Written in hexadecimal, it fits Hydra's limit of 1024 bytes for a whole request.
 MAX_OFFER_BYTES = 256

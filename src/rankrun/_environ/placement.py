@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rankrun._base.errors import UsageError
 from rankrun._environ import ancestry, slurm
 from rankrun._environ.gpus import visible_gpus
 from rankrun._environ.launchers import Convention, innermost, told_node
 from rankrun._environ.variables import contradiction, first_set, number, show
-from rankrun._errors import UsageError
 
 _LOOPBACK = "127.0.0.1"
 

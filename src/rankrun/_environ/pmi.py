@@ -12,8 +12,8 @@ import stat
 import time
 from collections.abc import Mapping
 
-from rankrun import _proc
-from rankrun._numbers import whole_number
+from rankrun._base import proc
+from rankrun._base.numbers import whole_number
 
 # The descriptor that is owed a `finalize`, by process: a forked child owes nothing.
 _owed: dict[int, int] = {}
@@ -75,7 +75,7 @@ def _is_socket(descriptor: int) -> bool:
 
 
 def _mpi_started() -> bool:
-    for path in _proc.libraries("self", "libmpi"):
+    for path in proc.libraries("self", "libmpi"):
         import ctypes
 
         with contextlib.suppress(OSError, AttributeError):

@@ -10,7 +10,7 @@ import os
 import threading
 from ctypes import POINTER, byref, c_char, c_char_p, c_size_t, c_uint8, c_uint16, c_uint32
 
-from rankrun import _proc
+from rankrun._base import proc
 
 _BOOL, _STRING = 1, 3
 _SCOPE_GLOBAL = 3
@@ -59,7 +59,7 @@ def share(key: str, value: str | None, timeout: float) -> str:
 
 def _load() -> ctypes.CDLL:
     # The launcher's copy is the one sure to match it, and need not be on the library path.
-    paths = _proc.libraries("self", "libpmix.so") or _proc.libraries(os.getppid(), "libpmix.so")
+    paths = proc.libraries("self", "libpmix.so") or proc.libraries(os.getppid(), "libpmix.so")
     return ctypes.CDLL(paths[0] if paths else "libpmix.so.2")
 
 

@@ -9,10 +9,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from rankrun._base.errors import UsageError
+from rankrun._base.numbers import whole_number
 from rankrun._environ import ancestry, hostlist
 from rankrun._environ.variables import contradiction, first_set, number, show
-from rankrun._errors import UsageError
-from rankrun._numbers import whole_number
 
 MAX_TASKS = 1_000_000
 

@@ -5,9 +5,9 @@ import re
 import subprocess
 from collections.abc import Mapping
 
+from rankrun._base.errors import UsageError
+from rankrun._base.numbers import whole_number
 from rankrun._environ import hostlist
-from rankrun._errors import UsageError
-from rankrun._numbers import whole_number
 
 _ANSWER_TIME = 120
 _IN_TRES = re.compile(r"gpu(?::[^:=,]+)?[:=](\d+)(?:,|$)")

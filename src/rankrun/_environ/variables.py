@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from rankrun._errors import UsageError
-from rankrun._numbers import whole_number
-from rankrun._text import shorten
+from rankrun._base.errors import UsageError
+from rankrun._base.numbers import whole_number
+from rankrun._base.text import shorten
 
 
 def show(env: Mapping[str, str], name: str) -> str:

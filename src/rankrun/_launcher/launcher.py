@@ -4,15 +4,15 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+from rankrun._base.errors import UsageError, working_folder
 from rankrun._driver.session import Session
-from rankrun._driver.work import Outcome, Work
-from rankrun._errors import UsageError, working_folder
+from rankrun._driver.spec import Outcome, Work
+from rankrun._model.options import Options, checked
+from rankrun._model.plan import Plan
+from rankrun._model.program import Program
+from rankrun._model.report import JobFailed, Report
 from rankrun._plan import warmth
 from rankrun._plan.layout import make_plan
-from rankrun._plan.options import Options, checked
-from rankrun._plan.plan import Plan
-from rankrun._report import JobFailed, Report
-from rankrun._wire.program import Program
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

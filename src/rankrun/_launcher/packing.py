@@ -14,14 +14,14 @@ from typing import Any
 
 import cloudpickle
 
+from rankrun._model.options import Options
+from rankrun._model.program import Warmth
+from rankrun._model.stacks import is_library
 from rankrun._plan import warmth
-from rankrun._plan.options import Options
 from rankrun._plan.warmth import libraries
 from rankrun._plan.warmth.finding import Finder
 from rankrun._plan.warmth.functions import Contents, nested_code
 from rankrun._rank import pickles
-from rankrun._stacks import is_library
-from rankrun._wire.program import Warmth
 
 # cloudpickle keeps one list, for the whole process, of the modules that it pickles by value.
 _registry_lock = threading.RLock()

@@ -4,10 +4,10 @@ import codecs
 import os
 import re
 
+from rankrun._base.errors import UsageError
+from rankrun._base.text import shorten
 from rankrun._environ import hostlist
-from rankrun._errors import UsageError
 from rankrun._plan.hosts import Host, mentions, parse_share
-from rankrun._text import shorten
 
 MAX_BYTES = 64 * 2**20
 MAX_LINES = 2 * hostlist.MAX_HOSTS

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rankrun._base.errors import UsageError
+from rankrun._base.numbers import whole_number
+from rankrun._base.text import shorten
 from rankrun._environ import hostlist
-from rankrun._errors import UsageError
-from rankrun._numbers import whole_number
-from rankrun._plan.plan import MAX_RANKS
-from rankrun._text import shorten
+from rankrun._model.plan import MAX_RANKS
 
 _FORMS = "HOST, HOST:4, HOST:gpus=0+2 or NAME[1-8]:2"
 # Nothing that a shell gives meaning to, and no leading dash, which ssh would take for an option.

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Callable, Mapping
 
-from rankrun._errors import UsageError
-from rankrun._numbers import whole_number
-from rankrun._plan.options import Options
-from rankrun._plan.plan import MAX_RANKS, Meeting, Node, Plan
+from rankrun._base.errors import UsageError
+from rankrun._base.numbers import whole_number
+from rankrun._model.options import Options
+from rankrun._model.plan import MAX_RANKS, Meeting, Node, Plan
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _LIMITS = {"timeout": "patience", "join_timeout": "patience", "last_call_timeout": "last_call"}

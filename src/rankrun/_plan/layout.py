@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping
 
-from rankrun._errors import UsageError
+from rankrun._base.errors import UsageError
+from rankrun._model.options import Options
+from rankrun._model.plan import Node, Plan, count_for, numbered
 from rankrun._plan import joining
-from rankrun._plan.options import Options
-from rankrun._plan.plan import Node, Plan, count_for, numbered
 
 
 def make_plan(options: Options, env: Mapping[str, str], *, stay_local: bool = False) -> Plan:

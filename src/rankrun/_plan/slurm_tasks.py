@@ -4,10 +4,10 @@ import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from rankrun._base.numbers import whole_number
 from rankrun._environ import slurm
-from rankrun._numbers import whole_number
-from rankrun._plan.options import Options
-from rankrun._plan.seats import Seat
+from rankrun._model.options import Options
+from rankrun._model.ranks import Seat
 
 _NUMBERED = re.compile(r"(.*?)(\d*)", re.ASCII)
 

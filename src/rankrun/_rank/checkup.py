@@ -8,11 +8,11 @@ import socket
 import time
 from importlib import metadata
 
+from rankrun._base.version import __version__
 from rankrun._environ import network
 from rankrun._environ.gpus import visible_gpus
 from rankrun._environ.placement import Placement, current
 from rankrun._rank.group import init
-from rankrun._version import __version__
 
 _REACH_TIME = 8.0
 

@@ -3,8 +3,8 @@
 import traceback
 from collections.abc import Iterator
 
-from rankrun import _stacks
-from rankrun._symptoms import symptom_of
+from rankrun._model import stacks
+from rankrun._model.symptoms import symptom_of
 from rankrun._wire.messages import Failed
 
 _LONGEST_MESSAGE = 8 << 10
@@ -69,7 +69,7 @@ def _traceback(error: BaseException) -> str:
     whole = traceback.TracebackException.from_exception(error)
     parts = [whole]
     for part in parts:
-        part.stack[:] = [frame for frame in part.stack if not _stacks.is_ours(frame.filename)]
+        part.stack[:] = [frame for frame in part.stack if not stacks.is_ours(frame.filename)]
         parts += [link for link in (part.__cause__, part.__context__) if link is not None]
     return "".join(whole.format())
 

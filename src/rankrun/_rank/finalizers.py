@@ -139,7 +139,7 @@ def _has_programs_finalizer(kind: type) -> bool:
 
 
 def _is_programs(code: CodeType) -> bool:
-    from rankrun._stacks import is_library, is_ours
+    from rankrun._model.stacks import is_library, is_ours
 
     return not (is_library(code.co_filename) or is_ours(code.co_filename))
 

@@ -3,8 +3,8 @@
 import importlib.util
 import os
 
+from rankrun._base.errors import UsageError
 from rankrun._environ.placement import Placement
-from rankrun._errors import UsageError
 from rankrun._rank.store import await_listener
 
 _NO_PROXY = "no_grpc_proxy"

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-from rankrun import _kernel
+from rankrun._base import kernel
 from rankrun._rank import finalizers, parting, quick_exit
 from rankrun._rank.link import Link
 from rankrun._wire.messages import Done
@@ -46,7 +46,7 @@ def flush_streams() -> None:
             stream.flush()  # type: ignore[union-attr]
         except (AttributeError, OSError, ValueError):
             pass
-    _kernel.libc.fflush(None)
+    kernel.libc.fflush(None)
 
 
 def _linger(link: Link) -> None:
@@ -60,7 +60,7 @@ def _linger(link: Link) -> None:
 def _finalize(code: int) -> NoReturn:
     if code and "mpi4py.MPI" in sys.modules:
         # Python's very last step would be MPI_Finalize, which waits for peers that wait for this rank.
-        finalizers.call_last(gc.collect, partial(_kernel.libc.exit, code))
+        finalizers.call_last(gc.collect, partial(kernel.libc.exit, code))
     gc.unfreeze()  # a cycle among the template's objects may hold the program's
     raise SystemExit(code)
 

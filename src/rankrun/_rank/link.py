@@ -8,11 +8,11 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from rankrun import _kernel, _proc
+from rankrun._base import kernel, proc
+from rankrun._observers.diagnosis.messages import THREAD_NAME, Probed
 from rankrun._rank.stack import stack_of
 from rankrun._wire.messages import Become, Done, Failed, Look, Message, Release, Said, Seen, Tell
 from rankrun._wire.peer import Peer
-from rankrun._wire.watch import THREAD_NAME, Probed
 
 _SET_THREAD_NAME = 15
 _FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
@@ -119,8 +119,8 @@ class Link:
             self.port_fd = None
 
     def _answer(self, begun: SimpleQueue[None]) -> None:
-        if _kernel.LINUX:
-            _kernel.libc.prctl(_SET_THREAD_NAME, THREAD_NAME)
+        if kernel.LINUX:
+            kernel.libc.prctl(_SET_THREAD_NAME, THREAD_NAME)
         begun.put(None)
         while received := self._peer.receive():
             try:  # noqa: SIM105
@@ -143,7 +143,7 @@ class Link:
     def _break(self, *args: Any, **options: Any) -> None:
         if os.environ.get("PYTHONBREAKPOINT") == "0":
             return
-        from rankrun._rank import debugger
+        from rankrun._observers.debugger import prompt as debugger
 
         debugger.set_trace(self, sys._getframe(1), options.get("header"))
 
@@ -155,7 +155,7 @@ def _excuse_thread() -> None:
 
         filters: Any = warnings.filters
         filters[:] = [entry for entry in filters if getattr(entry[1], "pattern", "") != _FORK_WARNING]
-        if _proc.stat_fields("self")[20:21] == [b"2"]:
+        if proc.stat_fields("self")[20:21] == [b"2"]:
             warnings.filterwarnings("ignore", _FORK_WARNING, DeprecationWarning)
 
 

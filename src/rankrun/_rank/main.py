@@ -8,9 +8,11 @@ import time
 from types import TracebackType
 from typing import NoReturn
 
-from rankrun import _kernel
-from rankrun._errors import too_many_processes
-from rankrun._rank import leaving, preemption, probe, store, unwinding
+from rankrun._base import kernel
+from rankrun._base.errors import too_many_processes
+from rankrun._observers.diagnosis import rank as probe
+from rankrun._observers.preemption import rank as preemption
+from rankrun._rank import leaving, store, unwinding
 from rankrun._rank.link import Link
 from rankrun._rank.program import importer, run_program
 from rankrun._wire.messages import Become, Failed, Refused
@@ -45,7 +47,7 @@ def _become(peer: Peer, forked_by: int | None) -> Link:
         os._exit(1)  # the attempt was called off
     while os.getppid() == forked_by:
         time.sleep(0.0005)  # it is exiting, and nothing tells a process that it has been adopted
-    _kernel.die_with(become.agent)
+    kernel.die_with(become.agent)
     _adopt_streams(fds[:3])
     os.chdir(become.cwd)
     if process := sys.modules.get("multiprocessing.process"):
@@ -55,7 +57,7 @@ def _become(peer: Peer, forked_by: int | None) -> Link:
         os.sched_setaffinity(0, map(int, cpus.split(",")))
     if become.program.kind != "entry":
         sys.orig_argv = become.program.command_line(sys.executable)
-        _kernel.set_command_line(sys.orig_argv)
+        kernel.set_command_line(sys.orig_argv)
     link = Link(peer, become, fds[3:])
     store.attend(link)
     preemption.serve(link)
@@ -86,8 +88,8 @@ def _adopt_streams(fds: list[int]) -> None:
     sys.__stdin__ = new  # type: ignore[misc]
     # A descriptor of their own lets dumps reach the agent even if the program redirects number 2.
     faulthandler.enable(fds[2])
-    _kernel.libc.signal(_kernel.DUMP_SIGNAL, int(signal.SIG_IGN))  # comes back when Python finalizes
-    faulthandler.register(_kernel.DUMP_SIGNAL, fds[2])
+    kernel.libc.signal(kernel.DUMP_SIGNAL, int(signal.SIG_IGN))  # comes back when Python finalizes
+    faulthandler.register(kernel.DUMP_SIGNAL, fds[2])
 
 
 class _ExceptHook:

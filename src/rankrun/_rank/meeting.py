@@ -7,10 +7,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from rankrun._base.errors import UsageError
 from rankrun._environ import master, network
+from rankrun._environ.job_variables import interface_variables
 from rankrun._environ.placement import Placement
-from rankrun._errors import UsageError
-from rankrun._job_variables import interface_variables
 from rankrun._rank.store import make_store
 
 _DEFAULT_PORT = 29500

@@ -7,7 +7,7 @@ import sys
 import weakref
 from typing import Any
 
-from rankrun import _kernel
+from rankrun._base import kernel
 from rankrun._rank import finalizers, threads
 
 _WORKER = "pt_gloo_runloop"
@@ -85,7 +85,7 @@ def _let_aborting_threads_sleep() -> None:
     The handler sleeps until a signal comes, and then the process aborts after all. The timer's signal goes
     to the main thread, so a destructor that throws there still ends the rank as a crash.
     """
-    libc = _kernel.libc
+    libc = kernel.libc
     signal.signal(signal.SIGALRM, signal.SIG_IGN)  # or Python would restore the default as it finalizes
     libc.signal(signal.SIGALRM, libc.getpid)
     signal.setitimer(signal.ITIMER_REAL, _WAKE_EVERY, _WAKE_EVERY)

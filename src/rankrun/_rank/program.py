@@ -14,8 +14,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader, Source
 from types import CodeType
 from typing import Any
 
+from rankrun._model.program import Program
 from rankrun._rank.link import Link
-from rankrun._wire.program import Program
 
 _PLAIN_PATH = list(sys.path)
 _BOOT_MODULES = frozenset(sys.modules)

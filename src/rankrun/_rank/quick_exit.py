@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any
 
-from rankrun import _proc
+from rankrun._base import proc
 from rankrun._rank.finalizers import finalized_kinds
 from rankrun._rank.link import Link
 
@@ -48,7 +48,7 @@ def preloading(package: str) -> Iterator[None]:
 def take_stock(*, has_other_packages: bool) -> None:
     """Call when a template has loaded everything, before it freezes its objects."""
     _judge_modules()
-    _State.libraries = set(_proc.libraries("self"))
+    _State.libraries = set(proc.libraries("self"))
     if has_other_packages and not _State.ruled_out:
         _State.ruled_out = any(not _is_known(kind.__module__) for kind in finalized_kinds())
 
@@ -69,7 +69,7 @@ def loses_nothing(link: Link) -> bool:
         return False
     try:
         # What the standard library's own extensions link to is new code like any other.
-        new = set(_proc.libraries("self")) - _State.libraries
+        new = set(proc.libraries("self")) - _State.libraries
         return not _is_writing(link) and all("/lib-dynload/" in path for path in new)
     except OSError:
         return False

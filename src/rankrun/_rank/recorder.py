@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
-from rankrun._wire.watch import Wait
+from rankrun._observers.diagnosis.messages import Wait
 
 # Sizes may rightly differ in gather, scatter and all_to_all.
 _SAME_SHAPE = ("all_reduce", "broadcast", "reduce", "all_gather")

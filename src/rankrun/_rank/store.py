@@ -18,9 +18,9 @@ from types import ModuleType
 from typing import Any
 
 from rankrun._environ.network import listen_everywhere
+from rankrun._observers.diagnosis.rank import may_be_caught
 from rankrun._rank import quick_exit
 from rankrun._rank.link import Link
-from rankrun._rank.probe import may_be_caught
 from rankrun._rank.reducer import outlive_reducers
 from rankrun._rank.store_host import StoreHost
 from rankrun._wire.messages import Joining

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from rankrun import _kernel
+from rankrun._base import kernel
 
 _LONGEST_MESSAGE = 1 << 16
 
@@ -56,7 +56,7 @@ def _detach(kind: Callable[..., Any], requests: socket.socket, end_fd: int) -> N
         os.setsid()
         if os.fork() == 0:
             gc.disable()  # the program's objects are not this process's to finalize
-            _kernel.set_command_line(["rankrun", "store"])
+            kernel.set_command_line(["rankrun", "store"])
             _close_all_but(requests.fileno(), end_fd)
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             with suppress(ValueError):  # it takes a descriptor for each rank of the job

@@ -7,7 +7,7 @@ import struct
 import time
 from typing import NamedTuple
 
-from rankrun import _kernel
+from rankrun._base import kernel
 
 PARKED = "parked"  # on a lock with no time-out, so that only another thread of this process can wake it
 TIMED = "timed"  # on such a lock with a time-out
@@ -78,7 +78,7 @@ def awaited_port(waiter: Thread) -> int | None:
     is_address = waiter.argument >> 24
     fd = struct.unpack("i", _peek(waiter.argument, 4))[0] if is_address else waiter.argument
     name, size = ctypes.create_string_buffer(128), ctypes.c_uint(128)
-    if _kernel.libc.getpeername(fd, name, ctypes.byref(size)):
+    if kernel.libc.getpeername(fd, name, ctypes.byref(size)):
         return None
     return int.from_bytes(name.raw[2:4], "big")
 
@@ -99,13 +99,13 @@ def _traffic_on(fd: int) -> Traffic | None:
         return Traffic(0, 0)
     # Not through a socket object, which may change the descriptor's blocking mode.
     info, size = ctypes.create_string_buffer(_COUNTERS.size), ctypes.c_uint(_COUNTERS.size)
-    if _kernel.libc.getsockopt(fd, _TCP, _TCP_INFO, info, ctypes.byref(size)) or size.value < _COUNTERS.size:
+    if kernel.libc.getsockopt(fd, _TCP, _TCP_INFO, info, ctypes.byref(size)) or size.value < _COUNTERS.size:
         return None
     if info.raw[0] == _LISTENING:
         return Traffic(0, 0)
     unacked, acked, received, unsent = _COUNTERS.unpack(info.raw)
     unread = ctypes.c_int(1)
-    _kernel.libc.ioctl(fd, ctypes.c_ulong(_FIONREAD), ctypes.byref(unread))
+    kernel.libc.ioctl(fd, ctypes.c_ulong(_FIONREAD), ctypes.byref(unread))
     return None if unacked or unsent or unread.value else Traffic(acked + received, 1)
 
 

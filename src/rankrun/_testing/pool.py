@@ -6,15 +6,15 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from rankrun._driver.session import Session
-from rankrun._driver.work import Work
+from rankrun._driver.spec import Work
 from rankrun._environ.gpus import showing, visible_gpus
+from rankrun._model.options import Options, checked
+from rankrun._model.program import Program, Warmth
+from rankrun._model.ranks import Seat
 from rankrun._plan.layout import make_plan
-from rankrun._plan.options import Options, checked
-from rankrun._plan.seats import Seat
 from rankrun._testing.gpus import Claim
 from rankrun._testing.settings import Settings
 from rankrun._testing.team import START_TIME, Printed, Team
-from rankrun._wire.program import Program, Warmth
 
 _GRACE = 2.0  # for the teardown of a rank that is stopped
 _DEFAULTS = {"OMP_NUM_THREADS": "1"}  # for a lone rank too, which would otherwise need a template of its own

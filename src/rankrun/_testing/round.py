@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rankrun._driver.work import Outcome
-from rankrun._places import name_ranks
+from rankrun._driver.spec import Outcome
+from rankrun._model.stack_groups import name_ranks
 from rankrun._testing.tally import FAILED, Tally
 
 

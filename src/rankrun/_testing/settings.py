@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rankrun._errors import UsageError
-from rankrun._numbers import is_seconds, is_whole
-from rankrun._plan.frameworks import FRAMEWORKS
-from rankrun._plan.plan import MAX_RANKS
+from rankrun._base.errors import UsageError
+from rankrun._base.numbers import is_seconds, is_whole
+from rankrun._model.frameworks import FRAMEWORKS
+from rankrun._model.plan import MAX_RANKS
 
 DEFAULT_TIMEOUT = 60.0
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rankrun._driver.work import Outcome
-from rankrun._stacks import before_crash
+from rankrun._driver.spec import Outcome
+from rankrun._model.stacks import before_crash
 from rankrun._testing import measuring
 from rankrun._testing.round import Round
 from rankrun._testing.settings import Settings

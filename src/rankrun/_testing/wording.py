@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rankrun._driver.verdict import Ending
 from rankrun._driver.wording import failure_text
-from rankrun._places import name_ranks
+from rankrun._model.stack_groups import name_ranks
 from rankrun._testing.round import Round
 from rankrun._testing.tally import CALL, EXPECTED, FAILED, LOST, TEARDOWN, Step, Tally
 

@@ -11,16 +11,18 @@ import shlex
 import sys
 from typing import NamedTuple
 
-from rankrun import _boot
+from rankrun._base import install
+from rankrun._base.version import __version__
 from rankrun._environ.gpus import LISTS
-from rankrun._plan.options import Options
-from rankrun._version import __version__
+from rankrun._model.options import Options
 
 _ENDED = re.compile(r"rankrun-agent-ended (\d{1,9}) (\d{1,3})(.*)")
 _OTHER_VERSION = re.compile(r"^rankrun-version (\S+)$", re.MULTILINE)
 
 # The empty entry is the login's folder. What is added is where the driver has rankrun from.
-_IMPORT = "import sys; sys.path[:] = filter(None, [*sys.path, sys.argv.pop(1)]); import rankrun._version as v"
+_IMPORT = (
+    "import sys; sys.path[:] = filter(None, [*sys.path, sys.argv.pop(1)]); import rankrun._base.version as v"
+)
 _CHECK = f'{_IMPORT}; v.__version__ == "{__version__}" or sys.exit("rankrun-version " + v.__version__); '
 _START = "from rankrun._boot import main; main()"
 
@@ -34,7 +36,7 @@ class Ended(NamedTuple):
 def script(options: Options, node: str, way: str) -> str:
     """`node` and `way` are shell text: the node's number, and the agent's arguments."""
     code = _CHECK + _counting(options) + _START
-    words = [interpreter(options), "-c", code, "" if options.python else _boot.HOME, "agent"]
+    words = [interpreter(options), "-c", code, "" if options.python else install.HOME, "agent"]
     if options.envfile:
         words = [*_sourcing_if_needed(os.path.abspath(options.envfile)), *words]
     return (

@@ -2,7 +2,7 @@
 
 import sys
 
-from rankrun._plan.options import Options
+from rankrun._model.options import Options
 from rankrun._transport.base import Transport
 from rankrun._transport.local import Local
 from rankrun._wire.loop import Loop
@@ -17,7 +17,7 @@ def transport_for(via: str, loop: Loop, hosts: list[str], options: Options, peer
     `peer` is the address of a node that the job has already, and that these must reach. Raises UsageError.
     """
     if via == "local" and options.keep_warm and sys.platform == "linux":
-        from rankrun._transport.kept import Kept
+        from rankrun._transport.daemon import Kept
 
         return Kept(loop, options)
     if via == "local":

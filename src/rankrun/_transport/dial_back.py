@@ -5,12 +5,12 @@ import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
+from rankrun._base.errors import UsageError
 from rankrun._environ import network
-from rankrun._errors import UsageError
-from rankrun._plan.options import Options
+from rankrun._model.options import Options
 from rankrun._transport import bootstrap
-from rankrun._transport.carrier import Carrier
-from rankrun._transport.door import Door
+from rankrun._transport.launcher_process import Carrier
+from rankrun._transport.listener import Door
 from rankrun._transport.remote import Remote, did_not_start, excerpt, last_lines, launcher_words
 from rankrun._wire.loop import Loop
 from rankrun._wire.secret import TICKET_VARIABLE, why_no_encryption

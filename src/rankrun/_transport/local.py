@@ -5,10 +5,10 @@ import socket
 import subprocess
 import sys
 
-from rankrun import _boot
-from rankrun._plan.options import Options
+from rankrun._base import install
+from rankrun._model.options import Options
 from rankrun._transport.base import Listener
-from rankrun._transport.carrier import Carrier, end_all
+from rankrun._transport.launcher_process import Carrier, end_all
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 
@@ -57,7 +57,7 @@ class Local:
 
     def _command(self, role: str, sock: socket.socket) -> list[str]:
         """An agent needs only the standard library, and -S spares it the environment's start-up hooks."""
-        return [self._python, "-S", _boot.FILE, role, str(sock.fileno())]
+        return [self._python, "-S", install.BOOT_FILE, role, str(sock.fileno())]
 
 
 def has_stdin() -> bool:

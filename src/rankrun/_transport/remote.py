@@ -3,11 +3,11 @@
 import shlex
 import signal
 
-from rankrun._errors import UsageError
-from rankrun._plan.options import Options
+from rankrun._base.errors import UsageError
+from rankrun._model.options import Options
+from rankrun._transport.addresses import Surveyor
 from rankrun._transport.base import Listener
-from rankrun._transport.carrier import Carrier, end_all
-from rankrun._transport.survey import Surveyor
+from rankrun._transport.launcher_process import Carrier, end_all
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 

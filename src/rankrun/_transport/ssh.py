@@ -7,9 +7,9 @@ import socket
 from collections import deque
 from functools import partial
 
-from rankrun._plan.options import Options
+from rankrun._model.options import Options
 from rankrun._transport import bootstrap
-from rankrun._transport.carrier import Carrier
+from rankrun._transport.launcher_process import Carrier
 from rankrun._transport.remote import Remote, did_not_start, last_lines, launcher_words
 from rankrun._wire.channel import Channel
 from rankrun._wire.frames import MARKER

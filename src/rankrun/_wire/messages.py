@@ -11,9 +11,9 @@ attempt number.
 
 from typing import Any, NamedTuple
 
+from rankrun._model.program import Program, Warmth
 from rankrun._wire.codec import Message as Message
 from rankrun._wire.codec import message
-from rankrun._wire.program import Program, Warmth
 
 # Parts of other messages
 

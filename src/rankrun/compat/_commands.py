@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from rankrun._driver.work import Work
-from rankrun._plan.plan import Node, Plan
-from rankrun._plan.seats import Seat
-from rankrun._wire.program import Program, Warmth
+from rankrun._driver.spec import Work
+from rankrun._model.plan import Node, Plan
+from rankrun._model.program import Program, Warmth
+from rankrun._model.ranks import Seat
 from rankrun.compat._outer import job_variables
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from rankrun._job_variables import without_outer_job
+from rankrun._environ.job_variables import without_outer_job
 
 
 def job_variables() -> dict[str, str]:

@@ -6,17 +6,17 @@ import sys
 from collections.abc import Mapping
 from functools import partial
 
-from rankrun._driver.logs import Logs
+from rankrun._base.errors import UsageError
+from rankrun._driver.output.logs import Logs
 from rankrun._driver.session import Session
-from rankrun._driver.work import Outcome, Work
+from rankrun._driver.spec import Outcome, Work
 from rankrun._environ.gpus import visible_gpus
-from rankrun._errors import UsageError
+from rankrun._model.options import Options, checked
+from rankrun._model.program import Program
+from rankrun._model.ranks import Seat
+from rankrun._model.report import Report
 from rankrun._plan import joining, warmth
 from rankrun._plan.layout import make_plan
-from rankrun._plan.options import Options, checked
-from rankrun._plan.seats import Seat
-from rankrun._report import Report
-from rankrun._wire.program import Program
 from rankrun.compat._tails import tail
 
 _PROXIES = ("http_proxy", "https_proxy")

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from rankrun._errors import UsageError
+from rankrun._base.errors import UsageError
 from rankrun.compat._espnet import flags as _flags
 from rankrun.compat._espnet import launch as _launch
 from rankrun.compat._espnet import modes as _modes

@@ -7,7 +7,7 @@ missing has fairseq's default.
 from collections.abc import Callable
 from typing import Any
 
-from rankrun._errors import UsageError
+from rankrun._base.errors import UsageError
 from rankrun.compat._fairseq import infer as _infer
 from rankrun.compat._fairseq.fields import Fields as _Fields
 

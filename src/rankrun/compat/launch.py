@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from rankrun._errors import UsageError
+from rankrun._base.errors import UsageError
 from rankrun.compat import torchrun
 
 __all__ = ["main"]

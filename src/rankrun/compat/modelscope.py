@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from rankrun._base.errors import UsageError
+from rankrun._base.numbers import is_whole
 from rankrun._driver.session import Session
-from rankrun._errors import UsageError
 from rankrun._launcher import packing
 from rankrun._launcher.launcher import Launcher
-from rankrun._numbers import is_whole
-from rankrun._places import name_ranks
-from rankrun._plan.options import Options, checked
-from rankrun._report import JobFailed, Report
+from rankrun._model.options import Options, checked
+from rankrun._model.report import JobFailed, Report
+from rankrun._model.stack_groups import name_ranks
 from rankrun.compat import _modelscope
 from rankrun.compat._commands import one_process, plain_command
 

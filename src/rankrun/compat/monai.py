@@ -7,12 +7,12 @@ import unittest
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from rankrun._base.errors import UsageError
+from rankrun._base.lazy import importing
 from rankrun._environ.gpus import visible_gpus
 from rankrun._environ.variables import number
-from rankrun._errors import UsageError
-from rankrun._lazy import importing
-from rankrun._plan.options import Options, checked
-from rankrun._testing import bodies as _bodies
+from rankrun._model.options import Options, checked
+from rankrun._testing.unittest import bodies as _bodies
 from rankrun.compat._monai import DEFAULT_TIMEOUT as _DEFAULT_TIMEOUT
 
 __all__ = ["DistCall", "DistTestCase", "TimedCall"]

@@ -70,7 +70,7 @@ class TestDistBase(unittest.TestCase):
         Raises RuntimeError if one fails and subprocess.TimeoutExpired after 240 s, and then keeps the logs.
         As in Paddle, `static_mode`, `eager_mode`, `args` and `kwargs` have no effect.
         """
-        from rankrun._report import JobFailed
+        from rankrun._model.report import JobFailed
         from rankrun.compat import _paddle  # late, since every worker imports this module
 
         env = {name: os.environ.get(name, "") for name in _INHERITED}

@@ -11,11 +11,12 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rankrun._cli import parser, run, torchrun_errors
+from rankrun._base.errors import StartError, UsageError
+from rankrun._base.version import __version__
+from rankrun._cli import parser, run
 from rankrun._cli.explain import help_text
-from rankrun._errors import StartError, UsageError
-from rankrun._report import JobFailed, Report
-from rankrun._version import __version__
+from rankrun._cli.torchrun import errors
+from rankrun._model.report import JobFailed, Report
 
 __all__ = ["main"]
 
@@ -98,8 +99,8 @@ def _failures(report: Report, error_files: dict[int, str]) -> dict[int, Any]:
     for cause in report.causes:
         for rank in filter(None, map(ranks.get, cause.ranks)):
             file = error_files.get(rank.rank, "")
-            file = file if torchrun_errors.read(file) else ""
-            failure = ProcessFailure(rank.local_rank, rank.pid or 0, torchrun_errors.exit_code(rank), file)
+            file = file if errors.read(file) else ""
+            failure = ProcessFailure(rank.local_rank, rank.pid or 0, errors.exit_code(rank), file)
             if not file:
                 failure.message = cause.traceback or cause.message
             # torch takes the earliest for the root cause.

@@ -8,21 +8,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from rankrun._base.version import __version__
 from rankrun._driver import wording
+from rankrun._driver.context import Setting
 from rankrun._driver.join import terms, vetting
 from rankrun._driver.join.dialler import Dialler
 from rankrun._driver.link import Link, Lost, deaf
 from rankrun._driver.muster import FIRST_NOTE, Absence, Crew, Muster
 from rankrun._driver.outage import own_outage
-from rankrun._driver.setting import Setting
+from rankrun._driver.spec import Outcome
 from rankrun._driver.stage import Stage
 from rankrun._driver.verdict import Ending
-from rankrun._driver.work import Outcome
 from rankrun._environ import network
-from rankrun._plan.seats import Seat, World
-from rankrun._report import FORMAT, Cause, RankReport, Report, report_from
-from rankrun._version import __version__
-from rankrun._wire import joining, preemption
+from rankrun._model.ranks import Seat, World
+from rankrun._model.report import FORMAT, Cause, RankReport, Report, report_from
+from rankrun._observers.preemption import messages as preemption
+from rankrun._wire import joining
 from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
 from rankrun._wire.presence import Hello

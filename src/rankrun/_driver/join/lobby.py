@@ -5,14 +5,14 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
+from rankrun._base.version import __version__
+from rankrun._driver.context import Setting
 from rankrun._driver.join import terms, vetting
 from rankrun._driver.link import Link, Lost
 from rankrun._driver.muster import FIRST_NOTE, Absence, Crew, Muster
-from rankrun._driver.setting import Setting
 from rankrun._environ import network
-from rankrun._plan.plan import MAX_RANKS, Meeting, Node, numbered
-from rankrun._report import Report
-from rankrun._version import __version__
+from rankrun._model.plan import MAX_RANKS, Meeting, Node, numbered
+from rankrun._model.report import Report
 from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
 from rankrun._wire.joining import Admitted, Candidate, Over
@@ -248,7 +248,7 @@ class Lobby:
                 [self._plan.nodes[0].host, *(candidate.host for candidate in self._members.values())][:8]
             )
             return f"{short} of {self._plan.least} nodes (present: {here})"
-        from rankrun._places import rank_set
+        from rankrun._model.stack_groups import rank_set
 
         ranks = set(range(1, self._plan.most)) - {candidate.node_rank for candidate in self._members.values()}
         return f"{'task' if self._meeting.placed else 'node rank'}{'s' * (len(ranks) > 1)} {rank_set(ranks)}"

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from rankrun._base.errors import StartError
+from rankrun._driver.context import Setting
 from rankrun._driver.join.follower import Follower
 from rankrun._driver.join.lobby import Lobby, listen
-from rankrun._driver.logs import new_run_id
-from rankrun._driver.series import Series
-from rankrun._driver.setting import Setting
-from rankrun._driver.work import Outcome
+from rankrun._driver.output.logs import new_run_id
+from rankrun._driver.restarts import Series
+from rankrun._driver.spec import Outcome
 from rankrun._environ import network
-from rankrun._errors import StartError
-from rankrun._plan.plan import Meeting, Plan
+from rankrun._model.plan import Meeting, Plan
 
 if TYPE_CHECKING:
     from rankrun._driver.job import Conductor

@@ -1,6 +1,6 @@
 """What the coordinating node and its followers work out in the same way."""
 
-from rankrun._driver.setting import Setting
+from rankrun._driver.context import Setting
 from rankrun._environ import network
 
 

@@ -6,7 +6,9 @@ import typing
 from collections.abc import Collection
 from typing import Any
 
-from rankrun._wire import joining, preemption, watch
+from rankrun._observers.diagnosis import messages as watch
+from rankrun._observers.preemption import messages as preemption
+from rankrun._wire import joining
 from rankrun._wire import messages as m
 
 FROM_FOLLOWER = (

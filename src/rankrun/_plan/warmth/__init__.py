@@ -7,8 +7,8 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from rankrun._plan.options import Options
-from rankrun._wire.program import Program, Warmth
+from rankrun._model.options import Options
+from rankrun._model.program import Program, Warmth
 
 if TYPE_CHECKING:
     from rankrun._plan.warmth.functions import Contents

@@ -5,11 +5,11 @@ import stat
 import sys
 import warnings
 
-from rankrun._errors import UsageError
-from rankrun._plan.options import Options
+from rankrun._base.errors import UsageError
+from rankrun._base.version import PYTHON
+from rankrun._model.options import Options
+from rankrun._model.program import Program
 from rankrun._plan.warmth import finding
-from rankrun._version import PYTHON
-from rankrun._wire.program import Program
 
 
 def check(program: Program, options: Options, cwd: str) -> None:

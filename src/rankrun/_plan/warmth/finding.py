@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import BuiltinImporter, FrozenImporter, ModuleSpec, PathFinder
 
-from rankrun._plan.options import Options
+from rankrun._model.options import Options
+from rankrun._model.program import Program
+from rankrun._model.stacks import is_library
 from rankrun._plan.warmth import libraries
-from rankrun._stacks import is_library
-from rankrun._wire.program import Program
 
 
 class Finder:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
-from rankrun._plan.options import Options
+from rankrun._model.options import Options
 from rankrun._plan.warmth import libraries
 from rankrun._plan.warmth.finding import Finder
 from rankrun._plan.warmth.outlook import Outlook

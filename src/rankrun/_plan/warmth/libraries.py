@@ -2,7 +2,7 @@
 
 import sys
 
-from rankrun._job_variables import is_rank_variable
+from rankrun._environ.job_variables import is_rank_variable
 
 
 def _words(text: str) -> frozenset[str]:

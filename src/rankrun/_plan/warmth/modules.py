@@ -5,11 +5,11 @@ import os
 import warnings
 from collections.abc import Callable
 
+from rankrun._model.stacks import is_library
 from rankrun._plan.warmth import libraries
 from rankrun._plan.warmth.finding import Finder
 from rankrun._plan.warmth.outlook import Outlook
 from rankrun._plan.warmth.scopes import Scope, Source, Value
-from rankrun._stacks import is_library
 
 BUDGET = 1_500_000  # bytes of source, which take about a second
 _GLANCE = 150_000  # of libraries' source

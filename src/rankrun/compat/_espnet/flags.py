@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from rankrun._errors import UsageError
-from rankrun._numbers import whole_number
+from rankrun._base.errors import UsageError
+from rankrun._base.numbers import whole_number
 from rankrun._plan.hosts import mentions
 
 DEFAULT_CMD, DEFAULT_ENVFILE = "utils/run.pl", "path.sh"

@@ -8,13 +8,13 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 
+from rankrun._base.errors import UsageError
 from rankrun._cli.signals import Signals
 from rankrun._driver.session import Session
-from rankrun._driver.work import Outcome, Work
-from rankrun._errors import UsageError
-from rankrun._plan.options import Options, checked
-from rankrun._plan.plan import Node, Plan
-from rankrun._plan.seats import Seat
+from rankrun._driver.spec import Outcome, Work
+from rankrun._model.options import Options, checked
+from rankrun._model.plan import Node, Plan
+from rankrun._model.ranks import Seat
 from rankrun.compat._commands import one_process, plain_command, replace
 from rankrun.compat._espnet.logs import Log, rotate, shown_log
 from rankrun.compat._espnet.modes import Request

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from rankrun._driver.logs import Logs
-from rankrun._driver.rows import Rows
-from rankrun._errors import UsageError
-from rankrun._files import Appender, added_to, write_all
+from rankrun._base.errors import UsageError
+from rankrun._base.files import Appender, added_to, write_all
+from rankrun._driver.output.lines import Rows
+from rankrun._driver.output.logs import Logs
 
 _POLL = 0.1
 

@@ -5,7 +5,7 @@ import shutil
 import uuid
 from argparse import Namespace
 
-from rankrun._errors import UsageError
+from rankrun._base.errors import UsageError
 from rankrun.compat._espnet.flags import DEFAULT_CMD, DEFAULT_ENVFILE, Slot, read_hosts, split_cmd
 
 _TORCH_PORT = 29500

@@ -4,10 +4,10 @@ import os
 import sys
 from typing import Any
 
+from rankrun._base.errors import UsageError
+from rankrun._base.numbers import whole_number
 from rankrun._environ.gpus import visible_gpus
 from rankrun._environ.variables import number
-from rankrun._errors import UsageError
-from rankrun._numbers import whole_number
 
 
 class Mismatch(UsageError, AssertionError):

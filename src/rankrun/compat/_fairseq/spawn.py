@@ -8,7 +8,7 @@ from typing import Any
 from rankrun._driver.verdict import Ending
 from rankrun._driver.wording import failure_text
 from rankrun._launcher.launcher import Launcher
-from rankrun._report import JobFailed
+from rankrun._model.report import JobFailed
 from rankrun.compat._fairseq.fields import Fields, Mismatch
 from rankrun.compat._outer import replace_job_variables
 

@@ -13,13 +13,13 @@ from typing import Any
 
 from rankrun._driver.job import Job
 from rankrun._driver.session import Session
-from rankrun._driver.work import Outcome, Work
+from rankrun._driver.spec import Outcome, Work
 from rankrun._launcher import packing
+from rankrun._model.options import Options, checked
+from rankrun._model.program import Program
 from rankrun._plan.layout import make_plan
-from rankrun._plan.options import Options, checked
-from rankrun._testing import bodies, methods, parcel
 from rankrun._testing.settings import Settings
-from rankrun._wire.program import Program
+from rankrun._testing.unittest import bodies, case_pickle, methods
 from rankrun.compat._monai import rank
 from rankrun.compat._outer import job_variables
 
@@ -90,7 +90,7 @@ def _started(
 ) -> Iterator[Job]:
     options = checked(options)
     plan = make_plan(options, os.environ, stay_local=True)
-    payload, warmth = parcel.pack(body, args, kwargs, options, None)
+    payload, warmth = case_pickle.pack(body, args, kwargs, options, None)
     program = Program.entry(f"{rank.__name__}:serve")
     warmth = warmth._replace(steps=[rank.__name__, *warmth.steps] if warmth.steps else [])
     work = Work(program, warmth, keep=True, tell=(outer, payload), logs=False, must_return=True)

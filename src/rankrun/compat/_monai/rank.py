@@ -7,10 +7,11 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from rankrun._rank import pickles, probe
+from rankrun._observers.diagnosis import rank as probe
+from rankrun._rank import pickles
 from rankrun._rank.group import keep
 from rankrun._rank.link import Link
-from rankrun._testing import bodies, parcel
+from rankrun._testing.unittest import bodies, case_pickle
 from rankrun.compat._monai import DEFAULT_TIMEOUT
 from rankrun.compat._outer import replace_job_variables
 
@@ -55,7 +56,7 @@ def serve(link: Link) -> None:
     outer, payload = link.hear()
     if outer is not None:  # a mere child, which stands where its caller does
         replace_job_variables(outer)
-    body, args, kwargs = parcel.unpack(payload)
+    body, args, kwargs = case_pickle.unpack(payload)
     link.say(None)
     began = time.monotonic()
     try:

@@ -1,0 +1,121 @@
+"""Serves one driver after another, and ends when none has come for a while.
+
+Arguments: a socket to the first driver, and the name under which later ones find this agent.
+"""
+
+import contextlib
+import os
+import socket
+from typing import NamedTuple, NoReturn
+
+from rankrun._agent import guardian
+from rankrun._agent.agent import Agent, hello_at
+from rankrun._agent.lasting_cache import LastingKeeper
+from rankrun._model.program import package_of
+from rankrun._records import registry
+from rankrun._wire.channel import Channel
+from rankrun._wire.codec import WireError
+from rankrun._wire.frames import Decoder
+from rankrun._wire.loop import Loop, Timer
+from rankrun._wire.messages import Visit
+
+_VISIT_TIME = 2.0
+
+
+def main(arguments: list[str]) -> NoReturn:
+    fd, family = int(arguments[0]), arguments[1]
+    os.set_inheritable(fd, False)
+    if os.fork():  # the driver must not be left with a child
+        os._exit(0)
+    os.chdir("/")
+    guardian_gone = guardian.split([fd])
+    if first := _receive(socket.socket(fileno=fd)):
+        resident = _Resident(Loop(), family, first)
+        try:
+            resident.serve(hello_at(), guardian_gone)
+        finally:
+            resident.withdraw()
+    os._exit(0)
+
+
+class _Visitor(NamedTuple):
+    fd: int
+    tidy: int  # closing it tells the driver that nothing of its job is left
+    keep_warm: float
+
+
+def _receive(sock: socket.socket) -> _Visitor | None:
+    """Makes the driver's standard input this process's own."""
+    fds: list[int] = []
+    with sock, contextlib.suppress(OSError, WireError):
+        sock.settimeout(_VISIT_TIME)
+        data, fds, _, _ = socket.recv_fds(sock, 4096, 2)
+        decoder = Decoder()
+        decoder.feed(data)
+        visit, _ = decoder.next() or (None, b"")
+        if isinstance(visit, Visit) and len(fds) == 2:
+            os.dup2(fds[0], 0)
+            os.close(fds[0])
+            os.set_inheritable(fds[1], False)
+            return _Visitor(sock.detach(), fds[1], visit.keep_warm)
+    for fd in fds:
+        os.close(fd)
+    return None
+
+
+class _Resident(Agent):
+    def __init__(self, loop: Loop, family: str, visitor: _Visitor) -> None:
+        super().__init__(loop, Channel(loop, visitor.fd))
+        self._keeper = self._lasting = LastingKeeper(loop, self._children)
+        self._family, self._name = family, f"{family}-{os.getpid()}"
+        self._visitor = visitor
+        self._door: socket.socket | None = None
+        self._idle: Timer | None = None
+
+    def withdraw(self) -> None:
+        if self._idle:
+            self._idle.cancel()
+        if self._door:
+            registry.remove(self._name)
+            self._loop.close_fd(self._door.detach())
+            self._door = None
+
+    def _driver_gone(self) -> None:
+        self._lasting.end_visit()
+        template = self._lasting.libraries.template
+        if self._attempt or not template or not self._open_door(template.steps):
+            return self._loop.stop()
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.close(self._visitor.tidy)
+        self._idle = self._loop.later(self._visitor.keep_warm, self._loop.stop)
+
+    def _detach(self) -> None:
+        super()._detach()
+        os.close(self._visitor.tidy)
+
+    def _on_signal(self, number: int) -> None:
+        super()._on_signal(number)
+        if self._door and not self._lasting.libraries.template:
+            self._loop.stop()
+
+    def _open_door(self, steps: list[str]) -> bool:
+        if any(entry.id.startswith(self._family) for entry in registry.entries()):
+            return False  # of commands that ran together, one leaves its template
+        try:
+            self._door = registry.listen(self._name)
+            self._door.setblocking(False)
+            self._loop.on_readable(self._door.fileno(), self._accept)
+            packages = dict.fromkeys(map(package_of, steps))
+            registry.register(self._name, "template", f"keeps {', '.join(packages)} warm", pid=os.getpid())
+        except OSError:
+            return False
+        return True
+
+    def _accept(self) -> None:
+        assert self._door
+        with contextlib.suppress(OSError):
+            if visitor := _receive(self._door.accept()[0]):
+                self.withdraw()
+                self._visitor, self._driver = visitor, Channel(self._loop, visitor.fd)
+                self._greet(hello_at())

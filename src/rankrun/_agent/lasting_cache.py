@@ -1,0 +1,71 @@
+"""Keeps the libraries from one command to the next, and nothing of the user's own."""
+
+from rankrun._agent.children import Children
+from rankrun._agent.template_cache import Keeper, OnFailure, OnReady
+from rankrun._agent.template_process import Template
+from rankrun._model.program import Warmth
+from rankrun._warm.review import is_understood
+from rankrun._wire.loop import Loop
+from rankrun._wire.messages import Message, Preloaded, Prepare, Review
+
+
+class LastingKeeper(Keeper):
+    """Its own template is a branch of the lasting one, for a last step that loads the user's tests."""
+
+    def __init__(self, loop: Loop, children: Children) -> None:
+        super().__init__(loop, children)
+        self.libraries = Keeper(loop, children)
+        self.libraries.lasting = True
+        self._trunk: Template | None = None
+        self._reviewed: Review | None = None
+
+    @property
+    def pids(self) -> set[int]:
+        return super().pids | self.libraries.pids
+
+    def warm_up(
+        self, prepare: Prepare, env: dict[str, str], ready: OnReady, failed: OnFailure, note: str = ""
+    ) -> None:
+        steps, exact, _ = prepare.warmth
+        hosted = bool(steps) and steps[-1].endswith("()")
+
+        def branch(trunk: Template | None, note: str) -> None:
+            self._trunk = trunk
+            if trunk is None and steps[:-1]:
+                ready(None, note)
+            else:
+                usable = [*(trunk.steps if trunk else ()), steps[-1]]
+                whole = prepare._replace(warmth=prepare.warmth._replace(steps=usable))
+                Keeper.warm_up(self, whole, env, ready, failed, note)
+
+        def go_on(answer: Message | int | None) -> None:
+            if answer is not None and answer != Preloaded(0, ""):
+                self.libraries.forget()
+            # What an earlier --preload named may have done anything, and this command did not ask for it.
+            kept = self.libraries.template.steps if self.libraries.template and steps else []
+            if not all(step in steps or is_understood(step) for step in kept):
+                self.libraries.forget()
+            plain = prepare._replace(warmth=Warmth(steps[:-1] if hosted else steps, exact))
+            self.libraries.warm_up(plain, env, branch if hosted else ready, failed)
+
+        review = Review(prepare.program._replace(args=[]), prepare.cwd, env)
+        if steps and review != self._reviewed:
+            self._reviewed = review
+            if self.libraries.template:
+                return self.libraries.template.ask(review, go_on)
+        go_on(None)
+
+    def end_attempt(self, keep: bool) -> None:
+        super().end_attempt(keep)
+        self.libraries.end_attempt(keep)
+
+    def end_visit(self) -> None:
+        self.forget()
+        self._reviewed = None
+
+    def forget_all(self) -> None:
+        self.forget()
+        self.libraries.forget()
+
+    def _parent(self) -> Template | None:
+        return self._trunk

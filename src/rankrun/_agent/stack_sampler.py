@@ -1,0 +1,131 @@
+"""Gets one rank's stack, by the gentlest means that works. Every look ends in a Seen."""
+
+import linecache
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from rankrun._agent import spy, tree
+from rankrun._base import kernel, proc
+from rankrun._model import stacks
+from rankrun._observers.diagnosis.messages import THREAD_NAME
+from rankrun._wire.loop import Loop, Timer
+from rankrun._wire.messages import Frame, Look, Message, Seen
+
+if TYPE_CHECKING:
+    from rankrun._agent.rank_process import RankProcess
+
+_ANSWER_TIME = 0.5
+_MOST_WAITS = 5
+_DUMP_TIME = 0.3
+_GENTLE_TIME, _FORCED_TIME, _NATIVE_TIME = 1.0, 4.0, 60.0  # for py-spy, which reads every library's symbols
+_GIL_REQUESTS = 20  # a thread that wants the GIL wakes every 5 ms
+
+
+class Looker:
+    def __init__(self, rank: "RankProcess", loop: Loop, report: Callable[[Message, bytes], object]) -> None:
+        self._rank, self._loop, self._report = rank, loop, report
+        self._looking = self._force = self._native = False
+        self._dumping = ""  # the state that called for it
+        self._asked: Timer | None = None
+        self._busy: Timer | spy.Spy | None = None
+
+    def look(self, force: bool, native: bool) -> None:
+        rank = self._rank
+        if not rank.alive:
+            return
+        self._force, self._native = self._force or force, self._native or native
+        if self._looking:
+            return
+        self._looking = True
+        if tree.is_stopped(rank.pid):
+            self._from_outside("stopped")
+        elif rank.is_python:
+            rank.tell(Look(force))
+            self._wait(_MOST_WAITS, None)
+        else:
+            self._from_outside("foreign")
+
+    def answered(self, seen: Seen) -> None:
+        if not self._asked:
+            return
+        self._asked.cancel()
+        self._asked = None
+        if self._native:
+            self._spy(True, lambda found: self._end(seen._replace(frames=seen.frames + _native_part(found))))
+        else:
+            self._end(seen)
+
+    def hurry(self) -> None:
+        """Take a dump that is under way as it is."""
+        if self._dumping:
+            self.close()
+            state, self._dumping = self._dumping, ""
+            self._end(Seen(self._rank.rank, state, self._rank.end_dump()))
+
+    def close(self) -> None:
+        for pending in (self._asked, self._busy):
+            if pending:
+                pending.cancel()
+
+    def _wait(self, waits: int, switches: int | None) -> None:
+        """The first half of the time is for the usual quick answer, the second shows why none has come."""
+        self._asked = self._loop.later(_ANSWER_TIME / 2, lambda: self._unanswered(waits, switches))
+
+    def _unanswered(self, waits: int, before: int | None) -> None:
+        self._asked = None
+        pid = self._rank.pid
+        switches = _link_switches(pid)
+        if tree.is_stopped(pid):
+            self._from_outside("stopped")
+        elif before is not None and (switches - before >= _GIL_REQUESTS or not kernel.LINUX):
+            self._from_outside("busy")
+        elif waits and self._rank.alive:
+            self._wait(waits - 1, switches if before is None else before)  # it may only lack a core
+        else:
+            self._from_outside("silent")
+
+    def _from_outside(self, state: str) -> None:
+        def spied(frames: list[Frame]) -> None:
+            if not frames and self._force and self._rank.alive and self._rank.is_python:
+                self._dump(state)
+            else:
+                self._end(Seen(self._rank.rank, state, frames))
+
+        # Native frames need a pause, whose end could resume a stopped rank.
+        self._spy((self._force or self._native) and state != "stopped", spied)
+
+    def _spy(self, native: bool, done: Callable[[list[Frame]], object]) -> None:
+        limit = _NATIVE_TIME if self._native else _FORCED_TIME if self._force else _GENTLE_TIME
+        self._busy = spy.start(self._loop, self._rank.pid, native, limit, done) if self._rank.alive else None
+        if not self._busy:
+            done([])
+
+    def _dump(self, state: str) -> None:
+        self._rank.begin_dump()
+        self._dumping = state
+        self._busy = self._loop.later(_DUMP_TIME, self.hurry)
+
+    def _end(self, seen: Seen) -> None:
+        self._looking = self._force = self._native = False
+        self._busy = None
+        self._report(seen._replace(frames=with_source(seen.frames)), b"")
+
+
+def with_source(frames: list[Frame]) -> list[Frame]:
+    for file in {frame.file for frame in frames}:
+        linecache.checkcache(file)  # an agent may outlive many edits
+    return [one if one.source or not one.line else stacks.frame(*one[:3]) for one in frames]
+
+
+def _native_part(frames: list[Frame]) -> list[Frame]:
+    return [frame for frame in frames if not frame.line]
+
+
+def _link_switches(pid: int) -> int:
+    """Of the thread that answers, or of all but the main one if it never had the GIL to name itself."""
+    statuses = [proc.read(f"{pid}/task/{thread}/status") for thread in proc.threads(pid) if thread != pid]
+    named = [status for status in statuses if THREAD_NAME in status.partition(b"\n")[0]]
+    counts = (
+        status.partition(b"\nvoluntary_ctxt_switches:")[2].partition(b"\n")[0] for status in named or statuses
+    )
+    return sum(int(count or 0) for count in counts)

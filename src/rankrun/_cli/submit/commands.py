@@ -1,0 +1,51 @@
+"""Slurm's own commands."""
+
+import subprocess
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from rankrun._base.errors import StartError
+
+_ANSWER_TIME = 120
+
+
+class State(NamedTuple):
+    name: str  # such as RUNNING
+    code: int = 0  # the script's exit status
+
+
+def ask(*argv: str, text: bytes = b"", env: Mapping[str, str] | None = None) -> tuple[int, str, str]:
+    """The exit status, output and complaints."""
+    try:
+        done = subprocess.run(argv, input=text, env=env, capture_output=True, timeout=_ANSWER_TIME)
+    except OSError as error:
+        return 127, "", f"{argv[0]}: {error.strerror}"
+    except subprocess.TimeoutExpired:
+        return 124, "", f"{argv[0]} did not answer within {_ANSWER_TIME} s"
+    return (
+        done.returncode,
+        done.stdout.decode(errors="replace").strip(),
+        done.stderr.decode(errors="replace").strip(),
+    )
+
+
+def submit(script: str, env: Mapping[str, str]) -> tuple[str, str]:
+    """The job's id, and any warning."""
+    status, answer, complaints = ask("sbatch", "--parsable", text=script.encode(), env=env)
+    job_id = answer.rpartition("\n")[2].partition(";")[0]
+    if status or not job_id.isdigit():
+        raise StartError(f"Slurm did not take the job:\n{complaints or answer}")
+    return job_id, complaints
+
+
+def states_of(job_id: str) -> dict[str, State] | None:
+    """By task, of those that Slurm still knows; None if it does not answer. A plain job's task is ""."""
+    columns = "ArrayTaskID:20,State:40,exit_code:20"
+    status, answer, complaints = ask("squeue", "-h", "--array", "-t", "all", "-j", job_id, "-O", columns)
+    if status:
+        return {} if "Invalid job id" in complaints else None
+    rows = ([*line.split(), "", "", ""] for line in answer.splitlines())
+    return {
+        task if task.isdigit() else "": State(name, int(code) >> 8 if code.isdigit() else 0)
+        for task, name, code, *_ in rows
+    }

@@ -1,0 +1,51 @@
+"""Inside the batch job: puts it back in the queue after the warning of its time limit."""
+
+import os
+import signal
+import sys
+
+from rankrun._cli.submit import commands
+from rankrun._model.report import Report
+
+
+def bound(most: int) -> None:
+    """Slurm requeues too, after a preemption or a node's failure, and that must end as well."""
+    if 0 < most <= _count() and (job_id := _job_id()):
+        commands.ask("scontrol", "update", f"JobId={job_id}", "Requeue=0")
+
+
+def if_warned(report: Report, most: int) -> None:
+    job_id = _job_id()
+    if not job_id or (report.status, report.exit_code) != ("interrupted", 128 + signal.SIGUSR1):
+        return
+    if _count() >= most:
+        return _say(f"job {job_id} is not requeued: --max-requeues is {most}. Submit it again to go on.")
+    # A cancelled job is no longer running, and scontrol would bring it back.
+    state = (commands.states_of(job_id) or {}).get(array_task(), commands.State("unknown to Slurm"))
+    if state.name != "RUNNING":
+        return _say(f"job {job_id} is not requeued, since it is {state.name}.")
+    _say(f"requeueing job {job_id} ({_count() + 1} of {most}).")
+    status, _, complaints = commands.ask("scontrol", "requeue", job_id)
+    if status:
+        _say(f"Slurm did not requeue it: {complaints}")
+
+
+def array_task() -> str:
+    """Which task of an array this job is; empty if it is no array."""
+    return os.environ.get("SLURM_ARRAY_TASK_ID", "")
+
+
+def _job_id() -> str | None:
+    # One task has the array's own id, which to scontrol means every task.
+    if task := array_task():
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def _count() -> int:
+    text = os.environ.get("SLURM_RESTART_COUNT", "")
+    return int(text) if text.isdecimal() else 0
+
+
+def _say(text: str) -> None:
+    print(f"rankrun: {text}", file=sys.stderr, flush=True)

@@ -1,0 +1,114 @@
+"""Writes the sbatch script."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rankrun._base.errors import UsageError
+from rankrun._cli.submit.folder import outputs
+from rankrun._cli.submit.variables import carrier
+from rankrun._model.options import Options
+from rankrun._plan.joining import node_range
+
+_ARRAY = re.compile(r"-a|--ar(r|ra|ray)?(=|$)")  # sbatch takes any clear abbreviation
+_EXIT_TIME = 15  # for rankrun to clean up and requeue, after the ranks' grace
+_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+
+
+def script(
+    values: Mapping[str, Any], options: Options, name: str, cwd: str, folder: str, command: Sequence[str]
+) -> str:
+    extra = list(map(_split, values.get("sbatch", ())))
+    array = os.environ.get("SBATCH_ARRAY_INX") or any(_ARRAY.match(word) for words in extra for word in words)
+    out, err = (os.path.join(folder.replace("%", "%%"), file) for file in outputs("%a" if array else ""))
+    if "\\" in folder:
+        raise UsageError(
+            f"Slurm cannot write to a path with a backslash, as {folder} is. Give another --log-dir."
+        )
+    settings = {
+        "job-name": values.get("job_name", name),
+        **_resources(values, options),
+        "time": values.get("time"),
+        "partition": values.get("partition"),
+        "output": out,
+        "error": err,
+        "open-mode": "append",  # a requeued job keeps its earlier output
+        # B: only rankrun gets it. In the ranks it would kill the workers that they have started.
+        "signal": f"B:USR1@{_warning(values, options)}",
+    }
+    directives = [[f"--{key}={value}"] for key, value in settings.items() if value is not None]
+    directives.append(["--requeue" if values["max_requeues"] else "--no-requeue"])
+    directives += extra
+    lines = ["#SBATCH " + " ".join(map(_for_sbatch, words)) for words in directives]
+    run = f"cd {_for_bash(cwd)} && exec {' '.join(map(_for_bash, command))}"
+    shield = "trap '' USR1  # or the warning would kill rankrun as it starts or exits"
+    needs = [f"# Needs the value for --env in {_for_bash(carrier(name))}." for name in options.env or ()]
+    return "\n".join(["#!/bin/bash", *lines, "", *needs, shield, run, ""])
+
+
+def _resources(values: Mapping[str, Any], options: Options) -> dict[str, object]:
+    gpus, each = values.get("gpus"), values.get("gpus_per_node")
+    if gpus and each:
+        raise UsageError("--gpus counts the GPUs of all nodes, and --gpus-per-node those of each. Give one.")
+    nodes: object = values.get("nodes")
+    if nodes is None and options.nnodes is not None:
+        least, most = node_range(options)
+        nodes = most if least == most else f"{least}-{most}"
+    wanted: dict[str, object] = {
+        "nodes": nodes,
+        "gres": f"gpu:{each}" if each else None,
+        "gpus": gpus or None,
+    }
+    if isinstance(options.nproc_per_node, int):
+        return wanted | {"ntasks": options.n, "ntasks-per-node": options.nproc_per_node}
+    if options.n:
+        return wanted | {"ntasks": options.n}
+    if gpus:
+        return wanted | {"ntasks": gpus, "gpus-per-task": 1, "gpus": None}
+    return wanted | {"ntasks-per-node": each or None}
+
+
+def _warning(values: Mapping[str, Any], options: Options) -> int:
+    """Seconds before the time limit. Slurm looks only now and then, and so may warn a minute earlier."""
+    if "warn_before" in values:
+        return int(values["warn_before"])
+    seconds = options.grace_after_signal + _EXIT_TIME
+    if (match := _TIME.fullmatch(values.get("time", ""))) and any(int(part or 0) for part in match.groups()):
+        days, *given = (None if part is None else int(part) for part in match.groups())
+        parts = [part for part in given if part is not None]
+        units = (3600, 60, 1) if days is not None or len(parts) == 3 else (60, 1)
+        limit = (days or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+        seconds = min(seconds, max(limit, 60) / 4)  # or a short job would be warned as it starts
+    return round(min(seconds, 65535))
+
+
+def _split(text: str) -> list[str]:
+    """`--comment=a b` is one word, and `--qos high --exclusive` three."""
+    try:
+        words = [text] if re.fullmatch(r"--[\w-]+=(?!.* -)[^'\"].*", text, re.DOTALL) else shlex.split(text)
+    except ValueError as error:
+        raise UsageError(f"--sbatch {text!r} cannot be split into words: {error}.") from None
+    if not words or not words[0].startswith("-"):
+        raise UsageError(f"--sbatch takes sbatch's own options, as in --sbatch=--mem=64G, not {text!r}.")
+    return words
+
+
+def _for_sbatch(word: str) -> str:
+    if not word.isprintable():
+        raise UsageError(f"an sbatch option cannot hold a line break or other control character: {word!r}.")
+    if re.fullmatch(r"[\w@%+=:,./-]+", word):
+        return word
+    return '"' + word.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _for_bash(word: str) -> str:
+    """On one line, since sbatch reads lines of the script too, and refuses some bytes."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return (
+        "$'"
+        + "".join(chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in os.fsencode(word))
+        + "'"
+    )

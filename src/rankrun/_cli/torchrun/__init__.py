@@ -1,0 +1,1 @@
+"""What torchrun's own flags do. It ends here, so that the engine knows nothing of them."""

@@ -1,0 +1,152 @@
+"""torchrun's own files, beside rankrun's: <run id>_<random>/attempt_<n>/<local rank>/.
+
+Every job has the folders, because @record fails if its error file's folder is missing. A job that
+asked for no file in them, and got none, takes them away again.
+"""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from rankrun._base.files import Appender
+from rankrun._base.text import STREAMS, whole_lines
+from rankrun._model.ranks import Seat
+
+if TYPE_CHECKING:
+    from rankrun._driver.output.logs import Logs
+
+_PREFIX_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
+
+
+class Layout:
+    """Its methods are a Work's hooks, and run on the driver's thread. The files are left to the disk's."""
+
+    def __init__(self, values: Mapping[str, Any], environ: Mapping[str, str], *, here: bool) -> None:
+        self.error_files: dict[int, str] = {}  # of the last attempt, by rank
+        self._values, self._here = values, here
+        self._template = environ.get(_PREFIX_VARIABLE)
+        self._logs: Logs
+        self._roots: dict[int, str] = {}
+        self._folders: dict[str, None] = {}
+        self._attempt = ""
+        self._files: dict[tuple[int, int], str] = {}
+        self._sieves: dict[tuple[int, int], _Sieve] = {}
+        self._streams, self._filtered = Appender(self._lose), Appender(self._warn)
+
+    @property
+    def writes(self) -> bool:
+        """Whether any output goes to these files."""
+        return any(self._values.get(key) for key in ("redirects", "tee")) or any(map(self._filters, STREAMS))
+
+    def open(self, logs: "Logs") -> None:
+        self._logs = logs
+        logs.at_end.append(self._close)
+
+    def seat(self, seat: Seat, variables: dict[str, str]) -> None:
+        # Another machine may not see the folder, and its ranks' tracebacks reach the report anyway.
+        if not (self._logs.folder and (self._here or self.writes)):
+            return
+        if self._attempt != (attempt := f"attempt_{variables['TORCHELASTIC_RESTART_COUNT']}"):
+            self._end_attempt()
+            self._attempt, self.error_files = attempt, {}
+        name = f"{variables['TORCHELASTIC_RUN_ID'].replace(os.sep, '_')[:50]}_{os.urandom(4).hex()}"
+        root = self._roots.setdefault(0 if self._here else seat.node_rank, name)
+        shared = os.path.join(self._logs.folder, root, attempt)
+        own = os.path.join(shared, str(seat.local_rank))
+        self._logs.disk.do(partial(self._make, seat.rank, own, variables, self.error_files))
+        for stream in STREAMS:
+            self._add_stream(seat, stream, own)
+
+    def view(self, seat: Seat, stream: int) -> str | None:
+        if not self._shown(seat):
+            return None
+        if (seat.rank, stream) in self._files:
+            return self._prefix(seat) if self._asks("tee", seat, stream) else None
+        return f"[rank {seat.rank}] " if self._values.get("label", os.isatty(stream)) else ""
+
+    def write(self, rank: int, stream: int, data: bytes) -> None:
+        if file := self._files.get((rank, stream)):
+            self._logs.disk.feed(self._streams.append, file, data)
+        if (sieve := self._sieves.get((rank, stream))) and (lines := sieve.feed(data)):
+            self._logs.disk.feed(self._filtered.append, sieve.file, lines)
+
+    def _make(self, rank: int, own: str, variables: dict[str, str], error_files: dict[int, str]) -> None:
+        """On the disk's thread, which the rank's start waits for."""
+        with self._filtered.trying():
+            os.makedirs(own, exist_ok=True)
+            shared = os.path.dirname(own)
+            self._folders |= dict.fromkeys([os.path.dirname(shared), shared, own])
+            if self._here:
+                variables["TORCHELASTIC_ERROR_FILE"] = error_files[rank] = os.path.join(own, "error.json")
+
+    def _close(self) -> None:
+        self._end_attempt()
+        if not self.writes:
+            self._logs.disk.do(self._remove_folders)
+
+    def _remove_folders(self) -> None:
+        for folder in reversed(self._folders):
+            with contextlib.suppress(OSError):  # it holds an error file
+                os.rmdir(folder)
+
+    def _add_stream(self, seat: Seat, stream: int, folder: str) -> None:
+        teed = self._asks("tee", seat, stream)
+        if teed or self._asks("redirects", seat, stream):
+            file = self._files[seat.rank, stream] = os.path.join(folder, f"{STREAMS[stream]}.log")
+            self._logs.disk.feed(self._streams.append, file, b"")
+        if filters := self._filters(stream):
+            file = os.path.join(os.path.dirname(folder), f"filtered_{STREAMS[stream]}.log")
+            self._logs.disk.feed(self._filtered.append, file, b"")
+            if teed and self._shown(seat):
+                self._sieves[seat.rank, stream] = _Sieve(file, self._prefix(seat), filters)
+
+    def _asks(self, key: str, seat: Seat, stream: int) -> bool:
+        """A stream's number is also its bit in --redirects and --tee."""
+        given = self._values.get(key, 0)
+        return bool(stream & (given if isinstance(given, int) else given.get(seat.local_rank, 0)))
+
+    def _filters(self, stream: int) -> list[str]:
+        return list(self._values.get(f"duplicate_{STREAMS[stream]}_filters", ()))
+
+    def _shown(self, seat: Seat) -> bool:
+        chosen = self._values.get("local_ranks_filter")
+        return not chosen or seat.local_rank in chosen
+
+    def _prefix(self, seat: Seat) -> str:
+        role = self._values.get("role", "default")
+        if not self._template:
+            return f"[{role}{seat.local_rank}]:"
+        from string import Template
+
+        places = {"role_name": role, "rank": seat.rank, "local_rank": seat.local_rank}
+        return Template(self._template).safe_substitute(places)
+
+    def _end_attempt(self) -> None:
+        for sieve in self._sieves.values():
+            self._logs.disk.feed(self._filtered.append, sieve.file, sieve.feed(b"\n"))
+        self._files, self._sieves = {}, {}
+        for files in (self._streams, self._filtered):
+            self._logs.disk.do(files.close)
+
+    def _lose(self, error: OSError) -> None:
+        """Under torchrun the rank itself would have met this error."""
+        self._logs.lose(f"the files of --redirects or --tee in {self._logs.folder}", error)
+
+    def _warn(self, error: OSError) -> None:
+        self._logs.say(f"cannot write torchrun's logs ({error.strerror}). The job goes on.")
+
+
+class _Sieve:
+    """Picks the lines of one stream that hold any of some texts."""
+
+    def __init__(self, file: str, prefix: str, texts: list[str]) -> None:
+        self.file = file
+        self._prefix, self._texts = os.fsencode(prefix), [os.fsencode(text) for text in texts]
+        self._held = b""
+
+    def feed(self, data: bytes) -> bytes:
+        lines, self._held = whole_lines(self._held + data)
+        wanted = (line for line in lines if line and any(text in line for text in self._texts))
+        return b"".join(self._prefix + line + b"\n" for line in wanted)

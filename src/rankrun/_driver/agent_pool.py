@@ -1,0 +1,139 @@
+"""The agents of a session, which outlive a job so that their imports stay warm."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from rankrun._base.errors import UsageError
+from rankrun._driver.link import Link
+from rankrun._model.options import Options
+from rankrun._transport.choose import transport_for
+from rankrun._wire.channel import Channel
+from rankrun._wire.loop import Loop
+
+_SPARE_DESCRIPTORS = 128  # half of them for logs
+_HEADROOM = 384  # taken too where the limit allows, for the callers at a door and the program's own files
+
+
+class Fleet:
+    def __init__(self, loop: Loop) -> None:
+        self.warn: Callable[[str], object] = lambda text: None
+        self.hash_seed: int | None = None  # the first job's, with which the templates were made
+        self._loop = loop
+        self._links: dict[tuple[str, int], Link] = {}
+        self._squads: list[_Squad] = []
+        self._made_for: object = None
+
+    @property
+    def links(self) -> list[Link]:
+        return list(self._links.values())
+
+    def reach(self, via: str, hosts: Sequence[str], options: Options) -> list[Link]:
+        """A link for each entry, starting agents for those that have none or have lost theirs."""
+        setting = (
+            via,
+            options.python,
+            options.cmd,
+            options.envfile,
+            isinstance(options.nproc_per_node, str) and options.nproc_per_node,  # agents count as they start
+            options.mpi_ranks,
+            options.node_timeout,
+            options.keep_warm,
+        )
+        if setting != self._made_for:
+            self.close()
+            self._made_for = setting
+        mentions: Counter[str] = Counter()
+        keys = []
+        for host in hosts:
+            keys.append((host, mentions[host]))
+            mentions[host] += 1
+        for link in self._links.values():
+            if link.hello and link.channel:
+                link.channel.drain()  # it may have ended a moment ago
+            if link.hello and not link.up:
+                link.close()
+        if missing := [key for key in keys if key not in self._links or self._links[key].lost]:
+            self._start(via, missing, options)
+        return [self._links[key] for key in keys]
+
+    def shell_on(self, link: Link) -> list[str]:
+        """The words that run one more word as a command on that node. Empty if its transport has none."""
+        squad = next(squad for squad in self._squads if link in squad.links)
+        return squad.transport.shell(squad.links.index(link))
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.close()
+        self._links.clear()
+        while self._squads:
+            self._squads.pop().transport.close()
+
+    def disown(self) -> None:
+        """In a forked copy of the driver, whose descriptors would hide the driver's end from the agents."""
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for link in self._links.values():
+            for fd in link.channel.descriptors if link.channel else ():
+                os.dup2(nothing, fd, inheritable=False)
+        os.close(nothing)
+
+    def _start(self, via: str, keys: list[tuple[str, int]], options: Options) -> None:
+        for squad in [squad for squad in self._squads if all(link.lost for link in squad.links)]:
+            self._squads.remove(squad)
+            squad.transport.close()
+        if via != "local":
+            _make_room(len(self._links.keys() | keys))
+        peer = next((link.hello.address for link in self._links.values() if link.hello and link.up), "")
+        squad = _Squad(self, self._loop, via, [host for host, _ in keys], options, peer)
+        self._squads.append(squad)
+        self._links.update(zip(keys, squad.links, strict=True))
+        squad.transport.start(squad)
+
+
+class _Squad:
+    """Agents that one transport started together."""
+
+    def __init__(
+        self, fleet: Fleet, loop: Loop, via: str, hosts: list[str], options: Options, peer: str
+    ) -> None:
+        self._fleet = fleet
+        # On one machine an end is never missed, and a silence may be a debugger or heavy swapping.
+        self.links = [Link(loop, host, 0 if via == "local" else options.node_timeout) for host in hosts]
+        self.transport = transport_for(via, loop, hosts, options, peer)
+        environ = dict(os.environ)
+        for index, link in enumerate(self.links):
+            link.started_with = environ
+            link.awaiting = partial(self.transport.awaiting, index)
+
+    def connected(self, node: int, channel: Channel) -> None:
+        def closed(why: str) -> None:
+            if why:
+                self.lost(node, f"its agent sent {why}. Install the same version of rankrun on every node.")
+            else:
+                self.transport.explain(node)
+
+        self.links[node].attach(channel, closed)
+
+    def lost(self, node: int, why: str) -> None:
+        self.links[node].lose(why)
+
+    def warn(self, text: str) -> None:
+        self._fleet.warn(text)
+
+
+def _make_room(nodes: int) -> None:
+    """A node takes up to two descriptors, and most logins may open only 1,024 until they ask for more."""
+    import resource
+
+    needed = 2 * nodes + _SPARE_DESCRIPTORS
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = sys.maxsize if hard == resource.RLIM_INFINITY else hard
+    if needed > most:
+        raise UsageError(
+            f"{nodes} nodes need {needed} file descriptors here, and the hard limit is {hard}. "
+            "Raise the open file limit (ulimit -Hn)."
+        )
+    if soft != resource.RLIM_INFINITY and needed + _HEADROOM > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed + _HEADROOM, most), hard))

@@ -1,0 +1,149 @@
+"""The user's standard output and error during one job."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+
+from rankrun._driver.output.lines import Rows
+from rankrun._driver.output.writer import Writer, descriptor_of
+from rankrun._wire.loop import Loop, Timer
+
+_FULL = 1 << 20
+_STALE = 0.1
+_STALLED = 2.0
+
+
+class Console:
+    """Made on the caller's thread, to whose notebook cell the output belongs, and used on the driver's."""
+
+    def __init__(
+        self, loop: Loop, *, alone: bool, on_reader_gone: Callable[[], object], on_error: Callable[[], object]
+    ) -> None:
+        self.given_up = False  # on a reader of standard output that took nothing
+        self._loop, self._on_reader_gone, self._on_error = loop, on_reader_gone, on_error
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        out = Writer(sys.stdout, self._wake)
+        err = out if _same_file() else Writer(sys.stderr, self._wake)
+        self._writers = {1: out, 2: err}
+        self._rows = {writer: Rows(terminal=writer.terminal, alone=alone) for writer in (out, err)}
+        self._stale: Timer | None = None
+        self._waiting: list[Callable[[], object]] = []
+        self._on_flushed: Callable[[], object] | None = None
+        self._impatient = self._warned = False
+
+    @property
+    def terminals(self) -> list[int]:
+        """The columns of standard output and error; 0 for one that is no terminal."""
+        return [writer.columns for writer in self._writers.values()]
+
+    @property
+    def reader_gone(self) -> bool:
+        return any(writer.reader_gone for writer in self._rows)
+
+    @property
+    def error(self) -> str:
+        """Why standard output could not be written. A reader that has gone is no error."""
+        return self._writers[1].error
+
+    def show(self, rank: int, stream: int, label: bytes, data: bytes) -> None:
+        writer = self._writers[stream]
+        self._write(writer, self._rows[writer].feed((rank, stream), label, data))
+        if not self._stale and self._rows[writer].holding:
+            self._stale = self._loop.later(_STALE, self._show_stale)
+
+    def note(self, text: str) -> None:
+        """rankrun's own words, as whole lines on standard error."""
+        writer = self._writers[2]
+        data = f"{text}\n".encode(errors="backslashreplace")
+        self._write(writer, self._rows[writer].feed("rankrun", b"", data))
+
+    def raw(self, stream: int, data: bytes) -> None:
+        """For a dialogue with the user: at once, and as it is."""
+        writer = self._writers[stream]
+        self._write(writer, self._rows[writer].end_row() + data)
+
+    def when_room(self, callback: Callable[[], object]) -> None:
+        if self._full:
+            self._waiting.append(callback)
+        else:
+            callback()
+
+    def end_lines(self, *, words_follow: bool) -> None:
+        """The ranks have ended, so their unfinished lines are all that there will be."""
+        for writer, rows in self._rows.items():
+            self._write(writer, rows.flush())
+            if writer.terminal or (words_follow and writer is self._writers[2]):
+                self._write(writer, rows.end_row())
+
+    def end_attempt(self) -> None:
+        """A line that a stopped rank left unfinished is not for its successor to go on with."""
+        for writer, rows in self._rows.items():
+            self._write(writer, rows.flush() + rows.end_row())
+
+    def when_flushed(self, on_flushed: Callable[[], object]) -> None:
+        self._on_flushed = on_flushed
+        self._progress()
+
+    def close(self) -> None:
+        """What has not been written by now is dropped."""
+        if self._stale:
+            self._stale.cancel()
+        for writer in self._rows:
+            writer.close()
+
+    def lose_patience(self) -> None:
+        """From now on, a reader that takes nothing is not waited for."""
+        self._impatient = True
+        self._progress()
+
+    @property
+    def _full(self) -> bool:
+        return any(writer.backlog > _FULL for writer in self._rows)
+
+    def _write(self, writer: Writer, data: bytes) -> None:
+        if data:
+            writer.write(data)
+
+    def _show_stale(self) -> None:
+        for writer, rows in self._rows.items():
+            self._write(writer, rows.show_stale(time.monotonic()))
+        again = any(rows.holding and writer.terminal for writer, rows in self._rows.items())
+        self._stale = self._loop.later(_STALE, self._show_stale) if again else None
+
+    def _wake(self) -> None:
+        self._loop.post(self._progress)
+
+    def _progress(self) -> None:
+        if self.reader_gone:
+            self._on_reader_gone()
+        if any(writer.error for writer in self._rows):
+            self._on_error()
+        if self.error and not self._warned and not self._on_flushed:
+            self._warned = True
+            why = f"cannot write to standard output ({self.error})"
+            self.note(f"rankrun: {why}. The job goes on, but will count as failed.")
+        while self._waiting and not self._full:
+            self._waiting.pop()()
+        if not self._on_flushed:
+            return
+        behind = [writer for writer in self._rows if writer.backlog]
+        if self._impatient:
+            behind = [writer for writer in behind if time.monotonic() - writer.progressed < _STALLED]
+            if behind:
+                self._loop.later(_STALE, self._progress)
+        if not behind:
+            self.given_up |= bool(self._writers[1].backlog)
+            on_flushed, self._on_flushed = self._on_flushed, None
+            on_flushed()
+
+
+def _same_file() -> bool:
+    out, err = descriptor_of(sys.stdout), descriptor_of(sys.stderr)
+    try:
+        return out is not None and err is not None and os.path.sameopenfile(out, err)
+    except OSError:
+        return False

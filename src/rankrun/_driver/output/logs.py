@@ -1,0 +1,195 @@
+"""A job's logs and its report, as the driver's thread sees them. The disk's thread does the work."""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+
+from rankrun._base.errors import UsageError
+from rankrun._driver.output import pruning
+from rankrun._driver.output.disk import Disk
+from rankrun._driver.output.folder import Folder, role_of
+from rankrun._model.report import RankReport, Report
+from rankrun._records.ledger import TOUCH_TIME, Author, Ledger
+from rankrun._records.state import state_folder
+from rankrun._wire.loop import Callback, Loop, Timer
+
+
+class _RunIds:
+    """They sort by age, down to a few milliseconds. Those of one process end in the same four digits."""
+
+    def __init__(self) -> None:
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self._lock, self._tick, self._ending = threading.Lock(), 0, os.urandom(2).hex()
+
+    def __call__(self) -> str:
+        with self._lock:
+            self._tick = max(self._tick + 1, int(time.time() * 256))
+            second, part = divmod(self._tick, 256)
+        return f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(second))}-{part:02x}{self._ending}"
+
+
+new_run_id = _RunIds()
+
+
+def list_submitted(job_id: str, folder: str) -> None:
+    """Make a batch job's folder known by Slurm's id, and prune those of earlier ones. Raises OSError."""
+    jobs = state_folder("jobs")
+    pruning.prune_submitted(state_folder("submitted"), jobs)
+    for name in filter(str.isdigit, os.listdir(jobs)):
+        if name == job_id or not os.path.exists(os.path.join(jobs, name)):
+            with contextlib.suppress(FileNotFoundError):  # another submit was quicker
+                os.unlink(os.path.join(jobs, name))
+    os.symlink(folder, os.path.join(jobs, job_id))
+
+
+def _is_submitted(folder: str) -> bool:
+    """Whether submit chose this folder, and not the user."""
+    with contextlib.suppress(OSError):
+        return folder.startswith(os.path.join(state_folder("submitted"), ""))
+    return False
+
+
+class Logs:
+    """Unless it is opened, it keeps nothing."""
+
+    def __init__(self, loop: Loop, note: Callable[[str], object]) -> None:
+        self.disk = Disk(loop)
+        self.refusal: UsageError | None = None  # why it could not be opened
+        self.losses: list[str] = []  # output that the user asked for in a file, and that is not there
+        self.at_end: list[Callback] = []  # called on the driver's thread, after the last output
+        self._loop, self._note = loop, note
+        self._folder: Folder | None = None
+        self._whole: set[int] = set()
+        self._all_whole = False
+        self._timer: Timer | None = None
+        self._closed = False
+
+    @property
+    def folder(self) -> str | None:
+        return self._folder.path if self._folder else None
+
+    @property
+    def mark(self) -> str | None:
+        """A file by which another machine can tell that it sees the same folder, until the job ends."""
+        return self._folder.mark if self._folder else None
+
+    def open(self, given: str | None, run_id: str, *, meeting: str, follows: bool) -> None:
+        """Nodes with the same `meeting` may share a folder, which the one that does not follow rotates."""
+        if given != os.devnull:
+            ledger = Ledger(
+                os.path.abspath(given) if given else "", run_id, "following" if follows else "leading"
+            )
+            self.disk.do(partial(self._open, given, ledger, Author.here(meeting)))
+            self._timer = self._loop.later(TOUCH_TIME, self._touch)
+
+    def say(self, text: str) -> None:
+        """May be called from any thread."""
+        self._loop.post(partial(self._note, f"rankrun: {text}"))
+
+    def lose(self, path: str, error: OSError) -> None:
+        """Output could not be written to a file that the user asked for, so the job will have failed."""
+        self.losses.append(f"could not write {path} ({error.strerror}).")
+        self.say(f"cannot write {path} ({error.strerror}). The job goes on, but will count as failed.")
+
+    def path(self, rank: int, attempt: int | None = None) -> str | None:
+        """Where the log is now, or where `retire` puts it. `finish` corrects a name that proves taken."""
+        if self._folder is None:
+            return None
+        role = role_of(rank, attempt)
+        return os.path.join(self._folder.path, self._folder.names.get(role, role))
+
+    def begin(self, ranks: Collection[int]) -> None:
+        if self._folder:
+            self.disk.do(partial(self._folder.begin, ranks))
+
+    def keep_whole(self, rank: int | None = None) -> None:
+        """The console does not show all that this rank prints, or all that any does."""
+        if rank is None:
+            self._all_whole = True
+        else:
+            self._whole.add(rank)
+
+    def write(self, rank: int, data: bytes) -> None:
+        if self._folder and data:
+            self.disk.feed(self._write, rank, data)
+
+    def retire(self, attempt: int, ranks: Collection[int]) -> None:
+        """Make room for the next attempt."""
+        if self._folder:
+            self.disk.do(partial(self._folder.retire, attempt, ranks))
+
+    def hand_over(self, ranks: Collection[int]) -> None:
+        """Once the disk has done this, another process may add to the files that `path` then names."""
+        self._in_folder(partial(Folder.hand_over, ranks=ranks))
+
+    def settle(self) -> None:
+        """No more output will come."""
+        while self.at_end:
+            self.at_end.pop()()
+        self._in_folder(Folder.settle)
+
+    def finish(self, report: Report) -> Report:
+        """Writes the report, and returns it with the logs' true paths. It follows `settle`'s work."""
+
+        def placed(ranks: list[RankReport], attempt: int | None) -> list[RankReport]:
+            paths = [rank.log and self.path(rank.rank, attempt) for rank in ranks]
+            return [
+                one if one.log == log else replace(one, log=log)
+                for one, log in zip(ranks, paths, strict=True)
+            ]
+
+        attempts = [replace(one, ranks=placed(one.ranks, n)) for n, one in enumerate(report.attempts)]
+        report = replace(report, ranks=placed(report.ranks, None), attempts=attempts)
+        if self._folder:
+            self.disk.do(partial(self._folder.report, f"{json.dumps(report, default=vars)}\n".encode()))
+        self.close(ok=report.status == "ok")
+        return report
+
+    def close(self, *, ok: bool) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if not self._closed:
+            self._closed = True
+            self._in_folder(partial(Folder.close, ok=ok))
+
+    def _open(self, given: str | None, ledger: Ledger, author: Author) -> None:
+        if given:
+            try:
+                private = bool(author.batch) and _is_submitted(ledger.folder)
+                self._folder = Folder.claim(ledger, author, private=private, say=self.say)
+            except OSError as error:
+                why = f"cannot write logs in {given} ({error.strerror}). Give --log-dir a writable folder."
+                self.refusal = UsageError(why)
+                return
+        with contextlib.suppress(OSError):  # the job matters more than a place for its logs
+            jobs = state_folder("jobs")
+            entry = os.path.join(jobs, ledger.run_id)
+            try:
+                if self._folder:
+                    os.symlink(self._folder.path, entry)
+                else:
+                    os.mkdir(entry, 0o700)
+                    self._folder = Folder(ledger._replace(folder=entry), author, private=True, say=self.say)
+            finally:
+                pruning.prune_jobs(jobs)
+
+    def _in_folder(self, action: Callable[[Folder], object]) -> None:
+        """The folder may yet have to be opened."""
+        self.disk.do(lambda: self._folder and action(self._folder))
+
+    def _write(self, rank: int, data: bytes) -> None:
+        assert self._folder
+        self._folder.write(rank, data, whole=self._all_whole or rank in self._whole)
+
+    def _touch(self) -> None:
+        """Shows other machines that the job still runs."""
+        self._in_folder(Folder.touch)
+        self._timer = self._loop.later(TOUCH_TIME, self._touch)

@@ -1,1 +1,0 @@
-"""Proves deadlocks, and tells of stalls."""

@@ -1,1 +1,0 @@
-"""Reaching a running job from outside: listing, inspecting, stopping and debugging it."""

@@ -1,0 +1,119 @@
+"""Many ranks' stacks as a few places, each shown once. No I/O."""
+
+import os
+from collections.abc import Iterable
+from itertools import groupby
+from typing import NamedTuple
+
+from rankrun._model.stacks import format_frames, is_library
+from rankrun._wire.messages import Frame, Seen
+
+_MOST_RUNS = 12
+_MOST_FRAMES = 30
+_STATES = {
+    "stopped": "stopped by a signal",
+    "busy": "holding the GIL",
+    "silent": "silent",
+    "starting": "still starting",
+    "finished": "finished",
+    "failed": "finished with an error",
+    "exited": "gone",
+    "foreign": "running a program that has no Python stack",
+}
+
+
+class Place(NamedTuple):
+    ranks: list[int]
+    state: str  # as in Seen
+    frames: list[Frame]
+
+
+def rank_set(ranks: Iterable[int]) -> str:
+    """Such as 0-6,8-63. A very long one loses its middle, and gives its count."""
+    ordered = sorted(set(ranks))
+    runs = []
+    for _, numbered in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        first, *others = (rank for _, rank in numbered)
+        runs.append(f"{first}-{others[-1]}" if others else str(first))
+    if len(runs) <= _MOST_RUNS:
+        return ",".join(runs)
+    return f"{','.join(runs[: _MOST_RUNS - 2])},...,{runs[-1]} ({len(ordered)} ranks)"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "rank 2" or "ranks 0-1,3"."""
+    distinct = set(ranks)
+    return f"{'rank' if len(distinct) == 1 else 'ranks'} {rank_set(distinct)}"
+
+
+def heading(ranks: list[int], clause: str) -> str:
+    return f"{name_ranks(ranks).capitalize()} {'is' if len(ranks) == 1 else 'are'} {clause}"
+
+
+def merge(seen: Iterable[Seen]) -> list[Place]:
+    """The minority first. Ranks that differ only in folded or native frames are at one place."""
+    places: dict[object, Place] = {}
+    for rank, state, frames, *_ in seen:
+        key = state, tuple(part[:3] for part in _fold(frames) if isinstance(part, Frame) and part.line)
+        places.setdefault(key, Place([], state, frames)).ranks.append(rank)
+    for place in places.values():
+        place.ranks.sort()
+    return sorted(
+        places.values(), key=lambda place: (len(place.ranks), place.state == "answered", place.ranks)
+    )
+
+
+def describe(place: Place) -> tuple[str, str]:
+    """A clause that can follow "rank 2 is", and the stack as text, which may be empty."""
+    words = [_STATES.get(place.state, ""), where(place.frames)]
+    return " ".join(filter(None, words)) or "outside its program's code", stack_text(place.frames)
+
+
+def where(frames: list[Frame]) -> str:
+    """Such as "at train.py:88 in step": the innermost line that is the user's own, if any is."""
+    in_python = [frame for frame in frames if frame.line]
+    if not in_python:
+        return ""
+    file, line, function, _ = ([frame for frame in in_python if _is_own(frame)] or in_python)[-1]
+    return f"at {os.path.basename(file)}:{line} in {function}"
+
+
+def stack_text(frames: list[Frame]) -> str:
+    return "".join(_text(part) for part in _fold(frames))
+
+
+def _text(part: Frame | str) -> str:
+    if isinstance(part, str):
+        return f"  [{part}]\n"
+    return format_frames([part]) if part.line else f"  {part.function} ({part.file})\n"
+
+
+def _is_own(frame: Frame) -> bool:
+    return not is_library(frame.file)
+
+
+def _fold(frames: list[Frame]) -> list[Frame | str]:
+    """Of library code only the innermost frame stays. Native frames, which have no line, all do."""
+    python = [frame for frame in frames if frame.line]
+    parts: list[Frame | str] = list(python)
+    # An installed program is all library code, and folding would leave nothing of it.
+    if any(map(_is_own, python)):
+        parts.clear()
+        for own, grouped in groupby(python[:-1], _is_own):
+            run = list(grouped)
+            parts += run if own else [_summary(run)]
+        parts.append(python[-1])
+    if len(parts) > _MOST_FRAMES:
+        half = _MOST_FRAMES // 2
+        parts[half:-half] = ["more frames"]
+    return parts + [frame for frame in frames if not frame.line]
+
+
+def _summary(run: list[Frame]) -> str:
+    names = list(dict.fromkeys(_library(frame.file) for frame in run))
+    return f"{len(run)} frame{'s' * (len(run) > 1)} in {', '.join(names[:4])}"
+
+
+def _library(file: str) -> str:
+    _, installed, rest = file.rpartition("-packages/")
+    return rest.partition("/")[0].removesuffix(".py").lstrip("_") if installed else "the standard library"

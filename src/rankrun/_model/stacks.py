@@ -1,0 +1,72 @@
+"""Reading faulthandler's dumps, and writing stacks as Python writes tracebacks."""
+
+import linecache
+import os
+import re
+from collections.abc import Iterable
+
+from rankrun._base import install
+from rankrun._wire.messages import Frame
+
+_PACKAGE = install.PACKAGE + os.sep
+_THREAD = re.compile(r"^(Current thread|Thread|Stack) .*\(most recent call first\):$", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
+_DUMP = re.compile(
+    rb"(?:Current thread|Thread|Stack) .*\(most recent call first\):\n"
+    rb"(?:  (?:File |<|\.\.\.|Garbage).*\n)*\n?"
+)
+_FATAL = "Fatal Python error"
+
+
+def is_ours(file: str) -> bool:
+    """Also true for a node's copy of rankrun at another path."""
+    return file.startswith(_PACKAGE) or "/rankrun/_" in file.rpartition("-packages")[2][:10]
+
+
+def is_library(file: str) -> bool:
+    return "-packages/" in file or "/lib/python3" in file or file.startswith("<frozen")
+
+
+def frame(file: str, line: int, function: str) -> Frame:
+    return Frame(file, line, function, linecache.getline(file, line).strip())
+
+
+def format_frames(frames: Iterable[Frame]) -> str:
+    return "".join(
+        f'  File "{file}", line {line}, in {function}\n' + (f"    {source}\n" if source else "")
+        for file, line, function, source in frames
+    )
+
+
+def main_thread(dump: str) -> list[Frame]:
+    """From a dump of all threads, of which the oldest comes last."""
+    return _frames(_THREAD.split(dump)[-1])
+
+
+def without_dumps(stderr: bytes) -> bytes:
+    return _DUMP.sub(b"", stderr)
+
+
+def crashed_thread(stderr: str) -> list[Frame]:
+    """The thread that met a fatal signal, or the main one if that was not a Python thread."""
+    _, fatal, dump = stderr.rpartition(_FATAL)
+    if not fatal:
+        return []
+    parts = _THREAD.split(dump)
+    threads = dict(zip(parts[1::2], parts[2::2], strict=True))
+    return _frames(threads.get("Current thread", parts[-1]))
+
+
+def before_crash(stderr: str) -> str:
+    """What was printed ahead of the dump, such as a C++ exception's words."""
+    return stderr.rpartition(_FATAL)[0] if _FATAL in stderr else stderr
+
+
+def _frames(text: str) -> list[Frame]:
+    found = [(_unescape(file), int(line), _unescape(name)) for file, line, name in _FRAME.findall(text)]
+    return [frame(*place) for place in reversed(found) if not is_ours(place[0])]
+
+
+def _unescape(text: str) -> str:
+    return _ESCAPE.sub(lambda match: chr(min(int(match[match.lastindex or 0], 16), 0x10FFFF)), text)

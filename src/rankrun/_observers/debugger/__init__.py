@@ -1,0 +1,1 @@
+"""Makes `breakpoint()` in a rank open pdb on the terminal that started the job."""

@@ -1,0 +1,1 @@
+"""Finds deadlocks, which it proves, and stalls, which it reports."""

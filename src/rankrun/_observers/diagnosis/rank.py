@@ -1,0 +1,214 @@
+"""Finds out whether this rank is truly blocked, and on what. Runs on the link's thread.
+
+A rank is blocked when some thread waits in torch.distributed and no other could move by itself: each
+is parked on a lock with no time-out, or is known to take no part. Whatever is not understood is a doubt.
+"""
+
+import _thread
+import os
+import signal
+import sys
+import time
+
+from rankrun._observers.diagnosis import calls
+from rankrun._observers.diagnosis.calls import Call
+from rankrun._observers.diagnosis.messages import Circle, Probe, Probed, Pulse, Wait
+from rankrun._rank import recorder, threads
+from rankrun._rank.link import Link, operations_begun
+from rankrun._rank.stack import stack_of
+from rankrun._rank.threads import ASLEEP, PARKED, RUNNING, TIMED, Thread, Traffic
+
+_SHORT_TIMEOUT = 300.0
+harness_timeouts: set[float] = set()  # those that a test harness has set, and not the program
+
+_POLLER, _WORKER = "gloo_tcp_loop", "pt_gloo_runloop"
+_NATIVE_BYSTANDERS = ("pt_tcpstore", "jemalloc_bg", "cuda")
+_POLLER_TRIES = 30  # it wakes a hundred times a second, and on a busy machine then waits for a core
+
+
+def serve(link: Link) -> None:
+    prober = _Prober(link)
+    link.handlers[Pulse] = lambda *_: link.send(prober.pulse())
+    link.handlers[Probe] = lambda probe, _: link.send(prober.probe(probe.round))
+
+
+def may_be_caught(timeout: float) -> bool:
+    """A program that sets a time-out this short may mean to meet it, and to go on."""
+    return timeout <= _SHORT_TIMEOUT and timeout not in harness_timeouts
+
+
+class _Prober:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._recorded: tuple[list[int], recorder.Record] | None = None
+
+    def pulse(self) -> Pulse:
+        frame = sys._current_frames().get(self._link.main_thread)
+        if not frame or frame.f_code is Link.hear.__code__:  # idle between two tasks
+            return Pulse(True)
+        if calls.advanced():
+            return Pulse(True)
+        call = calls.communication_in(frame)
+        in_torch = not call and _has_group() and calls.call_in(frame).kind in ("torch", "wait")
+        del frame
+        return Pulse(False, "a collective" if in_torch and _is_waiting() else call)
+
+    def probe(self, round: int) -> Probed:
+        nothing = Probed(self._link.rank, round)
+        if not _has_group():
+            return nothing
+        try:
+            return self._probe(nothing)
+        except Exception:  # another version of torch, another kernel, or a rank on the move
+            return nothing._replace(doubt="has a torch or a kernel that does not tell enough")
+
+    def _probe(self, nothing: Probed) -> Probed:
+        link = self._link
+        in_call = {ident: calls.call_in(frame) for ident, frame in sys._current_frames().items()}
+        del in_call[_thread.get_ident()]
+        if not (link.done or in_call[link.main_thread].kind in ("c10d", "torch", "wait", "join")):
+            return nothing
+        c10d = recorder.c10d()
+        if (c10d.get_rank(), c10d.get_world_size()) != (link.rank, int(link.variables["WORLD_SIZE"])):
+            return nothing._replace(doubt="has another rank in torch than in the job")
+
+        native = {thread.id: thread for thread in threads.threads()}
+        del native[_thread.get_native_id()]
+        if native[os.getpid()].state == RUNNING:
+            return nothing
+        names = calls.native_ids(link.main_thread)
+        python = {ident: native.pop(names[ident][0]) for ident in in_call if ident in names}
+        polled = [_traffic(thread) for thread in native.values() if thread.name == _POLLER]
+        idle = [one for one in polled if one]
+        drained = bool(polled) and len(idle) == len(polled)
+        others = [one for one in native.values() if not one.name.startswith((_POLLER, *_NATIVE_BYSTANDERS))]
+        taking_part = [thread for ident, thread in python.items() if in_call[ident].kind != "bystander"]
+        mark = [
+            sum(thread.id + thread.switches for thread in others + taking_part),
+            sum(one.moved for one in idle),
+        ]
+        if self._recorded is None or self._recorded[0] != mark:
+            self._recorded = mark, recorder.read()
+        record = self._recorded[1]
+        entered = {name: min(most, record.begun.get(name, most)) for name, most in operations_begun().items()}
+        found = nothing._replace(entered=entered, drained=drained, mark=mark)
+        if link.done:
+            return found
+
+        waits, timeout, waiters = list(record.pending), record.timeout, []
+        doubts = ["has a thread that Python did not start"] if len(python) < len(in_call) else []
+        for ident, thread in python.items():
+            call = in_call[ident]
+            if direct := _direct_wait(call, thread):
+                waits.insert(0, direct[0])
+                timeout = min(timeout, direct[1])
+                waiters.append(ident)
+            elif thread.state == PARKED and call.kind in ("c10d", "torch", "wait") and record.pending:
+                waiters.append(ident)
+            elif call.kind != "bystander" and (thread.state != PARKED or _can_be_woken(thread, call)):
+                doubts.append(f"has a thread, {names[ident][1]}, that may still act")
+        if not waiters:
+            return nothing._replace(doubt=doubts[0] if doubts else "")
+        doubts += _native_doubts(others, len(record.pending))
+        doubts += _outsider_doubts(waits, others)
+        if timeout > _SHORT_TIMEOUT:  # one operation may have less than its group
+            timed = [one for one in (*others, *map(python.__getitem__, waiters)) if one.state == TIMED]
+            timeout = min(map(threads.time_left, timed), default=timeout)
+        if may_be_caught(timeout):
+            doubts.append("has a time-out of 5 minutes or less, which it may mean to catch")
+        if in_call[link.main_thread].kind == "join" and (name := _handled_signal()):
+            doubts.append(f"has a handler for {name} that may still act")
+        waiter = link.main_thread if link.main_thread in waiters else waiters[0]
+        if len(waits) == 1 and in_call[waiter].function == waits[0].operation and waits[0].peer is None:
+            root = recorder.other_end(recorder.groups()[waits[0].group], in_call[waiter].variables)
+            waits = [waits[0]._replace(peer=root)]
+        counted = drained and "TORCH_GLOO_LAZY_INIT" not in os.environ
+        circle = Circle(
+            recorder.meeting_place(),
+            [recorder.members_of(group) for group in recorder.gloo_backends()],
+            sum(one.connections for one in idle) if counted else None,
+        )
+        found = found._replace(waits=waits, circle=circle)
+        if doubts:
+            return found._replace(doubt=doubts[0], mark=None)
+        frames = stack_of(sys._current_frames().get(waiter)) if nothing.round else None
+        return found._replace(frames=frames)
+
+
+def _has_group() -> bool:
+    return bool(operations_begun())
+
+
+def _can_be_woken(thread: Thread, call: Call) -> bool:
+    """By the user at a prompt, or by a signal's handler, unless the main thread only awaits other threads."""
+    return call.kind == "debugger" or (thread.id == os.getpid() and call.kind != "join")
+
+
+def _handled_signal() -> str:
+    """One that the program handles. Any process or timer may send it, and it interrupts a join."""
+    for number in sorted(signal.valid_signals()):
+        handler = signal.getsignal(number)
+        is_pythons = number == signal.SIGINT and handler is signal.default_int_handler
+        is_ours = str(getattr(handler, "__module__", "")).startswith("rankrun.")
+        if callable(handler) and not is_pythons and not is_ours:
+            return str(getattr(number, "name", f"signal {number}"))
+    return ""
+
+
+def _outsider_doubts(waits: list[Wait], native: list[Thread]) -> list[str]:
+    """A request may be of any group, even one that torch.distributed does not list. Its workers show it."""
+    groups = recorder.groups()
+    names = {wait.group for wait in waits if wait.operation != "new_group"}
+    unlisted = False
+    if any(wait.operation == "wait" for wait in waits):
+        names = set(groups)
+        listed = sum(backend.options._threads for backend in recorder.gloo_backends().values())
+        unlisted = sum(thread.name == _WORKER for thread in native) > listed
+    if unlisted or not all(recorder.is_the_jobs(groups[name]) for name in names):
+        return ["has a group of its own making, whose members may be no ranks"]
+    return []
+
+
+def _is_waiting() -> bool:
+    """Whether the main thread sleeps while one of gloo's works."""
+    try:
+        working = any(thread.name == _WORKER and thread.state == TIMED for thread in threads.threads())
+        return working and threads.main().state == PARKED
+    except OSError:
+        return False
+
+
+def _direct_wait(call: Call, thread: Thread) -> tuple[Wait, float] | None:
+    """A wait that the calling thread does itself, with its time-out. The recorder has none of these."""
+    world, given = recorder.c10d().group.WORLD, call.variables
+    if call.kind == "c10d" and call.function in ("send", "recv") and thread.state == TIMED:
+        group = given["group"] or world
+        peer = recorder.other_end(group, given)
+        wait = Wait(call.function, group.group_name, recorder.members_of(group), given["tag"], peer)
+        return wait, recorder.timeout_of(group)
+    if call.kind == "wait" and thread.state == TIMED:
+        timeout = min(map(recorder.timeout_of, recorder.groups().values()))
+        return Wait("wait", world.group_name, recorder.members_of(world), 0), timeout
+    # Unless it connects lazily, gloo waits at the store for every member of a new group.
+    connects = given.get("backend_str") == "gloo" and "TORCH_GLOO_LAZY_INIT" not in os.environ
+    if connects and given["global_ranks_in_group"] and thread.state == ASLEEP:
+        wait = Wait("new_group", given["group_name"], recorder.ranges(given["global_ranks_in_group"]), 0)
+        return wait, given["timeout"].total_seconds()
+    return None
+
+
+def _native_doubts(others: list[Thread], pending: int) -> list[str]:
+    working = [thread for thread in others if thread.name == _WORKER and thread.state == TIMED]
+    awake = [thread for thread in others if thread.state != PARKED and thread not in working]
+    if len(working) > pending:
+        return ["has an operation that torch's flight recorder does not show"]
+    return [f"has a native thread, {thread.name}, that may still act" for thread in awake]
+
+
+def _traffic(poller: Thread) -> Traffic | None:
+    for _ in range(_POLLER_TRIES):
+        if poller.state != RUNNING:
+            break
+        time.sleep(0.001)
+        poller = threads.thread(poller.id)
+    return threads.traffic(poller) if poller.state == ASLEEP else None

@@ -1,0 +1,1 @@
+"""Lets `rankrun ps`, `stacks` and `stop` reach a running job."""

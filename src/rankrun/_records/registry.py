@@ -1,0 +1,167 @@
+"""What this user has running: a file for each job, kept template or submitted job, in a private folder."""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rankrun._base import proc
+from rankrun._records.state import state_folder
+
+_LONGEST_ADDRESS = 100
+_LONGEST_LIFE = 60 * 86400.0  # of a process on another machine, which cannot be looked at
+
+
+class Entry(NamedTuple):
+    id: str
+    kind: str  # such as job; only a job has a socket
+    command: str  # for people to read
+    started: float
+    host: str
+    pid: int | None  # the process that it lasts as long as, and that SIGTERM ends it through
+    birth: list[str]  # tells that process from a later one with its pid
+    check: list[str]  # without a process: a command that prints its state, or nothing once it is over
+    cancel: list[str]  # likewise, one that ends it
+    log_folder: str | None
+
+
+def register(
+    id: str,
+    kind: str,
+    command: str,
+    *,
+    pid: int | None = None,
+    check: Sequence[str] = (),
+    cancel: Sequence[str] = (),
+    log_folder: str | None = None,
+) -> Entry:
+    """Give a pid, or else both commands. Raises OSError."""
+    birth = birth_of(pid) if pid else []
+    entry = Entry(id, kind, command, time.time(), _host(), pid, birth, [*check], [*cancel], log_folder)
+    draft = _path(id, ".draft")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="ascii") as file:
+        json.dump(entry._asdict(), file)
+    os.replace(draft, _path(id, ".json"))
+    return entry
+
+
+def remove(id: str) -> None:
+    for suffix in (".json", ".sock"):
+        with contextlib.suppress(OSError):
+            os.unlink(_path(id, suffix))
+
+
+def entries() -> list[Entry]:
+    """Oldest first, without those of another machine that shares the folder. Stale ones are removed."""
+    return sorted((entry for entry in _all() if not _is_elsewhere(entry)), key=lambda entry: entry.started)
+
+
+def folders_in_use() -> set[str]:
+    """The real paths of the log folders that ended jobs' processes may still write to, on any machine."""
+    recent = time.time() - _LONGEST_LIFE
+    left = (entry for entry in _all() if entry.kind == "leftovers")
+    live = (entry for entry in left if entry.started > recent or is_alive(entry))
+    return {os.path.realpath(entry.log_folder) for entry in live if entry.log_folder}
+
+
+def is_alive(entry: Entry) -> bool:
+    return bool(entry.pid and is_running(entry.pid, entry.birth))
+
+
+def is_running(pid: int, birth: list[str]) -> bool:
+    if sys.platform == "linux":
+        return bool(birth) and birth_of(pid) == birth
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
+
+
+def listen(id: str) -> socket.socket:
+    with _socket(id) as (listener, address):
+        listener.bind(address)
+        os.chmod(address, 0o600)
+        listener.listen()
+    return listener
+
+
+def connect(id: str, timeout: float) -> socket.socket:
+    with _socket(id) as (connection, address):
+        connection.settimeout(timeout)
+        connection.connect(address)
+    return connection
+
+
+@contextlib.contextmanager
+def _socket(id: str) -> Iterator[tuple[socket.socket, str]]:
+    """A socket's address is short, so a deep folder is named through a descriptor."""
+    path = _path(id, ".sock")
+    folder = os.open(os.path.dirname(path), os.O_RDONLY)
+    made = socket.socket(socket.AF_UNIX)
+    try:
+        yield (
+            made,
+            path if len(os.fsencode(path)) <= _LONGEST_ADDRESS else f"/proc/self/fd/{folder}/{id}.sock",
+        )
+    except OSError:
+        made.close()
+        raise
+    finally:
+        os.close(folder)
+
+
+def _path(id: str, suffix: str) -> str:
+    folder = state_folder("live")
+    found = os.stat(folder)
+    if found.st_uid != os.geteuid():
+        raise PermissionError(0, f"{folder} is another user's")
+    if found.st_mode & 0o077:
+        os.chmod(folder, 0o700)
+    return os.path.join(folder, id + suffix)
+
+
+def birth_of(pid: int) -> list[str]:
+    """The boot, the pid namespace and the start time. Nothing for a process that is over."""
+    fields = proc.stat_fields(pid)
+    if not fields or fields[3] == b"Z":
+        return []
+    space = ""
+    with contextlib.suppress(OSError):
+        space = os.readlink("/proc/self/ns/pid")
+    return [proc.read("sys/kernel/random/boot_id").decode().strip(), space, fields[22].decode()]
+
+
+def _all() -> Iterator[Entry]:
+    try:
+        folder = state_folder("live")
+        names = [name for name in os.listdir(folder) if name.endswith(".json")]
+    except OSError:
+        return
+    for name in names:
+        try:
+            with open(os.path.join(folder, name), "rb") as file:
+                entry = Entry(**json.load(file))
+            if entry.pid and not _is_elsewhere(entry) and not is_alive(entry):
+                remove(name.removesuffix(".json"))
+                continue
+        except (OSError, ValueError, TypeError, OverflowError):
+            continue  # it has just ended, or is another version's
+        yield entry
+
+
+def _is_elsewhere(entry: Entry) -> bool:
+    return bool(entry.pid) and (entry.host != _host() or _is_in_another_container(entry))
+
+
+def _is_in_another_container(entry: Entry) -> bool:
+    own = birth_of(os.getpid())
+    return entry.birth[:1] == own[:1] and entry.birth[1:2] != own[1:2]
+
+
+def _host() -> str:
+    return os.uname().nodename

@@ -1,0 +1,150 @@
+"""Finds and prints the logs of running and finished jobs."""
+
+import os
+import re
+import time
+from collections.abc import Callable
+from typing import BinaryIO, NamedTuple
+
+from rankrun._base.text import whole_lines
+from rankrun._records.cuts import cut_in
+from rankrun._records.ledger import RUN_ID, earlier_in, find_ledger, ledgers_in, names_in
+from rankrun._records.state import state_folder
+
+_LOG = re.compile(r"(attempt-\d+/)?rank-(\d+)\.log")
+_POLL = 0.1
+_CHUNK = 1 << 20
+
+
+def known_jobs() -> list[str]:
+    """Those that have logs, oldest first."""
+    jobs = state_folder("jobs")
+    return sorted(names_in(jobs), key=lambda name: _began(jobs, name))
+
+
+def folder_of(job: str) -> str:
+    """A later job with the same --log-dir has moved this one's files aside, under its own id."""
+    folder = os.path.join(state_folder("jobs"), job)
+    if ledger := find_ledger(folder, job):
+        return ledger.folder
+    later = [path for path in earlier_in(folder) if os.path.basename(path) > job]
+    return later[0] if RUN_ID.match(job) and later and not ledgers_in(later[0]) else folder
+
+
+def has_ended(folder: str, job: str) -> bool:
+    return not any(ledger.run_id == job and not ledger.closed for ledger in ledgers_in(folder))
+
+
+def ranks_in(folder: str, job: str) -> list[int]:
+    return sorted(rank for rank, logs in _index(folder, job).items() if any(not log.retired for log in logs))
+
+
+def show(
+    folder: str, job: str, ranks: list[int], out: BinaryIO, *, label: bool, running: Callable[[], bool]
+) -> None:
+    """Prints each log in turn, and then what is added for as long as the job is running."""
+    index = _index(folder, job)
+    tails = {rank: _Tail(index.get(rank, []), b"[rank %d] " % rank * label) for rank in ranks}
+    while True:
+        goes_on = running()
+        index = _index(folder, job)
+        for rank, tail in tails.items():
+            tail.copy(index.get(rank, []), out, last=not goes_on)
+        out.flush()
+        if not goes_on:
+            return
+        time.sleep(_POLL)
+
+
+class _Log(NamedTuple):
+    path: str
+    retired: bool = False  # it is an earlier attempt's
+    cuts: tuple[int, ...] = ()
+    ledger: str = ""
+    ledger_size: int | None = None  # before it was read
+
+
+def _index(folder: str, job: str) -> dict[int, list[_Log]]:
+    """Each rank's logs, oldest first."""
+    index: dict[int, list[_Log]] = {}
+    ledgers = ledgers_in(folder)
+    for ledger in ledgers:
+        size = _size(ledger.path)
+        for item in ledger.items():
+            if found := _LOG.fullmatch(item.role):
+                log = _Log(os.path.join(folder, item.name), bool(found[1]), item.cuts, ledger.path, size)
+                index.setdefault(int(found[2]), []).append(log)
+    if any(ledger.run_id == job or job.isdigit() for ledger in ledgers):
+        return index
+    # The job kept no ledger, so the names must tell.
+    taken = {log.path for logs in index.values() for log in logs}
+    named = filter(None, map(_LOG.fullmatch, names_in(folder)))
+    paths = {int(found[2]): os.path.join(folder, found[0]) for found in named}
+    return {rank: [_Log(path)] for rank, path in paths.items() if path not in taken}
+
+
+class _Tail:
+    """Keeps no file open, since there may be thousands."""
+
+    def __init__(self, logs: list[_Log], label: bytes) -> None:
+        self._label = label
+        self._done = {log.path for log in logs if log.retired}
+        self._position = 0  # in all that the rank has printed in this attempt
+        self._unfinished = b""
+
+    def copy(self, logs: list[_Log], out: BinaryIO, last: bool) -> None:
+        # A restart has moved these, perhaps with lines that were not read yet.
+        for log in (log for log in logs if log.retired and log.path not in self._done):
+            self._copy(log, out, last=True)
+            self._done.add(log.path)
+            self._position = 0
+        for log in [log for log in logs if not log.retired][-1:]:
+            self._copy(log, out, last)
+        if last and self._unfinished:
+            self._write(b"\n", out)
+
+    def _copy(self, log: _Log, out: BinaryIO, last: bool) -> None:
+        try:
+            file = open(log.path, "rb")  # noqa: SIM115
+        except FileNotFoundError:
+            return  # between two attempts
+        with file:
+            if not last and _size(log.ledger) != log.ledger_size:
+                return  # it may be another file by now
+            shift = 0
+            if cut := cut_in(file, log.cuts):
+                if self._position < cut.offset:
+                    file.seek(self._position)
+                    self._write(file.read(cut.offset - self._position), out)
+                    self._position = cut.offset
+                if (missed := cut.offset + cut.left_out - self._position) > 0:
+                    self._write(cut._replace(left_out=missed).line, out)
+                    self._position += missed
+                shift = len(cut.line) - cut.left_out
+            file.seek(self._position + shift)
+            while data := file.read(_CHUNK):
+                self._position += len(data)
+                self._write(data, out)
+
+    def _write(self, data: bytes, out: BinaryIO) -> None:
+        if not self._label:
+            out.write(data)
+            return
+        lines, self._unfinished = whole_lines(self._unfinished + data)
+        out.write(b"".join(self._label + line + b"\n" for line in lines))
+
+
+def _began(jobs: str, name: str) -> str:
+    """A scheduler's id, unlike ours, does not tell."""
+    try:
+        made = os.lstat(os.path.join(jobs, name)).st_mtime
+    except OSError:
+        return ""
+    return name if RUN_ID.match(name) else time.strftime("%Y%m%d-%H%M%S", time.localtime(made))
+
+
+def _size(path: str) -> int | None:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return None

@@ -1,1 +1,0 @@
-"""The agent that --keep-warm leaves behind, with its template, for the next command."""

@@ -1,0 +1,74 @@
+"""What the command line, the ini file and a test's marker ask for."""
+
+from typing import NamedTuple
+
+import pytest
+
+from rankrun._base.errors import UsageError
+from rankrun._base.numbers import is_seconds
+from rankrun._model.options import VIAS, Options, flag
+from rankrun._testing.pytest.plugin import TIMER
+from rankrun._testing.settings import DEFAULT_TIMEOUT, Settings, read_settings
+
+_PARAMETER = "_ranks"
+
+
+class Choices(NamedTuple):
+    options: Options
+    timeout: float | None
+
+
+def read_choices(config: pytest.Config) -> Choices:
+    hosts, via = config.getoption("ranks_hosts"), config.getoption("ranks_via")
+    if via is not None and via not in VIAS[:-1]:
+        raise pytest.UsageError(f"--ranks-via must be one of {', '.join(VIAS[:-1])}, not {via!r}.")
+    if via == "ssh" and not hosts:
+        raise pytest.UsageError("--ranks-via ssh needs nodes. Name them with --ranks-hosts.")
+    if via == "local" and hosts:
+        raise pytest.UsageError("--ranks-via local takes no --ranks-hosts. Leave out one or the other.")
+    if hosts:
+        from rankrun._plan.hosts import parse_hosts
+
+        try:
+            parse_hosts(hosts)
+        except UsageError as error:
+            raise pytest.UsageError(f"--ranks-hosts: {error}") from None
+    options = Options(hosts=hosts or None, via=via, label=True, keep_warm=_seconds(config, "ranks_keep_warm"))
+    return Choices(options, _seconds(config, "ranks_timeout"))
+
+
+def parametrize(metafunc: pytest.Metafunc, mark: pytest.Mark) -> None:
+    try:
+        counts = [settings.n for settings in read_settings(mark.args, mark.kwargs)]
+    except UsageError:
+        return  # raised here it would fail the whole module, so it is raised again when the test runs
+    metafunc.fixturenames.append(_PARAMETER)
+    metafunc.parametrize(_PARAMETER, counts, ids=[f"ranks{count}" for count in counts])
+
+
+def settings_of(item: pytest.Item) -> list[Settings]:
+    """Several only where pytest cannot parametrize, as in a unittest class. Raises UsageError."""
+    mark = item.get_closest_marker("ranks")
+    assert mark is not None
+    count = getattr(getattr(item, "callspec", None), "params", {}).get(_PARAMETER)
+    every = read_settings(mark.args, mark.kwargs)
+    return [settings for settings in every if settings.n == count] or every
+
+
+def limit_of(item: pytest.Item, settings: Settings, choices: Choices) -> float:
+    """The shorter of rankrun's and pytest-timeout's limits. The default holds only if neither is set."""
+    given = (settings.timeout or choices.timeout, item.stash.get(TIMER, None))
+    return min(filter(None, given), default=DEFAULT_TIMEOUT)
+
+
+def _seconds(config: pytest.Config, option: str) -> float | None:
+    for name, text in ((flag(option), config.getoption(option)), (option, config.getini(option))):
+        if text not in (None, ""):
+            try:
+                seconds = float(text)
+            except (TypeError, ValueError):
+                seconds = 0
+            if not is_seconds(seconds):
+                raise pytest.UsageError(f"{name} must be a number of seconds above 0, not {text!r}.")
+            return seconds
+    return None

@@ -1,0 +1,191 @@
+"""Makes one set of pytest reports from those of all ranks."""
+
+import json
+import sys
+import time
+from typing import Any, Literal
+from warnings import WarningMessage
+
+import pytest
+
+from rankrun._base.text import STREAMS
+from rankrun._model.stack_groups import name_ranks
+from rankrun._model.symptoms import symptom_of
+from rankrun._testing.pytest import internals
+from rankrun._testing.round import Round
+from rankrun._testing.tally import CALL, LOST, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN, Step
+from rankrun._testing.wording import Failure, accident_text, notes_on
+
+Reports = list[pytest.TestReport]
+
+
+def made_up(
+    item: pytest.Item, phase: Any, outcome: Literal["passed", "failed", "skipped"], text: str | None = None
+) -> pytest.TestReport:
+    """A report that no rank sent."""
+    reason: Any = text
+    if outcome == "skipped":
+        reason = str(item.path), (item.location[1] or 0) + 1, f"Skipped: {text}"
+    keywords: Any = dict.fromkeys(item.keywords, 1)
+    now = time.time()
+    return pytest.TestReport(
+        item.nodeid, item.location, keywords, outcome, reason, phase, start=now, stop=now
+    )
+
+
+def add_section(report: pytest.TestReport, title: str, text: str) -> None:
+    """As part of the failure itself, which is shown even where captured output is not."""
+    if hasattr(report.longrepr, "addsection"):
+        report.longrepr.addsection(title, text)  # type: ignore[union-attr]
+    else:
+        report.longrepr = f"{report.longreprtext}\n\n{title}\n{text}".rstrip()
+
+
+def warnings_of(round_: Round) -> list[WarningMessage]:
+    """Each once, however many ranks gave it."""
+    found = dict.fromkeys(tuple(it) for facts in round_.facts.values() for it in facts.get("warnings", ()))
+    messages = []
+    for module, name, text, file, line in found:
+        try:
+            warning = getattr(sys.modules[module], name)(text)
+        except Exception:
+            warning = None
+        if not isinstance(warning, Warning) or str(warning) != text:
+            warning = Warning(f"{name}: {text}")
+        messages.append(WarningMessage(warning, type(warning), file, line))
+    return messages
+
+
+class Merger:
+    def __init__(self, item: pytest.Item, round_: Round) -> None:
+        self._item, self._round, self._tally = item, round_, round_.tally
+        self._data = {step: json.loads(step.payload) for step in self._tally.steps}
+        self._accident_phase = round_.accident_phase() if round_.accident else None
+        # A rank's last report holds the sections and properties of its earlier phases too.
+        last = {step.rank: self._data[step] for step in self._tally.steps if step.phase != SUBTEST}
+        self._sections: list[tuple[str, str]] = []
+        self._properties: list[Any] = []
+        for rank in range(self._tally.size):
+            own = [
+                (f"Captured {name}", round_.output.get((rank, stream))) for stream, name in STREAMS.items()
+            ]
+            data = last.get(rank, {})
+            own += [(title, _tidy(text)) for title, text in data.get("sections", ())]
+            self._sections += [(f"{title} rank {rank}", text) for title, text in own if text]
+            recorded = map(tuple, data.get("user_properties", ()))
+            self._properties += [pair for pair in recorded if pair not in self._properties]
+
+    def test(self) -> Reports:
+        """In the order of a test that ran in this process, so with the teardown last."""
+        subtests = [self._lead(steps, whole=False) for steps in self._tally.subtests()]
+        setup, body = self._passed(SETUP), self._body()
+        failed = sum(report.failed for report in subtests)
+        if failed and (body is None or not body.failed):
+            body = made_up(
+                self._item, CALL, "failed", f"contains {failed} failed subtest{'s' * (failed > 1)}"
+            )
+        if body is not None and body.when == SETUP:
+            setup, body = body, None
+        phases = [setup, *([body] if body else [])]
+        for report in phases:
+            self._complete(report)
+        setup.duration += self._round.start_up
+        return [setup, *subtests, *phases[1:], self.teardown()]
+
+    def teardown(self) -> pytest.TestReport:
+        steps = self._tally.teardown()
+        report = self._lead(steps) if steps else self._passed(TEARDOWN)
+        if self._accident_phase == TEARDOWN:
+            report = self._with_accident(
+                report if report.failed and steps[0].kind != LOST else None, TEARDOWN
+            )
+        self._complete(report)
+        return report
+
+    def unwinding(self) -> pytest.TestReport:
+        """For an order that ran no test."""
+        self._accident_phase = TEARDOWN if self._round.accident else None
+        return self.teardown()
+
+    def _body(self) -> pytest.TestReport | None:
+        steps = self._tally.body()
+        if self._accident_phase in (SETUP, CALL):
+            lead = None if self._round.accident_leads else self._lead(steps)
+            return self._with_accident(lead, self._accident_phase)
+        if steps:
+            return self._lead(steps)
+        if self._round.deserted:
+            return made_up(self._item, CALL, "failed", self._round.deserted)
+        return self._passed(CALL) if self._tally.of(CALL) else None
+
+    def _passed(self, phase: str) -> pytest.TestReport:
+        """An xfail mark may hold on some ranks only, and their reports say what a pass means."""
+        steps = [step for step in self._tally.of(phase) if step.kind == PASSED]
+        if not steps:
+            return made_up(self._item, phase, "passed")
+        data = self._data
+        return self._read(
+            max(steps, key=lambda it: (data[it]["outcome"] == "failed", "wasxfail" in data[it]))
+        )
+
+    def _lead(self, steps: list[Step], *, whole: bool = True) -> pytest.TestReport:
+        report = self._read(steps[0])
+        if whole and steps[0].phase == SUBTEST:  # it cut the test short
+            part, report = report, made_up(self._item, CALL, "passed")
+            report.outcome, report.longrepr = part.outcome, part.longrepr
+            if hasattr(part, "wasxfail"):
+                report.wasxfail = part.wasxfail
+        if steps[0].kind in (PASSED, SKIPPED):
+            return report
+        failures = [Failure(step, *_texts(self._read(step))) for step in steps]
+        for title, text in notes_on(failures, self._tally):
+            add_section(report, title, text)
+        crash = getattr(report.longrepr, "reprcrash", None)
+        alike = [failure.step.rank for failure in failures if failure.summary == failures[0].summary]
+        if crash and len(alike) < self._tally.size:
+            crash.message = f"{name_ranks(alike)}: {crash.message}"
+        return report
+
+    def _with_accident(self, lead: pytest.TestReport | None, phase: str) -> pytest.TestReport:
+        text = accident_text(self._round)
+        if lead is not None:
+            add_section(lead, "afterwards", text)
+            return lead
+        report = made_up(self._item, phase, "failed", text)
+        report.duration = self._round.seconds
+        excusable = self._round.crashed and phase != TEARDOWN and self._round.begun
+        if excusable and (reason := internals.crash_excuse(self._item)) is not None:
+            report.outcome, report.wasxfail = "skipped", reason
+        return report
+
+    def _complete(self, report: pytest.TestReport) -> None:
+        durations = [self._data[step]["duration"] for step in self._tally.of(str(report.when))]
+        report.duration = max([report.duration, *durations])
+        # pytest adds the teardown's own sections to a failure.
+        report.sections = [it for it in self._sections if report.when == TEARDOWN or TEARDOWN not in it[0]]
+        report.user_properties = list(self._properties)
+
+    def _read(self, step: Step) -> pytest.TestReport:
+        data = json.loads(step.payload)  # anew, since pytest builds its objects inside it
+        data.update(nodeid=self._item.nodeid, location=self._item.location)
+        if isinstance(data["longrepr"], list):
+            data["longrepr"] = tuple(data["longrepr"])
+        for name in ("sections", "user_properties"):
+            data[name] = [tuple(pair) for pair in data[name]]
+        config = self._item.config
+        report: pytest.TestReport = config.hook.pytest_report_from_serializable(config=config, data=data)
+        return report
+
+
+def _tidy(log: str) -> str:
+    """torch logs each lost connection at length, which would bury the cause."""
+    return "\n".join(
+        line for line in log.split("\n") if not ("c10d-NullHandler" in line and symptom_of(line))
+    )
+
+
+def _texts(report: pytest.TestReport) -> tuple[str, str]:
+    """In short and in full."""
+    crash = getattr(report.longrepr, "reprcrash", None)
+    text = report.longreprtext
+    return f"{crash.path}:{crash.lineno}: {crash.message}" if crash else text, text

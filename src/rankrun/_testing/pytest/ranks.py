@@ -1,0 +1,203 @@
+"""What runs in the template and in the ranks of marked tests."""
+
+import json
+import os
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+from warnings import WarningMessage
+
+import pytest
+
+from rankrun._rank.link import Link
+from rankrun._testing.member import Member, kind_of
+from rankrun._testing.pytest import identity, internals
+from rankrun._testing.pytest.forking import Collection
+from rankrun._testing.pytest.plugin import SEAT
+from rankrun._testing.pytest.replay import Replay
+from rankrun._testing.tally import CALL, EXPECTED, FAILED, LOST, PASSED, SETUP, SKIPPED, SUBTEST
+
+_collected: list[tuple["_Runner", Collection]] = []
+
+
+def collect(given: dict[str, Any], serve: Callable[[], NoReturn]) -> NoReturn:
+    """The template's last step. It runs no fixture."""
+    with Collection(given["temp"]) as collection:
+        replay = Replay(given, given["files"], [collection])
+    _collected.append((_Runner(replay), collection))
+    serve()
+
+
+def run(link: Link) -> None:
+    """The ranks' entry."""
+    member = Member(link)
+    order, _ = member.next_order()
+    if _collected:
+        runner, collection = _collected[0]
+        collection.restore_seeds()
+    else:
+        try:
+            runner = _Runner(Replay(order["replay"], [order["test"][0]], []))
+        except pytest.UsageError as error:
+            return member.refuse("error", f"pytest did not start on rank {link.rank}: {error}")
+    runner.serve(member, order)
+
+
+class _Runner:
+    """A plugin that takes the place of pytest's loop and of its reporters."""
+
+    def __init__(self, replay: Replay) -> None:
+        self._replay, self._config = replay, replay.session.config
+        self._item: pytest.Item | None = None
+        self._error: BaseException | None = None  # behind the report that comes next
+        self._expected: BaseException | None = None
+        self._subtests = 0
+        self._warnings: list[list[Any]] = []
+        self._config.pluginmanager.register(self)
+        # Results are announced once, by the caller, when they have been merged.
+        internals.keep_only(self._config.hook.pytest_runtest_logreport, self)
+
+    def serve(self, member: Member, order: dict[str, Any]) -> None:
+        self._member, self._order = member, order
+        seat, link = self._config.stash[SEAT], member.link
+        seat.rank, seat.world_size = link.rank, int(link.variables["WORLD_SIZE"])
+        os.makedirs(os.path.dirname(order["temp"]), mode=0o700, exist_ok=True)  # on another node
+        internals.move_base_temp(self._config, Path(f"{order['temp']}-rank{link.rank}"))
+        self._config.hook.pytest_runtestloop(session=self._replay.session)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        member = self._member
+        with member.stoppable():
+            try:
+                while self._obey() and not self._order["last"]:
+                    self._order, _ = member.next_order()
+            except BaseException as error:
+                member.part()
+                member.cleaning_up = True
+                with suppress(Exception):
+                    internals.unwind(session, None)
+                if not isinstance(error, pytest.exit.Exception):
+                    raise
+                member.refuse("exit", json.dumps([error.msg, error.returncode]))
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        with internals.noting_expected_failures(item, lambda error: setattr(self, "_expected", error)):
+            internals.run_phases(item, nextitem)
+        return True
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_teardown(self) -> Generator[None, object, None]:
+        self._member.cleaning_up = True
+        yield
+        self._member.cleaning_up = False
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, object, None]:
+        with pytest.MonkeyPatch.context() as patch:
+            if call.excinfo and self._member.raised(call.excinfo.value):
+                patch.setattr(self._config.option, "tbstyle", "native")  # any other parses torch's source
+            yield
+        self._error = self._expected or (call.excinfo.value if call.excinfo else None)
+        self._expected = None
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        phase = point = str(report.when)
+        kind = _kind(report, self._error)
+        if kind == FAILED and self._error and self._order.get("debug"):
+            self._debug(report, self._error)
+        self._error = None
+        if type(report) is not pytest.TestReport and hasattr(report, "context"):
+            self._subtests += 1
+            phase, point = SUBTEST, f"{self._subtests} {getattr(report.context, 'msg', '')}"
+        elif phase == SETUP and kind != PASSED:
+            point = f"{SETUP} {_place(report)}"  # only then do the ranks have the same fixtures
+        data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
+        self._member.report(phase, point, kind, json.dumps(data, default=str, skipkeys=True).encode())
+
+    def pytest_warning_recorded(self, warning_message: WarningMessage, when: str) -> None:
+        if when == "runtest":
+            warning, kind = warning_message, warning_message.category
+            place = [warning.filename, warning.lineno]
+            self._warnings.append([kind.__module__, kind.__name__, str(warning.message), *place])
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, settings: Any) -> bool:
+        """An alarm cannot interrupt a collective, so the caller keeps the time."""
+        if settings.func_only and self._member.link.rank == 0:
+            self._member.link.say(["limit", settings.timeout])
+        return True
+
+    def _debug(self, report: pytest.TestReport, error: BaseException) -> None:
+        """Before the rank parts, so that its peers are still where they were."""
+        from rankrun._observers.debugger.prompt import post_mortem
+
+        if error.__traceback__:
+            print(report.longreprtext)
+            post_mortem(self._member.link, internals.own_frames(error.__traceback__))
+
+    def _obey(self) -> bool:
+        order, member = self._order, self._member
+        following = self._replay.find(order["following"])
+        if order["test"] is None:
+            self._unwind(following)
+        else:
+            self._item = item = self._replay.find(order["test"])
+            if item is None or identity.parameters_of(item) != order["parameters"]:
+                member.refuse("different", json.dumps(self._collection(item)))
+                return False
+            if not member.join(order):
+                return False
+            member.begin()
+            self._config.stash[SEAT].shared = Path(f"{order['temp']}-shared")
+            self._subtests = 0
+            vars(item)["location"] = tuple(order["location"])  # a cached property, and slow
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
+        member.end(warnings=self._warnings)
+        self._warnings = []
+        return True
+
+    def _unwind(self, following: pytest.Item | None) -> None:
+        item = self._item
+        assert item is not None
+        self._member.cleaning_up = True
+        call = pytest.CallInfo.from_call(lambda: internals.unwind(item.session, following), "teardown")
+        self._member.cleaning_up = False
+        self._error = call.excinfo.value if call.excinfo else None
+        report = pytest.TestReport.from_item_and_call(item, call)
+        report.sections, report.user_properties = [], []  # they are an earlier test's
+        self.pytest_runtest_logreport(report)
+
+    def _collection(self, item: pytest.Item | None) -> dict[str, Any]:
+        return {
+            "rank": self._member.link.rank,
+            "names": list(self._replay.items.get(self._order["test"][0], ())),
+            "errors": self._replay.errors,
+            "parameters": item and identity.parameters_of(item),
+        }
+
+
+def _kind(report: pytest.TestReport, error: BaseException | None) -> str:
+    """pytest has judged xfail for this rank alone. An unexpected pass here is still a pass."""
+    expected = hasattr(report, "wasxfail")
+    if report.passed or (report.failed and report.when == CALL and _is_unexpected_pass(report, error)):
+        return PASSED
+    if report.skipped and not expected:
+        return SKIPPED
+    if error is not None and kind_of(error) == LOST:
+        return LOST
+    return EXPECTED if expected and report.skipped else FAILED
+
+
+def _is_unexpected_pass(report: pytest.TestReport, error: BaseException | None) -> bool:
+    if error is None:
+        return str(report.longrepr).startswith("[XPASS(strict)]")
+    return isinstance(error, pytest.fail.Exception) and str(error.msg).startswith("Unexpected success")
+
+
+def _place(report: pytest.TestReport) -> str:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return f"{crash.path}:{crash.lineno}" if crash else str(report.longrepr)

@@ -1,0 +1,73 @@
+"""Decides what the ranks of this pytest process are forked from."""
+
+import json
+import sys
+from importlib.util import find_spec
+from typing import Any
+
+import pytest
+
+from rankrun._model.options import Options
+from rankrun._model.program import Program, Warmth
+from rankrun._plan.warmth import FOR_A_GROUP
+from rankrun._testing import measuring
+from rankrun._testing.pool import Recipe
+from rankrun._testing.pytest import internals
+from rankrun._testing.pytest.plugin import SURROUNDINGS
+
+_MODULE = "rankrun._testing.pytest.ranks"
+_COLLECT = f"{_MODULE}:collect()"
+
+
+class Recipes:
+    def __init__(self, session: pytest.Session, options: Options) -> None:
+        config = self._config = session.config
+        marked = [(item, mark) for item in session.items if (mark := item.get_closest_marker("ranks"))]
+        self._files = list(dict.fromkeys(str(item.path) for item, _ in marked))
+        self.replay: dict[str, Any] = {
+            "args": [str(arg) for arg in config.invocation_params.args],
+            "plugins": [name for name in config.invocation_params.plugins or () if isinstance(name, str)],
+            "argv": list(sys.argv),
+            # Plugins settle some of these later, such as a random seed.
+            "options": {name: it for name, it in vars(config.option).items() if type(it) in (bool, int, str)},
+            "worker": json.loads(
+                json.dumps(getattr(config, "workerinput", None), default=str, skipkeys=True)
+            ),
+        }
+        grouped = any(
+            mark.kwargs.get("backend", "auto") and mark.kwargs.get("framework", "torch") == "torch"
+            for _, mark in marked
+        )
+        steps: list[str] = [name for name in ("torch", "numpy") if name in sys.modules]
+        steps += FOR_A_GROUP if grouped and find_spec("torch") else []
+        steps += ["coverage"] if measuring.wanted() else []
+        self._steps = list(dict.fromkeys([*steps, _MODULE]))
+        env, path = config.stash[SURROUNDINGS]
+        # An older pytest-cov would start a second measurement in each process that has these.
+        env = {name: value for name, value in env.items() if not name.startswith("COV_CORE_")}
+        program = Program("entry", f"{_MODULE}:run", [], path)
+        # A rank shows its failure before the debugger's prompt.
+        capture = config.getoption("capture", "no") != "no" and not config.getoption("usepdb", False)
+        self._cold = Recipe(program, Warmth([]), options, env, str(config.invocation_params.dir), capture)
+
+    def for_file(self, file: str) -> Recipe:
+        if sys.platform != "linux":
+            return self._cold
+        if file not in self._files:
+            return self._cold._replace(warmth=Warmth(list(self._steps)))
+        data = {**self.replay, "files": self._files, "temp": str(internals.base_temp(self._config))}
+        return self._cold._replace(warmth=Warmth([*self._steps, _COLLECT], data=data))
+
+    def preload_dynamo(self) -> None:
+        """DDP and the optimizers import it late, which costs each rank seconds."""
+        if "torch._dynamo" not in self._steps:
+            self._steps.append("torch._dynamo")
+
+    def learn(self, note: str) -> str:
+        """From a node's word that it preloaded less. Returns what the user should know of it."""
+        if not note.startswith(_COLLECT):
+            return note
+        # The other files get a template without the unfit ones.
+        self._files = [file for file in self._files if f" {file} " not in note] or self._files
+        why = note.partition("Unfit: ")[2] or "collection" + note.partition(": it")[2]
+        return f"each rank has to collect its test by itself, which is slower, because {why}"

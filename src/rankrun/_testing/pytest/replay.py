@@ -1,0 +1,91 @@
+"""Repeats the caller's configuration and collection, in a template or else in a rank."""
+
+import os
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from rankrun._testing.pytest import identity, internals
+from rankrun._testing.pytest.plugin import SEAT, Seat
+
+# The caller chooses the tests, spreads them, debugs and writes the files.
+_OVERRIDES: dict[str, object] = {
+    **dict.fromkeys(("lf", "failedfirst", "newfirst", "stepwise", "stepwise_skip", "stepwise_reset"), False),
+    **dict.fromkeys(("cacheclear", "usepdb", "trace", "looponfail", "distload"), False),
+    **dict.fromkeys(("basetemp", "numprocesses", "report_log", "htmlpath", "pastebin"), None),
+    "capture": "no",
+    "dist": "no",
+    "tx": [],
+    "log_file": os.devnull,
+}
+
+
+class Replay:
+    """A plugin. The output is left to the agent, which keeps it even when the rank crashes."""
+
+    def __init__(self, given: dict[str, Any], files: list[str], plugins: list[object]) -> None:
+        self.items: dict[str, dict[str, pytest.Item]] = {file: {} for file in files}
+        self.errors: list[str] = []
+        self._wanted = {part for file in map(Path, files) for part in (file, *file.parents)}
+        sys.argv[:] = given["argv"]
+        with _quietly():
+            config = internals.parse(given["args"], [*given["plugins"], self, *plugins])
+            vars(config.option).update(given["options"] | _OVERRIDES)
+            if given["worker"] is not None:
+                vars(config).update(workerinput=given["worker"], workeroutput={})
+            config.stash[SEAT] = Seat()
+            config.pluginmanager.set_blocked("faulthandler")  # it would take the dumps from the agent
+            if config.pluginmanager.has_plugin("rerunfailures"):  # it would start a thread, to no purpose
+                config.pluginmanager.set_blocked("rerunfailures")
+                config.addinivalue_line("markers", "flaky")
+            config.args = [arg for arg in config.args if self._may_hold_tests(arg)]
+            self.session = internals.collect(config)
+        for item in self.session.items:
+            self.pytest_itemcollected(item)
+
+    def find(self, key: list[str] | None) -> pytest.Item | None:
+        return self.items.get(key[0], {}).get(key[1]) if key else None
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, object, None]:
+        # pytest-cov would erase the caller's data as it starts.
+        vars(early_config.known_args_namespace).update(capture="no", cov_source=[])
+        yield
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        is_package = collection_path.name == "__init__.py" and collection_path.parent in self._wanted
+        return None if is_package or collection_path in self._wanted else True
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        """Also those that are deselected later."""
+        self.items.setdefault(str(item.path), {})[identity.name_of(item)] = item
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self.errors.append(f"{report.nodeid}: {report.longreprtext}")
+
+    def _may_hold_tests(self, arg: str) -> bool:
+        path = Path(os.path.abspath(arg.partition("::")[0]))
+        return path in self._wanted or not path.is_file()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The caller has shown all this already."""
+    saved = {fd: os.dup(fd) for fd in (1, 2)}
+    with open(os.devnull, "wb") as nowhere:
+        for fd in saved:
+            os.dup2(nowhere.fileno(), fd)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for fd, copy in saved.items():
+            os.dup2(copy, fd)
+            os.close(copy)

@@ -1,0 +1,1 @@
+"""The `rankrun.testing.ranks` decorator, which runs unittest methods on ranks."""

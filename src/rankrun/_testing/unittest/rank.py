@@ -1,0 +1,142 @@
+"""The entry of a rank that runs decorated test methods."""
+
+import inspect
+import pickle
+import sys
+import traceback
+import unittest
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from types import CoroutineType
+from typing import Any, NamedTuple
+
+from rankrun._rank import failure, pickles
+from rankrun._rank.link import Link
+from rankrun._testing.member import Member, kind_of
+from rankrun._testing.tally import CALL, EXPECTED, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN
+from rankrun._testing.unittest import bodies, case_pickle
+
+_Subtest = tuple[str | None, dict[str, str]]  # its message, and its parameters as they are shown
+
+
+class Result(NamedTuple):
+    """The payload of a step."""
+
+    summary: str = ""  # or the reason to skip
+    traceback: str = ""
+    exception: bytes = b""
+    is_assertion: bool = False
+    line: int = 0  # of the method itself
+    subtest: _Subtest | None = None
+
+
+def run(link: Link) -> None:
+    member = Member(link)
+    with member.stoppable():
+        while True:
+            order, payload = member.next_order()
+            if payload:
+                if not member.join(order):
+                    return
+                _Test(member, *case_pickle.unpack(payload)).run()
+            member.end()
+            if order["last"]:
+                return
+
+
+class _Test:
+    def __init__(self, member: Member, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        self._member, self._body, self._args, self._kwargs = member, body, args, kwargs
+        self._case: Any = bodies.case_of(args)
+        self._numbers = count(1)
+        self._parameters: dict[str, str] = {}
+        if self._case is not None:
+            vars(self._case)["subTest"] = self._subtest
+
+    def run(self) -> None:
+        self._member.begin()
+        self._member.report(SETUP, SETUP, PASSED, b"")
+        try:
+            with self._reporting(CALL):
+                _complete(self._body(*self._args, **self._kwargs))
+        except KeyboardInterrupt:
+            self._member.part()
+            raise
+        finally:
+            self._member.cleaning_up = True
+            with self._reporting(TEARDOWN):
+                self._clean_up()
+            self._member.cleaning_up = False
+
+    def _clean_up(self) -> None:
+        """What the method itself has given to addCleanup."""
+        errors = []
+        while self._case is not None and self._case._cleanups:
+            function, args, kwargs = self._case._cleanups.pop()
+            try:
+                _complete(function(*args, **kwargs))
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    @contextmanager
+    def _subtest(self, msg: object = None, **parameters: object) -> Iterator[None]:
+        outer = self._parameters
+        self._parameters = outer | {name: repr(value) for name, value in parameters.items()}
+        try:
+            with self._reporting(SUBTEST, (None if msg is None else str(msg), self._parameters)):
+                yield
+        finally:
+            self._parameters = outer
+
+    @contextmanager
+    def _reporting(self, phase: str, subtest: _Subtest | None = None) -> Iterator[None]:
+        kind, result = PASSED, Result()
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            if not self._member.link.in_rank:
+                raise
+            kind, result = self._judge(error)
+        point = f"{phase} {next(self._numbers)}" if subtest else phase
+        self._member.report(phase, point, kind, pickle.dumps(result._replace(subtest=subtest)))
+
+    def _judge(self, error: BaseException) -> tuple[str, Result]:
+        pytest = sys.modules.get("pytest")
+        if isinstance(error, unittest.SkipTest) or (pytest and isinstance(error, pytest.skip.Exception)):
+            return SKIPPED, Result(str(error))
+        if pytest and isinstance(error, pytest.xfail.Exception):
+            return EXPECTED, Result(str(error))
+        _trim(error)
+        described = failure.describe(self._member.link.rank, error)
+        assertion = getattr(self._case, "failureException", AssertionError)
+        is_assertion = isinstance(error, assertion) or bool(
+            pytest and isinstance(error, pytest.fail.Exception)
+        )
+        pickled = pickles.pickle_exception(error) if isinstance(error, Exception) else b""
+        code = getattr(inspect.unwrap(self._body), "__code__", None)
+        line = next(
+            (line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code is code), 0
+        )
+        return kind_of(error), Result(described.message, described.traceback, pickled, is_assertion, line)
+
+
+def _trim(error: BaseException) -> None:
+    """Leave out the frames of unittest's assert methods, as its own runner does."""
+    entry = error.__traceback__
+    while entry and (following := entry.tb_next):
+        if "__unittest" in following.tb_frame.f_globals:
+            entry.tb_next = following.tb_next
+        else:
+            entry = following
+
+
+def _complete(value: object) -> None:
+    if isinstance(value, CoroutineType):
+        import asyncio
+
+        asyncio.run(value)

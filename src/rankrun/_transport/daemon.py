@@ -1,0 +1,85 @@
+"""Reaches the local agent that an earlier command kept warm, or starts one that will stay."""
+
+import contextlib
+import hashlib
+import os
+import select
+import signal
+import socket
+import subprocess
+
+from rankrun._base import install, proc
+from rankrun._base.version import __version__
+from rankrun._records import registry
+from rankrun._transport.local import CLEAN_UP_TIME, Local, has_stdin
+from rankrun._wire.messages import Visit
+from rankrun._wire.peer import send_descriptors
+
+_ANSWER_TIME = 1.0
+_INHERITED_STATUS = ("Umask", "Uid", "Gid", "Groups", "CapEff", "NoNewPrivs", "Seccomp", "Cpus_", "Mems_")
+
+
+class Kept(Local):
+    _tidy = -1  # at its end of file, nothing of the job is left
+
+    def explain(self, node: int) -> None:
+        self._listener.lost(node, "rankrun's agent there ended.")
+
+    def close(self) -> None:
+        if self._tidy >= 0:
+            waiter = select.poll()
+            waiter.register(self._tidy, select.POLLIN)
+            waiter.poll(CLEAN_UP_TIME * 1000)
+            os.close(self._tidy)
+            self._tidy = -1
+
+    def _connect(self) -> socket.socket:
+        family = f"warm-{_inheritance(self._python)}"
+        waiting = (entry.id for entry in registry.entries() if entry.id.startswith(family))
+        return next(filter(None, map(self._revisit, waiting)), None) or self._found(family)
+
+    def _revisit(self, name: str) -> socket.socket | None:
+        """None if that agent is gone, is stopped, or has just been taken by another command."""
+        with contextlib.suppress(OSError), registry.connect(name, _ANSWER_TIME) as sock:
+            self._visit(sock)
+            if sock.recv(1, socket.MSG_PEEK):
+                return sock.dup()
+        return None
+
+    def _found(self, family: str) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self._visit(ours)
+            argv = [*self._command("daemon", theirs), family]
+            # With none of this command's streams, or whoever reads them would wait for the agent's end.
+            none = subprocess.DEVNULL
+            subprocess.run(
+                argv, stdin=none, stdout=none, stderr=none, pass_fds=[theirs.fileno()], start_new_session=True
+            )
+            return ours.dup()
+
+    def _visit(self, sock: socket.socket) -> None:
+        if self._tidy >= 0:
+            os.close(self._tidy)
+        self._tidy, theirs = os.pipe()
+        try:
+            with open(os.devnull, "rb") as nothing:
+                visit = Visit(self._options.keep_warm or 0)
+                send_descriptors(sock, visit, [0 if has_stdin() else nothing.fileno(), theirs])
+        finally:
+            os.close(theirs)
+
+
+def _inheritance(python: str) -> str:
+    """A digest of all that ranks take over from the process that starts them, but for its variables.
+
+    An agent serves only commands with the digest that it was started with.
+    """
+    status = os.fsdecode(proc.read("self/status")).splitlines()
+    facts: list[object] = [line for line in status if line.startswith(_INHERITED_STATUS)]
+    facts += [proc.read("self/cgroup"), proc.read("self/limits")]
+    facts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "net", "pid", "user", "ipc", "uts")]
+    facts += [os.getpriority(os.PRIO_PROCESS, 0), os.stat("/")[1:3], os.environ.get("CUDA_VISIBLE_DEVICES")]
+    facts += [number for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN]
+    facts += [python, __version__, install.BOOT_FILE, os.stat(install.BOOT_FILE).st_mtime_ns]
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:8]

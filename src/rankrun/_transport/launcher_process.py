@@ -1,0 +1,132 @@
+"""A local process that carries agents, or is one: what it printed, how it ended, and how to end it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from rankrun._base import proc
+from rankrun._base.text import whole_lines
+from rankrun._wire.loop import Loop
+
+_KEPT = 8 << 10
+_READ_SIZE = 64 << 10
+_POLL = 0.005
+_TIME_TO_END = 2.0
+
+
+class Carrier:
+    def __init__(
+        self,
+        loop: Loop,
+        argv: Sequence[str],
+        *,
+        stdin: int | None = subprocess.DEVNULL,
+        stdout: int | None = None,
+        env: Mapping[str, str] | None = None,
+        pass_fds: Sequence[int] = (),
+        on_line: Callable[[str], object] | None = None,
+    ) -> None:
+        self._loop, self._on_line = loop, on_line
+        self._line = b""
+        self._words = bytearray()
+        self._fd, theirs = os.pipe()
+        try:
+            # In its own session a Ctrl-C does not reach it, and it has no terminal to prompt on.
+            self._process = subprocess.Popen(
+                argv,
+                stdin=stdin,
+                stdout=theirs if stdout is None else stdout,
+                stderr=theirs,
+                env=env,
+                pass_fds=pass_fds,
+                start_new_session=True,
+            )
+        except OSError:
+            os.close(self._fd)
+            raise
+        finally:
+            os.close(theirs)
+        self.pid = self._process.pid
+        os.set_blocking(self._fd, False)
+        loop.on_readable(self._fd, self._read)
+
+    @property
+    def status(self) -> int | None:
+        return self._process.poll()
+
+    def last_words(self) -> str:
+        while self._read():
+            pass
+        return self._words.decode(errors="replace").strip()
+
+    def when_ended(self, seconds: float, callback: Callable[[int | None, str], object]) -> None:
+        """Calls back with its exit status, or None if it outlasts the time, and with its last words."""
+        status = self.status
+        if status is None and seconds > 0:
+            self._loop.later(_POLL, lambda: self.when_ended(seconds - _POLL, callback))
+            return
+        callback(status, self.last_words())
+
+    def signal(self, number: int) -> None:
+        if self.status is None:
+            os.killpg(self.pid, number)
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            self._loop.close_fd(self._fd)
+            self._fd = -1
+
+    def _read(self) -> bool:
+        """Whether more may be waiting."""
+        if self._fd < 0:
+            return False
+        try:
+            data = os.read(self._fd, _READ_SIZE)
+        except BlockingIOError:
+            return False
+        self._words += data
+        del self._words[:-_KEPT]
+        if not data:
+            self.close()
+        elif self._on_line:
+            lines, rest = whole_lines(self._line + data)
+            self._line = rest[-_KEPT:]
+            for line in lines:
+                self._on_line(line.decode(errors="replace"))
+        return len(data) == _READ_SIZE
+
+
+def end_all(carriers: Collection[Carrier], patience: float, first: int = signal.SIGKILL) -> None:
+    """Wait for them to end by themselves, then send `first`, then SIGKILL."""
+    if left := _wait(carriers, patience):
+        for carrier in left:
+            carrier.signal(first)
+        if first != signal.SIGKILL:
+            for carrier in _wait(left, _TIME_TO_END):
+                carrier.signal(signal.SIGKILL)
+            _kill_sessions({carrier.pid for carrier in left})
+        _wait(left, _TIME_TO_END)
+    for carrier in carriers:
+        carrier.close()
+
+
+def _kill_sessions(sessions: Collection[int]) -> None:
+    """Open MPI gives each of its ssh clients a process group, and leaves behind those of lost nodes."""
+    for pid in proc.processes():
+        if (fields := proc.stat_fields(pid)) and int(fields[6]) in sessions:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+
+
+def _wait(carriers: Collection[Carrier], seconds: float) -> list[Carrier]:
+    """Gives those that still run. Popen's wait sleeps in doubling steps, which a short job would notice."""
+    began = time.monotonic()
+    while left := [carrier for carrier in carriers if carrier.status is None]:
+        waited = time.monotonic() - began
+        if waited >= seconds:
+            break
+        time.sleep(0.0003 + waited / 20)
+    return left
