@@ -63,9 +63,9 @@ class Agent:
             for rank in self._ranks:
                 send(m.Started(rank, 1000 + rank))
                 send(m.Output(rank, 1), b"ready\n", bulk=True)
-        elif isinstance(order, m.Look):
+        elif isinstance(order, m.GetStack):
             for rank in self._ranks:
-                send(m.Seen(rank, "answered", _OWN[:3] if rank == CULPRIT else _WAITING))
+                send(m.Stack(rank, "answered", _OWN[:3] if rank == CULPRIT else _WAITING))
         elif isinstance(order, m.Release) and order.rank is None:
             self._on_verdict()
         elif isinstance(order, m.Stop):

@@ -6,7 +6,7 @@ import pytest
 
 from rankrun._observers.inspect.client import _exchange
 from rankrun._wire.frames import frames
-from rankrun._wire.messages import Tell
+from rankrun._wire.messages import ToRank
 from rankrun._wire.presence import Beat
 
 
@@ -20,7 +20,7 @@ def answered_with(*messages):
 
 
 def test_heartbeats_ahead_of_the_answer_are_passed_over():
-    assert answered_with(Beat(0), Beat(0), Tell(["a stack"])) == ["a stack"]
+    assert answered_with(Beat(0), Beat(0), ToRank(["a stack"])) == ["a stack"]
 
 
 def test_heartbeats_alone_are_no_answer():

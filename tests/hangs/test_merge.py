@@ -3,7 +3,7 @@
 import pytest
 
 from rankrun._model import stack_groups
-from rankrun._wire.messages import Frame, Seen
+from rankrun._wire.messages import Frame, Stack
 
 OWN = Frame("/home/me/train.py", 88, "step", "loss.backward()")
 
@@ -26,8 +26,8 @@ def test_rank_set(ranks, text):
 
 
 def test_the_minority_comes_first_and_folded_frames_do_not_split_a_place():
-    seen = [Seen(rank, "answered", [OWN, library(rank + 1), library(99)]) for rank in range(64) if rank != 7]
-    odd, usual = stack_groups.merge([*seen, Seen(7, "busy", [OWN])])
+    seen = [Stack(rank, "answered", [OWN, library(rank + 1), library(99)]) for rank in range(64) if rank != 7]
+    odd, usual = stack_groups.merge([*seen, Stack(7, "busy", [OWN])])
     assert (odd.ranks, stack_groups.describe(odd)[0]) == ([7], "holding the GIL at train.py:88 in step")
     clause, stack = stack_groups.describe(usual)
     assert (stack_groups.rank_set(usual.ranks), clause) == ("0-6,8-63", "at train.py:88 in step")

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from rankrun._driver import poll
 from rankrun._wire.loop import Timer
-from rankrun._wire.messages import Look, Seen
+from rankrun._wire.messages import GetStack, Stack
 
 
 def test_ranks_are_not_silent_while_answers_still_come():
@@ -17,11 +17,13 @@ def test_ranks_are_not_silent_while_answers_still_come():
     ranks = [SimpleNamespace(pid=1, ended=None)] * 6
     loop = SimpleNamespace(later=later, now=lambda: clock.now)
     attempt = SimpleNamespace(ranks=ranks, loop=loop, send=lambda _: None)
-    asked = poll.Poll(attempt, Look(False), Seen, 3, lambda answers: ends.append((clock.now, [*answers])))
+    asked = poll.Poll(
+        attempt, GetStack(False), Stack, 3, lambda answers: ends.append((clock.now, [*answers]))
+    )
     for _ in range(20):
         clock.now += 1
         if clock.now in (2, 4, 6, 8, 10):
-            asked.hear(Seen(clock.now // 2, "answered", []))
+            asked.hear(Stack(clock.now // 2, "answered", []))
         if timers[-1].when <= clock.now and timers[-1].callback:
             timers[-1].callback()
     assert (ends, asked.missing) == ([(13, [1, 2, 3, 4, 5])], {0})

@@ -9,11 +9,11 @@ from support.waiting import until
 
 from rankrun._agent.remote import dial_back
 from rankrun._transport import listener as door_module
-from rankrun._transport.listener import Door
+from rankrun._transport.listener import DialBackListener
 from rankrun._wire import secret, tls
 from rankrun._wire.frames import MAX_PAYLOAD, Decoder, frames
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Tell
+from rankrun._wire.messages import ToRank
 from rankrun._wire.presence import Beat
 
 
@@ -23,7 +23,7 @@ class Host:
     def __init__(self):
         self.loop, self.heard, self.closed = Loop(), [], threading.Event()
         self.channels = {}
-        self.door = Door(self.loop, 2, ["127.0.0.1"], self.admit)
+        self.door = DialBackListener(self.loop, 2, ["127.0.0.1"], self.admit)
         self.thread = threading.Thread(target=self.loop.run)
         self.thread.start()
 
@@ -132,14 +132,16 @@ def test_a_repeated_frame_ends_the_connection(host):
 def test_an_urgent_message_overtakes_a_long_one(host):
     sock, session = host.enter(0)
     long, sent = bytes(range(256)) * (MAX_PAYLOAD // 8), threading.Event()
-    host.loop.post(lambda: (host.channels[0].send(Tell(1), long), host.channels[0].send(Beat(1)), sent.set()))
+    host.loop.post(
+        lambda: (host.channels[0].send(ToRank(1), long), host.channels[0].send(Beat(1)), sent.set())
+    )
     decoder, received = Decoder(), []
     with sock:
         assert sent.wait(10)
         while len(received) < 2:
             decoder.feed(session.decrypt(sock.recv(1 << 18)))
             received += iter(decoder.next, None)
-    assert received == [(Beat(1), b""), (Tell(1), long)]
+    assert received == [(Beat(1), b""), (ToRank(1), long)]
 
 
 def test_an_agent_leaves_a_driver_that_lacks_the_secret(monkeypatch):

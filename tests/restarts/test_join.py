@@ -162,7 +162,9 @@ def test_garbage_and_stalled_connections_are_dropped(static, port):
     leader.wait().ok()
 
 
-@pytest.mark.parametrize("message", [m.Failed(0, "exception", 1, "x", ""), m.Started("1", 1), m.Said(1, "x")])
+@pytest.mark.parametrize(
+    "message", [m.Failed(0, "exception", 1, "x", ""), m.Started("1", 1), m.FromRank(1, "x")]
+)
 def test_a_node_may_tell_only_its_own_ranks_status_and_is_sent_no_program(static, port, message):
     leader = static(0, "--env", "TOKEN=hidden", "-c", "import time; time.sleep(600)")
     with connect(port) as node:

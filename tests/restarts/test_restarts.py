@@ -9,7 +9,7 @@ import pytest
 from support.waiting import alive
 
 import rankrun
-from rankrun._driver.restarts import Series
+from rankrun._driver.restarts import RestartLoop
 
 HEAD = """
 import os, signal, subprocess, sys, time
@@ -188,7 +188,7 @@ def test_a_busy_port_is_not_taken_for_a_process_limit(cli):
 def test_a_signal_while_other_nodes_take_their_leave_changes_nothing():
     lobby, outcomes = mock.Mock(), []
     lobby.cancel.return_value = []
-    series = Series(mock.Mock(**{"clock.now.return_value": 1.0}), outcomes.append, lobby)
+    series = RestartLoop(mock.Mock(**{"clock.now.return_value": 1.0}), outcomes.append, lobby)
     series.expire()
     series.signal(signal.SIGINT)
     for call in lobby.close.call_args_list:

@@ -7,7 +7,7 @@ from support.running import ROOT
 
 from rankrun._cli.flags import OWN, TORCHRUN
 from rankrun._model.frameworks import FRAMEWORKS
-from rankrun._model.ranks import Seat, World, rank_variables
+from rankrun._model.ranks import RankSpec, World, rank_variables
 from rankrun._model.report import Cause, RankReport, Report
 
 TEXT = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
@@ -25,10 +25,10 @@ def test_every_flag_has_a_row_and_every_row_a_flag():
 
 
 def test_every_variable_of_a_rank_is_there():
-    seat, world = Seat(0, 0, 1, 0, "a"), World("id", 0, 0, 1, 1, "127.0.0.1", 1, ["a:2"])
-    names = set(rank_variables(seat, world))
+    rank_spec, world = RankSpec(0, 0, 1, 0, "a"), World("id", 0, 0, 1, 1, "127.0.0.1", 1, ["a:2"])
+    names = set(rank_variables(rank_spec, world))
     for framework in FRAMEWORKS.values():
-        names |= {*framework.variables(seat, world), *framework.defaults(0)}
+        names |= {*framework.variables(rank_spec, world), *framework.defaults(0)}
     assert names - quoted(ROWS) == set()
 
 

@@ -20,9 +20,9 @@ def any_message(rng):
             m.Output(rng.randrange(1 << 20), 2),
             m.Stop(15, rng.choice([0.25, float("inf")])),
             m.Exited(0, None, 11, text, [m.Frame(text, 1, text, text)]),
-            m.Seen(0, "answered", [], m.Failed(0, "exit", 1, text, text)),
+            m.Stack(0, "answered", [], m.Failed(0, "exit", 1, text, text)),
             m.Start([TEXTS], [{text: text}], {}),
-            m.Tell({text: [0, 1]}),  # a user's mapping that looks like a message
+            m.ToRank({text: [0, 1]}),  # a user's mapping that looks like a message
         ]
     )
 
@@ -48,7 +48,7 @@ def test_messages_survive_any_portions():
 @pytest.mark.parametrize("size", SIZES)
 def test_urgent_messages_pass_between_the_parts_of_a_long_payload(size):
     rng = random.Random(size)
-    bulk, urgent = (m.Said(0, None), rng.randbytes(size)), (m.Input(), b"urgent")
+    bulk, urgent = (m.FromRank(0, None), rng.randbytes(size)), (m.Input(), b"urgent")
     parts = list(frames(*bulk))
     assert max(map(len, parts)) < MAX_PAYLOAD + 100
     stream = b"".join(b"".join(frames(*urgent)) + part for part in parts)

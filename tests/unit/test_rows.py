@@ -6,7 +6,7 @@ import random
 import pytest
 from support.terminal import screen
 
-from rankrun._driver.output.lines import LONGEST_LINE, Rows
+from rankrun._driver.output.lines import LONGEST_LINE, LineMerger
 
 SEEDS = range(400)
 
@@ -44,7 +44,7 @@ def test_a_file_gets_every_line_whole_and_each_ranks_in_order(labelled):
         rng = random.Random(seed)
         lines = {source: any_lines(rng, source) for source in range(4)}
         texts = {source: b"\n".join(own) + rng.choice([b"", b"\n"]) for source, own in lines.items() if own}
-        written = play(rng, Rows(terminal=False, alone=False), texts, labelled).splitlines()
+        written = play(rng, LineMerger(terminal=False, alone=False), texts, labelled).splitlines()
         assert len(written) == sum(map(len, lines.values())), f"seed {seed}"
         for source, own in lines.items():
             label = b"[%d] " % source if labelled else b""
@@ -57,14 +57,14 @@ def test_one_source_without_a_label_passes_unchanged(terminal):
     for seed in SEEDS:
         rng = random.Random(seed)
         text = bytes(rng.choices(b"ab\r\n\xff\x1b", k=40))
-        assert play(rng, Rows(terminal=terminal, alone=True), {0: text}, False) == text, f"seed {seed}"
+        assert play(rng, LineMerger(terminal=terminal, alone=True), {0: text}, False) == text, f"seed {seed}"
 
 
 def test_on_a_terminal_no_row_mixes_ranks_and_nothing_is_lost():
     for seed in SEEDS:
         rng = random.Random(seed)
         texts = {source: bytes(rng.choices(b"%d%d%d\n" % ((source,) * 3), k=30)) for source in range(3)}
-        rows = screen(play(rng, Rows(terminal=True, alone=False), texts, True))
+        rows = screen(play(rng, LineMerger(terminal=True, alone=False), texts, True))
         for source, text in texts.items():
             shown = "".join(row[4:] for row in rows if row.startswith(f"[{source}]"))
             assert shown == text.decode().replace("\n", ""), f"seed {seed}"
@@ -78,7 +78,9 @@ def test_on_a_terminal_bars_and_lines_stay_readable(state):
             source: b"|".join([*(state % (source, step) for step in range(10)), b"\n"]) for source in (0, 1)
         }
         texts[2] = b"|".join(b"%d\n" % number for number in range(5))
-        written = play(rng, Rows(terminal=True, alone=False), texts, True, lambda text: text.split(b"|"))
+        written = play(
+            rng, LineMerger(terminal=True, alone=False), texts, True, lambda text: text.split(b"|")
+        )
         rows = [
             row for row in screen(written) if row[4:]
         ]  # a bar that was displaced may end on a row of its own
@@ -89,7 +91,7 @@ def test_on_a_terminal_bars_and_lines_stay_readable(state):
 
 
 def test_a_line_without_an_end_is_not_held_for_ever():
-    rows, piece, held = Rows(terminal=False, alone=False), bytes(1 << 20), 0
+    rows, piece, held = LineMerger(terminal=False, alone=False), bytes(1 << 20), 0
     for _ in range(50):
         held += len(piece) - len(rows.feed(0, b"", piece))
         assert held <= LONGEST_LINE + len(piece)

@@ -10,7 +10,7 @@ import pytest
 
 from rankrun._driver.verdict import Verdict
 from rankrun._model.plan import numbered
-from rankrun._model.ranks import seats_of
+from rankrun._model.ranks import rank_specs_of
 from rankrun._wire import messages as m
 
 SEEDS = range(150)
@@ -27,9 +27,11 @@ class World:
     def __init__(self, seed, *, known=True, **options):
         self.rng = rng = random.Random(seed)
         counts = [rng.randint(2, 4)] + [rng.randint(1, 4) for _ in range(rng.randrange(4))]
-        self.seats = seats_of(numbered((f"node{index}", count, ()) for index, count in enumerate(counts)))
-        self.ranks = range(len(self.seats))
-        self.verdict = Verdict(self.seats, **options)
+        self.rank_specs = rank_specs_of(
+            numbered((f"node{index}", count, ()) for index, count in enumerate(counts))
+        )
+        self.ranks = range(len(self.rank_specs))
+        self.verdict = Verdict(self.rank_specs, **options)
         self.now, self.orders, self.handling = 0.0, [], {}
         self.communicating = set(self.ranks)
         self._known, self._alive, self._held = known, set(self.ranks), {}
@@ -41,7 +43,7 @@ class World:
         heapq.heappush(self._events, (self.now + seconds, next(self._counter), action, args))
 
     def say(self, message):
-        host = self.seats[message.rank].host
+        host = self.rank_specs[message.rank].host
         delay = max(self._line_free.get(host, 0) - self.now + 1e-6, self.rng.uniform(0, 0.1))
         self._line_free[host] = self.now + delay
         self.after(delay, lambda: self.verdict.hear(message, self.now))
@@ -64,7 +66,7 @@ class World:
             self.after(self.rng.expovariate(50), self._notices, peer)
 
     def vanishes(self, host):
-        ranks = [seat.rank for seat in self.seats if seat.host == host]
+        ranks = [rank_spec.rank for rank_spec in self.rank_specs if rank_spec.host == host]
         self._alive -= set(ranks)
         for rank in ranks:
             self.disconnects(rank)
@@ -108,9 +110,9 @@ class World:
             self.raises(rank, LOST, "lost")
 
     def _obeys(self, rank, order):
-        if isinstance(order, m.Look) and rank in self._alive:
+        if isinstance(order, m.GetStack) and rank in self._alive:
             place = m.Frame("t.py", 1 if rank in self.communicating else 2, "main", "")
-            self.say(m.Seen(rank, "answered", [place], self.handling.get(rank)))
+            self.say(m.Stack(rank, "answered", [place], self.handling.get(rank)))
         elif isinstance(order, m.Release) and order.rank in (rank, None) and rank in self._held:
             self.exits(rank, self._held[rank])
         elif isinstance(order, m.Stop):
@@ -130,9 +132,9 @@ def strike(world, fault, rank):
         world.after(1 + world.rng.choice([0.5, 4, 5, 60]), world.raises, rank, "ValueError: bad batch")
         return 1, "exception", [rank]
     if fault == "node":
-        host = world.seats[rank].host
+        host = world.rank_specs[rank].host
         world.after(1, world.vanishes, host)
-        return 125, "node_lost", [seat.rank for seat in world.seats if seat.host == host]
+        return 125, "node_lost", [rank_spec.rank for rank_spec in world.rank_specs if rank_spec.host == host]
     if fault == "hang":
         world.communicating.discard(rank)
         world.after(1, world.raises, (rank + 1) % len(world.ranks), WAITED, "timeout")
@@ -167,7 +169,7 @@ def test_the_culprit_alone_is_blamed_in_whatever_order_the_news_arrives(fault, k
         code, kind, ranks = strike(world, fault, world.rng.choice(world.ranks))
         ending = world.play()
         assert (ending.exit_code, blamed(ending)) == (code, [(kind, ranks)]), f"seed {seed}"
-        assert ending.causes[0].host == world.seats[ranks[0]].host
+        assert ending.causes[0].host == world.rank_specs[ranks[0]].host
         if fault in ("exception", "exit", "kill", "abort"):
             assert world.decided < 2, f"seed {seed}"
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import rankrun
-from rankrun._driver.agent_pool import Fleet
+from rankrun._driver.agent_pool import AgentPool
 from rankrun._driver.job import Job
 
 
@@ -16,7 +16,9 @@ def test_threads_take_turns():
 
 
 @pytest.mark.parametrize("after", [False, True])
-@pytest.mark.parametrize(("owner", "step"), [(Fleet, "reach"), (threading.Thread, "start"), (Job, "begin")])
+@pytest.mark.parametrize(
+    ("owner", "step"), [(AgentPool, "reach"), (threading.Thread, "start"), (Job, "begin")]
+)
 def test_ctrl_c_as_a_call_starts_leaves_the_launcher_usable(monkeypatch, owner, step, after):
     real = getattr(owner, step)
 

@@ -6,9 +6,9 @@ import time
 from typing import TYPE_CHECKING
 
 from rankrun._agent import guardian, tree
-from rankrun._agent.attempt import Attempt
+from rankrun._agent.attempt import NodeAttempt
 from rankrun._agent.children import Children
-from rankrun._agent.template_cache import Keeper
+from rankrun._agent.template_cache import TemplateCache
 from rankrun._base.version import PYTHON, __version__
 from rankrun._environ import accelerators
 from rankrun._environ.cpus import usable_cpus
@@ -35,7 +35,7 @@ def hello_at(address: str = "127.0.0.1", interface: str = "") -> Hello:
     )
 
 
-def _may_come_from_slurm(order: m.Stop | m.Pass) -> bool:
+def _may_come_from_slurm(order: m.Stop | m.Signal) -> bool:
     if isinstance(order, m.Stop) and not (order.passed_on and order.grace > _SLURM_TIME):
         return False
     return order.signal in guardian.JOB_SIGNALS and "SLURM_JOB_ID" in os.environ
@@ -45,8 +45,8 @@ class Agent:
     def __init__(self, loop: Loop, driver: Channel) -> None:
         self._loop, self._driver = loop, driver
         self._children = Children()
-        self._keeper = Keeper(loop, self._children)
-        self._attempt: Attempt | None = None
+        self._templates = TemplateCache(loop, self._children)
+        self._attempt: NodeAttempt | None = None
         self._leftovers: Leftovers | None = None
         self._lease: Timer | None = None
         self._suspending = False
@@ -80,16 +80,16 @@ class Agent:
         if isinstance(message, Beat):
             self._renew(message.lease)
         elif isinstance(message, m.Prepare):
-            self._attempt = Attempt(
-                self._loop, self._driver, self._children, self._keeper, message, self._closed
+            self._attempt = NodeAttempt(
+                self._loop, self._driver, self._children, self._templates, message, self._closed
             )
             self._attempt.prepare()
-        elif self._attempt and isinstance(message, m.Stop | m.Pass) and _may_come_from_slurm(message):
+        elif self._attempt and isinstance(message, m.Stop | m.Signal) and _may_come_from_slurm(message):
             self._signal_once(self._attempt, message, _SLURM_TIME)
-        elif self._attempt and not (isinstance(message, m.Pass) and self._is_echo(message.signal)):
+        elif self._attempt and not (isinstance(message, m.Signal) and self._is_echo(message.signal)):
             self._attempt.handle(message, payload)
 
-    def _signal_once(self, attempt: Attempt, order: m.Stop | m.Pass, patience: float) -> None:
+    def _signal_once(self, attempt: NodeAttempt, order: m.Stop | m.Signal, patience: float) -> None:
         """A second signal would break into a handler that is saving."""
         if attempt is not self._attempt:
             return
@@ -109,7 +109,7 @@ class Agent:
         self._attempt, self._leftovers = None, leftovers
         if leftovers:
             self._renew(0)
-            self._keeper.forget_all()
+            self._templates.forget_all()
             self._loop.close_fd(self._guardian_gone)
 
             def hear(message: m.Message, payload: bytes) -> None:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 from rankrun._agent import environment, resources, tree
 from rankrun._agent.children import Children
 from rankrun._agent.rank_process import RankProcess
-from rankrun._agent.streams import Inlet
+from rankrun._agent.streams import InputPipe
 from rankrun._agent.sweep import Sweep
-from rankrun._agent.template_cache import Keeper
+from rankrun._agent.template_cache import TemplateCache
 from rankrun._agent.template_process import Template
 from rankrun._base.errors import UsageError, too_many_processes
 from rankrun._wire import messages as m
@@ -29,26 +29,26 @@ _PER_TEST = "PYTEST_CURRENT_TEST"
 _USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
-class Attempt:
+class NodeAttempt:
     def __init__(
         self,
         loop: Loop,
         driver: Channel,
         children: Children,
-        keeper: Keeper,
+        templates: TemplateCache,
         prepare: m.Prepare,
         on_closed: "Callable[[Leftovers | None], object]",
     ) -> None:
-        self._loop, self._driver, self._children, self._keeper = loop, driver, children, keeper
+        self._loop, self._driver, self._children, self._templates = loop, driver, children, templates
         self._prepare, self._on_closed = prepare, on_closed
         self._env: dict[str, str] = {}
         self._late_env: dict[str, str] = {}
         self._template: Template | None = None
         self._ports: list[socket.socket] = []
         self._ranks: dict[int, RankProcess] = {}
-        self._unborn: deque[tuple[RankProcess, m.Become, socket.socket]] = deque()
+        self._unborn: deque[tuple[RankProcess, m.RunProgram, socket.socket]] = deque()
         self._early: deque[tuple[m.Message, bytes]] = deque()
-        self._inlet: Inlet | None = None
+        self._input: InputPipe | None = None
         self._credit = prepare.window
         self._sweep: Sweep | None = None
         self._memory_kills = resources.out_of_memory_kills()
@@ -79,12 +79,12 @@ class Attempt:
         elif isinstance(message, m.Credit):
             self._change_credit(message.size)
         elif isinstance(message, m.Input):
-            if self._inlet:
-                self._inlet.feed(payload)
+            if self._input:
+                self._input.feed(payload)
         elif isinstance(message, m.Sync):
             for rank in self._ranks.values():
-                for outlet in rank.outlets:
-                    outlet.drain()
+                for pipe in rank.pipes:
+                    pipe.drain()
             self._driver.send(message, bulk=True)
         elif self._unborn:
             self._early.append((message, payload))  # a rank must hear Become first
@@ -93,7 +93,7 @@ class Attempt:
             for rank in self._ranks.values() if wanted is None else filter(None, [self._ranks.get(wanted)]):
                 if isinstance(message, m.Release):
                     rank.release()
-                elif isinstance(message, m.Pass):
+                elif isinstance(message, m.Signal):
                     # A rank that is on its way out has lost its handlers, and would die of the signal.
                     careful = message.only_if_handled or (rank.ending and message.signal in _USER_SIGNALS)
                     if not careful or tree.handles(rank.pid, message.signal):
@@ -124,7 +124,7 @@ class Attempt:
         if not self._sweep:
             self._late_env = {_PER_TEST: env.pop(_PER_TEST)} if _PER_TEST in env else {}
             self._env = env
-            self._keeper.warm_up(self._prepare, env, self._ready, self._refuse)
+            self._templates.warm_up(self._prepare, env, self._ready, self._refuse)
 
     def _ready(self, template: Template | None, note: str) -> None:
         self._template = template
@@ -142,7 +142,7 @@ class Attempt:
             return self._refuse(self._explain(error))
         if self._template:
             controls = [control for _, _, control in self._unborn]
-            self._keeper.fork(self._template, controls, prepare, self._born, self._refuse)
+            self._templates.fork(self._template, controls, prepare, self._born, self._refuse)
 
     def _start_rank(self, number: int, args: list[str], variables: dict[str, str]) -> None:
         prepare, env = self._prepare, {**self._env, **variables}
@@ -150,13 +150,13 @@ class Attempt:
         words = program.command_line(prepare.python)
         rank = RankProcess(number, self._loop, prepare.terminals, self._driver.send, self._output)
         self._ranks[number] = rank
-        stdio = [self._stdin(number), *(outlet.child_end for outlet in rank.outlets)]
+        stdio = [self._stdin(number), *(pipe.child_end for pipe in rank.pipes)]
         try:
             if program.kind == "command":
                 return self._started(rank, self._children.spawn(words, env, prepare.cwd, stdio))
             control = rank.connect(stdio, self._ports[0].fileno() if number == 0 else None)
             self._unborn.append(
-                (rank, m.Become(number, program, prepare.cwd, variables, os.getpid()), control)
+                (rank, m.RunProgram(number, program, prepare.cwd, variables, os.getpid()), control)
             )
             if not self._template:
                 spawn = self._children.spawn_helper
@@ -170,8 +170,8 @@ class Attempt:
             return os.open(os.devnull, os.O_RDONLY)
         if self._prepare.stdin == "inherit":
             return os.dup(0)
-        self._inlet = Inlet(self._loop, lambda size: self._driver.send(m.Credit(size)))
-        return self._inlet.child_end
+        self._input = InputPipe(self._loop, lambda size: self._driver.send(m.Credit(size)))
+        return self._input.child_end
 
     def _born(self, pid: int) -> None:
         rank, become, control = self._unborn.popleft()
@@ -218,16 +218,16 @@ class Attempt:
         self._credit += change
         if had != (self._credit > 0):
             for rank in self._ranks.values():
-                for outlet in rank.outlets:
-                    outlet.flow(not had)
+                for pipe in rank.pipes:
+                    pipe.flow(not had)
 
     def _stop(self, order: m.Stop) -> None:
         if not self._sweep:
-            self._keeper.end_attempt(self._prepare.keep)
+            self._templates.end_attempt(self._prepare.keep)
             while self._unborn:
                 self._unborn.pop()[2].close()
             ranks = list(self._ranks.values())
-            self._sweep = Sweep(self._loop, self._children, lambda: self._keeper.pids, ranks, self._close)
+            self._sweep = Sweep(self._loop, self._children, lambda: self._templates.pids, ranks, self._close)
             if order.succeeded and (terms := self._prepare.leftovers):
                 return self._sweep.wait(terms.wait, partial(self._let_go, terms))
         self._sweep.stop(order)
@@ -237,8 +237,8 @@ class Attempt:
 
         ranks = list(self._ranks.values())
         for rank in ranks:
-            for outlet in rank.outlets:
-                outlet.drain()
+            for pipe in rank.pipes:
+                pipe.drain()
         self._finish([], Leftovers(self._loop, self._children, terms, ranks, processes, self._loop.stop))
 
     def _close(self, survivors: list[int]) -> None:
@@ -249,7 +249,7 @@ class Attempt:
     def _finish(self, survivors: list[int], leftovers: "Leftovers | None") -> None:
         for port in self._ports:
             port.close()
-        if self._inlet:
-            self._inlet.close()
+        if self._input:
+            self._input.close()
         self._driver.send(m.Closed(survivors, leftovers.news if leftovers else None), bulk=True)
         self._on_closed(leftovers)

@@ -10,14 +10,14 @@ from typing import NamedTuple, NoReturn
 
 from rankrun._agent import guardian
 from rankrun._agent.agent import Agent, hello_at
-from rankrun._agent.lasting_cache import LastingKeeper
+from rankrun._agent.lasting_cache import LastingCache
 from rankrun._model.program import package_of
 from rankrun._records import registry
 from rankrun._wire.channel import Channel
 from rankrun._wire.codec import WireError
 from rankrun._wire.frames import Decoder
 from rankrun._wire.loop import Loop, Timer
-from rankrun._wire.messages import Visit
+from rankrun._wire.messages import Attach
 
 _VISIT_TIME = 2.0
 
@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> NoReturn:
     os.chdir("/")
     guardian_gone = guardian.split([fd])
     if first := _receive(socket.socket(fileno=fd)):
-        resident = _Resident(Loop(), family, first)
+        resident = _Daemon(Loop(), family, first)
         try:
             resident.serve(hello_at(), guardian_gone)
         finally:
@@ -53,7 +53,7 @@ def _receive(sock: socket.socket) -> _Visitor | None:
         decoder = Decoder()
         decoder.feed(data)
         visit, _ = decoder.next() or (None, b"")
-        if isinstance(visit, Visit) and len(fds) == 2:
+        if isinstance(visit, Attach) and len(fds) == 2:
             os.dup2(fds[0], 0)
             os.close(fds[0])
             os.set_inheritable(fds[1], False)
@@ -63,10 +63,10 @@ def _receive(sock: socket.socket) -> _Visitor | None:
     return None
 
 
-class _Resident(Agent):
+class _Daemon(Agent):
     def __init__(self, loop: Loop, family: str, visitor: _Visitor) -> None:
         super().__init__(loop, Channel(loop, visitor.fd))
-        self._keeper = self._lasting = LastingKeeper(loop, self._children)
+        self._templates = self._lasting = LastingCache(loop, self._children)
         self._family, self._name = family, f"{family}-{os.getpid()}"
         self._visitor = visitor
         self._door: socket.socket | None = None

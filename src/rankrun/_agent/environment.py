@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 
 from rankrun._agent.children import Children
-from rankrun._agent.streams import Outlet
+from rankrun._agent.streams import OutputPipe
 from rankrun._environ import gpus, job_variables
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import Environment
@@ -79,12 +79,12 @@ def _source(
         failed(f"cannot read the --envfile {file}. Give a path that exists on every node.")
         return
     printed, errors, listing = streams = bytearray(), bytearray(), bytearray()
-    outlets = [Outlet(loop, 0, stream.extend) for stream in streams]
+    pipes = [OutputPipe(loop, 0, stream.extend) for stream in streams]
 
     def sourced(code: int) -> None:
-        for outlet in outlets:
-            outlet.drain()
-            outlet.close()
+        for pipe in pipes:
+            pipe.drain()
+            pipe.close()
         output, said = (envfile.readable(data.decode(errors="replace"), file) for data in (printed, errors))
         noted = f"{said}\n{envfile.complaints_in(output)}"
         said, complaints = envfile.without_notes(said), envfile.without_notes(noted).strip()
@@ -117,7 +117,7 @@ def _source(
     script += '[[ $_rankrun_status -lt 2 || $_rankrun_text != *"return $_rankrun_status"* ]] '
     script += "|| exit $_rankrun_status; "
     argv = ["bash", "-c", script + "command -p env -0 >&3", envfile.own_name(file)]
-    stdio = [os.open(os.devnull, os.O_RDONLY), *(outlet.child_end for outlet in outlets)]
+    stdio = [os.open(os.devnull, os.O_RDONLY), *(pipe.child_end for pipe in pipes)]
     try:
         children.watch(children.spawn(argv, base | _UNTRANSLATED, cwd, stdio), sourced)
     except OSError as error:

@@ -1,20 +1,20 @@
 """Keeps the libraries from one command to the next, and nothing of the user's own."""
 
 from rankrun._agent.children import Children
-from rankrun._agent.template_cache import Keeper, OnFailure, OnReady
+from rankrun._agent.template_cache import OnFailure, OnReady, TemplateCache
 from rankrun._agent.template_process import Template
-from rankrun._model.program import Warmth
+from rankrun._model.program import PreloadPlan
 from rankrun._warm.review import is_understood
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import Message, Preloaded, Prepare, Review
 
 
-class LastingKeeper(Keeper):
+class LastingCache(TemplateCache):
     """Its own template is a branch of the lasting one, for a last step that loads the user's tests."""
 
     def __init__(self, loop: Loop, children: Children) -> None:
         super().__init__(loop, children)
-        self.libraries = Keeper(loop, children)
+        self.libraries = TemplateCache(loop, children)
         self.libraries.lasting = True
         self._trunk: Template | None = None
         self._reviewed: Review | None = None
@@ -36,7 +36,7 @@ class LastingKeeper(Keeper):
             else:
                 usable = [*(trunk.steps if trunk else ()), steps[-1]]
                 whole = prepare._replace(warmth=prepare.warmth._replace(steps=usable))
-                Keeper.warm_up(self, whole, env, ready, failed, note)
+                TemplateCache.warm_up(self, whole, env, ready, failed, note)
 
         def go_on(answer: Message | int | None) -> None:
             if answer is not None and answer != Preloaded(0, ""):
@@ -45,7 +45,7 @@ class LastingKeeper(Keeper):
             kept = self.libraries.template.steps if self.libraries.template and steps else []
             if not all(step in steps or is_understood(step) for step in kept):
                 self.libraries.forget()
-            plain = prepare._replace(warmth=Warmth(steps[:-1] if hosted else steps, exact))
+            plain = prepare._replace(warmth=PreloadPlan(steps[:-1] if hosted else steps, exact))
             self.libraries.warm_up(plain, env, branch if hosted else ready, failed)
 
         review = Review(prepare.program._replace(args=[]), prepare.cwd, env)

@@ -48,8 +48,8 @@ class Leftovers:
             with contextlib.suppress(OSError):
                 self._folder = os.path.join(state_folder("leftovers"), self._id)
         for rank in ranks:
-            for outlet in rank.outlets:
-                outlet.flow(False)
+            for pipe in rank.pipes:
+                pipe.flow(False)
         names = _names(processes)
         self.news = Left(names, self._folder, os.getpid(), b"".join(proc.stat_fields("self")[22:23]).decode())
         with contextlib.suppress(OSError):  # they matter more than a way to find them

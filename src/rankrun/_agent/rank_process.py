@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from rankrun._agent import tree
-from rankrun._agent.streams import Outlet
+from rankrun._agent.streams import OutputPipe
 from rankrun._base import kernel
 from rankrun._observers.diagnosis.messages import LookNative, Probed, Pulse, Usage, Watch
 from rankrun._wire.channel import Channel
@@ -19,18 +19,18 @@ from rankrun._wire.messages import (
     Exited,
     Failed,
     Frame,
-    Look,
+    GetStack,
     Message,
     Release,
-    Seen,
+    Stack,
     Streams,
     Unwinding,
 )
 from rankrun._wire.peer import send_descriptors
 
 if TYPE_CHECKING:
-    from rankrun._agent.stack_sampler import Looker
-    from rankrun._observers.diagnosis.agent import Sentry
+    from rankrun._agent.stack_sampler import StackSampler
+    from rankrun._observers.diagnosis.agent import ProgressMonitor
 
 _TAIL = 64 << 10
 _LAST_WORDS = 4 << 10
@@ -50,7 +50,9 @@ class RankProcess:
         self.alive = False
         self.signalled_group = False
         self.printed = 0  # bytes
-        self.outlets = [Outlet(loop, terminals[stream - 1], partial(self.wrote, stream)) for stream in (1, 2)]
+        self.pipes = [
+            OutputPipe(loop, terminals[stream - 1], partial(self.wrote, stream)) for stream in (1, 2)
+        ]
         self._loop, self._report, self._output = loop, report, output
         self._control: Channel | None = None
         self._stderr = bytearray()
@@ -58,8 +60,8 @@ class RankProcess:
         self.ending = False  # it has failed or finished, and is on its way out
         self._handles = self._terminated = False
         self._store_fd: int | None = None
-        self._looker: Looker | None = None
-        self._sentry: Sentry | None = None
+        self._sampler: StackSampler | None = None
+        self._sentry: ProgressMonitor | None = None
         self._farewell: Probed | None = None  # its last word, kept until the driver watches
 
     def connect(self, fds: list[int], port: int | None) -> socket.socket:
@@ -120,17 +122,17 @@ class RankProcess:
 
     def handle(self, message: Message, payload: bytes) -> None:
         """A message from the driver for this rank, or for every rank."""
-        if isinstance(message, Look | LookNative):
-            from rankrun._agent.stack_sampler import Looker
+        if isinstance(message, GetStack | LookNative):
+            from rankrun._agent.stack_sampler import StackSampler
 
-            self._looker = self._looker or Looker(self, self._loop, self._report)
-            self._looker.look(
-                force=isinstance(message, Look) and message.force, native=isinstance(message, LookNative)
+            self._sampler = self._sampler or StackSampler(self, self._loop, self._report)
+            self._sampler.look(
+                force=isinstance(message, GetStack) and message.force, native=isinstance(message, LookNative)
             )
         elif isinstance(message, Watch):
-            from rankrun._observers.diagnosis.agent import Sentry
+            from rankrun._observers.diagnosis.agent import ProgressMonitor
 
-            self._sentry = self._sentry or Sentry(self, self._loop, self._report, message)
+            self._sentry = self._sentry or ProgressMonitor(self, self._loop, self._report, message)
             if self._farewell:
                 self._sentry.hear(self._farewell)
         elif isinstance(message, Usage):
@@ -145,20 +147,20 @@ class RankProcess:
     @property
     def has_writers(self) -> bool:
         """Whether any process still has the rank's standard output or error."""
-        return any(outlet.is_open for outlet in self.outlets)
+        return any(pipe.is_open for pipe in self.pipes)
 
     def divert(self, keep: Callable[[bytes], object]) -> None:
         """What the rank's descendants print from now on goes there, and waits for no credit."""
         self._output = lambda rank, stream, data: keep(data)
-        for part in (self._looker, self._sentry):
+        for part in (self._sampler, self._sentry):
             if part:
                 part.close()
-        for outlet in self.outlets:
-            outlet.flow(True)
+        for pipe in self.pipes:
+            pipe.flow(True)
 
     def begin_dump(self) -> None:
         """The rank prints its threads without needing the GIL, which can crash a busy process."""
-        self.outlets[1].drain()
+        self.pipes[1].drain()
         self._dump = bytearray()
         self.signal(kernel.DUMP_SIGNAL)
         self.signal(signal.SIGCONT)
@@ -169,7 +171,7 @@ class RankProcess:
             return []
         from rankrun._model import stacks
 
-        self.outlets[1].drain()
+        self.pipes[1].drain()
         text, self._dump = bytes(self._dump), None
         if rest := stacks.without_dumps(text):
             self.wrote(2, rest)
@@ -178,13 +180,13 @@ class RankProcess:
     def ended(self, status: int, out_of_memory: Callable[[], bool]) -> Exited:
         """Passes on all that the rank said and printed, so that none of it follows the news of its end."""
         self.alive = False
-        if self._looker:
-            self._looker.hurry()
+        if self._sampler:
+            self._sampler.hurry()
         if self._control:
             self._control.drain()
             self._control.close()
-        for outlet in self.outlets:
-            outlet.drain()
+        for pipe in self.pipes:
+            pipe.drain()
         if not kernel.LINUX:
             tree.send(-self.pid, signal.SIGTERM)  # the only way to its descendants there
         if status == 0:
@@ -201,12 +203,12 @@ class RankProcess:
     def close(self) -> None:
         self.end_store()
         self.end_dump()
-        for part in (self._looker, self._sentry, self._control):
+        for part in (self._sampler, self._sentry, self._control):
             if part:
                 part.close()
-        for outlet in self.outlets:
-            outlet.drain()
-            outlet.close()
+        for pipe in self.pipes:
+            pipe.drain()
+            pipe.close()
 
     @property
     def is_python(self) -> bool:
@@ -228,9 +230,9 @@ class RankProcess:
 
     def _heard(self, message: Message, payload: bytes) -> None:
         self.ending |= isinstance(message, Failed | Done)
-        if isinstance(message, Seen):
-            if self._looker:
-                self._looker.answered(message)
+        if isinstance(message, Stack):
+            if self._sampler:
+                self._sampler.answered(message)
         elif isinstance(message, Unwinding):
             self._report(self._serve_handler(message), b"")
         elif not isinstance(message, Probed | Pulse):

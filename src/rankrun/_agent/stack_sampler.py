@@ -9,7 +9,7 @@ from rankrun._base import kernel, proc
 from rankrun._model import stacks
 from rankrun._observers.diagnosis.messages import THREAD_NAME
 from rankrun._wire.loop import Loop, Timer
-from rankrun._wire.messages import Frame, Look, Message, Seen
+from rankrun._wire.messages import Frame, GetStack, Message, Stack
 
 if TYPE_CHECKING:
     from rankrun._agent.rank_process import RankProcess
@@ -21,7 +21,7 @@ _GENTLE_TIME, _FORCED_TIME, _NATIVE_TIME = 1.0, 4.0, 60.0  # for py-spy, which r
 _GIL_REQUESTS = 20  # a thread that wants the GIL wakes every 5 ms
 
 
-class Looker:
+class StackSampler:
     def __init__(self, rank: "RankProcess", loop: Loop, report: Callable[[Message, bytes], object]) -> None:
         self._rank, self._loop, self._report = rank, loop, report
         self._looking = self._force = self._native = False
@@ -40,12 +40,12 @@ class Looker:
         if tree.is_stopped(rank.pid):
             self._from_outside("stopped")
         elif rank.is_python:
-            rank.tell(Look(force))
+            rank.tell(GetStack(force))
             self._wait(_MOST_WAITS, None)
         else:
             self._from_outside("foreign")
 
-    def answered(self, seen: Seen) -> None:
+    def answered(self, seen: Stack) -> None:
         if not self._asked:
             return
         self._asked.cancel()
@@ -60,7 +60,7 @@ class Looker:
         if self._dumping:
             self.close()
             state, self._dumping = self._dumping, ""
-            self._end(Seen(self._rank.rank, state, self._rank.end_dump()))
+            self._end(Stack(self._rank.rank, state, self._rank.end_dump()))
 
     def close(self) -> None:
         for pending in (self._asked, self._busy):
@@ -89,7 +89,7 @@ class Looker:
             if not frames and self._force and self._rank.alive and self._rank.is_python:
                 self._dump(state)
             else:
-                self._end(Seen(self._rank.rank, state, frames))
+                self._end(Stack(self._rank.rank, state, frames))
 
         # Native frames need a pause, whose end could resume a stopped rank.
         self._spy((self._force or self._native) and state != "stopped", spied)
@@ -105,7 +105,7 @@ class Looker:
         self._dumping = state
         self._busy = self._loop.later(_DUMP_TIME, self.hurry)
 
-    def _end(self, seen: Seen) -> None:
+    def _end(self, seen: Stack) -> None:
         self._looking = self._force = self._native = False
         self._busy = None
         self._report(seen._replace(frames=with_source(seen.frames)), b"")

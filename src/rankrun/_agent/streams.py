@@ -9,7 +9,7 @@ _READ_SIZE = 64 << 10
 _DRAIN_READS = 256  # empties any pipe, but does not follow a descendant that goes on writing
 
 
-class Outlet:
+class OutputPipe:
     """A pipe, or with columns a pseudo-terminal, whose other end a child writes to."""
 
     def __init__(self, loop: Loop, columns: int, on_data: Callable[[bytes], object]) -> None:
@@ -50,7 +50,7 @@ class Outlet:
         return bool(data)
 
 
-class Inlet:
+class InputPipe:
     """A pipe that a child reads. The sender waits for on_taken, which bounds what is held here."""
 
     def __init__(self, loop: Loop, on_taken: Callable[[int], object]) -> None:

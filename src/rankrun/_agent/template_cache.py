@@ -18,7 +18,7 @@ OnReady = Callable[[Template | None, str], object]
 OnFailure = Callable[[str], object]
 
 
-class Keeper:
+class TemplateCache:
     """Holds at most one template, from one attempt to the next."""
 
     lasting = False  # whether the template will serve other commands
@@ -83,7 +83,7 @@ class Keeper:
                 why = f"{step} and what follows were not preloaded: importing them {problem}"
             self._unfit.add(step)
             self.discard()
-            Keeper.warm_up(self, prepare, env, ready, failed, why)
+            TemplateCache.warm_up(self, prepare, env, ready, failed, why)
 
         if missing or not template.pid:
             template.ask(

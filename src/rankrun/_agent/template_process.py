@@ -8,7 +8,7 @@ from functools import partial
 
 from rankrun._agent import tree
 from rankrun._agent.children import Children
-from rankrun._agent.streams import Outlet
+from rankrun._agent.streams import OutputPipe
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import Fork, Forked, Message, Prepare, Streams
@@ -38,8 +38,10 @@ class Template:
         self._socket, theirs = socket.socketpair()
         self._channel = Channel(loop, os.dup(self._socket.fileno()))
         self._channel.listen(lambda answer, _: self._answered(answer), lambda _: None)
-        self._outlets = [Outlet(loop, prepare.terminals[n - 1], partial(self._keep, n)) for n in self.output]
-        stdio = [os.open(os.devnull, os.O_RDONLY), *(outlet.child_end for outlet in self._outlets)]
+        self._pipes = [
+            OutputPipe(loop, prepare.terminals[n - 1], partial(self._keep, n)) for n in self.output
+        ]
+        stdio = [os.open(os.devnull, os.O_RDONLY), *(pipe.child_end for pipe in self._pipes)]
         try:
             if parent:
                 send_descriptors(self._socket, Streams(), stdio)
@@ -102,8 +104,8 @@ class Template:
         if not self.pid and self.alive:
             self._held.append(answer)  # a branch can be quicker than its parent's news of it
             return
-        for outlet in self._outlets:
-            outlet.drain()
+        for pipe in self._pipes:
+            pipe.drain()
         on_answer, self._on_answer = self._on_answer, None
         if on_answer:
             on_answer(answer)
@@ -118,5 +120,5 @@ class Template:
         self.alive = False
         self._channel.close()
         self._socket.close()
-        for outlet in self._outlets:
-            outlet.close()
+        for pipe in self._pipes:
+            pipe.close()

@@ -10,10 +10,10 @@ from rankrun._base.errors import UsageError
 from rankrun._base.text import columns
 from rankrun._cli import parser
 from rankrun._driver.session import Session
-from rankrun._driver.spec import Work
+from rankrun._driver.spec import JobSpec
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan, numbered
-from rankrun._model.program import Program, Warmth
+from rankrun._model.program import PreloadPlan, Program
 from rankrun._model.report import Cause
 from rankrun._plan.layout import make_plan
 
@@ -104,9 +104,9 @@ class _Checkup:
 
     def _job(self, hosts: list[str], check: str) -> list[Cause]:
         printed: dict[int, bytearray] = defaultdict(bytearray)
-        work = Work(
+        work = JobSpec(
             Program("code", f"from rankrun._rank import checkup; checkup.report({check!r})", []),
-            Warmth([]),
+            PreloadPlan([]),
             sink=lambda rank, stream, data: printed[rank].extend(data if stream == 1 else b""),
             logs=False,
         )

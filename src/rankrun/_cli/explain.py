@@ -5,7 +5,7 @@ import textwrap
 
 from rankrun._cli.flags import OWN, TORCHRUN, Flag
 from rankrun._model.plan import Plan
-from rankrun._model.program import Warmth
+from rankrun._model.program import PreloadPlan
 from rankrun._model.stack_groups import name_ranks
 
 _USAGE = """\
@@ -21,7 +21,7 @@ def help_text() -> str:
     return f"{_USAGE}\noptions (S is in seconds):\n{_rows(OWN)}\ntorchrun's options:\n{_rows(TORCHRUN)}{rest}"
 
 
-def plan_text(plan: Plan, warmth: Warmth, why_warm: str, *, as_json: bool) -> str:
+def plan_text(plan: Plan, warmth: PreloadPlan, why_warm: str, *, as_json: bool) -> str:
     start = "warm" if warmth.steps else "cold"
     if as_json:
         nodes: dict[int, tuple[str, list[int]]] = {}
@@ -34,8 +34,8 @@ def plan_text(plan: Plan, warmth: Warmth, why_warm: str, *, as_json: bool) -> st
     for node in plan.nodes[:_SHOWN_NODES]:
         gpus = f" on GPUs {','.join(map(str, node.gpus))}" if node.gpus else ""
         share = (
-            f"as many ranks as --nproc-per-node {plan.counted} finds"
-            if plan.counted
+            f"as many ranks as --nproc-per-node {plan.ranks_per} finds"
+            if plan.ranks_per
             else name_ranks(node.ranks)
         )
         lines.append(f"{node.host}: {share}{gpus}")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 
-class Unfit(Exception):
+class BadValue(Exception):
     """A flag's reader cannot take the value. The text says what it needs."""
 
 
@@ -34,13 +34,13 @@ def _streams(text: str) -> int | dict[int, int]:
             return int(text)
         if all(len(pair) == 2 and pair[0].isdecimal() for pair in pairs):
             return {int(rank): int(bits) for rank, bits in pairs}
-    raise Unfit("0 (none), 1 (stdout), 2 (stderr), 3 (both), or one for each local rank as in 0:1,1:3")
+    raise BadValue("0 (none), 1 (stdout), 2 (stderr), 3 (both), or one for each local rank as in 0:1,1:3")
 
 
 def _ranks(text: str) -> set[int]:
     words = text.split(",") if text else []
     if not all(word.strip().isdecimal() for word in words):
-        raise Unfit("local ranks, as in 0,1,2")
+        raise BadValue("local ranks, as in 0,1,2")
     return set(map(int, words))
 
 
@@ -52,14 +52,14 @@ def _texts(text: str) -> list[str]:
 def _signals(text: str) -> list[str]:
     names = [name.strip() for name in text.split(",")]
     if not set(names) <= set(signal.Signals.__members__) - {"SIGKILL", "SIGSTOP", "SIGCHLD"}:
-        raise Unfit("signals that can be caught and are meant for the job, as in SIGTERM,SIGUSR1")
+        raise BadValue("signals that can be caught and are meant for the job, as in SIGTERM,SIGUSR1")
     return names
 
 
 def _one_of(*choices: str, why: str = "") -> Callable[[str], str]:
     def read(text: str) -> str:
         if text not in choices:
-            raise Unfit(" or ".join(choices) + (why and f" ({why})"))
+            raise BadValue(" or ".join(choices) + (why and f" ({why})"))
         return text
 
     return read

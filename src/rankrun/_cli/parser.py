@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rankrun._base.errors import UsageError
-from rankrun._cli.flags import OWN, TORCHRUN, Flag, Unfit
+from rankrun._cli.flags import OWN, TORCHRUN, BadValue, Flag
 from rankrun._model.options import Options, checked
 from rankrun._model.program import Program
 
@@ -58,7 +58,7 @@ def read(flag: Flag, text: str, variable: str = "") -> object:
         return flag.read(text)
     except UsageError:
         raise
-    except Unfit as error:
+    except BadValue as error:
         what = str(error)
     except ValueError:
         what = "a number of seconds" if flag.read is float else "a whole number"

@@ -8,12 +8,12 @@ from rankrun._cli.signals import Signals
 from rankrun._cli.torchrun.logs import Layout
 from rankrun._cli.torchrun.workers import Workers
 from rankrun._driver.session import Session
-from rankrun._model.program import Warmth
-from rankrun._model.ranks import Seat
+from rankrun._model.program import PreloadPlan
+from rankrun._model.ranks import RankSpec
 from rankrun._plan.layout import make_plan
 
 if TYPE_CHECKING:
-    from rankrun._driver.spec import Outcome, Work
+    from rankrun._driver.spec import JobSpec, Outcome
 
 
 def run(command: Command, error_files: dict[int, str] | None = None) -> "Outcome":
@@ -45,14 +45,14 @@ def dry_run(command: Command) -> str:
     return plan_text(plan, warmth, why, as_json=bool(command.values.get("json")))
 
 
-def _work(command: Command, workers: Workers, layout: Layout) -> "Work":
-    from rankrun._driver.spec import Work
+def _work(command: Command, workers: Workers, layout: Layout) -> "JobSpec":
+    from rankrun._driver.spec import JobSpec
 
-    def adapt(seat: Seat, args: list[str], variables: dict[str, str]) -> None:
-        workers.adapt(seat, args, variables)
-        layout.seat(seat, variables)
+    def adapt(rank_spec: RankSpec, args: list[str], variables: dict[str, str]) -> None:
+        workers.adapt(rank_spec, args, variables)
+        layout.rank_spec(rank_spec, variables)
 
-    return Work(
+    return JobSpec(
         workers.program,
         _warmth(command, workers)[0],
         sink=layout.write if layout.writes else None,
@@ -65,10 +65,10 @@ def _work(command: Command, workers: Workers, layout: Layout) -> "Work":
     )
 
 
-def _warmth(command: Command, workers: Workers) -> tuple[Warmth, str]:
+def _warmth(command: Command, workers: Workers) -> tuple[PreloadPlan, str]:
     from rankrun._plan import warmth
 
     warmth.check_program(command.program, command.options, os.getcwd())
     if workers.why_cold and not command.options.preload:
-        return Warmth([]), workers.why_cold
+        return PreloadPlan([]), workers.why_cold
     return warmth.for_program(command.program, command.options, os.getcwd())

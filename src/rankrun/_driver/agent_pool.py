@@ -17,13 +17,13 @@ _SPARE_DESCRIPTORS = 128  # half of them for logs
 _HEADROOM = 384  # taken too where the limit allows, for the callers at a door and the program's own files
 
 
-class Fleet:
+class AgentPool:
     def __init__(self, loop: Loop) -> None:
         self.warn: Callable[[str], object] = lambda text: None
         self.hash_seed: int | None = None  # the first job's, with which the templates were made
         self._loop = loop
         self._links: dict[tuple[str, int], Link] = {}
-        self._squads: list[_Squad] = []
+        self._groups: list[_LaunchGroup] = []
         self._made_for: object = None
 
     @property
@@ -61,15 +61,15 @@ class Fleet:
 
     def shell_on(self, link: Link) -> list[str]:
         """The words that run one more word as a command on that node. Empty if its transport has none."""
-        squad = next(squad for squad in self._squads if link in squad.links)
-        return squad.transport.shell(squad.links.index(link))
+        group = next(group for group in self._groups if link in group.links)
+        return group.transport.shell(group.links.index(link))
 
     def close(self) -> None:
         for link in self._links.values():
             link.close()
         self._links.clear()
-        while self._squads:
-            self._squads.pop().transport.close()
+        while self._groups:
+            self._groups.pop().transport.close()
 
     def disown(self) -> None:
         """In a forked copy of the driver, whose descriptors would hide the driver's end from the agents."""
@@ -80,25 +80,25 @@ class Fleet:
         os.close(nothing)
 
     def _start(self, via: str, keys: list[tuple[str, int]], options: Options) -> None:
-        for squad in [squad for squad in self._squads if all(link.lost for link in squad.links)]:
-            self._squads.remove(squad)
-            squad.transport.close()
+        for group in [group for group in self._groups if all(link.lost for link in group.links)]:
+            self._groups.remove(group)
+            group.transport.close()
         if via != "local":
             _make_room(len(self._links.keys() | keys))
         peer = next((link.hello.address for link in self._links.values() if link.hello and link.up), "")
-        squad = _Squad(self, self._loop, via, [host for host, _ in keys], options, peer)
-        self._squads.append(squad)
-        self._links.update(zip(keys, squad.links, strict=True))
-        squad.transport.start(squad)
+        group = _LaunchGroup(self, self._loop, via, [host for host, _ in keys], options, peer)
+        self._groups.append(group)
+        self._links.update(zip(keys, group.links, strict=True))
+        group.transport.start(group)
 
 
-class _Squad:
+class _LaunchGroup:
     """Agents that one transport started together."""
 
     def __init__(
-        self, fleet: Fleet, loop: Loop, via: str, hosts: list[str], options: Options, peer: str
+        self, agents: AgentPool, loop: Loop, via: str, hosts: list[str], options: Options, peer: str
     ) -> None:
-        self._fleet = fleet
+        self._agents = agents
         # On one machine an end is never missed, and a silence may be a debugger or heavy swapping.
         self.links = [Link(loop, host, 0 if via == "local" else options.node_timeout) for host in hosts]
         self.transport = transport_for(via, loop, hosts, options, peer)
@@ -120,7 +120,7 @@ class _Squad:
         self.links[node].lose(why)
 
     def warn(self, text: str) -> None:
-        self._fleet.warn(text)
+        self._agents.warn(text)
 
 
 def _make_room(nodes: int) -> None:

@@ -7,17 +7,17 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from rankrun._driver import wording
-from rankrun._driver.context import Setting
+from rankrun._driver.context import JobContext
 from rankrun._driver.evidence import signal_name
 from rankrun._driver.link import Link, Lost, deaf
-from rankrun._driver.muster import Crew
+from rankrun._driver.muster import Members
 from rankrun._driver.outage import own_outage
 from rankrun._driver.signals import Passing
 from rankrun._driver.stage import Stage, hash_seed_of
 from rankrun._driver.verdict import Ending, Verdict
 from rankrun._driver.winddown import WindDown
 from rankrun._model.frameworks import FRAMEWORKS
-from rankrun._model.ranks import World, seats_of
+from rankrun._model.ranks import World, rank_specs_of
 from rankrun._model.report import Cause, RankReport
 from rankrun._observers.diagnosis import messages as watch  # noqa: F401  (ranks send some of its messages unasked)
 from rankrun._observers.preemption.driver import Preemption
@@ -35,7 +35,7 @@ _WATCH_AFTER = 0.2
 _CLOSE_TIME = 15.0  # after the grace; longer than an agent goes on killing
 _TELL_AFTER = 1.0  # ranks that end sooner need only the final report
 _KEPT_EXCEPTIONS = 8  # the cause is among the first
-_FATES = (m.Started, m.Failed, m.Done, m.Exited, m.Joining, m.Seen, m.Unwinding)
+_FATES = (m.Started, m.Failed, m.Done, m.Exited, m.Joining, m.Stack, m.Unwinding)
 
 
 class Watcher(Protocol):
@@ -52,27 +52,29 @@ class Result(NamedTuple):
 
 
 class Attempt:
-    def __init__(self, setting: Setting, crew: Crew, number: int, done: Callable[[Result], object]) -> None:
-        self.loop, self.options, self.work = setting.loop, setting.options, setting.work
-        self.run_id, self.console, self.log_folder = setting.run_id, setting.console, setting.logs.folder
-        self.plan = setting.plan._replace(nodes=crew.nodes)
-        self.note, self.state_disk = setting.note, setting.state_disk
+    def __init__(
+        self, context: JobContext, crew: Members, number: int, done: Callable[[Result], object]
+    ) -> None:
+        self.loop, self.options, self.spec = context.loop, context.options, context.spec
+        self.run_id, self.console, self.log_folder = context.run_id, context.console, context.logs.folder
+        self.plan = context.plan._replace(nodes=crew.nodes)
+        self.note, self.state_disk = context.note, context.state_disk
         self.warned_early = False
         self.on_signal: Callable[..., object] = self.interrupt
         self.passing = Passing(self)
-        self.clock = setting.clock
-        self._setting, self._crew, self._number, self._done = setting, crew, number, done
+        self.clock = context.clock
+        self._context, self._crew, self._number, self._done = context, crew, number, done
         again = number < self.options.max_restarts
         self._verdict = Verdict(
-            seats_of(crew.nodes),
+            rank_specs_of(crew.nodes),
             grace=self.options.grace_after_failure,
             gather=0.01 if again else 0.5,
             look_time=self.options.node_timeout + 3,
-            must_return=self.work.must_return,
+            must_return=self.spec.must_return,
             keeps_leftovers=self.options.leftovers == "keep",
         )
         self.ranks = self._verdict.ranks
-        self.stage = Stage(setting, len(crew.nodes), restarts=again)
+        self.stage = Stage(context, len(crew.nodes), restarts=again)
         self._nodes = dict(zip(crew.links, crew.nodes, strict=True))
         self._link_of = {rank: link for link, node in self._nodes.items() for rank in node.ranks}
         self._open = set(crew.links)
@@ -90,24 +92,24 @@ class Attempt:
         self._outage = ""
 
     def start(self) -> None:
-        hash_seed = hash_seed_of(self._setting, self._crew.links[0])
+        hash_seed = hash_seed_of(self._context, self._crew.links[0])
         for link, node in self._nodes.items():
             link.listener = self._heard
-            seats = [self.ranks[rank].seat for rank in node.ranks]
+            rank_specs = [self.ranks[rank].rank_spec for rank in node.ranks]
             if link.foreign and link.hello:
-                locally = [seat.local_rank for seat in seats]
+                locally = [rank_spec.local_rank for rank_spec in rank_specs]
                 link.send(
                     joining.Round(
                         node.ranks,
                         locally,
-                        seats[0].local_size,
+                        rank_specs[0].local_size,
                         node.node_rank,
                         link.hello.address,
                         hash_seed,
                     )
                 )
             else:
-                self.stage.prepare(link, seats, self._crew.master_port, hash_seed)
+                self.stage.prepare(link, rank_specs, self._crew.master_port, hash_seed)
         self._watch_timer = self.loop.later(_WATCH_AFTER, self._watch)
         self.stage.open_logs()
 
@@ -192,7 +194,7 @@ class Attempt:
             self._verdict.lose(ranks, "start", message.message, now)
         elif isinstance(message, m.Signalled):
             self._signalled(link, message.signal)
-        elif isinstance(message, m.Pass):
+        elif isinstance(message, m.Signal):
             self.passing.hear(link, message.signal)
         elif isinstance(message, joining.Expired):
             self._verdict.expire(now)
@@ -302,8 +304,8 @@ class Attempt:
         self._wind_down = None
         if self._stopped is None:
             living = [rank for rank in self.ranks if rank.pid and rank.ended is None]
-            self._signalled_ranks = [rank.seat.rank for rank in living]
-            self._stopped = [rank.seat.rank for rank in living if not rank.finished]
+            self._signalled_ranks = [rank.rank_spec.rank for rank in living]
+            self._stopped = [rank.rank_spec.rank for rank in living if not rank.finished]
             if order.signal == signal.SIGTERM:
                 self._preemption.halt()
         if self._close_timer:
@@ -317,12 +319,12 @@ class Attempt:
         """So that waiting for ranks to save hides nothing."""
         ending = self._verdict.ending
         assert ending
-        living = [rank.seat.rank for rank in self.ranks if rank.pid and rank.ended is None]
+        living = [rank.rank_spec.rank for rank in self.ranks if rank.pid and rank.ended is None]
         closing = wording.waiting_for(living, self.options.grace_after_failure)
         subject = f"attempt {self._number + 1}" if self._number < self.options.max_restarts else "job"
         seconds = self.clock.now() - (0 if subject == "job" else self._began)
         text = wording.failure_text(ending, self._reports(), seconds, closing, subject) + "\n"
-        if self.work.prints_failure or not self.work.sink:
+        if self.spec.prints_failure or not self.spec.sink:
             self.console.note(text)
         for link in self._open:
             if link.foreign:
@@ -367,17 +369,17 @@ class Attempt:
         self._done(Result(ending, ranks, aftermath, exception))
 
     def _reports(self) -> list[RankReport]:
-        logs = self._setting.logs
+        logs = self._context.logs
         return [
             RankReport(
-                rank=state.seat.rank,
-                local_rank=state.seat.local_rank,
+                rank=state.rank_spec.rank,
+                local_rank=state.rank_spec.local_rank,
                 host=state.host,
                 pid=state.pid,
                 exit_code=state.exited.code if state.exited else None,
                 signal=state.exited.signal if state.exited else None,
                 seconds=None if state.started is None else round((state.ended or 0) - state.started, 3),
-                log=logs.path(state.seat.rank) if self.is_own(state.seat.rank) else None,
+                log=logs.path(state.rank_spec.rank) if self.is_own(state.rank_spec.rank) else None,
             )
             for state in self.ranks
         ]

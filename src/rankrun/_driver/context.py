@@ -3,22 +3,22 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rankrun._driver.agent_pool import Fleet
+from rankrun._driver.agent_pool import AgentPool
 from rankrun._driver.clock import Clock
 from rankrun._driver.output.console import Console
 from rankrun._driver.output.disk import Disk
 from rankrun._driver.output.logs import Logs
-from rankrun._driver.spec import Work
+from rankrun._driver.spec import JobSpec
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Said
+from rankrun._wire.messages import FromRank
 
 
-class Setting(NamedTuple):
+class JobContext(NamedTuple):
     loop: Loop
-    fleet: Fleet
-    work: Work
+    agents: AgentPool
+    spec: JobSpec
     options: Options
     plan: Plan
     run_id: str
@@ -28,7 +28,7 @@ class Setting(NamedTuple):
     logs: Logs
     state_disk: Disk  # for the registry, which a stalled --log-dir is not to hold up
     clock: Clock
-    on_said: Callable[[Said, bytes], object]
+    on_said: Callable[[FromRank, bytes], object]
     notes: list[str]  # why less was preloaded than planned
 
     def note(self, text: str) -> None:

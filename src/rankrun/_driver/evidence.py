@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from rankrun._model import stacks
-from rankrun._model.ranks import Seat
+from rankrun._model.ranks import RankSpec
 from rankrun._model.report import Cause
 from rankrun._model.symptoms import LOST, TIMEOUT, is_about_a_connection, quoted_symptom, symptom_of
-from rankrun._wire.messages import Exited, Failed, Seen
+from rankrun._wire.messages import Exited, Failed, Stack
 
 _LAST_LINES = 12
 _CLEAN_UP = ("During handling of the above exception", "Exception ignored in atexit callback")
@@ -28,16 +28,16 @@ class Failure(NamedTuple):
 
 
 class RankState:
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
-        self.host = seat.host
+    def __init__(self, rank_spec: RankSpec) -> None:
+        self.rank_spec = rank_spec
+        self.host = rank_spec.host
         self.pid: int | None = None
         self.started: float | None = None
         self.ended: float | None = None
         self.exited: Exited | None = None
         self.finished = False  # its program ended well, though its process may linger
         self.failure: Failure | None = None
-        self.seen: Seen | None = None
+        self.seen: Stack | None = None
         self.joins = 0  # how often it has got through a meeting of all ranks
 
 
@@ -101,7 +101,7 @@ def causes_of(failures: Iterable[Failure], ranks: list[RankState]) -> list[Cause
     ]
 
 
-def hanging(seen: Iterable[Seen]) -> list[Failure]:
+def hanging(seen: Iterable[Stack]) -> list[Failure]:
     """Where the ranks were, with the minority first."""
     from rankrun._model import stack_groups
 
@@ -120,7 +120,7 @@ def needed_by(symptoms: list[Failure], finishers: list[int]) -> list[int]:
     return [rank for rank in finishers if any(rank in span for span in spans)]
 
 
-def explain(symptoms: list[Failure], leavers: list[int], seen: list[Seen]) -> list[Failure]:
+def explain(symptoms: list[Failure], leavers: list[int], seen: list[Stack]) -> list[Failure]:
     """The cause, when ranks have only lost their connections or timed out, and nobody has owned up."""
     first = symptoms[0]
     handling = [

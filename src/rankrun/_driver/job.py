@@ -12,20 +12,20 @@ from typing import Protocol
 
 from rankrun._base.errors import working_folder
 from rankrun._driver import wording
-from rankrun._driver.agent_pool import Fleet
+from rankrun._driver.agent_pool import AgentPool
 from rankrun._driver.clock import Clock
-from rankrun._driver.context import Setting
+from rankrun._driver.context import JobContext
 from rankrun._driver.output.console import Console
 from rankrun._driver.output.disk import Disk
 from rankrun._driver.output.logs import Logs, new_run_id
-from rankrun._driver.restarts import Series
-from rankrun._driver.spec import Outcome, Work
+from rankrun._driver.restarts import RestartLoop
+from rankrun._driver.spec import JobSpec, Outcome
 from rankrun._driver.verdict import Ending
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan
 from rankrun._model.report import Cause
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Said
+from rankrun._wire.messages import FromRank
 
 _WAKE = 0.5  # a signal that another thread received is handled only when the main one wakes
 _KILL_TIME = 5.0
@@ -49,19 +49,19 @@ class Conductor(Protocol):
 class Job:
     """Its public methods may be called from any thread but the driver's, and from signal handlers."""
 
-    def __init__(self, loop: Loop, fleet: Fleet, work: Work, options: Options, plan: Plan) -> None:
-        cwd = work.cwd or working_folder()
+    def __init__(self, loop: Loop, agents: AgentPool, spec: JobSpec, options: Options, plan: Plan) -> None:
+        cwd = spec.cwd or working_folder()
         self._loop = loop
-        self._events: SimpleQueue[tuple[Said, bytes] | None] = SimpleQueue()
+        self._events: SimpleQueue[tuple[FromRank, bytes] | None] = SimpleQueue()
         self._ended = threading.Event()
         self._outcome: Outcome | BaseException | None = None
         self._running = True
-        self._conduct: Callable[[Setting, Callable[[Outcome], object]], Conductor] = Series
+        self._conduct: Callable[[JobContext, Callable[[Outcome], object]], Conductor] = RestartLoop
         self._conductor: Conductor
         self._early: list[Callable[[], object]] | None = []  # what was asked before the logs were open
         self._cut_short = Ending("timeout", 124, [])  # if what is left to write is given up
         self._door = None
-        if plan.meeting:
+        if plan.rendezvous:
             from rankrun._driver.join.meeting import take_part
 
             plan, self._conduct, self._door = take_part(plan)
@@ -77,11 +77,11 @@ class Job:
                 loop, alone=plan.world_size == 1, on_reader_gone=self._reader_gone, on_error=logs.keep_whole
             )
             undo.pop_all()
-        environ = dict(os.environ if work.environ is None else work.environ)
+        environ = dict(os.environ if spec.environ is None else spec.environ)
         self.notes: list[str] = []
         self._disks = (logs.disk, state_disk)
-        self._setting = Setting(
-            loop, fleet, work, options, plan, self.run_id, cwd, environ, console, logs, state_disk,
+        self._context = JobContext(
+            loop, agents, spec, options, plan, self.run_id, cwd, environ, console, logs, state_disk,
             Clock(loop), lambda said, payload: self._events.put((said, payload)), self.notes,
         )  # fmt: skip
 
@@ -90,10 +90,10 @@ class Job:
         return self._ended.is_set()
 
     def begin(self) -> None:
-        self.limit(self._setting.options.timeout)
+        self.limit(self._context.options.timeout)
         self._loop.post(self._open)
 
-    def next(self) -> tuple[Said, bytes] | None:
+    def next(self) -> tuple[FromRank, bytes] | None:
         """What an entry function says next; None once the job has ended."""
         try:
             while True:
@@ -125,7 +125,7 @@ class Job:
 
     def limit(self, seconds: float | None) -> None:
         """Time the job out so many seconds from now."""
-        clock = self._setting.clock
+        clock = self._context.clock
 
         def set_alarm() -> None:
             if self._running:
@@ -146,7 +146,7 @@ class Job:
 
     def stop(self) -> None:
         """End the ranks now, and blame nobody."""
-        grace = self._setting.options.grace_after_failure
+        grace = self._context.options.grace_after_failure
         self._post(lambda: self._conductor.interrupt(signal.SIGTERM, grace))
 
     def kill(self) -> None:
@@ -159,8 +159,8 @@ class Job:
         def tell_all(done: Callable[[], object]) -> None:
             if self._early is None:
                 self._conductor.freeze(frozen)
-            (self._setting.clock.pause if frozen else self._setting.clock.resume)()
-            for link in self._setting.fleet.links:
+            (self._context.clock.pause if frozen else self._context.clock.resume)()
+            for link in self._context.agents.links:
                 (link.suspend if frozen else link.resume)()
             done()
 
@@ -169,30 +169,30 @@ class Job:
     def abandon(self, error: BaseException) -> None:
         """The driver's loop has died of this error."""
         if not self.ended:
-            self._setting.logs.settle()
-            self._setting.logs.close(ok=False)
-            self._setting.logs.disk.close(_LAST_DISK_TIME)
+            self._context.logs.settle()
+            self._context.logs.close(ok=False)
+            self._context.logs.disk.close(_LAST_DISK_TIME)
             self._end(error)
 
     def _open(self) -> None:
-        setting, meeting = self._setting, self._setting.plan.meeting
-        if setting.work.logs:
+        context, rendezvous = self._context, self._context.plan.rendezvous
+        if context.spec.logs:
             name, follows = (
-                f"{meeting.port} {meeting.name}" if meeting else "",
-                bool(meeting and not self._door),
+                f"{rendezvous.port} {rendezvous.name}" if rendezvous else "",
+                bool(rendezvous and not self._door),
             )
-            setting.logs.open(setting.options.log_dir, self.run_id, meeting=name, follows=follows)
-        setting.logs.disk.when_done(self._begin)
+            context.logs.open(context.options.log_dir, self.run_id, meeting=name, follows=follows)
+        context.logs.disk.when_done(self._begin)
 
     def _begin(self) -> None:
-        setting = self._setting
-        if setting.logs.refusal:
-            setting.logs.close(ok=False)
-            return self._end(setting.logs.refusal)
-        if setting.work.on_logs:
-            setting.work.on_logs(setting.logs)
-        setting.fleet.warn = setting.note
-        self._conductor = self._conduct(setting, self._finish)
+        context = self._context
+        if context.logs.refusal:
+            context.logs.close(ok=False)
+            return self._end(context.logs.refusal)
+        if context.spec.on_logs:
+            context.spec.on_logs(context.logs)
+        context.agents.warn = context.note
+        self._conductor = self._conduct(context, self._finish)
         early, self._early = self._early or [], None
         self._conductor.start()
         for action in early:
@@ -212,7 +212,7 @@ class Job:
 
     def _lose_patience(self, ending: Ending, seconds: float) -> None:
         self._cut_short = ending
-        self._setting.console.lose_patience()
+        self._context.console.lose_patience()
         for disk in self._disks:
             disk.lose_patience(seconds)
 
@@ -244,29 +244,29 @@ class Job:
         self._lose_patience(Ending("timeout", 124, []), _DISK_TIME)
 
     def _reader_gone(self) -> None:
-        grace = self._setting.options.grace_after_failure
+        grace = self._context.options.grace_after_failure
         self._do(lambda: self._conductor.interrupt(signal.SIGPIPE, grace))
 
     def _finish(self, outcome: Outcome) -> None:
         """The ranks have ended. Whether the job has succeeded is known once their output is written."""
         self._running = False
-        console, logs = self._setting.console, self._setting.logs
+        console, logs = self._context.console, self._context.logs
         logs.settle()
         outcome = self._announce(outcome)
         logs.disk.when_done(lambda: console.when_flushed(partial(self._report, outcome)))
 
     def _announce(self, outcome: Outcome) -> Outcome:
-        setting = self._setting
-        if outcome.text and setting.logs.folder and any(rank.log for rank in outcome.report.ranks):
+        context = self._context
+        if outcome.text and context.logs.folder and any(rank.log for rank in outcome.report.ranks):
             gap = " " if outcome.text.endswith(".") else "\n\n"
-            outcome = outcome._replace(text=f"{outcome.text}{gap}Logs: {setting.logs.folder}")
-        setting.console.end_lines(words_follow=bool(outcome.text))
-        if outcome.text and setting.work.prints_failure and outcome.report.exit_code != 128 + signal.SIGPIPE:
-            setting.console.note(outcome.text)
+            outcome = outcome._replace(text=f"{outcome.text}{gap}Logs: {context.logs.folder}")
+        context.console.end_lines(words_follow=bool(outcome.text))
+        if outcome.text and context.spec.prints_failure and outcome.report.exit_code != 128 + signal.SIGPIPE:
+            context.console.note(outcome.text)
         return outcome
 
     def _report(self, outcome: Outcome) -> None:
-        console, logs, report = self._setting.console, self._setting.logs, outcome.report
+        console, logs, report = self._context.console, self._context.logs, outcome.report
         losses = [f"could not write to standard output ({console.error})."] * bool(
             console.error
         ) + logs.losses
@@ -277,15 +277,15 @@ class Job:
             ending = Ending("failed", 1, causes) if causes else self._cut_short
             report = replace(report, status=ending.status, exit_code=ending.exit_code, causes=causes)
             closing = "The ranks succeeded, but their output is not whole."
-            text = wording.failure_text(ending, report.ranks, self._setting.clock.now(), closing)
+            text = wording.failure_text(ending, report.ranks, self._context.clock.now(), closing)
             outcome = self._announce(outcome._replace(report=report, text=text))
         outcome = outcome._replace(report=logs.finish(report))
-        logs.disk.when_done(lambda: self._setting.state_disk.when_done(partial(self._leave, outcome)))
+        logs.disk.when_done(lambda: self._context.state_disk.when_done(partial(self._leave, outcome)))
 
     def _leave(self, outcome: Outcome) -> None:
-        console, logs = self._setting.console, self._setting.logs
+        console, logs = self._context.console, self._context.logs
         if logs.disk.given_up:
-            self._setting.note(
+            self._context.note(
                 f"{logs.folder or 'the log folder'} does not answer, so the logs are not whole."
             )
 
@@ -298,9 +298,9 @@ class Job:
         self._running, self._outcome = False, outcome
         if self._door and self._early is not None:
             self._door.close()
-        self._setting.console.close()
+        self._context.console.close()
         for disk in self._disks:
             disk.close()
-        self._setting.clock.clear()
+        self._context.clock.clear()
         self._ended.set()
         self._events.put(None)

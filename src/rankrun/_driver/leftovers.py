@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from functools import partial
 
-from rankrun._driver.context import Setting
+from rankrun._driver.context import JobContext
 from rankrun._driver.link import Link
 from rankrun._wire.messages import KeepLeftovers, LaterOutput, Left
 
@@ -14,42 +14,42 @@ _WAIT = 3.0
 _SCHEDULER_MARKS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_TASK_ID", "KUBERNETES_SERVICE_HOST")
 
 
-def terms(setting: Setting) -> KeepLeftovers | None:
-    if setting.options.leftovers == "kill":
+def terms(context: JobContext) -> KeepLeftovers | None:
+    if context.options.leftovers == "kill":
         return None
-    wait = max(_WAIT, setting.options.grace_after_failure) if _will_be_ended(setting) else _WAIT
-    return KeepLeftovers(setting.run_id, wait, setting.logs.mark)
+    wait = max(_WAIT, context.options.grace_after_failure) if _will_be_ended(context) else _WAIT
+    return KeepLeftovers(context.run_id, wait, context.logs.mark)
 
 
-def hand_over(setting: Setting, link: Link, ranks: Sequence[int], left: Left) -> None:
+def hand_over(context: JobContext, link: Link, ranks: Sequence[int], left: Left) -> None:
     """Gives the node's agent its ranks' logs, once all earlier output is in them."""
     link.suspend()  # its agent sends no more heartbeats
-    setting.logs.hand_over(ranks)
-    setting.logs.disk.when_done(partial(_announce, setting, link, ranks, left))
+    context.logs.hand_over(ranks)
+    context.logs.disk.when_done(partial(_announce, context, link, ranks, left))
 
 
-def _announce(setting: Setting, link: Link, ranks: Sequence[int], left: Left) -> None:
+def _announce(context: JobContext, link: Link, ranks: Sequence[int], left: Left) -> None:
     """Also lets the node's agent go, which has stayed for them."""
-    link.send(LaterOutput([setting.logs.path(rank) for rank in ranks]))
+    link.send(LaterOutput([context.logs.path(rank) for rank in ranks]))
     link.close("its agent stayed with what the job left running")
-    shell = setting.fleet.shell_on(link)
+    shell = context.agents.shell_on(link)
     is_here = bool(link.hello and link.hello.host == os.uname().nodename)
     if shell and not is_here:
-        setting.state_disk.do(partial(_list_here, setting, link.host, shell, left))
+        context.state_disk.do(partial(_list_here, context, link.host, shell, left))
     where = "" if is_here or shell else f" on {link.host}"
-    ending = f"`rankrun stop {setting.run_id}`{where} ends that"
-    if _will_be_ended(setting):
+    ending = f"`rankrun stop {context.run_id}`{where} ends that"
+    if _will_be_ended(context):
         ending = "That lasts only until the scheduler or container ends the job"
     output = f" Output: {left.folder}" if left.folder else ""
-    setting.note(f"left running on {link.host}: {left.names}. {ending}.{output}")
+    context.note(f"left running on {link.host}: {left.names}. {ending}.{output}")
 
 
-def _will_be_ended(setting: Setting) -> bool:
-    in_a_job = any(name in setting.environ for name in _SCHEDULER_MARKS) or os.getpid() == 1
-    return setting.plan.via == "queue" or (in_a_job and setting.plan.via != "ssh")
+def _will_be_ended(context: JobContext) -> bool:
+    in_a_job = any(name in context.environ for name in _SCHEDULER_MARKS) or os.getpid() == 1
+    return context.plan.via == "queue" or (in_a_job and context.plan.via != "ssh")
 
 
-def _list_here(setting: Setting, host: str, shell: Sequence[str], left: Left) -> None:
+def _list_here(context: JobContext, host: str, shell: Sequence[str], left: Left) -> None:
     """For `ps` and `stop` on this machine. The start time tells the agent from a later process."""
     from rankrun._records import registry
 
@@ -59,7 +59,7 @@ def _list_here(setting: Setting, host: str, shell: Sequence[str], left: Left) ->
     check_words, cancel_words = ([*shell, f"sh -c '{script}'"] for script in (check, cancel))
     with contextlib.suppress(OSError):
         registry.register(
-            f"{setting.run_id}-{host}",
+            f"{context.run_id}-{host}",
             "leftovers",
             f"{left.names} on {host}",
             check=check_words,

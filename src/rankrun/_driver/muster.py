@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 
 from rankrun._base.errors import UsageError
 from rankrun._base.version import PYTHON, __version__
-from rankrun._driver.context import Setting
+from rankrun._driver.context import JobContext
 from rankrun._driver.link import Link, Lost, deaf
-from rankrun._model.plan import Node, count_for, numbered
+from rankrun._model.plan import NodeSpec, count_for, numbered
 from rankrun._wire.messages import Message
 from rankrun._wire.presence import Hello
 
@@ -17,30 +17,32 @@ _GATHER_TIME = 0.3  # hosts that fail for one reason fail at about one time
 _RETRY_TIME = 2.0
 
 
-class Crew(NamedTuple):
-    nodes: list[Node]
+class Members(NamedTuple):
+    nodes: list[NodeSpec]
     links: list[Link]
     master_addr: str
     master_port: int  # 0 for any
 
 
-class Absence(NamedTuple):
-    node: Node
+class MissingNode(NamedTuple):
+    node: NodeSpec
     why: str
 
 
 class Gatherer(Protocol):
-    def gather(self, done: Callable[[Crew], object], failed: Callable[[list[Absence]], object]) -> None: ...
+    def gather(
+        self, done: Callable[[Members], object], failed: Callable[[list[MissingNode]], object]
+    ) -> None: ...
 
-    def cancel(self) -> list[Absence]:
+    def cancel(self) -> list[MissingNode]:
         """Stop gathering, and say who has not come."""
 
 
 class Muster:
     """For nodes that this rankrun starts. With spares or a range, it makes do with those that come."""
 
-    def __init__(self, setting: Setting) -> None:
-        self._setting, self._clock, plan = setting, setting.clock, setting.plan
+    def __init__(self, context: JobContext) -> None:
+        self._context, self._clock, plan = context, context.clock, context.plan
         self._via = "local" if plan.via == "join" else plan.via
         self._offered = [*plan.nodes, *plan.spares]
         self._elastic = bool(plan.least) and plan.via != "join"
@@ -49,9 +51,11 @@ class Muster:
         self._let_down: dict[int, str] = {}  # nodes that were lost once, and are not waited for again
         self._unheard: set[Link] = set()
 
-    def gather(self, done: Callable[[Crew], object], failed: Callable[[list[Absence]], object]) -> None:
+    def gather(
+        self, done: Callable[[Members], object], failed: Callable[[list[MissingNode]], object]
+    ) -> None:
         self._done, self._failed = done, failed
-        plan, options = self._setting.plan, self._setting.options
+        plan, options = self._context.plan, self._context.options
         self._began = self._clock.now()
         limit = plan.patience if self._elastic else options.start_timeout or _START_TIME[self._via]
         self._clock.set_alarm(self._give_up, self._began + limit)
@@ -59,7 +63,7 @@ class Muster:
         self._last_call_set = False
         self._reach()
 
-    def cancel(self) -> list[Absence]:
+    def cancel(self) -> list[MissingNode]:
         for alarm in (self._give_up, self._say_waiting, self._reach, self._go, self._fail):
             self._clock.set_alarm(alarm, None)
         absent = []
@@ -68,17 +72,17 @@ class Muster:
             if not link.up:
                 late = f"it had not joined after {self._clock.now() - self._began:.0f} s"
                 late += f" ({link.awaiting()})." if link.awaiting() else "."
-                absent.append(Absence(node, link.lost or self._let_down.get(index) or late))
+                absent.append(MissingNode(node, link.lost or self._let_down.get(index) or late))
         return absent
 
     def _reach(self) -> None:
         self._let_down.update({index: link.lost for index, link in enumerate(self._links) if link.lost})
         try:
             hosts = [node.host for node in self._offered]
-            self._links = self._setting.fleet.reach(self._via, hosts, self._setting.options)
+            self._links = self._context.agents.reach(self._via, hosts, self._context.options)
         except UsageError as error:
             self.cancel()
-            self._failed([Absence(node, str(error)) for node in self._offered])
+            self._failed([MissingNode(node, str(error)) for node in self._offered])
             return
         self._unheard = {link for link in self._links if not link.hello}
         for link in self._links:
@@ -100,12 +104,12 @@ class Muster:
             link.close(
                 f"it has rankrun {hello.version}, and this is {__version__}. Install one version on all."
             )
-        elif hello and hello.python != PYTHON and self._setting.work.program.kind == "entry":
+        elif hello and hello.python != PYTHON and self._context.spec.program.kind == "entry":
             link.close(
                 f"it has Python {hello.python}, and a function from Python {PYTHON} cannot run there. "
                 "Name a matching interpreter with --python."
             )
-        elif hello and not hello.gpus and (kind := self._setting.plan.counted) in ("gpu", "xpu"):
+        elif hello and not hello.gpus and (kind := self._context.plan.ranks_per) in ("gpu", "xpu"):
             link.close(
                 f"--nproc-per-node {kind} finds no {kind.upper()} there. Give a number, or cpu or auto."
             )
@@ -125,7 +129,7 @@ class Muster:
             self._go()
         elif up >= self._least and not self._last_call_set:
             self._last_call_set = True
-            self._clock.set_alarm(self._go, now + self._setting.plan.last_call)
+            self._clock.set_alarm(self._go, now + self._context.plan.last_call)
         elif up < self._least and any(link.lost for link in self._links):
             self._clock.set_alarm(self._reach, now + _RETRY_TIME)
 
@@ -139,23 +143,23 @@ class Muster:
             return
         absent = self.cancel()
         nodes, links = [node for node, _ in present], [link for _, link in present]
-        if self._elastic or self._setting.plan.counted:
+        if self._elastic or self._context.plan.ranks_per:
             nodes = numbered((node.host, self._count(node, link), node.gpus) for node, link in present)
         if self._via in ("queue", "mpi"):  # only the agents know where they were put
             nodes = [
                 node._replace(host=_real_host(node, link)) for node, link in zip(nodes, links, strict=True)
             ]
         for node, why in absent:
-            if node in self._setting.plan.nodes and self._offered.index(node) not in self._let_down:
-                self._setting.note(f"going on without {node.host}: {why}")
-        (address, port), hello = self._setting.plan.master, links[0].hello
+            if node in self._context.plan.nodes and self._offered.index(node) not in self._let_down:
+                self._context.note(f"going on without {node.host}: {why}")
+        (address, port), hello = self._context.plan.master, links[0].hello
         assert hello
-        self._done(Crew(nodes, links, address or hello.address, port))
+        self._done(Members(nodes, links, address or hello.address, port))
 
-    def _count(self, node: Node, link: Link) -> int:
-        counted = self._setting.plan.counted
-        if counted and link.hello and not node.gpus:
-            return count_for(counted, link.hello.gpus, link.hello.cpus, node.host)
+    def _count(self, node: NodeSpec, link: Link) -> int:
+        ranks_per = self._context.plan.ranks_per
+        if ranks_per and link.hello and not node.gpus:
+            return count_for(ranks_per, link.hello.gpus, link.hello.cpus, node.host)
         return len(node.ranks)
 
     def _fail(self) -> None:
@@ -178,9 +182,9 @@ class Muster:
             names = ", ".join(link.host for link in late[:8])
             names += f" and {len(late) - 8} more" if len(late) > 8 else ""
             why = (late[0].lost or late[0].awaiting()).partition("\n")[0]
-            self._setting.note(f"waiting for {names} after {waited:.0f} s" + (f": {why}" if why else ""))
+            self._context.note(f"waiting for {names} after {waited:.0f} s" + (f": {why}" if why else ""))
         self._clock.set_alarm(self._say_waiting, self._began + waited * 4)
 
 
-def _real_host(node: Node, link: Link) -> str:
+def _real_host(node: NodeSpec, link: Link) -> str:
     return link.hello.host if link.hello and node.host.startswith("queue-") else node.host

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rankrun._observers.diagnosis.messages import LookNative
-from rankrun._wire.messages import Exited, Look, Message, Seen
+from rankrun._wire.messages import Exited, GetStack, Message, Stack
 
 if TYPE_CHECKING:
     from rankrun._driver.attempt import Attempt
@@ -60,17 +60,17 @@ class Poll:
         self._done(self._answers)
 
 
-def look(attempt: "Attempt", question: Look | LookNative, done: Callable[[list[Seen]], object]) -> Poll:
+def look(attempt: "Attempt", question: GetStack | LookNative, done: Callable[[list[Stack]], object]) -> Poll:
     """Where every rank is whose program still runs. One that does not answer in time is silent."""
     # As of now, since a forced look can wake a rank, which may then even finish.
     finished = {rank for rank, state in enumerate(attempt.ranks) if state.finished}
 
-    def answered(answers: dict[int, Seen]) -> None:
-        answers |= {rank: Seen(rank, "silent", []) for rank in poll.missing}
+    def answered(answers: dict[int, Stack]) -> None:
+        answers |= {rank: Stack(rank, "silent", []) for rank in poll.missing}
         done([seen for rank, seen in answers.items() if rank not in finished])
 
     seconds = (
         _NATIVE_TIME if isinstance(question, LookNative) else _FORCED_TIME if question.force else _LOOK_TIME
     )
-    poll = Poll(attempt, question, Seen, seconds, answered)
+    poll = Poll(attempt, question, Stack, seconds, answered)
     return poll

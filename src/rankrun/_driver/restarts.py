@@ -7,25 +7,25 @@ from typing import TYPE_CHECKING
 
 from rankrun._driver import wording
 from rankrun._driver.attempt import Attempt, Result
-from rankrun._driver.context import Setting
+from rankrun._driver.context import JobContext
 from rankrun._driver.link import Link
-from rankrun._driver.muster import Absence, Crew, Gatherer, Muster
+from rankrun._driver.muster import Gatherer, Members, MissingNode, Muster
 from rankrun._driver.spec import Outcome
 from rankrun._driver.verdict import Ending
-from rankrun._model.ranks import seats_of
+from rankrun._model.ranks import rank_specs_of
 from rankrun._model.report import FORMAT, AttemptReport, Cause, RankReport, Report
-from rankrun._wire.messages import Pass
+from rankrun._wire.messages import Signal
 
 if TYPE_CHECKING:
     from rankrun._driver.join.lobby import Lobby
 
 
-class Series:
+class RestartLoop:
     def __init__(
-        self, setting: Setting, done: Callable[[Outcome], object], lobby: "Lobby | None" = None
+        self, context: JobContext, done: Callable[[Outcome], object], lobby: "Lobby | None" = None
     ) -> None:
-        self._setting, self._done, self._lobby = setting, done, lobby
-        self._gatherer: Gatherer = lobby or Muster(setting)
+        self._context, self._done, self._lobby = context, done, lobby
+        self._gatherer: Gatherer = lobby or Muster(context)
         self._attempt: Attempt | None = None
         self._earlier: list[AttemptReport] = []
         self._began = 0.0
@@ -36,7 +36,7 @@ class Series:
         self._told: list[tuple[object, bytes]] = []
 
     def start(self) -> None:
-        self._began = self._setting.clock.now()
+        self._began = self._context.clock.now()
         self._gatherer.gather(self._run, self._short_handed)
 
     def signal(self, number: int, source: Link | None = None) -> None:
@@ -44,11 +44,11 @@ class Series:
             return
         if number not in (signal.SIGUSR1, signal.SIGUSR2):
             return self.interrupt(number)
-        is_warning = number == signal.SIGUSR1 and self._setting.options.submitted
+        is_warning = number == signal.SIGUSR1 and self._context.options.submitted
         self._warned |= is_warning
         if self._attempt and not self._attempt.passing.is_echo(source, number):
             self._attempt.warned_early = self._warned
-            self._attempt.send(Pass(number, only_if_handled=is_warning))
+            self._attempt.send(Signal(number, only_if_handled=is_warning))
 
     def interrupt(self, number: int, grace: float | None = None) -> None:
         self._stopping = True
@@ -90,49 +90,50 @@ class Series:
         else:
             done()
 
-    def _run(self, crew: Crew) -> None:
-        self._attempt = Attempt(self._setting, crew, len(self._earlier), self._attempted)
+    def _run(self, crew: Members) -> None:
+        self._attempt = Attempt(self._context, crew, len(self._earlier), self._attempted)
         self._attempt.on_signal, self._attempt.warned_early = self.signal, self._warned
         while self._told:
             self._attempt.stage.tell(*self._told.pop(0))
         self._attempt.start()
 
-    def _short_handed(self, absent: list[Absence]) -> None:
+    def _short_handed(self, absent: list[MissingNode]) -> None:
         self._unstarted(Ending("error", 125, _causes(absent)))
 
     def _unstarted(self, ending: Ending) -> None:
-        seats = seats_of(self._setting.plan.nodes) if not self._lobby else []
+        rank_specs = rank_specs_of(self._context.plan.nodes) if not self._lobby else []
         ranks = [
-            RankReport(seat.rank, seat.local_rank, seat.host, None, None, None, None, None) for seat in seats
+            RankReport(rank_spec.rank, rank_spec.local_rank, rank_spec.host, None, None, None, None, None)
+            for rank_spec in rank_specs
         ]
         self._finish(Result(ending, ranks, "", b""))
 
     def _attempted(self, result: Result) -> None:
-        setting, ending, number = self._setting, result.ending, len(self._earlier)
+        context, ending, number = self._context, result.ending, len(self._earlier)
         self._stopping |= bool(self._attempt and self._attempt.preempted)
         self._attempt = None
-        if setting.options.mpi_ranks:
-            setting.fleet.close()  # MPI can be started only once in a task
+        if context.options.mpi_ranks:
+            context.agents.close()  # MPI can be started only once in a task
         hopeless = ending.status in ("ok", "interrupted") or any(
             cause.kind == "start" for cause in ending.causes
         )
         hopeless |= self._expired and ending.status == "timeout"
-        if hopeless or self._stopping or number >= setting.options.max_restarts:
+        if hopeless or self._stopping or number >= context.options.max_restarts:
             return self._finish(result)
-        setting.console.end_attempt()
-        setting.logs.retire(number, [rank.rank for rank in result.ranks if rank.log])
+        context.console.end_attempt()
+        context.logs.retire(number, [rank.rank for rank in result.ranks if rank.log])
         ranks = [
-            replace(rank, log=rank.log and setting.logs.path(rank.rank, number)) for rank in result.ranks
+            replace(rank, log=rank.log and context.logs.path(rank.rank, number)) for rank in result.ranks
         ]
         self._earlier.append(AttemptReport(ending.status, ending.causes, ranks))
         if self._expired:  # as this attempt was failing
             return self._unstarted(Ending("timeout", 124, []))
         closing = (
-            f"{result.aftermath} Restart {number + 1} of {setting.options.max_restarts} follows.".lstrip()
+            f"{result.aftermath} Restart {number + 1} of {context.options.max_restarts} follows.".lstrip()
         )
-        seconds = setting.clock.now() - self._began
+        seconds = context.clock.now() - self._began
         text = wording.failure_text(ending, ranks, seconds, closing, f"attempt {number + 1}")
-        setting.console.note(text + "\n")
+        context.console.note(text + "\n")
         if self._lobby:
             self._lobby.announce(Report(FORMAT, *ending, ranks, []), text, last=False)
         self.start()
@@ -145,7 +146,7 @@ class Series:
         report = Report(FORMAT, *ending, result.ranks, self._earlier)
         if ending.status != "ok":
             closing = " ".join(filter(None, [result.aftermath, self._history(ending)]))
-            text = wording.failure_text(ending, result.ranks, self._setting.clock.now(), closing)
+            text = wording.failure_text(ending, result.ranks, self._context.clock.now(), closing)
         if self._lobby:
             self._lobby.announce(report, text, last=True)
             self._lobby.close(lambda: self._done(Outcome(report, text, result.exception)))
@@ -168,9 +169,9 @@ def _gist(cause: Cause) -> tuple[str, str, list[int]]:
     return cause.kind, cause.message, cause.ranks
 
 
-def _causes(absent: list[Absence]) -> list[Cause]:
+def _causes(absent: list[MissingNode]) -> list[Cause]:
     """Hosts that are missing for one reason share a cause."""
-    groups: dict[str, list[Absence]] = {}
+    groups: dict[str, list[MissingNode]] = {}
     for absence in absent:
         groups.setdefault(absence.why, []).append(absence)
     return [

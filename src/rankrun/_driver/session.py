@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, TypeVar
 
 from rankrun._agent import resources
 from rankrun._base.errors import StartError, UsageError, too_many_processes
-from rankrun._driver.agent_pool import Fleet
+from rankrun._driver.agent_pool import AgentPool
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan
 from rankrun._wire.loop import Loop
 
 if TYPE_CHECKING:
     from rankrun._driver.job import Job
-    from rankrun._driver.spec import Work
+    from rankrun._driver.spec import JobSpec
 
 _R = TypeVar("_R")
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -50,9 +50,9 @@ class Session:
         """Start a local agent now, so that it boots while the caller works out the rest."""
         if plan.via == "local" and not self._thread:
             _check_size(plan.world_size)
-            self._open(lambda: self._fleet.reach(plan.via, [plan.nodes[0].host], options))
+            self._open(lambda: self._agents.reach(plan.via, [plan.nodes[0].host], options))
 
-    def start(self, work: "Work", options: Options, plan: Plan) -> "Job":
+    def start(self, spec: "JobSpec", options: Options, plan: Plan) -> "Job":
         from rankrun._driver.job import Job
 
         if self._job and not self._job.ended:
@@ -60,7 +60,7 @@ class Session:
         if not (self._thread and self._thread.is_alive()):
             self._open(lambda: None)
         try:
-            self._job = Job(self._loop, self._fleet, work, options, plan)
+            self._job = Job(self._loop, self._agents, spec, options, plan)
         except StartError:
             raise
         except RuntimeError as error:  # no thread for its output
@@ -77,10 +77,10 @@ class Session:
 
     def _open(self, first: Callable[[], object]) -> None:
         loop = self._loop = Loop()
-        fleet = self._fleet = Fleet(loop)
+        agents = self._agents = AgentPool(loop)
         claim = threading.Lock()  # an interrupted start() leaves it open whether the thread will run
         thread = threading.Thread(
-            target=self._serve, args=(loop, fleet, claim), name="rankrun driver", daemon=True
+            target=self._serve, args=(loop, agents, claim), name="rankrun driver", daemon=True
         )
         try:
             first()
@@ -88,7 +88,7 @@ class Session:
             self._thread = thread
         except BaseException as error:
             if claim.acquire(False):
-                fleet.close()
+                agents.close()
                 loop.close()
             else:
                 loop.post(loop.stop)
@@ -97,7 +97,7 @@ class Session:
                 raise StartError(too_many_processes(str(error))) from None
             raise
 
-    def _serve(self, loop: Loop, fleet: Fleet, claim: "threading.Lock") -> None:
+    def _serve(self, loop: Loop, agents: AgentPool, claim: "threading.Lock") -> None:
         if not claim.acquire(False):
             return
         ending: BaseException = RuntimeError("the launcher was closed while its job ran")
@@ -106,7 +106,7 @@ class Session:
         except BaseException as error:
             ending = error
         try:
-            fleet.close()
+            agents.close()
             loop.close()
         finally:
             if self._job:
@@ -114,7 +114,7 @@ class Session:
 
     def _disown(self) -> None:
         if self._thread:
-            self._fleet.disown()
+            self._agents.disown()
         self._thread = self._job = None
         self._turn = threading.RLock()
 

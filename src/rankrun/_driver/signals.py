@@ -6,7 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from rankrun._driver.link import Link
-from rankrun._wire.messages import Pass
+from rankrun._wire.messages import Signal
 
 if TYPE_CHECKING:
     from rankrun._driver.attempt import Attempt
@@ -51,5 +51,5 @@ class Passing:
         was_frozen = bool(self._suspended)
         (self._suspended.add if frozen else self._suspended.discard)(source)
         if was_frozen != bool(self._suspended):
-            self._attempt.send(Pass(signal.SIGSTOP if frozen else signal.SIGCONT))
+            self._attempt.send(Signal(signal.SIGSTOP if frozen else signal.SIGCONT))
             (self._attempt.clock.pause if frozen else self._attempt.clock.resume)()

@@ -3,27 +3,27 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rankrun._model.program import Program, Warmth
-from rankrun._model.ranks import Seat
+from rankrun._model.program import PreloadPlan, Program
+from rankrun._model.ranks import RankSpec
 
 if TYPE_CHECKING:
     from rankrun._driver.output.logs import Logs
     from rankrun._model.report import Report
 
 
-class Work(NamedTuple):
+class JobSpec(NamedTuple):
     """Its functions are called on the driver's thread."""
 
     program: Program
-    warmth: Warmth
+    warmth: PreloadPlan
     keep: bool = False  # the template, for the session's next job
     tell: tuple[Any, bytes] | None = None  # what each rank's entry function hears first, at every attempt
     # Takes (rank, stream, bytes) as printed. Unless there is a view too, the console then shows nothing.
     sink: Callable[[int, int, bytes], object] | None = None
     # The prefix of a rank's lines on stream 1 or 2 of the console, or None to hide them.
-    view: Callable[[Seat, int], str | None] | None = None
+    view: Callable[[RankSpec, int], str | None] | None = None
     # May change a rank's arguments and variables in place, at every attempt.
-    adapt: Callable[[Seat, list[str], dict[str, str]], object] | None = None
+    adapt: Callable[[RankSpec, list[str], dict[str, str]], object] | None = None
     logs: bool = True
     must_return: bool = False  # a rank that exits with 0 inside its entry function has left early
     stdin: bool = False  # rank 0 gets this process's standard input

@@ -10,7 +10,7 @@ _WINDOW = 256 << 10
 _BACKGROUND_POLL = 0.5
 
 
-class Relay:
+class StdinForwarder:
     def __init__(self, loop: Loop, link: Link) -> None:
         self._loop, self._link = loop, link
         self._room = _WINDOW

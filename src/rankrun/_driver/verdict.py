@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rankrun._driver import evidence
 from rankrun._driver.evidence import Failure, RankState
-from rankrun._model.ranks import Seat
+from rankrun._model.ranks import RankSpec
 from rankrun._model.report import Cause
 from rankrun._wire import messages as m
 
@@ -34,7 +34,7 @@ class Verdict:
 
     def __init__(
         self,
-        seats: Sequence[Seat],
+        rank_specs: Sequence[RankSpec],
         *,
         grace: float = 30.0,
         gather: float = 0.5,  # how long a failure waits for others like it
@@ -42,7 +42,7 @@ class Verdict:
         must_return: bool = False,
         keeps_leftovers: bool = False,
     ) -> None:
-        self.ranks = [RankState(seat) for seat in seats]
+        self.ranks = [RankState(rank_spec) for rank_spec in rank_specs]
         self.orders: list[m.Message] = []
         self.deadline = math.inf
         self.ending: Ending | None = None
@@ -50,8 +50,8 @@ class Verdict:
         self.late: list[Failure] = []  # exceptions while the job was being stopped
         self._grace, self._gather, self._look_time, self._must_return = grace, gather, look_time, must_return
         self._keeps_leftovers = keeps_leftovers
-        self._open = set(range(len(seats)))  # neither finished nor failed
-        self._alive = len(seats)
+        self._open = set(range(len(rank_specs)))  # neither finished nor failed
+        self._alive = len(rank_specs)
         self._causes: list[Failure] = []
         self._symptoms: list[Failure] = []
         self._deaths: set[tuple[str, str]] = set()  # causes that peers could notice
@@ -79,7 +79,7 @@ class Verdict:
         elif isinstance(message, m.Joining):
             self.ranks[message.rank].joins += message.finished
             (self._joining.discard if message.finished else self._joining.add)(message.rank)
-        elif isinstance(message, m.Seen) and self._unseen and message.rank in self._unseen:
+        elif isinstance(message, m.Stack) and self._unseen and message.rank in self._unseen:
             self.ranks[message.rank].seen = message
             self._unseen.remove(message.rank)
         self._consider(now)
@@ -220,15 +220,17 @@ class Verdict:
     def _look(self, now: float) -> None:
         self._unseen = {rank for rank in self._open if self.ranks[rank].pid is not None}
         self.deadline = now + self._look_time
-        self.orders.append(m.Look(force=True))
+        self.orders.append(m.GetStack(force=True))
         self._consider(now)
 
     def _explain(self) -> None:
         still = [self.ranks[rank] for rank in sorted(self._open)]
-        seen = [rank.seen or m.Seen(rank.seat.rank, "silent", []) for rank in still if rank.pid is not None]
+        seen = [
+            rank.seen or m.Stack(rank.rank_spec.rank, "silent", []) for rank in still if rank.pid is not None
+        ]
         if self._expired:
             unstarted = [
-                Failure(r.seat.rank, "start", 124, "had not started yet") for r in still if not r.pid
+                Failure(r.rank_spec.rank, "start", 124, "had not started yet") for r in still if not r.pid
             ]
             # While others run, a finished rank may only be staying for them.
             exiting = [] if still else [rank for rank in self._finishers if self.ranks[rank].ended is None]

@@ -26,10 +26,10 @@ class WindDown:
     def __init__(self, ranks: Iterable[RankState], grace: float, now: float) -> None:
         living = [rank for rank in ranks if rank.pid and rank.ended is None and not rank.finished]
         self.orders: list[m.Message] = [m.Release(None)]
-        self.exiting = {rank.seat.rank for rank in living if rank.failure}
+        self.exiting = {rank.rank_spec.rank for rank in living if rank.failure}
         self.over = False
         self.deadline = self._limit = now + grace
-        self._states = {rank.seat.rank: "" for rank in living if not rank.failure}
+        self._states = {rank.rank_spec.rank: "" for rank in living if not rank.failure}
         self._unheard: set[int] | None = None  # while a question is under way
         self._next_step = self._last_change = now
 

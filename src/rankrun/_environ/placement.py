@@ -80,7 +80,7 @@ def placement_from(env: Mapping[str, str], ancestors: Iterable[ancestry.Ancestor
     )
 
 
-def _from_step(step: slurm.Step) -> _Layout:
+def _from_step(step: slurm.SlurmStep) -> _Layout:
     local = step.local_rank, len(step.node_ranks)
     nodes = step.node_index, len(step.hosts)
     return _Layout(step.rank, sum(step.tasks), *local, *nodes, step.master_host, step.master_port)

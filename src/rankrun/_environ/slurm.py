@@ -32,7 +32,7 @@ class Allocation(NamedTuple):
     """What started this process: "sbatch", "salloc", "srun" or "srun --pty"."""
 
 
-class Step(NamedTuple):
+class SlurmStep(NamedTuple):
     job_id: str
     step_id: int
     hosts: tuple[str, ...]
@@ -181,7 +181,7 @@ def ranks_by_host(env: Mapping[str, str], tasks: Sequence[int]) -> list[list[int
     return ranks
 
 
-def step(env: Mapping[str, str]) -> Step | None:
+def step(env: Mapping[str, str]) -> SlurmStep | None:
     """The step that this process is a task of; None in an sbatch script, an salloc shell or outside Slurm.
 
     A launcher inside the step passes on these variables, and Hydra mixes them with the batch script's, so
@@ -206,7 +206,7 @@ def step(env: Mapping[str, str]) -> Step | None:
     node_ranks = _node_ranks(env, rank, local_rank, tasks[node])
     port = port_of_step(env, number(env, job), step_id)
     master = _master_host(env, hosts)
-    return Step(env[job], step_id, hosts, tasks, rank, local_rank, node, node_ranks, master, port)
+    return SlurmStep(env[job], step_id, hosts, tasks, rank, local_rank, node, node_ranks, master, port)
 
 
 def _step_layout(env: Mapping[str, str]) -> tuple[tuple[str, ...], tuple[int, ...]]:

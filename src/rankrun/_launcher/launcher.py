@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from rankrun._base.errors import UsageError, working_folder
 from rankrun._driver.session import Session
-from rankrun._driver.spec import Outcome, Work
+from rankrun._driver.spec import JobSpec, Outcome
 from rankrun._model.options import Options, checked
 from rankrun._model.plan import Plan
 from rankrun._model.program import Program
@@ -102,7 +102,7 @@ class Launcher:
         def call(session: Session, plan: Plan) -> Outcome:
             payload, warm = packing.pack(fn, args, kwargs, self._options, self._backend)
             program = Program.entry("rankrun._rank.function:call")
-            work = Work(
+            work = JobSpec(
                 program, warm, keep=bool(self._session), tell=(self._backend, payload), must_return=True
             )
             del payload
@@ -123,7 +123,7 @@ class Launcher:
         def call(session: Session, plan: Plan) -> Outcome:
             warmth.check_program(program, self._options, os.getcwd())
             warm, _ = warmth.for_program(program, self._options, os.getcwd())
-            work = Work(program, warm, keep=bool(self._session), stdin=plan.via == "local")
+            work = JobSpec(program, warm, keep=bool(self._session), stdin=plan.via == "local")
             return session.start(work, self._options, plan).wait()
 
         return self._conduct(call)

@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from rankrun._model.options import Options
-from rankrun._model.program import Warmth
+from rankrun._model.program import PreloadPlan
 from rankrun._model.stacks import is_library
 from rankrun._plan import warmth
 from rankrun._plan.warmth import libraries
@@ -33,7 +33,7 @@ def pack(
     kwargs: Mapping[str, Any],
     options: Options,
     backend: str | None,
-) -> tuple[bytes, Warmth]:
+) -> tuple[bytes, PreloadPlan]:
     """The payload for _rank/function.py, and what to preload for it."""
     buffer = io.BytesIO()
     with _Pickler(buffer, options) as pickler:

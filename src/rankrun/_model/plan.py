@@ -8,7 +8,7 @@ from rankrun._base.errors import UsageError
 MAX_RANKS = 1_000_000
 
 
-class Node(NamedTuple):
+class NodeSpec(NamedTuple):
     """The share of one agent. Where a launcher starts a task for each rank, a machine has several."""
 
     host: str
@@ -17,7 +17,7 @@ class Node(NamedTuple):
     gpus: tuple[int, ...] = ()  # one for each rank, when the user chose them
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     """Where rankruns that were started one by one find each other."""
 
     host: str | None  # None: ask the launcher around this process
@@ -32,14 +32,14 @@ class Meeting(NamedTuple):
 class Plan(NamedTuple):
     via: str  # one of --via, or join
     why: str
-    nodes: list[Node]  # when joining, only this one
+    nodes: list[NodeSpec]  # when joining, only this one
     least: int = 0  # nodes that the job can run on, if that is not exactly those listed
     most: int = 0
-    spares: tuple[Node, ...] = ()
-    counted: str | None = None  # gpu, xpu, cpu or auto: each node says how many ranks it takes
+    spares: tuple[NodeSpec, ...] = ()
+    ranks_per: str | None = None  # gpu, xpu, cpu or auto: each node says how many ranks it takes
     patience: float = 600.0  # for enough nodes to come
     last_call: float = 30.0  # for more to come, once there are enough
-    meeting: Meeting | None = None
+    rendezvous: Rendezvous | None = None
     name: str | None = None  # the run id that the user chose
     master: tuple[str | None, int] = (None, 0)  # the address and port that the user chose
 
@@ -48,15 +48,15 @@ class Plan(NamedTuple):
         return sum(len(node.ranks) for node in self.nodes)
 
 
-def numbered(shares: Iterable[tuple[str, int | None, Sequence[int]]]) -> list[Node]:
+def numbered(shares: Iterable[tuple[str, int | None, Sequence[int]]]) -> list[NodeSpec]:
     """Nodes with consecutive ranks, from each one's host, count of ranks and GPUs."""
-    nodes: list[Node] = []
+    nodes: list[NodeSpec] = []
     first = 0
     for host, slots, gpus in shares:
         count = slots or 1
         if first + count > MAX_RANKS:
             raise UsageError(f"that is more than {MAX_RANKS:,} ranks, which is the limit. Ask for fewer.")
-        nodes.append(Node(host, list(range(first, first + count)), len(nodes), tuple(gpus)))
+        nodes.append(NodeSpec(host, list(range(first, first + count)), len(nodes), tuple(gpus)))
         first += count
     return nodes
 

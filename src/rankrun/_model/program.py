@@ -28,7 +28,7 @@ class Program(NamedTuple):
 
 
 @message
-class Warmth(NamedTuple):
+class PreloadPlan(NamedTuple):
     """What a template does before it forks. With no steps, ranks start cold."""
 
     # "module", "module:name" for a from-import, or last "module:name()" for a function that is

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rankrun._model.plan import Node
+from rankrun._model.plan import NodeSpec
 
 
 class World(NamedTuple):
@@ -19,7 +19,7 @@ class World(NamedTuple):
     endpoints: Sequence[str] = ()  # a host:port for each rank, if the framework needs them
 
 
-class Seat(NamedTuple):
+class RankSpec(NamedTuple):
     rank: int
     local_rank: int
     local_size: int
@@ -28,31 +28,31 @@ class Seat(NamedTuple):
     gpus: tuple[int, ...] = ()  # those that the user chose on its machine, by local rank
 
 
-def seats_of(nodes: Sequence[Node]) -> list[Seat]:
+def rank_specs_of(nodes: Sequence[NodeSpec]) -> list[RankSpec]:
     """In rank order."""
-    machines: dict[int, list[Node]] = {}
+    machines: dict[int, list[NodeSpec]] = {}
     for node in nodes:
         machines.setdefault(node.node_rank, []).append(node)
-    seats = []
+    rank_specs = []
     for node_rank, shares in machines.items():
         places = sorted((rank, node.host) for node in shares for rank in node.ranks)
         chosen = sorted(pair for node in shares for pair in zip(node.ranks, node.gpus, strict=False))
         gpus = tuple(gpu for _, gpu in chosen)
         for local_rank, (rank, host) in enumerate(places):
-            seats.append(Seat(rank, local_rank, len(places), node_rank, host, gpus))
-    return sorted(seats)
+            rank_specs.append(RankSpec(rank, local_rank, len(places), node_rank, host, gpus))
+    return sorted(rank_specs)
 
 
-def rank_variables(seat: Seat, world: World) -> dict[str, str]:
+def rank_variables(rank_spec: RankSpec, world: World) -> dict[str, str]:
     """torchrun's, so that a script written for it runs unchanged."""
     values = {
-        "RANK": seat.rank,
-        "LOCAL_RANK": seat.local_rank,
-        "GROUP_RANK": seat.node_rank,
-        "ROLE_RANK": seat.rank,
+        "RANK": rank_spec.rank,
+        "LOCAL_RANK": rank_spec.local_rank,
+        "GROUP_RANK": rank_spec.node_rank,
+        "ROLE_RANK": rank_spec.rank,
         "ROLE_NAME": "default",
         "WORLD_SIZE": world.size,
-        "LOCAL_WORLD_SIZE": seat.local_size,
+        "LOCAL_WORLD_SIZE": rank_spec.local_size,
         "GROUP_WORLD_SIZE": world.node_count,
         "ROLE_WORLD_SIZE": world.size,
         "MASTER_ADDR": world.master_addr,

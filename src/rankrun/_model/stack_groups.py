@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from rankrun._model.stacks import format_frames, is_library
-from rankrun._wire.messages import Frame, Seen
+from rankrun._wire.messages import Frame, Stack
 
 _MOST_RUNS = 12
 _MOST_FRAMES = 30
@@ -50,7 +50,7 @@ def heading(ranks: list[int], clause: str) -> str:
     return f"{name_ranks(ranks).capitalize()} {'is' if len(ranks) == 1 else 'are'} {clause}"
 
 
-def merge(seen: Iterable[Seen]) -> list[Place]:
+def merge(seen: Iterable[Stack]) -> list[Place]:
     """The minority first. Ranks that differ only in folded or native frames are at one place."""
     places: dict[object, Place] = {}
     for rank, state, frames, *_ in seen:

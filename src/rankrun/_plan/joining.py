@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from rankrun._base.errors import UsageError
 from rankrun._base.numbers import whole_number
 from rankrun._model.options import Options
-from rankrun._model.plan import MAX_RANKS, Meeting, Node, Plan
+from rankrun._model.plan import MAX_RANKS, NodeSpec, Plan, Rendezvous
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _LIMITS = {"timeout": "patience", "join_timeout": "patience", "last_call_timeout": "last_call"}
@@ -80,9 +80,9 @@ def by_flags(options: Options, here: Plan) -> Plan:
         raise UsageError("the nodes need a port that they agree on. Write --rdzv-endpoint HOST:PORT.")
     node_rank = options.node_rank or 0 if static else None
     leads = node_rank == 0 if static else _is_host(options)
-    meeting = Meeting(host, port, leads, node_rank, options.rdzv_id or "none")
+    rendezvous = Rendezvous(host, port, leads, node_rank, options.rdzv_id or "none")
     why = f"torchrun's flags ask to join the other nodes at {host}:{port}"
-    return here._replace(via="join", why=why, least=least, most=most, meeting=meeting)
+    return here._replace(via="join", why=why, least=least, most=most, rendezvous=rendezvous)
 
 
 def by_launcher(
@@ -109,17 +109,17 @@ def by_launcher(
     placed = options.nproc_per_node is None
     plan = local(options._replace(n=None), env, why)
     if placed:
-        plan = plan._replace(nodes=[Node(os.uname().nodename, [place.rank], -1)])
+        plan = plan._replace(nodes=[NodeSpec(os.uname().nodename, [place.rank], -1)])
     host, port = options.master_addr or place.master_addr, options.master_port or place.master_port
     name = (
         f"{env.get('SLURM_JOB_ID', '')}.{env.get('SLURM_STEP_ID', '')}"
         if place.launcher == "slurm"
         else "none"
     )
-    meeting = Meeting(
+    rendezvous = Rendezvous(
         host if port else None, port or 0, place.rank == 0, place.rank, name, placed, reopens=False
     )
-    return with_limits(plan._replace(via="join", least=tasks, most=tasks, meeting=meeting), options)
+    return with_limits(plan._replace(via="join", least=tasks, most=tasks, rendezvous=rendezvous), options)
 
 
 def master_of(options: Options) -> tuple[str | None, int]:

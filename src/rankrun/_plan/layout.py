@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from rankrun._base.errors import UsageError
 from rankrun._model.options import Options
-from rankrun._model.plan import Node, Plan, count_for, numbered
+from rankrun._model.plan import NodeSpec, Plan, count_for, numbered
 from rankrun._plan import joining
 
 
@@ -28,10 +28,10 @@ def make_plan(options: Options, env: Mapping[str, str], *, stay_local: bool = Fa
         )
     if not options.mpi_ranks:
         return plan
-    if plan.via not in ("mpi", "slurm") or plan.counted or plan.least:
+    if plan.via not in ("mpi", "slurm") or plan.ranks_per or plan.least:
         raise UsageError("--mpi-ranks needs --via mpi or slurm, and fixed numbers of nodes and ranks.")
     tasks = [
-        Node(node.host, [rank], node.node_rank, node.gpus[index : index + 1])
+        NodeSpec(node.host, [rank], node.node_rank, node.gpus[index : index + 1])
         for node in plan.nodes
         for index, rank in enumerate(node.ranks)
     ]
@@ -90,9 +90,9 @@ def _named(options: Options, via: str, why: str) -> Plan:
     from rankrun._plan.hosts import parse_hosts, place
 
     hosts = read_hostfile(options.hostfile) if options.hostfile else parse_hosts(options.hosts or "")
-    per_node, counted = _per_node(options)
+    per_node, ranks_per = _per_node(options)
     if options.nnodes is None:
-        return Plan(via, why, numbered(place(hosts, options.n, per_node)), counted=counted)
+        return Plan(via, why, numbered(place(hosts, options.n, per_node)), ranks_per=ranks_per)
     least, most = joining.node_range(options)
     offered = place(hosts, None, per_node)
     if len(offered) < least:
@@ -101,7 +101,7 @@ def _named(options: Options, via: str, why: str) -> Plan:
         if least != most or len(offered) > most:
             raise UsageError("-n cannot hold while the nodes may change. Give --nproc-per-node instead.")
         offered = place(hosts, options.n, per_node)
-    return _elastic(Plan(via, why, numbered(offered), counted=counted), options)
+    return _elastic(Plan(via, why, numbered(offered), ranks_per=ranks_per), options)
 
 
 def _elastic(plan: Plan, options: Options) -> Plan:
@@ -117,10 +117,10 @@ def _queued(options: Options, why: str) -> Plan:
 
     if not options.cmd:
         raise UsageError('--via queue needs the queue\'s command, such as --cmd "slurm.pl --gpu 1".')
-    per_node, counted = _per_node(options)
+    per_node, ranks_per = _per_node(options)
     count = joining.node_range(options)[1] if options.nnodes else -(-(options.n or 1) // (per_node or 1))
     hosts = place([Host(f"queue-{index}") for index in range(count)], options.n, per_node)
-    plan = Plan("queue", why, numbered(hosts), counted=counted)
+    plan = Plan("queue", why, numbered(hosts), ranks_per=ranks_per)
     return _elastic(plan, options) if options.nnodes else plan
 
 
@@ -133,9 +133,9 @@ def _allocated(options: Options, env: Mapping[str, str]) -> Plan | None:
     allocation = slurm.allocation(env)
     if allocation is None:
         return None
-    per_node, counted = _per_node(options)
+    per_node, ranks_per = _per_node(options)
     # The allocation's own layout holds unless the options, or a lack of any task count, say otherwise.
-    laid_out = allocation.tasks_requested and not (per_node or counted)
+    laid_out = allocation.tasks_requested and not (per_node or ranks_per)
     laid_out = laid_out and options.n in (None, sum(allocation.tasks))
     pairs = zip(allocation.hosts, allocation.tasks, strict=True)
     hosts = [Host(name, tasks if laid_out else None) for name, tasks in pairs if tasks]
@@ -145,7 +145,7 @@ def _allocated(options: Options, env: Mapping[str, str]) -> Plan | None:
     if laid_out and options.via != "mpi" and options.nnodes is None:
         dealt = slurm.ranks_by_host(env, [len(node.ranks) for node in nodes])
         nodes = [node._replace(ranks=ranks) for node, ranks in zip(nodes, dealt, strict=True)]
-    plan = Plan("slurm", why, nodes, counted=counted)
+    plan = Plan("slurm", why, nodes, ranks_per=ranks_per)
     if options.nnodes is None:
         return plan
     if (least := joining.node_range(options)[0]) > len(plan.nodes):

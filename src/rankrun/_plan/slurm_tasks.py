@@ -7,31 +7,33 @@ from collections.abc import Iterable, Mapping, Sequence
 from rankrun._base.numbers import whole_number
 from rankrun._environ import slurm
 from rankrun._model.options import Options
-from rankrun._model.ranks import Seat
+from rankrun._model.ranks import RankSpec
 
 _NUMBERED = re.compile(r"(.*?)(\d*)", re.ASCII)
 
 
 def task_variables(
-    seats: Iterable[Seat], env: Mapping[str, str], options: Options
+    rank_specs: Iterable[RankSpec], env: Mapping[str, str], options: Options
 ) -> dict[int, dict[str, str]]:
     """By rank, for all the seats of one attempt. What --env sets is left to it."""
-    by_node: dict[int, list[Seat]] = {}
-    for seat in sorted(seats):
-        by_node.setdefault(seat.node_rank, []).append(seat)
+    by_node: dict[int, list[RankSpec]] = {}
+    for rank_spec in sorted(rank_specs):
+        by_node.setdefault(rank_spec.node_rank, []).append(rank_spec)
     nodes = [by_node[node_rank] for node_rank in sorted(by_node)]
     common = _of_the_step(nodes, env, options)
     found = {}
     for index, node in enumerate(nodes):
-        of_node = common | {"NODEID": index, "GTIDS": ",".join(str(seat.rank) for seat in node)}
-        for seat in node:
-            values = of_node | {"PROCID": seat.rank, "LOCALID": seat.local_rank}
+        of_node = common | {"NODEID": index, "GTIDS": ",".join(str(rank_spec.rank) for rank_spec in node)}
+        for rank_spec in node:
+            values = of_node | {"PROCID": rank_spec.rank, "LOCALID": rank_spec.local_rank}
             named = ((f"SLURM_{name}", str(value)) for name, value in values.items())
-            found[seat.rank] = {name: value for name, value in named if name not in (options.env or ())}
+            found[rank_spec.rank] = {name: value for name, value in named if name not in (options.env or ())}
     return found
 
 
-def _of_the_step(nodes: Sequence[list[Seat]], env: Mapping[str, str], options: Options) -> dict[str, object]:
+def _of_the_step(
+    nodes: Sequence[list[RankSpec]], env: Mapping[str, str], options: Options
+) -> dict[str, object]:
     tasks = [len(node) for node in nodes]
     runs = ((count, len(list(run))) for count, run in itertools.groupby(tasks))
     layout = ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
@@ -42,7 +44,7 @@ def _of_the_step(nodes: Sequence[list[Seat]], env: Mapping[str, str], options: O
         "STEP_NODELIST": host_list(node[0].host for node in nodes),
         "DISTRIBUTION": "cyclic" if max(tasks) == 1 else "block",
     }
-    ranks = [[seat.rank for seat in node] for node in nodes]
+    ranks = [[rank_spec.rank for rank_spec in node] for node in nodes]
     if slurm.distribution(env) in ("block", "cyclic", "plane") and slurm.ranks_by_host(env, tasks) == ranks:
         values["DISTRIBUTION"] = env["SLURM_DISTRIBUTION"]
     # To srun this is a limit that was asked for, so it is absent if none was, and need not be reached.

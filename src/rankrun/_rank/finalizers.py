@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import CodeType, CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 
 _OWNERSHIP_DEPTH = 8
 _MOST_SEARCHED = 1000
@@ -73,7 +73,7 @@ def hold_threads_modules() -> bool:
 
 def frames_of_other_threads() -> list[FrameType]:
     """The innermost one of each of the program's."""
-    ours = (_thread.get_ident(), Link.current and Link.current.own_thread)
+    ours = (_thread.get_ident(), AgentLink.current and AgentLink.current.own_thread)
     return [frame for thread, frame in sys._current_frames().items() if thread not in ours]
 
 

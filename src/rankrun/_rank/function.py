@@ -11,12 +11,12 @@ from typing import Any
 
 from rankrun._rank import pickles
 from rankrun._rank.group import start_group
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 
 _POOLS = ("multiprocessing.pool", "concurrent.futures.process")
 
 
-def call(link: Link) -> None:
+def call(link: AgentLink) -> None:
     backend, payload = link.hear()
     start_group(link, backend)
     try:

@@ -6,7 +6,7 @@ import os
 
 from rankrun._environ.placement import Placement, current
 from rankrun._rank.backend import agree_on_backend, select_gpu
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 from rankrun._rank.parting import made_here
 from rankrun._rank.store import meet
 
@@ -47,7 +47,7 @@ def init(backend: str = "auto", *, init_method: str | None = None) -> Placement:
     return placement if device is None else dataclasses.replace(placement, device=device)
 
 
-def start_group(link: Link, backend: str | None) -> None:
+def start_group(link: AgentLink, backend: str | None) -> None:
     """For an entry function. Returns when every rank has the group, so that any may leave at once."""
     if backend is None:
         return

@@ -11,11 +11,11 @@ from typing import NoReturn
 
 from rankrun._base import kernel
 from rankrun._rank import finalizers, parting, quick_exit
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 from rankrun._wire.messages import Done
 
 
-def leave(link: Link, code: int, returned: bool, report: Callable[[BaseException], int]) -> NoReturn:
+def leave(link: AgentLink, code: int, returned: bool, report: Callable[[BaseException], int]) -> NoReturn:
     """`report` tells the driver of an error in the exit work, and gives the status for it."""
     _carefully(_join_threads)
     link.leaving = True  # not before: a program may do all its work in threads
@@ -49,7 +49,7 @@ def flush_streams() -> None:
     kernel.libc.fflush(None)
 
 
-def _linger(link: Link) -> None:
+def _linger(link: AgentLink) -> None:
     """Stay for peers that are still connecting, or that have yet to come to a collective under way."""
     with suppress(BaseException):  # from a signal's handler
         released = link.hold(link.linger)

@@ -11,19 +11,29 @@ from typing import Any
 from rankrun._base import kernel, proc
 from rankrun._observers.diagnosis.messages import THREAD_NAME, Probed
 from rankrun._rank.stack import stack_of
-from rankrun._wire.messages import Become, Done, Failed, Look, Message, Release, Said, Seen, Tell
+from rankrun._wire.messages import (
+    Done,
+    Failed,
+    FromRank,
+    GetStack,
+    Message,
+    Release,
+    RunProgram,
+    Stack,
+    ToRank,
+)
 from rankrun._wire.peer import Peer
 
 _SET_THREAD_NAME = 15
 _FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
 
 
-class Link:
+class AgentLink:
     """An entry function gets one, to talk with the front door that started it."""
 
-    current: "Link | None" = None  # this process's, if it is a rank or was forked by one
+    current: "AgentLink | None" = None  # this process's, if it is a rank or was forked by one
 
-    def __init__(self, peer: Peer, become: Become, store_fds: list[int]) -> None:
+    def __init__(self, peer: Peer, become: RunProgram, store_fds: list[int]) -> None:
         self.rank = become.rank
         self.program = become.program
         self.variables = become.variables
@@ -39,15 +49,15 @@ class Link:
         # What the answering thread does with each type of message, and its payload. None may block. While
         # the job is healthy none may import: the program's own imports, forks and exit can trip over that.
         self.handlers: dict[type, Callable[[Any, bytes], object]] = {
-            Tell: lambda told, payload: self._told.put((told.data, payload)),
+            ToRank: lambda told, payload: self._told.put((told.data, payload)),
             Release: lambda *_: self._released.put(None),
-            Look: self._look,
+            GetStack: self._look,
         }
         self._peer = peer
         self._pid = os.getpid()
         self._told: SimpleQueue[tuple[Any, bytes]] = SimpleQueue()
         self._released: SimpleQueue[None] = SimpleQueue()
-        Link.current = self
+        AgentLink.current = self
         os.register_at_fork(before=_excuse_thread, after_in_child=self._let_go)
         if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
             sys.breakpointhook = self._break
@@ -77,7 +87,7 @@ class Link:
         self._peer.send(message, payload)
 
     def say(self, data: Any, payload: bytes = b"") -> None:
-        self.send(Said(self.rank, data), payload)
+        self.send(FromRank(self.rank, data), payload)
 
     def hear(self, timeout: float | None = None) -> tuple[Any, bytes]:
         """Wait for what the front door tells all ranks next. Raises queue.Empty after the time-out."""
@@ -109,7 +119,7 @@ class Link:
 
     def drop_handlers(self) -> None:
         """They may lead to the program's objects, and Python never frees what a thread can reach."""
-        self.handlers = {Look: self._look}
+        self.handlers = {GetStack: self._look}
 
     def _let_go(self) -> None:
         """In a forked child, which may outlive the job and must not keep the next one from its port."""
@@ -132,9 +142,9 @@ class Link:
 
     def _look(self, message: Message, payload: bytes) -> None:
         error = self.handled_error()
-        seen = Seen(self.rank, "answered", stack_of(sys._current_frames().get(self.main_thread)))
+        seen = Stack(self.rank, "answered", stack_of(sys._current_frames().get(self.main_thread)))
         # Describing an exception runs the program's own code, which a healthy rank is spared.
-        if error is not None and message == Look(force=True):
+        if error is not None and message == GetStack(force=True):
             from rankrun._rank import failure
 
             seen = seen._replace(handling=failure.describe(self.rank, error))

@@ -13,9 +13,9 @@ from rankrun._base.errors import too_many_processes
 from rankrun._observers.diagnosis import rank as probe
 from rankrun._observers.preemption import rank as preemption
 from rankrun._rank import leaving, store, unwinding
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 from rankrun._rank.program import importer, run_program
-from rankrun._wire.messages import Become, Failed, Refused
+from rankrun._wire.messages import Failed, Refused, RunProgram
 from rankrun._wire.peer import Peer
 
 _LONGEST_SUMMARY = 8 << 10
@@ -39,11 +39,11 @@ def live(control_fd: int, forked_by: int | None = None) -> NoReturn:
     leaving.leave(link, code, returned, lambda error: _report(link, error, hook))
 
 
-def _become(peer: Peer, forked_by: int | None) -> Link:
+def _become(peer: Peer, forked_by: int | None) -> AgentLink:
     peer.receive()
     fds = peer.take_descriptors()
     received = peer.receive()
-    if received is None or not isinstance(become := received[0], Become):
+    if received is None or not isinstance(become := received[0], RunProgram):
         os._exit(1)  # the attempt was called off
     while os.getppid() == forked_by:
         time.sleep(0.0005)  # it is exiting, and nothing tells a process that it has been adopted
@@ -58,7 +58,7 @@ def _become(peer: Peer, forked_by: int | None) -> Link:
     if become.program.kind != "entry":
         sys.orig_argv = become.program.command_line(sys.executable)
         kernel.set_command_line(sys.orig_argv)
-    link = Link(peer, become, fds[3:])
+    link = AgentLink(peer, become, fds[3:])
     store.attend(link)
     preemption.serve(link)
     probe.serve(link)
@@ -106,7 +106,7 @@ class _ExceptHook:
             self._previous(kind, error, trace)
 
 
-def _report(link: Link, error: BaseException, hook: _ExceptHook) -> int:
+def _report(link: AgentLink, error: BaseException, hook: _ExceptHook) -> int:
     given = error.code if isinstance(error, SystemExit) else 1
     code = given & 0xFF if isinstance(given, int) else int(given is not None)
     if code == 0:

@@ -15,7 +15,7 @@ from types import CodeType
 from typing import Any
 
 from rankrun._model.program import Program
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 
 _PLAIN_PATH = list(sys.path)
 _BOOT_MODULES = frozenset(sys.modules)
@@ -46,7 +46,7 @@ def load(name: str) -> Any:
     return getattr(importlib.import_module(module), attribute)
 
 
-def run_program(link: Link) -> None:
+def run_program(link: AgentLink) -> None:
     kind, target, args, _ = link.program
     namespace = _fresh_main()
     sys.argv[:] = [{"script": target, "module": "-m"}.get(kind, "-c"), *args]

@@ -16,7 +16,7 @@ from typing import Any
 
 from rankrun._base import proc
 from rankrun._rank.finalizers import finalized_kinds
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 
 _KNOWN = {"torch", "numpy", "rankrun", *sys.stdlib_module_names}
 # Tools that come in this way write their results from an exit handler.
@@ -64,7 +64,7 @@ def rule_out_by(owner: Any, name: str) -> None:
     setattr(owner, name, noting)
 
 
-def loses_nothing(link: Link) -> bool:
+def loses_nothing(link: AgentLink) -> bool:
     if _State.libraries is None or _State.ruled_out:
         return False
     try:
@@ -88,7 +88,7 @@ def _judge_modules() -> None:
     _State.modules = set(sys.modules)
 
 
-def _is_writing(link: Link) -> bool:
+def _is_writing(link: AgentLink) -> bool:
     """Whether a file that has a name, or a pipe to another process, is open for writing."""
     written, read = set(), set()
     for fd in {int(name) for name in os.listdir("/proc/self/fd")} - {0, 1, 2}:

@@ -20,7 +20,7 @@ from typing import Any
 from rankrun._environ.network import listen_everywhere
 from rankrun._observers.diagnosis.rank import may_be_caught
 from rankrun._rank import quick_exit
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 from rankrun._rank.reducer import outlive_reducers
 from rankrun._rank.store_host import StoreHost
 from rankrun._wire.messages import Joining
@@ -34,7 +34,7 @@ _PARAMETERS = ("host_name", "port", "world_size", "is_master", "timeout", "wait_
 Address = tuple[object, str]
 
 
-def attend(link: Link) -> None:
+def attend(link: AgentLink) -> None:
     def wrap(module: ModuleType) -> None:
         outlive_reducers()
         if real := getattr(module, "TCPStore", None):
@@ -48,7 +48,7 @@ def attend(link: Link) -> None:
 
 
 class _Opener:
-    def __init__(self, link: Link, real: Any) -> None:
+    def __init__(self, link: AgentLink, real: Any) -> None:
         self._link, self._real = link, real
         self._chosen: Address | None = None  # by the program
         self._meetings: dict[Address, int] = {}  # of all ranks, so far

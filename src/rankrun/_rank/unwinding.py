@@ -5,15 +5,15 @@ import sys
 from types import FrameType
 from typing import Any
 
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 from rankrun._wire.messages import AskUnwinding, Unwinding
 
 
-def serve(link: Link) -> None:
+def serve(link: AgentLink) -> None:
     link.handlers[AskUnwinding] = lambda *_: link.send(Unwinding(link.rank, _state(link)))
 
 
-def _state(link: Link) -> str:
+def _state(link: AgentLink) -> str:
     if link.leaving or link.handled_error() is not None:
         return "unwinding"
     if not _has_gloo_group():

@@ -18,10 +18,10 @@ from rankrun._environ.gpus import visible_gpus
 from rankrun._environ.placement import current
 from rankrun._rank import failure
 from rankrun._rank.group import start_group
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 from rankrun._testing import connections, measuring
 from rankrun._testing.tally import EXPECTED, FAILED, LOST, PASSED, SKIPPED, SUBTEST, TEARDOWN
-from rankrun._wire.messages import Tell
+from rankrun._wire.messages import ToRank
 
 # If all ranks come to the same point, they stay connected, and a teardown's collectives work. The wait
 # also lets peers finish the last collective. Parting at a subtest costs the later ones, so it is longer.
@@ -42,7 +42,7 @@ def kind_of(error: BaseException) -> str:
 
 
 class Member:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: AgentLink) -> None:
         self.link = link
         self.cleaning_up = False  # SIGTERM lets that finish
         self._met: dict[str, bool] = {}  # for each point, whether all ranks came to it or some never will
@@ -53,7 +53,7 @@ class Member:
         self._teardown: bytes | None = None
         self._meter: measuring.Meter | None = None
         self._watching: object = None
-        self._pass_on, link.handlers[Tell] = link.handlers[Tell], self._told
+        self._pass_on, link.handlers[ToRank] = link.handlers[ToRank], self._told
 
     def next_order(self) -> tuple[dict[str, Any], bytes]:
         order, payload = self._await_order()
@@ -170,7 +170,7 @@ class Member:
                 if word == "order":  # anything else came too early for _told, and will come again
                     return content, payload
 
-    def _told(self, told: Tell, payload: bytes) -> None:
+    def _told(self, told: ToRank, payload: bytes) -> None:
         """On the link's thread."""
         word, content = told.data
         with self._news:
@@ -179,7 +179,7 @@ class Member:
                 self._watching = None
                 self._pass_on(told, payload)
             elif word == "part" and self.link.rank in content:
-                self._pass_on(Tell(["order", {"part": True}]), b"")
+                self._pass_on(ToRank(["order", {"part": True}]), b"")
             elif word in ("met", "unmet"):
                 self._met.setdefault(content, word == "met")
                 self._news.notify()

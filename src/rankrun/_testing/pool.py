@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from rankrun._driver.session import Session
-from rankrun._driver.spec import Work
+from rankrun._driver.spec import JobSpec
 from rankrun._environ.gpus import showing, visible_gpus
 from rankrun._model.options import Options, checked
-from rankrun._model.program import Program, Warmth
-from rankrun._model.ranks import Seat
+from rankrun._model.program import PreloadPlan, Program
+from rankrun._model.ranks import RankSpec
 from rankrun._plan.layout import make_plan
 from rankrun._testing.gpus import Claim
 from rankrun._testing.settings import Settings
@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
     """What a team runs, and where."""
 
     program: Program
-    warmth: Warmth
+    warmth: PreloadPlan
     options: Options
     env: Mapping[str, str]
     cwd: str
@@ -56,7 +56,7 @@ class Pool:
             env = {**recipe.env, **(options.env or {})}
             devices = _devices(settings, env, plan.via == "local", make_room, held)
 
-            def adapt(seat: Seat, _: list[str], variables: dict[str, str]) -> None:
+            def adapt(rank_spec: RankSpec, _: list[str], variables: dict[str, str]) -> None:
                 if devices is not None:
                     variables.update(showing(devices, env))
 
@@ -67,7 +67,7 @@ class Pool:
             session = idle.pop()
             held.callback(idle.append, session)
             sink = printed.add if recipe.capture else None
-            work = Work(recipe.program, recipe.warmth, keep=True, sink=sink, adapt=adapt, logs=False)
+            work = JobSpec(recipe.program, recipe.warmth, keep=True, sink=sink, adapt=adapt, logs=False)
             job = session.start(
                 work._replace(must_return=True, environ=recipe.env, cwd=recipe.cwd), options, plan
             )

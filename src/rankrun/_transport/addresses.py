@@ -18,7 +18,7 @@ from rankrun._wire.survey import Addresses, Reach, Reached, Settle, Survey
 _COMPANY_TIME = 3.0
 
 
-class Surveyor:
+class AddressDiscovery:
     def __init__(
         self, loop: Loop, hosts: list[str], peer: str, listener: Listener, on_close: Callable[[int], object]
     ) -> None:

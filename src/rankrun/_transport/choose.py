@@ -17,9 +17,9 @@ def transport_for(via: str, loop: Loop, hosts: list[str], options: Options, peer
     `peer` is the address of a node that the job has already, and that these must reach. Raises UsageError.
     """
     if via == "local" and options.keep_warm and sys.platform == "linux":
-        from rankrun._transport.daemon import Kept
+        from rankrun._transport.daemon import DaemonTransport
 
-        return Kept(loop, options)
+        return DaemonTransport(loop, options)
     if via == "local":
         return Local(loop, options)
     module = __import__(f"rankrun._transport.{via}", fromlist=[_REMOTE[via]])

@@ -12,14 +12,14 @@ from rankrun._base import install, proc
 from rankrun._base.version import __version__
 from rankrun._records import registry
 from rankrun._transport.local import CLEAN_UP_TIME, Local, has_stdin
-from rankrun._wire.messages import Visit
+from rankrun._wire.messages import Attach
 from rankrun._wire.peer import send_descriptors
 
 _ANSWER_TIME = 1.0
 _INHERITED_STATUS = ("Umask", "Uid", "Gid", "Groups", "CapEff", "NoNewPrivs", "Seccomp", "Cpus_", "Mems_")
 
 
-class Kept(Local):
+class DaemonTransport(Local):
     _tidy = -1  # at its end of file, nothing of the job is left
 
     def explain(self, node: int) -> None:
@@ -64,7 +64,7 @@ class Kept(Local):
         self._tidy, theirs = os.pipe()
         try:
             with open(os.devnull, "rb") as nothing:
-                visit = Visit(self._options.keep_warm or 0)
+                visit = Attach(self._options.keep_warm or 0)
                 send_descriptors(sock, visit, [0 if has_stdin() else nothing.fileno(), theirs])
         finally:
             os.close(theirs)

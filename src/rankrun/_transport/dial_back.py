@@ -9,8 +9,8 @@ from rankrun._base.errors import UsageError
 from rankrun._environ import network
 from rankrun._model.options import Options
 from rankrun._transport import bootstrap
-from rankrun._transport.launcher_process import Carrier
-from rankrun._transport.listener import Door
+from rankrun._transport.launcher_process import LauncherProcess
+from rankrun._transport.listener import DialBackListener
 from rankrun._transport.remote import Remote, did_not_start, excerpt, last_lines, launcher_words
 from rankrun._wire.loop import Loop
 from rankrun._wire.secret import TICKET_VARIABLE, why_no_encryption
@@ -39,7 +39,7 @@ class DialBack(Remote):
                 f"the connections to the nodes cannot be encrypted, since {sys.executable} {lack}. "
                 "Use another build of Python, or --via ssh."
             )
-        self._carrier_of: dict[int, Carrier] = {}
+        self._carrier_of: dict[int, LauncherProcess] = {}
         self._ended: dict[int, bootstrap.Ended] = {}
         self._unexplained: dict[int, float] = {}  # until when to wait for a reason
         self._watching = False
@@ -54,7 +54,7 @@ class DialBack(Remote):
         super().close()
 
     def _launch(self) -> None:
-        self._door = Door(self._loop, len(self._hosts), self._addresses, self._arrived)
+        self._door = DialBackListener(self._loop, len(self._hosts), self._addresses, self._arrived)
         self._submit()
         self._watch()
 
@@ -69,7 +69,7 @@ class DialBack(Remote):
 
     def _carry(self, nodes: Sequence[int], argv: list[str], env: Mapping[str, str] | None = None) -> None:
         try:
-            carrier = Carrier(self._loop, argv, env=env, on_line=self._on_line)
+            carrier = LauncherProcess(self._loop, argv, env=env, on_line=self._on_line)
         except OSError as error:
             return self._lose_all(nodes, did_not_start(argv[0], error))
         self._carriers.append(carrier)

@@ -17,7 +17,7 @@ _POLL = 0.005
 _TIME_TO_END = 2.0
 
 
-class Carrier:
+class LauncherProcess:
     def __init__(
         self,
         loop: Loop,
@@ -99,7 +99,7 @@ class Carrier:
         return len(data) == _READ_SIZE
 
 
-def end_all(carriers: Collection[Carrier], patience: float, first: int = signal.SIGKILL) -> None:
+def end_all(carriers: Collection[LauncherProcess], patience: float, first: int = signal.SIGKILL) -> None:
     """Wait for them to end by themselves, then send `first`, then SIGKILL."""
     if left := _wait(carriers, patience):
         for carrier in left:
@@ -121,7 +121,7 @@ def _kill_sessions(sessions: Collection[int]) -> None:
                 os.kill(pid, signal.SIGKILL)
 
 
-def _wait(carriers: Collection[Carrier], seconds: float) -> list[Carrier]:
+def _wait(carriers: Collection[LauncherProcess], seconds: float) -> list[LauncherProcess]:
     """Gives those that still run. Popen's wait sleeps in doubling steps, which a short job would notice."""
     began = time.monotonic()
     while left := [carrier for carrier in carriers if carrier.status is None]:

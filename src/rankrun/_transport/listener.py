@@ -24,7 +24,7 @@ class _Caller(NamedTuple):
     deadline: Timer
 
 
-class Door:
+class DialBackListener:
     """Lets each node in once, and closes when none is awaited."""
 
     def __init__(

@@ -8,7 +8,7 @@ import sys
 from rankrun._base import install
 from rankrun._model.options import Options
 from rankrun._transport.base import Listener
-from rankrun._transport.launcher_process import Carrier, end_all
+from rankrun._transport.launcher_process import LauncherProcess, end_all
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 
@@ -18,7 +18,7 @@ CLEAN_UP_TIME = 12.0  # longer than an agent goes on killing
 class Local:
     def __init__(self, loop: Loop, options: Options) -> None:
         self._loop, self._options, self._python = loop, options, options.python or sys.executable
-        self._carrier: Carrier | None = None
+        self._carrier: LauncherProcess | None = None
 
     def start(self, listener: Listener) -> None:
         self._listener = listener
@@ -52,7 +52,7 @@ class Local:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             argv, stdin = self._command("agent", theirs), None if has_stdin() else subprocess.DEVNULL
-            self._carrier = Carrier(self._loop, argv, stdin=stdin, pass_fds=[theirs.fileno()])
+            self._carrier = LauncherProcess(self._loop, argv, stdin=stdin, pass_fds=[theirs.fileno()])
             return socket.socket(fileno=ours.detach())
 
     def _command(self, role: str, sock: socket.socket) -> list[str]:

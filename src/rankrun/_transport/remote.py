@@ -5,9 +5,9 @@ import signal
 
 from rankrun._base.errors import UsageError
 from rankrun._model.options import Options
-from rankrun._transport.addresses import Surveyor
+from rankrun._transport.addresses import AddressDiscovery
 from rankrun._transport.base import Listener
-from rankrun._transport.launcher_process import Carrier, end_all
+from rankrun._transport.launcher_process import LauncherProcess, end_all
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 
@@ -20,14 +20,14 @@ class Remote:
 
     def __init__(self, loop: Loop, hosts: list[str], options: Options, peer: str) -> None:
         self._loop, self._hosts, self._options, self._peer = loop, hosts, options, peer
-        self._carriers: list[Carrier] = []
+        self._carriers: list[LauncherProcess] = []
         self._channels: dict[int, Channel] = {}
         self._lost: set[int] = set()
         self._closed = False
 
     def start(self, listener: Listener) -> None:
         self._listener = listener
-        self._surveyor = Surveyor(self._loop, self._hosts, self._peer, listener, self.explain)
+        self._surveyor = AddressDiscovery(self._loop, self._hosts, self._peer, listener, self.explain)
         self._launch()
 
     def awaiting(self, node: int) -> str:

@@ -9,7 +9,7 @@ from functools import partial
 
 from rankrun._model.options import Options
 from rankrun._transport import bootstrap
-from rankrun._transport.launcher_process import Carrier
+from rankrun._transport.launcher_process import LauncherProcess
 from rankrun._transport.remote import Remote, did_not_start, last_lines, launcher_words
 from rankrun._wire.channel import Channel
 from rankrun._wire.frames import MARKER
@@ -56,7 +56,7 @@ class Ssh(Remote):
         self._script = "exec 3<&0 4>&1 </dev/null; " + bootstrap.script(options, "0", "login 3 4")
         self._queued = deque(range(len(hosts)))
         self._logins: dict[int, int] = {}  # the descriptor of each that is under way
-        self._carrier_of: dict[int, Carrier] = {}
+        self._carrier_of: dict[int, LauncherProcess] = {}
 
     def explain(self, node: int) -> None:
         self._carrier_of[node].when_ended(2, partial(self._ended, node))
@@ -82,7 +82,7 @@ class Ssh(Remote):
             try:
                 ours, theirs = socket.socketpair()
                 with ours, theirs:
-                    carrier = Carrier(self._loop, argv, stdin=theirs.fileno(), stdout=theirs.fileno())
+                    carrier = LauncherProcess(self._loop, argv, stdin=theirs.fileno(), stdout=theirs.fileno())
                     self._logins[node] = ours.detach()
             except OSError as error:
                 self._lose(node, did_not_start(argv[0], error))

@@ -26,7 +26,7 @@ def is_understood(step: str) -> bool:
     return package in _UNDERSTOOD or package in sys.stdlib_module_names
 
 
-class Record:
+class ImportRecord:
     """What the imports depended on. While it is in sys.meta_path, it notes each name that is looked for."""
 
     def __init__(self, env: Mapping[str, str]) -> None:

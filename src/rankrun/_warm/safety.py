@@ -50,7 +50,7 @@ class Watch:
         return "leaves threads running" if _has_threads() else ""
 
 
-def freshen() -> None:
+def reseed_after_fork() -> None:
     """Give a forked rank its own copy of all that a new interpreter would have drawn at random."""
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()

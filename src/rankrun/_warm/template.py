@@ -10,8 +10,8 @@ from rankrun._rank import main as rank
 from rankrun._rank import quick_exit
 from rankrun._rank.program import importer, load
 from rankrun._warm import pages, teardown
-from rankrun._warm.review import Record
-from rankrun._warm.safety import Watch, freshen
+from rankrun._warm.review import ImportRecord
+from rankrun._warm.safety import Watch, reseed_after_fork
 from rankrun._wire.messages import Fork, Forked, Preload, Preloaded, Review, Streams
 from rankrun._wire.peer import Peer
 
@@ -32,7 +32,7 @@ class _Template:
         self._watch = Watch()
         self._small_pages: list[int] | None = None  # those still to be moved, once listed
         self._forks = 0
-        self._record: Record | None = None
+        self._record: ImportRecord | None = None
 
     def serve(self) -> NoReturn:
         while received := self._agent.receive():
@@ -56,7 +56,7 @@ class _Template:
         importer.enter(request.program)
         steps = request.warmth.steps
         if request.lasting:
-            self._record = self._record or Record(os.environ)
+            self._record = self._record or ImportRecord(os.environ)
             sys.meta_path.insert(0, self._record)
         self._watch.start()
 
@@ -150,7 +150,7 @@ class _Template:
                 os.setsid()
                 if branch:
                     _Template(Peer(control)).serve()
-                freshen()
+                reseed_after_fork()
                 rank.live(control, parent)
             os.close(control)
             pids.append(pid)

@@ -11,7 +11,7 @@ attempt number.
 
 from typing import Any, NamedTuple
 
-from rankrun._model.program import Program, Warmth
+from rankrun._model.program import PreloadPlan, Program
 from rankrun._wire.codec import Message as Message
 from rankrun._wire.codec import message
 
@@ -74,7 +74,7 @@ class Prepare(NamedTuple):
     python: str
     cwd: str
     environment: Environment
-    warmth: Warmth
+    warmth: PreloadPlan
     keep: bool  # keep the template for a later attempt or job
     address: str  # where ports are reserved; empty for every interface
     ports: list[int]  # to reserve, with 0 for any; on rank 0's node the first is the store's
@@ -105,7 +105,7 @@ class Stop(NamedTuple):
 
 
 @message
-class Pass(NamedTuple):
+class Signal(NamedTuple):
     signal: int
     only_if_handled: bool = False
 
@@ -118,7 +118,7 @@ class Release(NamedTuple):
 
 
 @message
-class Look(NamedTuple):
+class GetStack(NamedTuple):
     """Asks where each rank is. Force may resume or disturb a rank, so it is for a dying job."""
 
     force: bool
@@ -130,7 +130,7 @@ class AskUnwinding(NamedTuple):
 
 
 @message
-class Tell(NamedTuple):
+class ToRank(NamedTuple):
     """Data and a payload for the entry function of every rank."""
 
     data: Any
@@ -154,7 +154,7 @@ class Sync(NamedTuple):
 
 
 @message
-class Visit(NamedTuple):
+class Attach(NamedTuple):
     """To a kept agent, with the driver's standard input and a pipe to close when the job is cleaned up."""
 
     keep_warm: float
@@ -256,7 +256,7 @@ class Joining(NamedTuple):
 
 
 @message
-class Seen(NamedTuple):
+class Stack(NamedTuple):
     rank: int
     state: str  # answered, stopped, busy (holds the GIL), silent or foreign (not a Python rank)
     frames: list[Frame]  # of the main thread, outermost first
@@ -274,7 +274,7 @@ class Unwinding(NamedTuple):
 
 
 @message
-class Said(NamedTuple):
+class FromRank(NamedTuple):
     """Data and a payload from a rank's entry function."""
 
     rank: int
@@ -286,7 +286,7 @@ class Said(NamedTuple):
 
 @message
 class Preload(NamedTuple):
-    warmth: Warmth
+    warmth: PreloadPlan
     program: Program
     cwd: str
     lasting: bool = False  # it will be reviewed, and must remember what it depends on
@@ -328,7 +328,7 @@ class Streams(NamedTuple):
 
 
 @message
-class Become(NamedTuple):
+class RunProgram(NamedTuple):
     rank: int
     program: Program
     cwd: str

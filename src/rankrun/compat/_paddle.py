@@ -9,11 +9,11 @@ from functools import partial
 from rankrun._base.errors import UsageError
 from rankrun._driver.output.logs import Logs
 from rankrun._driver.session import Session
-from rankrun._driver.spec import Outcome, Work
+from rankrun._driver.spec import JobSpec, Outcome
 from rankrun._environ.gpus import visible_gpus
 from rankrun._model.options import Options, checked
 from rankrun._model.program import Program
-from rankrun._model.ranks import Seat
+from rankrun._model.ranks import RankSpec
 from rankrun._model.report import Report
 from rankrun._plan import joining, warmth
 from rankrun._plan.layout import make_plan
@@ -41,21 +41,23 @@ def launch(model_file: str, env: Mapping[str, str], python: str, folder: str, li
 
     opened: list[Logs] = []
 
-    def adapt(seat: Seat, _: list[str], variables: dict[str, str]) -> None:
-        variables.update(PADDLE_LOG_DIR=folder, PADDLE_AUTO_CLUSTER="0", POD_NAME=f"node{seat.node_rank}")
-        opened[0].disk.do(partial(link_log, seat))
+    def adapt(rank_spec: RankSpec, _: list[str], variables: dict[str, str]) -> None:
+        variables.update(
+            PADDLE_LOG_DIR=folder, PADDLE_AUTO_CLUSTER="0", POD_NAME=f"node{rank_spec.node_rank}"
+        )
+        opened[0].disk.do(partial(link_log, rank_spec))
 
-    def link_log(seat: Seat) -> None:
+    def link_log(rank_spec: RankSpec) -> None:
         with contextlib.suppress(OSError):  # the engine warns of a folder that cannot be written
-            link = _worker_log(folder, seat.local_rank)
-            os.symlink(os.path.relpath(opened[0].path(seat.rank) or os.devnull, folder), f"{link}.new")
+            link = _worker_log(folder, rank_spec.local_rank)
+            os.symlink(os.path.relpath(opened[0].path(rank_spec.rank) or os.devnull, folder), f"{link}.new")
             os.replace(f"{link}.new", link)
 
-    def view(seat: Seat, stream: int) -> str | None:
-        return None if seat.local_rank else ""
+    def view(rank_spec: RankSpec, stream: int) -> str | None:
+        return None if rank_spec.local_rank else ""
 
     warm, _ = warmth.for_program(program, options, os.getcwd())
-    work = Work(program, warm, view=view, adapt=adapt, on_logs=opened.append, environ={})
+    work = JobSpec(program, warm, view=view, adapt=adapt, on_logs=opened.append, environ={})
     with Session() as session:
         return session.start(work, options, plan).wait()
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from rankrun._base.files import Appender
 from rankrun._base.text import STREAMS, whole_lines
-from rankrun._model.ranks import Seat
+from rankrun._model.ranks import RankSpec
 
 if TYPE_CHECKING:
     from rankrun._driver.output.logs import Logs
@@ -44,7 +44,7 @@ class Layout:
         self._logs = logs
         logs.at_end.append(self._close)
 
-    def seat(self, seat: Seat, variables: dict[str, str]) -> None:
+    def rank_spec(self, rank_spec: RankSpec, variables: dict[str, str]) -> None:
         # Another machine may not see the folder, and its ranks' tracebacks reach the report anyway.
         if not (self._logs.folder and (self._here or self.writes)):
             return
@@ -52,19 +52,19 @@ class Layout:
             self._end_attempt()
             self._attempt, self.error_files = attempt, {}
         name = f"{variables['TORCHELASTIC_RUN_ID'].replace(os.sep, '_')[:50]}_{os.urandom(4).hex()}"
-        root = self._roots.setdefault(0 if self._here else seat.node_rank, name)
+        root = self._roots.setdefault(0 if self._here else rank_spec.node_rank, name)
         shared = os.path.join(self._logs.folder, root, attempt)
-        own = os.path.join(shared, str(seat.local_rank))
-        self._logs.disk.do(partial(self._make, seat.rank, own, variables, self.error_files))
+        own = os.path.join(shared, str(rank_spec.local_rank))
+        self._logs.disk.do(partial(self._make, rank_spec.rank, own, variables, self.error_files))
         for stream in STREAMS:
-            self._add_stream(seat, stream, own)
+            self._add_stream(rank_spec, stream, own)
 
-    def view(self, seat: Seat, stream: int) -> str | None:
-        if not self._shown(seat):
+    def view(self, rank_spec: RankSpec, stream: int) -> str | None:
+        if not self._shown(rank_spec):
             return None
-        if (seat.rank, stream) in self._files:
-            return self._prefix(seat) if self._asks("tee", seat, stream) else None
-        return f"[rank {seat.rank}] " if self._values.get("label", os.isatty(stream)) else ""
+        if (rank_spec.rank, stream) in self._files:
+            return self._prefix(rank_spec) if self._asks("tee", rank_spec, stream) else None
+        return f"[rank {rank_spec.rank}] " if self._values.get("label", os.isatty(stream)) else ""
 
     def write(self, rank: int, stream: int, data: bytes) -> None:
         if file := self._files.get((rank, stream)):
@@ -91,36 +91,36 @@ class Layout:
             with contextlib.suppress(OSError):  # it holds an error file
                 os.rmdir(folder)
 
-    def _add_stream(self, seat: Seat, stream: int, folder: str) -> None:
-        teed = self._asks("tee", seat, stream)
-        if teed or self._asks("redirects", seat, stream):
-            file = self._files[seat.rank, stream] = os.path.join(folder, f"{STREAMS[stream]}.log")
+    def _add_stream(self, rank_spec: RankSpec, stream: int, folder: str) -> None:
+        teed = self._asks("tee", rank_spec, stream)
+        if teed or self._asks("redirects", rank_spec, stream):
+            file = self._files[rank_spec.rank, stream] = os.path.join(folder, f"{STREAMS[stream]}.log")
             self._logs.disk.feed(self._streams.append, file, b"")
         if filters := self._filters(stream):
             file = os.path.join(os.path.dirname(folder), f"filtered_{STREAMS[stream]}.log")
             self._logs.disk.feed(self._filtered.append, file, b"")
-            if teed and self._shown(seat):
-                self._sieves[seat.rank, stream] = _Sieve(file, self._prefix(seat), filters)
+            if teed and self._shown(rank_spec):
+                self._sieves[rank_spec.rank, stream] = _Sieve(file, self._prefix(rank_spec), filters)
 
-    def _asks(self, key: str, seat: Seat, stream: int) -> bool:
+    def _asks(self, key: str, rank_spec: RankSpec, stream: int) -> bool:
         """A stream's number is also its bit in --redirects and --tee."""
         given = self._values.get(key, 0)
-        return bool(stream & (given if isinstance(given, int) else given.get(seat.local_rank, 0)))
+        return bool(stream & (given if isinstance(given, int) else given.get(rank_spec.local_rank, 0)))
 
     def _filters(self, stream: int) -> list[str]:
         return list(self._values.get(f"duplicate_{STREAMS[stream]}_filters", ()))
 
-    def _shown(self, seat: Seat) -> bool:
+    def _shown(self, rank_spec: RankSpec) -> bool:
         chosen = self._values.get("local_ranks_filter")
-        return not chosen or seat.local_rank in chosen
+        return not chosen or rank_spec.local_rank in chosen
 
-    def _prefix(self, seat: Seat) -> str:
+    def _prefix(self, rank_spec: RankSpec) -> str:
         role = self._values.get("role", "default")
         if not self._template:
-            return f"[{role}{seat.local_rank}]:"
+            return f"[{role}{rank_spec.local_rank}]:"
         from string import Template
 
-        places = {"role_name": role, "rank": seat.rank, "local_rank": seat.local_rank}
+        places = {"role_name": role, "rank": rank_spec.rank, "local_rank": rank_spec.local_rank}
         return Template(self._template).safe_substitute(places)
 
     def _end_attempt(self) -> None:

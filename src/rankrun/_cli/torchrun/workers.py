@@ -8,7 +8,7 @@ from rankrun._cli.parser import Command
 from rankrun._environ.gpus import showing
 from rankrun._model.plan import Plan
 from rankrun._model.program import Program
-from rankrun._model.ranks import Seat
+from rankrun._model.ranks import RankSpec
 
 # Libraries size their thread pools and count their devices as they load.
 _COLD = {
@@ -34,8 +34,11 @@ class Workers:
         if mode := self._values.get("numa_binding"):
             self._bind(mode, needed)
 
-    def adapt(self, seat: Seat, args: list[str], variables: dict[str, str]) -> None:
-        values, index = self._values, seat.gpus[seat.local_rank] if seat.gpus else seat.local_rank
+    def adapt(self, rank_spec: RankSpec, args: list[str], variables: dict[str, str]) -> None:
+        values, index = (
+            self._values,
+            rank_spec.gpus[rank_spec.local_rank] if rank_spec.gpus else rank_spec.local_rank,
+        )
         if "role" in values:
             variables["ROLE_NAME"] = values["role"]
         if "signals_to_handle" in values:
@@ -43,7 +46,7 @@ class Workers:
         if values.get("virtual_local_rank"):
             gpu = self._gpus[index % len(self._gpus)] if self._gpus else str(index)
             variables |= {**showing([gpu], self._env), "LOCAL_RANK": "0"}
-            if seat.gpus:  # the node may have bound them through this list, which ROCm prefers
+            if rank_spec.gpus:  # the node may have bound them through this list, which ROCm prefers
                 variables["HIP_VISIBLE_DEVICES"] = gpu
             if "FLAGS_selected_gpus" in variables:
                 variables["FLAGS_selected_gpus"] = "0"

@@ -10,17 +10,17 @@ from functools import partial
 
 from rankrun._base.version import __version__
 from rankrun._driver import wording
-from rankrun._driver.context import Setting
+from rankrun._driver.context import JobContext
 from rankrun._driver.join import terms, vetting
 from rankrun._driver.join.dialler import Dialler
 from rankrun._driver.link import Link, Lost, deaf
-from rankrun._driver.muster import FIRST_NOTE, Absence, Crew, Muster
+from rankrun._driver.muster import FIRST_NOTE, Members, MissingNode, Muster
 from rankrun._driver.outage import own_outage
 from rankrun._driver.spec import Outcome
 from rankrun._driver.stage import Stage
 from rankrun._driver.verdict import Ending
 from rankrun._environ import network
-from rankrun._model.ranks import Seat, World
+from rankrun._model.ranks import RankSpec, World
 from rankrun._model.report import FORMAT, Cause, RankReport, Report, report_from
 from rankrun._observers.preemption import messages as preemption
 from rankrun._wire import joining
@@ -39,16 +39,16 @@ _FROM_COORDINATOR = (
 
 
 class Follower:
-    def __init__(self, setting: Setting, done: Callable[[Outcome], object], hosts: Sequence[str]) -> None:
-        assert setting.plan.meeting
-        self._setting, self._done, self._meeting = setting, done, setting.plan.meeting
-        self._where = f"{self._meeting.host}:{self._meeting.port}"
-        self._muster = Muster(setting)
-        self._dialler = Dialler(setting.loop, hosts, self._meeting.port, self._knock)
-        self._coordinator = Link(setting.loop, self._meeting.host or "", 0)
+    def __init__(self, context: JobContext, done: Callable[[Outcome], object], hosts: Sequence[str]) -> None:
+        assert context.plan.rendezvous
+        self._context, self._done, self._rendezvous = context, done, context.plan.rendezvous
+        self._where = f"{self._rendezvous.host}:{self._rendezvous.port}"
+        self._muster = Muster(context)
+        self._dialler = Dialler(context.loop, hosts, self._rendezvous.port, self._knock)
+        self._coordinator = Link(context.loop, self._rendezvous.host or "", 0)
         self._agent: Link | None = None  # while it has an attempt
         self._stage: Stage | None = None
-        self._seats: list[Seat] = []
+        self._rank_specs: list[RankSpec] = []
         self._interface = ""
         self._attempt = 0
         self._retired: dict[int, list[int]] = {}  # this node's ranks in each earlier attempt
@@ -60,25 +60,25 @@ class Follower:
         self._told: list[tuple[object, bytes]] = []
 
     def start(self) -> None:
-        clock = self._setting.clock
-        clock.set_alarm(self._give_up, self._setting.plan.patience)
+        clock = self._context.clock
+        clock.set_alarm(self._give_up, self._context.plan.patience)
         clock.set_alarm(self._say_waiting, FIRST_NOTE)
         self._muster.gather(lambda _: None, lambda _: None)  # the agent boots while the others come
         self._dialler.dial()
 
     def signal(self, number: int) -> None:
         if self._agent and self._polled and number in (signal.SIGUSR1, signal.SIGTERM):
-            self._coordinator.send(preemption.Warned(self._seats[0].rank, number))
+            self._coordinator.send(preemption.Warned(self._rank_specs[0].rank, number))
         elif number not in (signal.SIGUSR1, signal.SIGUSR2):
             self.interrupt(number)
         elif self._agent:
-            self._coordinator.send(m.Pass(number))  # which passes it to the ranks of every node
+            self._coordinator.send(m.Signal(number))  # which passes it to the ranks of every node
 
     def interrupt(self, number: int, grace: float | None = None) -> None:
         self._coordinator.send(m.Signalled(number))
         passed = signal.SIGTERM if number == signal.SIGPIPE else number
         stop = m.Stop(
-            passed, self._setting.options.grace_after_signal if grace is None else grace, passed == number
+            passed, self._context.options.grace_after_signal if grace is None else grace, passed == number
         )
         self._withdraw(Ending("interrupted", 128 + number, []), stop)
 
@@ -97,8 +97,8 @@ class Follower:
         """The coordinator stops all other ranks too, and is the one that lets them go on."""
         if self._agent:
             if frozen:
-                self._agent.send(m.Pass(signal.SIGSTOP))
-            self._coordinator.send(m.Pass(signal.SIGSTOP if frozen else signal.SIGCONT))
+                self._agent.send(m.Signal(signal.SIGSTOP))
+            self._coordinator.send(m.Signal(signal.SIGSTOP if frozen else signal.SIGCONT))
         (self._coordinator.suspend if frozen else self._coordinator.resume)()
 
     def tell(self, data: object, payload: bytes) -> None:
@@ -114,18 +114,18 @@ class Follower:
             done()
 
     def _knock(self, sock: socket.socket) -> None:
-        setting, plan = self._setting, self._setting.plan
+        context, plan = self._context, self._context.plan
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        address = setting.options.local_addr or network.plain(sock.getsockname()[0])
+        address = context.options.local_addr or network.plain(sock.getsockname()[0])
         link = self._coordinator = Link(
-            setting.loop, self._coordinator.host, setting.options.node_timeout, foreign=True
+            context.loop, self._coordinator.host, context.options.node_timeout, foreign=True
         )
         link.attach(
-            Channel(setting.loop, sock.detach(), payloads=False), lambda _: link.lose("its rankrun ended.")
+            Channel(context.loop, sock.detach(), payloads=False), lambda _: link.lose("its rankrun ended.")
         )
         link.listener, link.vet = self._ordered, partial(vetting.is_sound, kinds=_FROM_COORDINATOR)
-        setup = terms.setup_of(setting)
-        name, node_rank = self._meeting.name, self._meeting.node_rank
+        setup = terms.setup_of(context)
+        name, node_rank = self._rendezvous.name, self._rendezvous.node_rank
         link.send(
             joining.Candidate(
                 __version__, name, setup, node_rank, os.uname().nodename, plan.world_size, address
@@ -147,14 +147,14 @@ class Follower:
             self._muster.cancel()
             self._muster.gather(partial(self._prepare, message), self._no_agent)
         elif isinstance(message, joining.Failing):
-            self._setting.console.note(message.text)
+            self._context.console.note(message.text)
         elif isinstance(message, joining.Over):
             self._over(message)
         elif isinstance(message, joining.Go) and self._stage and self._agent:
             self._attempt = message.attempt
             self._stage.start(self._agent, World(*message), self._interface, {"RANKRUN_FOLLOWING": "1"})
         elif self._agent:
-            if isinstance(message, m.Pass) and message.signal in (signal.SIGSTOP, signal.SIGCONT):
+            if isinstance(message, m.Signal) and message.signal in (signal.SIGSTOP, signal.SIGCONT):
                 self._hold_clock(message.signal == signal.SIGSTOP)
             self._agent.send(message)
         elif isinstance(message, m.Stop) and self._unprepared:
@@ -165,36 +165,38 @@ class Follower:
     def _hold_clock(self, held: bool) -> None:
         if held != self._clock_held:
             self._clock_held = held
-            (self._setting.clock.pause if held else self._setting.clock.resume)()
+            (self._context.clock.pause if held else self._context.clock.resume)()
 
     def _admitted(self, link: Link, refusal: str, late: bool) -> None:
         for alarm in (self._give_up, self._say_waiting):
-            self._setting.clock.set_alarm(alarm, None)
+            self._context.clock.set_alarm(alarm, None)
         if refusal:
             why = f"the node at {self._where} turned this one away: {refusal}"
             self._withdraw(Ending("error", 125, [self._cause("start", why)]))
         else:
             link.greeted(Hello(__version__, link.host, ""))
             if late:
-                self._setting.note("the job is running. This node stands by for its next restart.")
+                self._context.note("the job is running. This node stands by for its next restart.")
 
-    def _prepare(self, round_: joining.Round, crew: Crew) -> None:
-        options, host = self._setting.options, crew.nodes[0].host
+    def _prepare(self, round_: joining.Round, crew: Members) -> None:
+        options, host = self._context.options, crew.nodes[0].host
         if not len(round_.ranks) == len(round_.local_ranks) == len(crew.nodes[0].ranks):
             return self._coordinator.lose("it gave this node another number of ranks than it has.")
         places = zip(round_.ranks, round_.local_ranks, strict=True)
-        self._seats = [Seat(rank, local, round_.local_size, round_.node_rank, host) for rank, local in places]
+        self._rank_specs = [
+            RankSpec(rank, local, round_.local_size, round_.node_rank, host) for rank, local in places
+        ]
         self._interface = terms.interface_for(round_.address)
         self._exceptions, self._polled, self._unprepared = {}, False, False
-        self._stage = Stage(self._setting, 1, restarts=options.max_restarts > 0)
+        self._stage = Stage(self._context, 1, restarts=options.max_restarts > 0)
         while self._told:
             self._stage.tell(*self._told.pop(0))
         self._agent = crew.links[0]
         self._agent.listener = self._reported
-        self._stage.prepare(self._agent, self._seats, 0, round_.hash_seed)
+        self._stage.prepare(self._agent, self._rank_specs, 0, round_.hash_seed)
         self._stage.open_logs()
 
-    def _no_agent(self, absent: list[Absence]) -> None:
+    def _no_agent(self, absent: list[MissingNode]) -> None:
         self._coordinator.send(m.Refused(absent[0].why))
 
     def _reported(self, link: Link, message: m.Message, payload: bytes) -> None:
@@ -224,7 +226,7 @@ class Follower:
             report = report_from(json.loads(over.report))
         except (ValueError, TypeError, KeyError, RecursionError):
             return self._coordinator.lose("it sent a report that cannot be read.")
-        logs, own = self._setting.logs, [seat.rank for seat in self._seats]
+        logs, own = self._context.logs, [rank_spec.rank for rank_spec in self._rank_specs]
         if self._agent:
             self._coordinator.lose("it ended the job while this node's ranks still ran.")
         elif over.last:
@@ -235,45 +237,49 @@ class Follower:
             first = report.causes[0].ranks if report.causes else []
             exception = next((pickled for rank, pickled in self._exceptions.items() if rank in first), b"")
             if not own:
-                self._setting.note("the job has ended without needing this node")
+                self._context.note("the job has ended without needing this node")
             self._finish(Outcome(report, over.text, exception))
         elif self._own_ending:
             self._withdraw(self._own_ending)
         else:
             logs.retire(self._attempt, own)
             self._retired[self._attempt] = own or self._retired.get(self._attempt, [])
-            self._seats = []
-            self._setting.console.end_attempt()
-            self._setting.console.note(over.text + "\n")
+            self._rank_specs = []
+            self._context.console.end_attempt()
+            self._context.console.note(over.text + "\n")
 
     def _with_logs(self, ranks: list[RankReport], attempt: int | None) -> list[RankReport]:
         """The coordinator's paths mean nothing here."""
-        own = {seat.rank for seat in self._seats} if attempt is None else set(self._retired.get(attempt, ()))
-        path = self._setting.logs.path
+        own = (
+            {rank_spec.rank for rank_spec in self._rank_specs}
+            if attempt is None
+            else set(self._retired.get(attempt, ()))
+        )
+        path = self._context.logs.path
         return [replace(rank, log=path(rank.rank, attempt) if rank.rank in own else None) for rank in ranks]
 
     def _withdraw(self, ending: Ending, stop: m.Stop | None = None) -> None:
         """Stop this node's ranks, for a reason that arose here."""
         ending = self._own_ending = self._own_ending or ending
         if self._agent:
-            stop = stop or m.Stop(signal.SIGTERM, self._setting.options.grace_after_failure)
-            for seat in self._seats if self._polled and stop.signal == signal.SIGTERM else ():
-                self._agent.send(preemption.Halt(seat.rank))
+            stop = stop or m.Stop(signal.SIGTERM, self._context.options.grace_after_failure)
+            for rank_spec in self._rank_specs if self._polled and stop.signal == signal.SIGTERM else ():
+                self._agent.send(preemption.Halt(rank_spec.rank))
             return self._agent.send(stop)
-        path = self._setting.logs.path
+        path = self._context.logs.path
         ranks = [
             RankReport(s.rank, s.local_rank, s.host, None, None, None, None, path(s.rank))
-            for s in self._seats
+            for s in self._rank_specs
         ]
-        text = wording.failure_text(ending, [], self._setting.clock.now(), "")
+        text = wording.failure_text(ending, [], self._context.clock.now(), "")
         self._finish(Outcome(Report(FORMAT, *ending, ranks, []), text, b""))
 
     def _finish(self, outcome: Outcome) -> None:
         self._dialler.cancel()
         self._muster.cancel()
         self._coordinator.close()
-        self._setting.clock.set_alarm(self._give_up, None)
-        self._setting.clock.set_alarm(self._say_waiting, None)
+        self._context.clock.set_alarm(self._give_up, None)
+        self._context.clock.set_alarm(self._say_waiting, None)
         self._done(outcome)
 
     def _cause(self, kind: str, message: str) -> Cause:
@@ -281,14 +287,14 @@ class Follower:
 
     def _give_up(self) -> None:
         why = (
-            f"the coordinating node was not at {self._where} within {self._setting.plan.patience:g} s: "
+            f"the coordinating node was not at {self._where} within {self._context.plan.patience:g} s: "
             f"{self._dialler.problem}. Start rankrun there, and check the address and any firewall."
         )
         self._withdraw(Ending("error", 125, [self._cause("start", why)]))
 
     def _say_waiting(self) -> None:
-        waited = self._setting.clock.now()
-        self._setting.note(
+        waited = self._context.clock.now()
+        self._context.note(
             f"waiting for the node at {self._where}, after {waited:.0f} s: {self._dialler.problem}"
         )
-        self._setting.clock.set_alarm(self._say_waiting, 4 * waited)
+        self._context.clock.set_alarm(self._say_waiting, 4 * waited)

@@ -8,14 +8,14 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from rankrun._base.errors import StartError
-from rankrun._driver.context import Setting
+from rankrun._driver.context import JobContext
 from rankrun._driver.join.follower import Follower
 from rankrun._driver.join.lobby import Lobby, listen
 from rankrun._driver.output.logs import new_run_id
-from rankrun._driver.restarts import Series
+from rankrun._driver.restarts import RestartLoop
 from rankrun._driver.spec import Outcome
 from rankrun._environ import network
-from rankrun._model.plan import Meeting, Plan
+from rankrun._model.plan import Plan, Rendezvous
 
 if TYPE_CHECKING:
     from rankrun._driver.job import Conductor
@@ -25,24 +25,24 @@ _Done = Callable[[Outcome], object]
 
 class Part(NamedTuple):
     plan: Plan  # with the meeting's blanks filled in
-    conduct: "Callable[[Setting, _Done], Conductor]"
+    conduct: "Callable[[JobContext, _Done], Conductor]"
     door: socket.socket | None  # the coordinator's, already open
 
 
 def take_part(plan: Plan) -> Part:
-    meeting = plan.meeting
+    meeting = plan.rendezvous
     assert meeting
     door = _open_door(meeting)
     hosts = [meeting.host or ""]
     if meeting.host is None:
         meeting, hosts = _through_launcher(meeting, door, plan.patience)
-    plan = plan._replace(meeting=meeting)
+    plan = plan._replace(rendezvous=meeting)
     if door is None:
         return Part(plan, partial(Follower, hosts=hosts), None)
-    return Part(plan, lambda setting, done: Series(setting, done, Lobby(setting, door)), door)
+    return Part(plan, lambda context, done: RestartLoop(context, done, Lobby(context, door)), door)
 
 
-def _open_door(meeting: Meeting) -> socket.socket | None:
+def _open_door(meeting: Rendezvous) -> socket.socket | None:
     if meeting.leads is False:
         return None
     if meeting.leads is None and not any(map(network.interface_of, network.resolve(meeting.host or ""))):
@@ -59,8 +59,8 @@ def _open_door(meeting: Meeting) -> socket.socket | None:
 
 
 def _through_launcher(
-    meeting: Meeting, door: socket.socket | None, seconds: float
-) -> tuple[Meeting, list[str]]:
+    meeting: Rendezvous, door: socket.socket | None, seconds: float
+) -> tuple[Rendezvous, list[str]]:
     """An MPI launcher names no master, but it can carry a few words from its first task to the rest."""
     from rankrun._environ import master
     from rankrun._environ.placement import current

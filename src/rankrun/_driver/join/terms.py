@@ -1,12 +1,12 @@
 """What the coordinating node and its followers work out in the same way."""
 
-from rankrun._driver.context import Setting
+from rankrun._driver.context import JobContext
 from rankrun._environ import network
 
 
-def setup_of(setting: Setting) -> str:
+def setup_of(context: JobContext) -> str:
     """The options that all nodes must share, as one would type them."""
-    least, most, framework = setting.plan.least, setting.plan.most, setting.options.framework
+    least, most, framework = context.plan.least, context.plan.most, context.options.framework
     nodes = str(most) if least == most else f"{least}:{most}"
     return f"--nnodes {nodes}" + (f" --framework {framework}" if framework != "torch" else "")
 

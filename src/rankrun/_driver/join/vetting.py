@@ -12,8 +12,8 @@ from rankrun._wire import joining
 from rankrun._wire import messages as m
 
 FROM_FOLLOWER = (
-    *(m.Ready, m.Refused, m.Started, m.Failed, m.Done, m.Joining, m.Seen, m.Exited, m.Signalled, m.Closed),
-    *(m.Unwinding, m.Pass, joining.Expired, joining.Dropped),
+    *(m.Ready, m.Refused, m.Started, m.Failed, m.Done, m.Joining, m.Stack, m.Exited, m.Signalled, m.Closed),
+    *(m.Unwinding, m.Signal, joining.Expired, joining.Dropped),
     *(preemption.Polling, preemption.Warned, preemption.Counted, preemption.Heeded),
     *watch.STATUS_ONLY,
 )
@@ -21,8 +21,8 @@ FROM_FOLLOWER = (
 FOR_AGENT = (
     m.Stop,
     m.Release,
-    m.Look,
-    m.Pass,
+    m.GetStack,
+    m.Signal,
     m.AskUnwinding,
     watch.LookNative,
     preemption.Count,

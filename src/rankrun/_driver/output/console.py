@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from rankrun._driver.output.lines import Rows
+from rankrun._driver.output.lines import LineMerger
 from rankrun._driver.output.writer import Writer, descriptor_of
 from rankrun._wire.loop import Loop, Timer
 
@@ -29,7 +29,7 @@ class Console:
         out = Writer(sys.stdout, self._wake)
         err = out if _same_file() else Writer(sys.stderr, self._wake)
         self._writers = {1: out, 2: err}
-        self._rows = {writer: Rows(terminal=writer.terminal, alone=alone) for writer in (out, err)}
+        self._rows = {writer: LineMerger(terminal=writer.terminal, alone=alone) for writer in (out, err)}
         self._stale: Timer | None = None
         self._waiting: list[Callable[[], object]] = []
         self._on_flushed: Callable[[], object] | None = None

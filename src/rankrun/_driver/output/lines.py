@@ -10,7 +10,7 @@ _TURN = 1.0  # a row's owner that is quiet for so long gives way
 _ROW_START = re.compile(rb"(?<=\n)(?=.)|(?<=\r)(?=[^\r\n])", re.DOTALL)
 
 
-class Rows:
+class LineMerger:
     """Each method returns the bytes to write. A source is one stream of one rank.
 
     An unfinished line waits for its end. One that grows stale is shown all the same if it is a prompt or a

@@ -13,7 +13,7 @@ from typing import Any
 from rankrun._model.stacks import is_ours
 from rankrun._observers.diagnosis.messages import Debugger
 from rankrun._rank.leaving import flush_streams
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 
 _one_thread = RLock()
 
@@ -23,7 +23,7 @@ class _Terminal:
 
     encoding = "utf-8"
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: AgentLink) -> None:
         self._link = link
         self._answers: SimpleQueue[Any] = SimpleQueue()
 
@@ -69,7 +69,7 @@ class _Terminal:
 class _Pdb(pdb.Pdb):
     """Has the terminal only while it is stopped, so that a step may wait for a rank that needs a turn."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: AgentLink) -> None:
         self._terminal = _Terminal(link)
         file: Any = self._terminal
         super().__init__(stdin=file, stdout=file, nosigint=True, skip=["rankrun._*"])
@@ -124,14 +124,14 @@ class _Pdb(pdb.Pdb):
     do_q = do_exit = do_EOF = do_quit
 
 
-def set_trace(link: Link, frame: FrameType, header: str | None = None) -> None:
+def set_trace(link: AgentLink, frame: FrameType, header: str | None = None) -> None:
     debugger = _Pdb(link)
     if header is not None:
         print(header, file=sys.stderr)
     debugger.set_trace(frame)
 
 
-def post_mortem(link: Link, traceback: TracebackType) -> None:
+def post_mortem(link: AgentLink, traceback: TracebackType) -> None:
     """Returns when the user continues, or at once if there is no terminal. Quitting ends the job."""
     debugger = _Pdb(link)
     bdb.Bdb.reset(debugger)

@@ -16,7 +16,7 @@ _MOST_TICKS = 5  # between pulses
 _WORKING = 0.1  # of a core; an idle gloo group takes a twentieth of that
 
 
-class Sentry:
+class ProgressMonitor:
     """At each tick it reads one file of /proc. The rank itself is asked only every few ticks."""
 
     def __init__(

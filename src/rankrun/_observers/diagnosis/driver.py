@@ -7,7 +7,7 @@ from rankrun._driver.wording import duration
 from rankrun._observers.diagnosis import explain
 from rankrun._observers.diagnosis.deadlocks import Deadlocks
 from rankrun._observers.diagnosis.messages import Patience, Stalled, Watch
-from rankrun._wire.messages import Done, Exited, Look, Message, Seen, Started
+from rankrun._wire.messages import Done, Exited, GetStack, Message, Stack, Started
 
 if TYPE_CHECKING:
     from rankrun._driver.attempt import Attempt
@@ -82,10 +82,10 @@ class Watcher:
         if not quiet or attempt.ending or (self._poll and not self._poll.over):
             return
         if self._limit and now - self._stall_began(now) >= self._limit:
-            self._poll = poll.look(attempt, Look(force=True), self._fail)
+            self._poll = poll.look(attempt, GetStack(force=True), self._fail)
         elif (since := self._noteworthy(now)) and since != self._looked_at and len(attempt.ranks) > 1:
             self._looked_at = since
-            self._poll = poll.look(attempt, Look(force=False), self._note)
+            self._poll = poll.look(attempt, GetStack(force=False), self._note)
 
     def _stall_began(self, now: float) -> float:
         """When a rank began to wait for others, or else when the last one stopped moving."""
@@ -103,14 +103,14 @@ class Watcher:
         since = max(self._deadlocks.suspected_since or now, self._excused, *self._patience.values())
         return since if now - since >= SUSPICION_NOTE_AFTER else None
 
-    def _stall(self, seen: list[Seen]) -> explain.Stall:
+    def _stall(self, seen: list[Stack]) -> explain.Stall:
         reports = self._deadlocks.with_doubts()
         calls = {rank: report.waits[0].operation for rank, report in reports.items() if report.waits}
         calls |= {rank: call for rank, (_, call) in self._stalled.items() if call}
         calls = {one.rank: calls[one.rank] for one in seen if one.state == "answered" and one.rank in calls}
         return explain.Stall(calls, seen, reports)
 
-    def _note(self, seen: list[Seen]) -> None:
+    def _note(self, seen: list[Stack]) -> None:
         now, stall = self._now(), self._stall(seen)
         since = self._noteworthy(now)
         known = stall.signature in self._noted or self._deadlocks.announced
@@ -118,7 +118,7 @@ class Watcher:
             self._noted.add(stall.signature)
             self._attempt.note(stall.note(duration(now - since)))
 
-    def _fail(self, seen: list[Seen]) -> None:
+    def _fail(self, seen: list[Stack]) -> None:
         attempt = self._attempt
         if not attempt.ending and self._limit:
             causes = self._stall(seen).causes(duration(self._limit), lambda rank: attempt.ranks[rank].host)

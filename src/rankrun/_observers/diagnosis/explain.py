@@ -8,7 +8,7 @@ from rankrun._model.report import Cause
 from rankrun._model.stack_groups import name_ranks
 from rankrun._observers.diagnosis import waits
 from rankrun._observers.diagnosis.messages import Probed, Wait
-from rankrun._wire.messages import Seen
+from rankrun._wire.messages import Stack
 
 _MOST_PLACES = 6
 HostOf = Callable[[int], str]
@@ -61,7 +61,9 @@ def _capital(text: str) -> str:
 class Stall:
     """Who waits for whom, and where those ranks are."""
 
-    def __init__(self, calls: Mapping[int, str], seen: Iterable[Seen], reports: Mapping[int, Probed]) -> None:
+    def __init__(
+        self, calls: Mapping[int, str], seen: Iterable[Stack], reports: Mapping[int, Probed]
+    ) -> None:
         """`calls` has the ranks that have long been in a communication, with its name."""
         self._calls, self._reports = calls, reports
         everyone = list(seen)

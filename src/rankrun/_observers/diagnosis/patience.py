@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rankrun._base.errors import UsageError
 from rankrun._base.numbers import is_seconds
 from rankrun._observers.diagnosis.messages import Patience
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 
 _LONGEST = 1e9
 _deadlines: list[float] = []
@@ -33,6 +33,6 @@ def patience(seconds: float) -> Iterator[None]:
 
 
 def _announce() -> None:
-    if link := Link.current:
+    if link := AgentLink.current:
         now = time.monotonic()
         link.send(Patience(link.rank, max([now, *_deadlines]) - now))

@@ -14,7 +14,7 @@ from rankrun._observers.diagnosis import calls
 from rankrun._observers.diagnosis.calls import Call
 from rankrun._observers.diagnosis.messages import Circle, Probe, Probed, Pulse, Wait
 from rankrun._rank import recorder, threads
-from rankrun._rank.link import Link, operations_begun
+from rankrun._rank.link import AgentLink, operations_begun
 from rankrun._rank.stack import stack_of
 from rankrun._rank.threads import ASLEEP, PARKED, RUNNING, TIMED, Thread, Traffic
 
@@ -26,7 +26,7 @@ _NATIVE_BYSTANDERS = ("pt_tcpstore", "jemalloc_bg", "cuda")
 _POLLER_TRIES = 30  # it wakes a hundred times a second, and on a busy machine then waits for a core
 
 
-def serve(link: Link) -> None:
+def serve(link: AgentLink) -> None:
     prober = _Prober(link)
     link.handlers[Pulse] = lambda *_: link.send(prober.pulse())
     link.handlers[Probe] = lambda probe, _: link.send(prober.probe(probe.round))
@@ -38,13 +38,13 @@ def may_be_caught(timeout: float) -> bool:
 
 
 class _Prober:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: AgentLink) -> None:
         self._link = link
         self._recorded: tuple[list[int], recorder.Record] | None = None
 
     def pulse(self) -> Pulse:
         frame = sys._current_frames().get(self._link.main_thread)
-        if not frame or frame.f_code is Link.hear.__code__:  # idle between two tasks
+        if not frame or frame.f_code is AgentLink.hear.__code__:  # idle between two tasks
             return Pulse(True)
         if calls.advanced():
             return Pulse(True)

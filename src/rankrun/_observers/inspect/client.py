@@ -12,7 +12,7 @@ from rankrun._records import registry
 from rankrun._records.registry import Entry
 from rankrun._wire.codec import Message, WireError
 from rankrun._wire.frames import Decoder, frames
-from rankrun._wire.messages import Tell
+from rankrun._wire.messages import ToRank
 from rankrun._wire.presence import Beat
 
 ANSWER_TIME = 6.0
@@ -96,11 +96,11 @@ def _run(argv: list[str]) -> "subprocess.CompletedProcess[str]":
 
 
 def _exchange(connection: socket.socket, what: str) -> Any:
-    connection.sendall(b"".join(frames(Tell(what))))
+    connection.sendall(b"".join(frames(ToRank(what))))
     decoder = Decoder()
     while isinstance(answer := _receive(connection, decoder), Beat):
         pass
-    if not isinstance(answer, Tell) or answer.data is None:
+    if not isinstance(answer, ToRank) or answer.data is None:
         raise WireError("another version")
     return answer.data
 

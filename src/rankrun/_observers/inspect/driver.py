@@ -15,7 +15,7 @@ from rankrun._model import stack_groups
 from rankrun._observers.diagnosis.messages import Debugger, LookNative, Probed, Usage
 from rankrun._records import registry
 from rankrun._wire.channel import Channel
-from rankrun._wire.messages import Look, Message, Seen, Tell
+from rankrun._wire.messages import GetStack, Message, Stack, ToRank
 from rankrun._wire.presence import Beat
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class Server:
             self._attempt.loop.on_readable(self._listener.fileno(), self._accept)
 
     def _command(self) -> str:
-        program = self._attempt.work.program
+        program = self._attempt.spec.program
         flag = {"module": ["-m"], "code": ["-c"]}.get(program.kind, [])
         words = sys.argv if program.kind == "entry" else [*flag, program.target, *program.args]
         return " ".join(" ".join(words).split())
@@ -98,17 +98,17 @@ class Server:
 
     def _serve(self, client: Channel, request: Message, payload: bytes) -> None:
         attempt = self._attempt
-        what = request.data if isinstance(request, Tell) else None
+        what = request.data if isinstance(request, ToRank) else None
 
         def answer(data: object) -> None:
             self._waiting.pop(client, None)
-            client.send(Tell(data))
+            client.send(ToRank(data))
 
         self._waiting[client] = time.monotonic()
         if what == "ps":
             self._measure(partial(self._measure_again, answer))
         elif what in ("stacks", "native stacks"):
-            question = Look(force=False) if what == "stacks" else LookNative()
+            question = GetStack(force=False) if what == "stacks" else LookNative()
             self._polls.append(poll.look(attempt, question, lambda seen: answer(self._places(seen))))
         elif what == "stop":
             answer("stopping")
@@ -154,9 +154,9 @@ class Server:
             return "finished" if known.finished else "failed"
         return "exited" if known.ended is not None else "" if known.pid else "starting"
 
-    def _places(self, seen: list[Seen]) -> list[dict[str, Any]]:
+    def _places(self, seen: list[Stack]) -> list[dict[str, Any]]:
         fates = [
-            Seen(rank, fate, []) for rank in range(len(self._attempt.ranks)) if (fate := self._fate(rank))
+            Stack(rank, fate, []) for rank in range(len(self._attempt.ranks)) if (fate := self._fate(rank))
         ]
         over = {one.rank for one in fates}
         places = stack_groups.merge([*fates, *(one for one in seen if one.rank not in over)])

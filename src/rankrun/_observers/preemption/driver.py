@@ -26,7 +26,9 @@ class Preemption:
             return False
         if not self.signal:  # a scheduler sends it to every process, and may send both signals
             self.signal = number
-            self._uncounted = {rank.seat.rank for rank in attempt.ranks if not (rank.finished or rank.exited)}
+            self._uncounted = {
+                rank.rank_spec.rank for rank in attempt.ranks if not (rank.finished or rank.exited)
+            }
             grace = attempt.options.grace_after_signal
             self._grace = attempt.loop.later(grace, lambda: attempt.interrupt(number, 0))
             attempt.send(p.Count())
@@ -52,7 +54,7 @@ class Preemption:
     def halt(self) -> None:
         for rank in self._attempt.ranks if self.polled else ():
             if not (rank.failure or rank.finished):
-                self._attempt.send(p.Halt(rank.seat.rank))
+                self._attempt.send(p.Halt(rank.rank_spec.rank))
 
     def close(self) -> None:
         if self._grace:

@@ -13,7 +13,7 @@ from typing import Any
 
 from rankrun._base import kernel
 from rankrun._observers.preemption import messages as p
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 
 _WARNINGS = (signal.SIGUSR1, signal.SIGTERM)
 
@@ -44,7 +44,7 @@ def preempted() -> bool:
     return state.attention and _attend(state)
 
 
-def serve(link: Link) -> None:
+def serve(link: AgentLink) -> None:
     """Answer the driver, also on a rank that has not made its first call yet."""
     state = _state
 
@@ -66,7 +66,7 @@ def serve(link: Link) -> None:
 
 
 def _attend(state: _State) -> bool:
-    link = Link.current
+    link = AgentLink.current
     if not state.listening:
         state.listening = True
         if link or int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1) == 1:

@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from rankrun._model.options import Options
-from rankrun._model.program import Program, Warmth
+from rankrun._model.program import PreloadPlan, Program
 
 if TYPE_CHECKING:
     from rankrun._plan.warmth.functions import Contents
@@ -27,12 +27,12 @@ def check_program(program: Program, options: Options, cwd: str) -> None:
         check(program, options, cwd)
 
 
-def for_program(program: Program, options: Options, cwd: str) -> tuple[Warmth, str]:
+def for_program(program: Program, options: Options, cwd: str) -> tuple[PreloadPlan, str]:
     """What to preload, and why."""
     if program.kind == "command":
-        return Warmth([]), "the program is a command, not Python code"
+        return PreloadPlan([]), "the program is a command, not Python code"
     if reason := _must_be_cold(options):
-        return Warmth([]), reason
+        return PreloadPlan([]), reason
     outlook = _foresee(program, options, cwd)
     why = outlook.why()
     if options.preload:
@@ -41,10 +41,10 @@ def for_program(program: Program, options: Options, cwd: str) -> tuple[Warmth, s
     return _warmth([], outlook, options), why
 
 
-def for_function(contents: "Contents", options: Options, *, group: bool) -> Warmth:
+def for_function(contents: "Contents", options: Options, *, group: bool) -> PreloadPlan:
     """For ranks that have this process's sys.path. `group` if they start torch's process group."""
     if _must_be_cold(options):
-        return Warmth([])
+        return PreloadPlan([])
     from rankrun._plan.warmth.check import check_preload
     from rankrun._plan.warmth.finding import Finder
     from rankrun._plan.warmth.functions import foresee
@@ -61,9 +61,9 @@ def _must_be_cold(options: Options) -> str:
     return "" if sys.platform == "linux" else "forking after an import is safe only on Linux"
 
 
-def _warmth(first: list[str], outlook: "Outlook", options: Options) -> Warmth:
+def _warmth(first: list[str], outlook: "Outlook", options: Options) -> PreloadPlan:
     steps = list(dict.fromkeys([*first, *outlook.steps(), *options.preload]))
-    return Warmth(steps, exact=bool(steps and outlook.change))
+    return PreloadPlan(steps, exact=bool(steps and outlook.change))
 
 
 def _foresee(program: Program, options: Options, cwd: str) -> "Outlook":

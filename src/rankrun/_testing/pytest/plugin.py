@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rankrun._testing.pytest.caller import Caller
 
 
-class Seat:
+class RankSpec:
     """In a rank's configuration, what the fixtures give."""
 
     rank = world_size = 0
@@ -28,7 +28,7 @@ class Surroundings(NamedTuple):
     path: list[str]
 
 
-SEAT = pytest.StashKey[Seat]()
+SEAT = pytest.StashKey[RankSpec]()
 SURROUNDINGS = pytest.StashKey[Surroundings]()
 TIMER = pytest.StashKey[float]()  # of pytest-timeout, on an item
 _CALLER: pytest.StashKey[Caller] = pytest.StashKey()
@@ -150,7 +150,7 @@ def _goes_to_ranks(item: pytest.Item) -> bool:
     return item.get_closest_marker("ranks") is not None and SEAT not in item.config.stash
 
 
-def _seat(request: pytest.FixtureRequest) -> Seat:
+def _seat(request: pytest.FixtureRequest) -> RankSpec:
     if SEAT not in request.config.stash:
         pytest.fail(
             f"the fixture {request.fixturename!r} exists only on ranks. "

@@ -10,7 +10,7 @@ from warnings import WarningMessage
 
 import pytest
 
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 from rankrun._testing.member import Member, kind_of
 from rankrun._testing.pytest import identity, internals
 from rankrun._testing.pytest.forking import Collection
@@ -29,7 +29,7 @@ def collect(given: dict[str, Any], serve: Callable[[], NoReturn]) -> NoReturn:
     serve()
 
 
-def run(link: Link) -> None:
+def run(link: AgentLink) -> None:
     """The ranks' entry."""
     member = Member(link)
     order, _ = member.next_order()
@@ -60,8 +60,8 @@ class _Runner:
 
     def serve(self, member: Member, order: dict[str, Any]) -> None:
         self._member, self._order = member, order
-        seat, link = self._config.stash[SEAT], member.link
-        seat.rank, seat.world_size = link.rank, int(link.variables["WORLD_SIZE"])
+        rank_spec, link = self._config.stash[SEAT], member.link
+        rank_spec.rank, rank_spec.world_size = link.rank, int(link.variables["WORLD_SIZE"])
         os.makedirs(os.path.dirname(order["temp"]), mode=0o700, exist_ok=True)  # on another node
         internals.move_base_temp(self._config, Path(f"{order['temp']}-rank{link.rank}"))
         self._config.hook.pytest_runtestloop(session=self._replay.session)

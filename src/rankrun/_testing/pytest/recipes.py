@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from rankrun._model.options import Options
-from rankrun._model.program import Program, Warmth
+from rankrun._model.program import PreloadPlan, Program
 from rankrun._plan.warmth import FOR_A_GROUP
 from rankrun._testing import measuring
 from rankrun._testing.pool import Recipe
@@ -48,15 +48,17 @@ class Recipes:
         program = Program("entry", f"{_MODULE}:run", [], path)
         # A rank shows its failure before the debugger's prompt.
         capture = config.getoption("capture", "no") != "no" and not config.getoption("usepdb", False)
-        self._cold = Recipe(program, Warmth([]), options, env, str(config.invocation_params.dir), capture)
+        self._cold = Recipe(
+            program, PreloadPlan([]), options, env, str(config.invocation_params.dir), capture
+        )
 
     def for_file(self, file: str) -> Recipe:
         if sys.platform != "linux":
             return self._cold
         if file not in self._files:
-            return self._cold._replace(warmth=Warmth(list(self._steps)))
+            return self._cold._replace(warmth=PreloadPlan(list(self._steps)))
         data = {**self.replay, "files": self._files, "temp": str(internals.base_temp(self._config))}
-        return self._cold._replace(warmth=Warmth([*self._steps, _COLLECT], data=data))
+        return self._cold._replace(warmth=PreloadPlan([*self._steps, _COLLECT], data=data))
 
     def preload_dynamo(self) -> None:
         """DDP and the optimizers import it late, which costs each rank seconds."""

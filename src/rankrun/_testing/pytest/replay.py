@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from rankrun._testing.pytest import identity, internals
-from rankrun._testing.pytest.plugin import SEAT, Seat
+from rankrun._testing.pytest.plugin import SEAT, RankSpec
 
 # The caller chooses the tests, spreads them, debugs and writes the files.
 _OVERRIDES: dict[str, object] = {
@@ -37,7 +37,7 @@ class Replay:
             vars(config.option).update(given["options"] | _OVERRIDES)
             if given["worker"] is not None:
                 vars(config).update(workerinput=given["worker"], workeroutput={})
-            config.stash[SEAT] = Seat()
+            config.stash[SEAT] = RankSpec()
             config.pluginmanager.set_blocked("faulthandler")  # it would take the dumps from the agent
             if config.pluginmanager.has_plugin("rerunfailures"):  # it would start a thread, to no purpose
                 config.pluginmanager.set_blocked("rerunfailures")

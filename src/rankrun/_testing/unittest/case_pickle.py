@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any, NoReturn
 
 from rankrun._model.options import Options
-from rankrun._model.program import Warmth
+from rankrun._model.program import PreloadPlan
 from rankrun._model.stacks import is_library
 from rankrun._rank.function import load_call
 from rankrun._testing.unittest import bodies
@@ -45,13 +45,13 @@ def pack(
     kwargs: Mapping[str, Any],
     options: Options,
     backend: str | None,
-) -> tuple[bytes, Warmth]:
+) -> tuple[bytes, PreloadPlan]:
     """Raises TypeError if the body or an argument cannot be pickled."""
     from rankrun._launcher import packing
 
     case = bodies.case_of(args)
 
-    def attempt(function: Any) -> tuple[bytes, Warmth]:
+    def attempt(function: Any) -> tuple[bytes, PreloadPlan]:
         data = list(_class_data(type(case))) if case is not None else []
         return packing.pack(function, args, {**kwargs, "": data}, options, backend)
 

@@ -12,7 +12,7 @@ from types import CoroutineType
 from typing import Any, NamedTuple
 
 from rankrun._rank import failure, pickles
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 from rankrun._testing.member import Member, kind_of
 from rankrun._testing.tally import CALL, EXPECTED, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN
 from rankrun._testing.unittest import bodies, case_pickle
@@ -31,7 +31,7 @@ class Result(NamedTuple):
     subtest: _Subtest | None = None
 
 
-def run(link: Link) -> None:
+def run(link: AgentLink) -> None:
     member = Member(link)
     with member.stoppable():
         while True:

@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping
 from rankrun._base.errors import UsageError
 from rankrun._cli.signals import Signals
 from rankrun._driver.session import Session
-from rankrun._driver.spec import Outcome, Work
+from rankrun._driver.spec import JobSpec, Outcome
 from rankrun._model.options import Options, checked
-from rankrun._model.plan import Node, Plan
-from rankrun._model.ranks import Seat
+from rankrun._model.plan import NodeSpec, Plan
+from rankrun._model.ranks import RankSpec
 from rankrun.compat._commands import one_process, plain_command, replace
 from rankrun.compat._espnet.logs import Log, rotate, shown_log
 from rankrun.compat._espnet.modes import Request
@@ -79,11 +79,11 @@ def _by_ssh(request: Request, log: Log | None, commands: dict[int, list[str]]) -
     ranks_on: dict[str, list[int]] = {}
     for rank, slot in enumerate(request.slots):
         ranks_on.setdefault(slot.host, []).append(rank)
-    nodes = [Node(host, ranks, index) for index, (host, ranks) in enumerate(ranks_on.items())]
+    nodes = [NodeSpec(host, ranks, index) for index, (host, ranks) in enumerate(ranks_on.items())]
 
-    def adapt(seat: Seat, args: list[str], variables: dict[str, str]) -> None:
-        commands[seat.rank] = request.by_ssh(seat.rank, int(variables["MASTER_PORT"]))
-        replace(args, commands[seat.rank][1:], variables, {})
+    def adapt(rank_spec: RankSpec, args: list[str], variables: dict[str, str]) -> None:
+        commands[rank_spec.rank] = request.by_ssh(rank_spec.rank, int(variables["MASTER_PORT"]))
+        replace(args, commands[rank_spec.rank][1:], variables, {})
 
     work = plain_command(request.child)._replace(adapt=adapt, stdin=False)
     if log:
@@ -99,7 +99,7 @@ class _Cancelling(Signals):
         super()._handle(number if number in (signal.SIGINT, signal.SIGTSTP) else signal.SIGTERM, frame)
 
 
-def _run(work: Work, options: Options, plan: Plan, relay: Callable[[], Signals] = Signals) -> Outcome:
+def _run(work: JobSpec, options: Options, plan: Plan, relay: Callable[[], Signals] = Signals) -> Outcome:
     with relay() as signals, Session() as session:
         job = session.start(work, checked(options), plan)
         signals.give_to(job)

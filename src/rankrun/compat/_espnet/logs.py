@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rankrun._base.errors import UsageError
 from rankrun._base.files import Appender, added_to, write_all
-from rankrun._driver.output.lines import Rows
+from rankrun._driver.output.lines import LineMerger
 from rankrun._driver.output.logs import Logs
 
 _POLL = 0.1
@@ -49,7 +49,7 @@ class Log:
         self._path, self._labelled = path, labelled
         self._file = Appender(self._warn)
         self._logs: Logs | None = None  # while a job runs
-        self._rows = Rows(terminal=False, alone=not labelled)
+        self._rows = LineMerger(terminal=False, alone=not labelled)
         try:
             with open(path, "wb"):  # a pipe's reader must not see its end in between
                 self._write(b"")

@@ -13,7 +13,7 @@ from typing import Any
 
 from rankrun._driver.job import Job
 from rankrun._driver.session import Session
-from rankrun._driver.spec import Outcome, Work
+from rankrun._driver.spec import JobSpec, Outcome
 from rankrun._launcher import packing
 from rankrun._model.options import Options, checked
 from rankrun._model.program import Program
@@ -93,7 +93,7 @@ def _started(
     payload, warmth = case_pickle.pack(body, args, kwargs, options, None)
     program = Program.entry(f"{rank.__name__}:serve")
     warmth = warmth._replace(steps=[rank.__name__, *warmth.steps] if warmth.steps else [])
-    work = Work(program, warmth, keep=True, tell=(outer, payload), logs=False, must_return=True)
+    work = JobSpec(program, warmth, keep=True, tell=(outer, payload), logs=False, must_return=True)
     session = _idle.pop() if _idle else Session()
     try:
         yield session.start(work, options, plan)

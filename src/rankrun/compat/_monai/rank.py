@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rankrun._observers.diagnosis import rank as probe
 from rankrun._rank import pickles
 from rankrun._rank.group import keep
-from rankrun._rank.link import Link
+from rankrun._rank.link import AgentLink
 from rankrun._testing.unittest import bodies, case_pickle
 from rankrun.compat._monai import DEFAULT_TIMEOUT
 from rankrun.compat._outer import replace_job_variables
@@ -30,7 +30,7 @@ def in_group(group: Group, body: Callable[..., Any], /, *args: Any, **kwargs: An
     if not dist.is_available():
         raise unittest.SkipTest("this build of torch has no torch.distributed")
     os.environ.update(group.variables)
-    if link := Link.current:  # so that the store at this address is still known as the job's
+    if link := AgentLink.current:  # so that the store at this address is still known as the job's
         link.variables["MASTER_ADDR"] = os.environ["MASTER_ADDR"]
         link.all_meet = group.init_method != "no_init"
     if on_gpu := torch.cuda.is_available():
@@ -51,7 +51,7 @@ def in_group(group: Group, body: Callable[..., Any], /, *args: Any, **kwargs: An
     return body(*args, **kwargs)
 
 
-def serve(link: Link) -> None:
+def serve(link: AgentLink) -> None:
     """The entry of a job from jobs.py. It says when the body begins, and then what it took and gave."""
     outer, payload = link.hear()
     if outer is not None:  # a mere child, which stands where its caller does
