@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from rankrun._base.errors import UsageError
 from rankrun._cli.flags import OWN, TORCHRUN, BadValue, Flag
-from rankrun._model.options import Options, checked
+from rankrun._model.options import Options
 from rankrun._model.program import Program
+from rankrun._plan.options import checked
 
 _KINDS = {"module": "module", "c": "code", "no_python": "command"}
 _FLAGS = {name: flag for flag in (*OWN, *TORCHRUN) for name in (flag.name, flag.short) if name}

@@ -7,12 +7,13 @@ from typing import Any, ParamSpec, TypeVar
 from rankrun._base.errors import UsageError, working_folder
 from rankrun._driver.session import Session
 from rankrun._driver.spec import JobSpec, Outcome
-from rankrun._model.options import Options, checked
+from rankrun._model.options import Options
 from rankrun._model.plan import Plan
 from rankrun._model.program import Program
 from rankrun._model.report import JobFailed, Report
 from rankrun._plan import warmth
 from rankrun._plan.layout import make_plan
+from rankrun._plan.options import checked
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from rankrun._driver.session import Session
 from rankrun._driver.spec import JobSpec
 from rankrun._environ.gpus import showing, visible_gpus
-from rankrun._model.options import Options, checked
+from rankrun._model.options import Options
 from rankrun._model.program import PreloadPlan, Program
 from rankrun._model.ranks import RankSpec
 from rankrun._plan.layout import make_plan
+from rankrun._plan.options import checked
 from rankrun._testing.gpus import Claim
 from rankrun._testing.settings import Settings
 from rankrun._testing.team import START_TIME, Printed, Team

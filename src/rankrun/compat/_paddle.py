@@ -11,12 +11,13 @@ from rankrun._driver.output.logs import Logs
 from rankrun._driver.session import Session
 from rankrun._driver.spec import JobSpec, Outcome
 from rankrun._environ.gpus import visible_gpus
-from rankrun._model.options import Options, checked
+from rankrun._model.options import Options
 from rankrun._model.program import Program
 from rankrun._model.ranks import RankSpec
 from rankrun._model.report import Report
 from rankrun._plan import joining, warmth
 from rankrun._plan.layout import make_plan
+from rankrun._plan.options import checked
 from rankrun.compat._tails import tail
 
 _PROXIES = ("http_proxy", "https_proxy")

@@ -16,9 +16,10 @@ from rankrun._base.numbers import is_whole
 from rankrun._driver.session import Session
 from rankrun._launcher import packing
 from rankrun._launcher.launcher import Launcher
-from rankrun._model.options import Options, checked
+from rankrun._model.options import Options
 from rankrun._model.report import JobFailed, Report
 from rankrun._model.stack_groups import name_ranks
+from rankrun._plan.options import checked
 from rankrun.compat import _modelscope
 from rankrun.compat._commands import one_process, plain_command
 

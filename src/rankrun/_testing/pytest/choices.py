@@ -6,7 +6,8 @@ import pytest
 
 from rankrun._base.errors import UsageError
 from rankrun._base.numbers import is_seconds
-from rankrun._model.options import VIAS, Options, flag
+from rankrun._model.options import Options, flag
+from rankrun._plan.options import VIAS
 from rankrun._testing.pytest.plugin import TIMER
 from rankrun._testing.settings import DEFAULT_TIMEOUT, Settings, read_settings
 

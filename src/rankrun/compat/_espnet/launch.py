@@ -12,9 +12,10 @@ from rankrun._base.errors import UsageError
 from rankrun._cli.signals import Signals
 from rankrun._driver.session import Session
 from rankrun._driver.spec import JobSpec, Outcome
-from rankrun._model.options import Options, checked
+from rankrun._model.options import Options
 from rankrun._model.plan import NodeSpec, Plan
 from rankrun._model.ranks import RankSpec
+from rankrun._plan.options import checked
 from rankrun.compat._commands import one_process, plain_command, replace
 from rankrun.compat._espnet.logs import Log, rotate, shown_log
 from rankrun.compat._espnet.modes import Request

@@ -15,9 +15,10 @@ from rankrun._driver.job import Job
 from rankrun._driver.session import Session
 from rankrun._driver.spec import JobSpec, Outcome
 from rankrun._launcher import packing
-from rankrun._model.options import Options, checked
+from rankrun._model.options import Options
 from rankrun._model.program import Program
 from rankrun._plan.layout import make_plan
+from rankrun._plan.options import checked
 from rankrun._testing.settings import Settings
 from rankrun._testing.unittest import bodies, case_pickle, methods
 from rankrun.compat._monai import rank
