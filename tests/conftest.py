@@ -7,8 +7,11 @@ import socket
 import tempfile
 
 import pytest
+from cluster.fixtures import cluster, lab
 from support import leaks
 from support.running import Runner
+
+__all__ = ["cluster", "lab"]
 
 
 def pytest_configure(config):

@@ -4,10 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from cluster.fixtures import cluster
 from support.running import Runner
-
-__all__ = ["cluster"]
 
 PROGRAMS = Path(__file__).with_name("programs")
 

@@ -4,9 +4,6 @@ import importlib.util
 import sys
 
 import pytest
-from cluster.fixtures import cluster
-
-__all__ = ["cluster"]
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="Paddle is not installed")
 

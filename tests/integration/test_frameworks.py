@@ -3,9 +3,6 @@
 import importlib.util
 
 import pytest
-from cluster.fixtures import cluster
-
-__all__ = ["cluster"]
 
 # Each defines total(), the sum over all ranks of rank + 1.
 SUMS = {

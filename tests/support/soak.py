@@ -8,7 +8,7 @@ import time
 from typing import NamedTuple
 
 import psutil
-from multinode.ways import WAYS, Way
+from cluster.ways import WAYS, Way
 
 from support import faults
 from support.leaks import Watch
