@@ -6,6 +6,8 @@ import os
 class UsageError(ValueError):
     """The request cannot be carried out as given. The text names the cause and the cure."""
 
+    option: str | None = None  # the name of the option whose value is bad, if it is that simple
+
 
 class StartError(RuntimeError):
     """This machine will not let rankrun begin. The text names the cause and the cure."""

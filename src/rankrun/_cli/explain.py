@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections.abc import Sequence
 
 from rankrun._cli.flags import OWN, TORCHRUN, Flag
 from rankrun._model.plan import Plan
@@ -18,7 +19,8 @@ _SHOWN_NODES = 40
 def help_text() -> str:
     plain = " ".join(flag.name for flag in TORCHRUN if not flag.help)
     rest = textwrap.fill(plain, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
-    return f"{_USAGE}\noptions (S is in seconds):\n{_rows(OWN)}\ntorchrun's options:\n{_rows(TORCHRUN)}{rest}"
+    own = sorted(OWN, key=lambda flag: flag.name.startswith("--"))
+    return f"{_USAGE}\noptions (S is in seconds):\n{_rows(own)}\ntorchrun's options:\n{_rows(TORCHRUN)}{rest}"
 
 
 def plan_text(plan: Plan, warmth: PreloadPlan, why_warm: str, *, as_json: bool) -> str:
@@ -46,9 +48,9 @@ def plan_text(plan: Plan, warmth: PreloadPlan, why_warm: str, *, as_json: bool) 
     return "\n".join(lines)
 
 
-def _rows(flags: tuple[Flag, ...]) -> str:
+def _rows(flags: Sequence[Flag]) -> str:
     named = [
-        (" ".join(filter(None, [flag.short and f"{flag.short},", flag.name, flag.value])), flag)
+        (" ".join(filter(None, [flag.short and f"{flag.short},", flag.name, flag.metavar])), flag)
         for flag in flags
     ]
     return "".join(f"  {name:<21} {flag.help}\n" for name, flag in named if flag.help)

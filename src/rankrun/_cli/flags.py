@@ -1,8 +1,15 @@
-"""The flags of the rankrun command, as a table."""
+"""Lists the flags of a job's command line.
+
+Most are options, and follow from their declarations in `_model/options.py`. The rest are written here: they
+say what the program is or what to print, or are torchrun's and end at this front door.
+"""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+from rankrun._model.options import flag
+from rankrun._plan.options import OPTIONS
 
 
 class BadValue(Exception):
@@ -11,23 +18,29 @@ class BadValue(Exception):
 
 class Flag(NamedTuple):
     name: str
-    value: str = ""  # as --help shows it; a switch has none
+    metavar: str = ""  # stands for the value in --help; a switch has none
     help: str = ""
-    read: Callable[[str], object] = str
+    read: Callable[[str], object] = str  # turns the word into a value, or raises BadValue
     short: str = ""
-    repeats: bool = False
+    repeats: bool = False  # it may be given again, and its values make a list
+    turns_off: str = ""  # the key of the switch that this one is the opposite of
 
     @property
     def key(self) -> str:
-        return self.name.lstrip("-").replace("-", "_")
+        """Names the flag's entry among the values that the parser returns."""
+        return self.turns_off or self.name.lstrip("-").replace("-", "_")
 
 
-def count_or_word(text: str) -> int | str:
-    return int(text) if text.lstrip("+-").isdecimal() else text
+def _of_options(*, torchrun: bool) -> Iterator[Flag]:
+    for name, option in OPTIONS.items():
+        if option.torchrun == torchrun:
+            yield Flag(flag(name), option.metavar, option.help, option.kind.read, repeats=option.kind.repeats)
+            if option.kind.negatable:
+                yield Flag(flag(f"no_{name}"), turns_off=name)
 
 
 def _streams(text: str) -> int | dict[int, int]:
-    """A bit for standard output and one for error: the same for all local ranks, or for each its own."""
+    """Reads a bit for standard output and one for error, for all local ranks or for each its own."""
     pairs = [part.strip().split(":") for part in text.split(",")]
     if all(pair[-1] in ("0", "1", "2", "3") for pair in pairs):
         if len(pairs) == len(pairs[0]) == 1:
@@ -45,7 +58,7 @@ def _ranks(text: str) -> set[int]:
 
 
 def _texts(text: str) -> list[str]:
-    """Two commas stand for one that belongs to a text."""
+    """Splits at commas. Two of them stand for one that belongs to a text."""
     return [part.replace("\0", ",") for part in text.replace(",,", "\0").split(",")] if text else []
 
 
@@ -65,54 +78,22 @@ def _one_of(*choices: str, why: str = "") -> Callable[[str], str]:
     return read
 
 
+HELP = Flag("--help", short="-h")
+
 OWN = (
-    Flag("-n", "N", "ranks in all (default 1, or the Slurm allocation's layout)", int),
+    *_of_options(torchrun=False),
     Flag("-c", "", "the program is a line of Python"),
-    Flag("--hosts", "LIST", "nodes, as a,b:4,n[1-8]:2,c:gpus=0+2"),
-    Flag("--hostfile", "F", "nodes, from an MPI, DeepSpeed, PBS or SGE file"),
-    Flag("--via", "HOW", "local, ssh, slurm, mpi or queue"),
-    Flag("--cmd", "WORDS", "the queue's command, or what stands for ssh, srun or mpirun"),
-    Flag("--mpi-ranks", "", "one MPI task for each rank, for MPI programs"),
-    Flag("--python", "P", "the nodes' interpreter"),
-    Flag("--timeout", "S", "limit on the whole job", float),
-    Flag("--grace", "S", "time for ranks to save after a failure or a signal (30)", float),
-    Flag("--start-timeout", "S", "limit on waiting for nodes", float),
-    Flag("--node-timeout", "S", "silence after which a node is lost (20)", float),
-    Flag("--hang-timeout", "S", "fail when ranks wait for a peer this long", float),
-    Flag("--on-deadlock", "DO", "stop (default) or warn"),
-    Flag("--leftovers", "DO", "keep (default) or kill what a successful job leaves running"),
-    Flag("--env", "K=V", "set a variable in every rank", repeats=True),
-    Flag("--clean-env", "", "start from a minimal environment"),
-    Flag("--envfile", "F", "source this shell file on each node"),
-    Flag("--framework", "NAME", "torch, paddle, jax, tensorflow or deepspeed"),
-    Flag("--label", "", "prefix lines with [rank N] (default on a terminal); or --no-label"),
-    Flag("--no-label"),
-    Flag("--preload", "M,...", "import these once, before forking", repeats=True),
-    Flag("--cold", "", "start every rank as a fresh interpreter"),
-    Flag("--keep-warm", "S", "keep the imports for the next command", float),
     Flag("--dry-run", "", "print the plan and why; with --json, as one object"),
     Flag("--json"),
     Flag("--version", "", "print the version"),
-    Flag("--help", short="-h"),
+    HELP,
 )
 
 # Only these may be abbreviated, as they may in torchrun, and only these have a PET_ variable.
 TORCHRUN = (
     Flag("--module", "", "the program is a module", short="-m"),
     Flag("--no-python", "", "the program is any command"),
-    Flag("--nproc-per-node", "N", "ranks on each node, or gpu, xpu, cpu or auto", count_or_word),
-    Flag("--log-dir", "D", "folder for rank-N.log and report.json"),
-    Flag("--max-restarts", "K", "restart after a failure", int),
-    Flag("--standalone"),
-    Flag("--nnodes", "N|MIN:MAX"),
-    Flag("--node-rank", "R", read=int),
-    Flag("--master-addr", "HOST"),
-    Flag("--master-port", "PORT", read=int),
-    Flag("--local-addr", "HOST"),
-    Flag("--rdzv-backend", "NAME"),
-    Flag("--rdzv-endpoint", "HOST:PORT"),
-    Flag("--rdzv-id", "ID"),
-    Flag("--rdzv-conf", "K=V,..."),
+    *_of_options(torchrun=True),
     Flag("--redirects", "STREAMS", read=_streams, short="-r"),
     Flag("--tee", "STREAMS", read=_streams, short="-t"),
     Flag("--local-ranks-filter", "R,...", read=_ranks),
@@ -121,7 +102,6 @@ TORCHRUN = (
     Flag("--role", "NAME"),
     Flag("--run-path"),
     Flag("--signals-to-handle", "SIG,...", read=_signals),
-    Flag("--shutdown-timeout", "S", read=float),
     Flag("--virtual-local-rank"),
     Flag("--numa-binding", "MODE", read=_one_of("node", "socket", "exclusive", "core-complex")),
     Flag("--start-method", "NAME", read=_one_of("spawn", "fork", "forkserver")),

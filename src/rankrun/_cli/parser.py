@@ -8,7 +8,7 @@ from rankrun._base.errors import UsageError
 from rankrun._cli.flags import OWN, TORCHRUN, BadValue, Flag
 from rankrun._model.options import Options
 from rankrun._model.program import Program
-from rankrun._plan.options import checked
+from rankrun._plan.options import OPTIONS, checked
 
 _KINDS = {"module": "module", "c": "code", "no_python": "command"}
 _FLAGS = {name: flag for flag in (*OWN, *TORCHRUN) for name in (flag.name, flag.short) if name}
@@ -40,17 +40,14 @@ def split(words: Sequence[str], more: Sequence[Flag] = ()) -> tuple[dict[str, An
         if word == "--":
             break
         flag, text = _recognise(word, flags)
-        if not flag.value and text is not None:
+        if not flag.metavar and text is not None:
             raise UsageError(f"{flag.name} takes no value.")
-        if flag.value and text is None:
+        if flag.metavar and text is None:
             if not rest:
-                raise UsageError(f"{flag.name} needs a value: {flag.name} {flag.value}.")
+                raise UsageError(f"{flag.name} needs a value: {flag.name} {flag.metavar}.")
             text = rest.pop(0)
-        value = True if text is None else read(flag, text)
-        if flag.key in ("label", "no_label"):
-            values["label"] = flag.key == "label"
-        else:
-            values[flag.key] = [*values.get(flag.key, ()), value] if flag.repeats else value
+        value = not flag.turns_off if text is None else read(flag, text)
+        values[flag.key] = [*values.get(flag.key, ()), value] if flag.repeats else value
     return values, rest
 
 
@@ -67,7 +64,7 @@ def read(flag: Flag, text: str, variable: str = "") -> object:
 
 
 def options_of(values: Mapping[str, Any]) -> Options:
-    given = {name: values[name] for name in Options._fields if name in values}
+    given = {name: values[name] for name in OPTIONS if name in values}
     given["env"] = {}
     for setting in values.get("env", ()):
         name, equals, value = setting.partition("=")
@@ -99,8 +96,7 @@ def command_of(values: dict[str, Any], rest: Sequence[str], environ: Mapping[str
     try:
         return Command(options_of(values), program, values)
     except UsageError as error:
-        key = str(error).partition(" ")[0].lstrip("-").replace("-", "_")
-        if key in implied and (variable := f"PET_{key.upper()}") in environ:
+        if error.option in implied and (variable := f"PET_{error.option.upper()}") in environ:
             raise UsageError(f"{error} It comes from {variable}.") from None
         raise
 
@@ -120,7 +116,7 @@ def defaults(given: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, 
         name = next(filter(environ.get, names), None)
         if name is None or flag.key in given or flag.key.startswith(overruled):
             continue
-        if flag.value:
+        if flag.metavar:
             found[flag.key] = read(flag, environ[name], name)
         elif read(flag._replace(read=int), environ[name], name):
             found[flag.key] = True
@@ -144,7 +140,7 @@ def _recognise(word: str, flags: Mapping[str, Flag]) -> tuple[Flag, str | None]:
     else:
         name, equals, after = word.partition("=")
         name, text = name.replace("_", "-"), after if equals else None
-    if name in flags and (word.startswith("--") or flags[name].value or text is None):
+    if name in flags and (word.startswith("--") or flags[name].metavar or text is None):
         return flags[name], text
     matches = [flag for flag in (*TORCHRUN, flags["--help"]) if len(name) > 2 and flag.name.startswith(name)]
     if len(matches) == 1:

@@ -1,12 +1,13 @@
 """The Launcher, which runs functions and scripts on ranks."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from rankrun._base.errors import UsageError, working_folder
 from rankrun._driver.session import Session
 from rankrun._driver.spec import JobSpec, Outcome
+from rankrun._launcher.keywords import takes_options
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan
 from rankrun._model.program import Program
@@ -28,49 +29,9 @@ class Launcher:
     `timeout` is for each call. Inside `with`, the imports stay warm from one call to the next.
     """
 
-    def __init__(
-        self,
-        n: int | None = None,
-        *,
-        backend: str | None = "auto",
-        nproc_per_node: int | str | None = None,
-        hosts: str | Sequence[str] | None = None,
-        hostfile: _Path | None = None,
-        via: str | None = None,
-        cmd: str | None = None,
-        mpi_ranks: bool = False,
-        python: _Path | None = None,
-        standalone: bool = False,
-        nnodes: int | str | None = None,
-        node_rank: int | None = None,
-        master_addr: str | None = None,
-        master_port: int | None = None,
-        local_addr: str | None = None,
-        rdzv_backend: str | None = None,
-        rdzv_endpoint: str | None = None,
-        rdzv_id: str | None = None,
-        rdzv_conf: str | None = None,
-        timeout: float | None = None,
-        grace: float | None = None,
-        shutdown_timeout: float | None = None,
-        start_timeout: float | None = None,
-        node_timeout: float = 20.0,
-        hang_timeout: float | None = None,
-        on_deadlock: str = "stop",
-        max_restarts: int = 0,
-        leftovers: str = "keep",
-        env: Mapping[str, str] | None = None,
-        clean_env: bool = False,
-        envfile: _Path | None = None,
-        framework: str = "torch",
-        preload: str | Sequence[str] = (),
-        cold: bool = False,
-        keep_warm: float | None = None,
-        log_dir: _Path | None = None,
-        label: bool | None = None,
-    ) -> None:
-        given: dict[str, Any] = locals()
-        self._options = checked(Options(**{name: given[name] for name in Options._fields if name in given}))
+    @takes_options
+    def __init__(self, n: int | None = None, *, backend: str | None = "auto", **options: Any) -> None:
+        self._options = checked(Options(n, **options))
         if backend is not None and not isinstance(backend, str):
             raise UsageError(f'backend must be "auto", a name such as "gloo", or None, not {backend!r}.')
         self._backend = backend

@@ -110,7 +110,7 @@ def test_any_words_give_a_command_or_a_usage_error():
     for _ in range(4000):
         words = []
         for flag in rng.sample(flags, 2):
-            words += [flag.name[: rng.choice([4, 99, 99])], *[rng.choice(texts)] * bool(flag.value)]
+            words += [flag.name[: rng.choice([4, 99, 99])], *[rng.choice(texts)] * bool(flag.metavar)]
         try:
             environ = {f"PET_{rng.choice(TORCHRUN).key.upper()}": rng.choice(texts)}
             accepted += bool(parser.command_of(*parser.split([*words, "x.py"]), environ))

@@ -44,7 +44,7 @@ options:
 def main(words: list[str]) -> int:
     values, rest = parser.split(words, _FLAGS)
     if values.get("help"):
-        rows = (f"  {flag.name + ' ' + flag.value:<19} {flag.help}" for flag in _FLAGS if flag.help)
+        rows = (f"  {flag.name + ' ' + flag.metavar:<19} {flag.help}" for flag in _FLAGS if flag.help)
         print(_HELP + "\n".join(rows))
         return 0
     values.setdefault("max_requeues", 10)
