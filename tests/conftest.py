@@ -58,6 +58,13 @@ def cli(tmp_path):
 
 
 @pytest.fixture
+def state(tmp_path, monkeypatch):
+    """A state folder of this test's own, with no other test's jobs in it."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    return tmp_path / "state/rankrun"
+
+
+@pytest.fixture
 def port():
     """Bound and not listening, so that nobody else is given it and a store can still take it."""
     with socket.socket() as holder:

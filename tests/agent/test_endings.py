@@ -136,10 +136,11 @@ def test_a_shell_scripts_children_get_the_signal(cli):
     assert job.wait().lines == ["ready"] * 2 + ["saved on SIGTERM"] * 2
 
 
-def test_a_daemon_that_ignores_sigterm_and_forks_is_ended(cli):
+def test_a_daemon_that_ignores_sigterm_and_forks_is_ended(cli, no_leaks):
     daemon = "trap '' TERM; touch ready; for i in $(seq 500); do (setsid sleep 600 &); sleep 0.02; done"
     rank = 'setsid sh -c "$0" & until [ -e ready ]; do sleep 0.01; done'
     cli.run("--grace=0.3", "--leftovers=kill", "--no-python", "sh", "-c", rank, daemon).ok()
+    assert no_leaks.end_leaked_processes() == []
 
 
 @STARTS

@@ -10,12 +10,6 @@ ELSEWHERE = """
 
 
 @pytest.fixture
-def state(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    return tmp_path / "state/rankrun"
-
-
-@pytest.fixture
 def elsewhere(cli):
     cli.write(ELSEWHERE, "site/sitecustomize.py")
     return {"PYTHONPATH": str(cli.folder / "site")}

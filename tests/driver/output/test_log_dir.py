@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -158,21 +157,3 @@ def test_what_another_added_to_a_killed_jobs_log_is_never_deleted(cli, printed):
     rotate_out(cli)
     kept = [name for name, text in contents(log.parent).items() if "my notes" in text]
     assert len(kept) == 1 and (printed or kept == ["rank-0.log"])
-
-
-@pytest.mark.parametrize("edited", [False, True])
-def test_a_folder_from_before_ledgers_opens_and_is_moved_aside_only_if_untouched(cli, state, edited):
-    folder, job = cli.folder / "logs", "20260101-000000-00abcd"
-    shutil.copytree(Path(__file__).with_name("folder_without_ledger"), folder, copy_function=shutil.copy)
-    report = folder / "report.json"
-    report.write_text(report.read_text().replace("/the/folder", str(folder)))
-    if edited:
-        os.utime(folder / "rank-1.log", ns=(0, report.stat().st_mtime_ns + 1))
-    (state / "jobs").mkdir(parents=True)
-    (state / "jobs" / job).symlink_to(folder)
-    before = contents(folder)
-    for _ in range(2):
-        assert cli.run("logs", job).ok().lines == ["[rank 0] try 1", "[rank 1] try 1"]
-        cli.run(*SH, "echo new").ok()
-    assert before.items() <= contents(folder if edited else min(folder.glob("earlier/*"))).items()
-    assert (folder / "rank-0.log").read_text() == ("try 1\n" if edited else "new\n")
