@@ -1,7 +1,7 @@
 """Many ranks and many nodes give the right answers. benchmarks/scale.py measures what they cost."""
 
 import pytest
-from support.running import ROOT
+from support.simulation import simulate
 
 
 def test_256_ranks(cli):
@@ -16,9 +16,6 @@ def test_more_forked_ranks_than_one_message_carries_descriptors_for(cli):
 
 
 @pytest.mark.timeout(300)
-def test_a_thousand_simulated_nodes(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    from benchmarks import scale
-
-    simulation = scale.simulate(tmp_path, scale.MANY)  # which checks the stacks and the verdict
+def test_a_thousand_simulated_nodes(cli):
+    simulation = simulate(cli, 1024)  # which checks the stacks and the verdict
     assert simulation.report_lines <= 24 and simulation.memory < 300
