@@ -15,8 +15,8 @@ from rankrun._driver.wording import duration
 from rankrun._model import stack_groups
 from rankrun._observers.inspect import client
 from rankrun._records import registry, tail
-from rankrun._records.ledger import RUN_ID
 from rankrun._records.registry import Entry
+from rankrun._records.run_id import RUN_ID
 from rankrun._wire.messages import Frame
 
 _SUMMARIES = {

@@ -17,13 +17,14 @@ from rankrun._driver.clock import Clock
 from rankrun._driver.context import JobContext
 from rankrun._driver.output.console import Console
 from rankrun._driver.output.disk import Disk
-from rankrun._driver.output.logs import Logs, new_run_id
+from rankrun._driver.output.logs import Logs
 from rankrun._driver.restarts import RestartLoop
 from rankrun._driver.spec import JobSpec, Outcome
 from rankrun._driver.verdict import Ending
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan
 from rankrun._model.report import Cause
+from rankrun._records.run_id import new_run_id
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import FromRank
 

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from rankrun._records import registry
+from rankrun._records.run_id import RUN_ID
 
-RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 REPORT = "report.json"
 DISOWNED = -1
 TOUCH_TIME = 60.0

@@ -8,7 +8,8 @@ from typing import BinaryIO, NamedTuple
 
 from rankrun._base.text import whole_lines
 from rankrun._records.cuts import cut_in
-from rankrun._records.ledger import RUN_ID, earlier_in, find_ledger, ledgers_in, names_in
+from rankrun._records.ledger import earlier_in, find_ledger, ledgers_in, names_in
+from rankrun._records.run_id import RUN_ID
 from rankrun._records.state import state_folder
 
 _LOG = re.compile(r"(attempt-\d+/)?rank-(\d+)\.log")
@@ -56,7 +57,7 @@ def show(
         time.sleep(_POLL)
 
 
-class _Log(NamedTuple):
+class _RankLog(NamedTuple):
     path: str
     retired: bool = False  # it is an earlier attempt's
     cuts: tuple[int, ...] = ()
@@ -64,15 +65,15 @@ class _Log(NamedTuple):
     ledger_size: int | None = None  # before it was read
 
 
-def _index(folder: str, job: str) -> dict[int, list[_Log]]:
+def _index(folder: str, job: str) -> dict[int, list[_RankLog]]:
     """Each rank's logs, oldest first."""
-    index: dict[int, list[_Log]] = {}
+    index: dict[int, list[_RankLog]] = {}
     ledgers = ledgers_in(folder)
     for ledger in ledgers:
         size = _size(ledger.path)
         for item in ledger.items():
             if found := _LOG.fullmatch(item.role):
-                log = _Log(os.path.join(folder, item.name), bool(found[1]), item.cuts, ledger.path, size)
+                log = _RankLog(os.path.join(folder, item.name), bool(found[1]), item.cuts, ledger.path, size)
                 index.setdefault(int(found[2]), []).append(log)
     if any(ledger.run_id == job or job.isdigit() for ledger in ledgers):
         return index
@@ -80,19 +81,19 @@ def _index(folder: str, job: str) -> dict[int, list[_Log]]:
     taken = {log.path for logs in index.values() for log in logs}
     named = filter(None, map(_LOG.fullmatch, names_in(folder)))
     paths = {int(found[2]): os.path.join(folder, found[0]) for found in named}
-    return {rank: [_Log(path)] for rank, path in paths.items() if path not in taken}
+    return {rank: [_RankLog(path)] for rank, path in paths.items() if path not in taken}
 
 
 class _Tail:
     """Keeps no file open, since there may be thousands."""
 
-    def __init__(self, logs: list[_Log], label: bytes) -> None:
+    def __init__(self, logs: list[_RankLog], label: bytes) -> None:
         self._label = label
         self._done = {log.path for log in logs if log.retired}
         self._position = 0  # in all that the rank has printed in this attempt
         self._unfinished = b""
 
-    def copy(self, logs: list[_Log], out: BinaryIO, last: bool) -> None:
+    def copy(self, logs: list[_RankLog], out: BinaryIO, last: bool) -> None:
         # A restart has moved these, perhaps with lines that were not read yet.
         for log in (log for log in logs if log.retired and log.path not in self._done):
             self._copy(log, out, last=True)
@@ -103,7 +104,7 @@ class _Tail:
         if last and self._unfinished:
             self._write(b"\n", out)
 
-    def _copy(self, log: _Log, out: BinaryIO, last: bool) -> None:
+    def _copy(self, log: _RankLog, out: BinaryIO, last: bool) -> None:
         try:
             file = open(log.path, "rb")  # noqa: SIM115
         except FileNotFoundError:

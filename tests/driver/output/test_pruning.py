@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from rankrun._driver.output import logs, pruning
-from rankrun._records import registry
+from rankrun._cli.submit.folder import list_submitted
+from rankrun._records import pruning, registry
 
 WAITS = ["--no-python", "sh", "-c", "echo ready; sleep 600"]
 
@@ -86,7 +86,7 @@ def test_a_submitted_jobs_folder_goes_only_when_slurm_is_done_with_it(cli, state
         folders[name].mkdir()
     os.utime(folders["cancelled long ago"], (0, time.time() - 365 * 86400))
     for number, folder in enumerate(folders.values(), 1):
-        logs.list_submitted(str(number), str(folder))
-    logs.list_submitted("1000", str(crowd(state / "submitted")[-1]))
+        list_submitted(str(number), str(folder))
+    list_submitted("1000", str(crowd(state / "submitted")[-1]))
     gone = [name for name, folder in folders.items() if not folder.exists()]
     assert gone == ([] if answer == "exit 1" else ["done", "cancelled long ago"])

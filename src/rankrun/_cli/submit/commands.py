@@ -1,5 +1,6 @@
 """Slurm's own commands."""
 
+import os
 import subprocess
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,19 +10,21 @@ from rankrun._base.errors import StartError
 _ANSWER_TIME = 120
 
 
-class State(NamedTuple):
+class JobState(NamedTuple):
     name: str  # such as RUNNING
     code: int = 0  # the script's exit status
 
 
-def ask(*argv: str, text: bytes = b"", env: Mapping[str, str] | None = None) -> tuple[int, str, str]:
+def ask(
+    *argv: str, text: bytes = b"", env: Mapping[str, str] | None = None, timeout: int = _ANSWER_TIME
+) -> tuple[int, str, str]:
     """The exit status, output and complaints."""
     try:
-        done = subprocess.run(argv, input=text, env=env, capture_output=True, timeout=_ANSWER_TIME)
+        done = subprocess.run(argv, input=text, env=env, capture_output=True, timeout=timeout)
     except OSError as error:
         return 127, "", f"{argv[0]}: {error.strerror}"
     except subprocess.TimeoutExpired:
-        return 124, "", f"{argv[0]} did not answer within {_ANSWER_TIME} s"
+        return 124, "", f"{argv[0]} did not answer within {timeout} s"
     return (
         done.returncode,
         done.stdout.decode(errors="replace").strip(),
@@ -38,7 +41,7 @@ def submit(script: str, env: Mapping[str, str]) -> tuple[str, str]:
     return job_id, complaints
 
 
-def states_of(job_id: str) -> dict[str, State] | None:
+def states_of(job_id: str) -> dict[str, JobState] | None:
     """By task, of those that Slurm still knows; None if it does not answer. A plain job's task is ""."""
     columns = "ArrayTaskID:20,State:40,exit_code:20"
     status, answer, complaints = ask("squeue", "-h", "--array", "-t", "all", "-j", job_id, "-O", columns)
@@ -46,6 +49,14 @@ def states_of(job_id: str) -> dict[str, State] | None:
         return {} if "Invalid job id" in complaints else None
     rows = ([*line.split(), "", "", ""] for line in answer.splitlines())
     return {
-        task if task.isdigit() else "": State(name, int(code) >> 8 if code.isdigit() else 0)
+        task if task.isdigit() else "": JobState(name, int(code) >> 8 if code.isdigit() else 0)
         for task, name, code, *_ in rows
     }
+
+
+def queued() -> set[str] | None:
+    """Returns the ids of this user's unfinished jobs and arrays, or None if Slurm does not tell."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}  # filters
+    argv = ["squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%A %F"]
+    status, answer, _ = ask(*argv, env=env, timeout=30)
+    return None if status else set(answer.split())

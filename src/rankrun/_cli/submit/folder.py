@@ -1,9 +1,20 @@
 """Where a submitted job, or each task of an array, keeps its files."""
 
+import contextlib
+import json
 import os
 import re
+import shutil
+
+from rankrun._cli.submit import commands
+from rankrun._records import registry
+from rankrun._records.ledger import REPORT, is_folder, ledgers_in, names_in, report_of
+from rankrun._records.pruning import KEPT_JOBS, is_quiet
+from rankrun._records.run_id import RUN_ID
+from rankrun._records.state import state_folder
 
 _OUTPUT = re.compile(r"slurm(?:-(\d+))?\.(?:out|err)")
+_LONGEST_QUEUE = 60 * 86400.0
 
 
 def outputs(task: str = "") -> tuple[str, str]:
@@ -28,3 +39,49 @@ def tasks_with_output(folder: str) -> list[str]:
 
 def order(task: str) -> int:
     return int(task or -1)
+
+
+def list_submitted(job_id: str, folder: str) -> None:
+    """Make a batch job's folder known by Slurm's id, and prune those of earlier ones. Raises OSError."""
+    jobs = state_folder("jobs")
+    _prune(state_folder("submitted"), jobs)
+    for name in filter(str.isdigit, os.listdir(jobs)):
+        if name == job_id or not os.path.exists(os.path.join(jobs, name)):
+            with contextlib.suppress(FileNotFoundError):  # another submit was quicker
+                os.unlink(os.path.join(jobs, name))
+    os.symlink(folder, os.path.join(jobs, job_id))
+
+
+def _prune(submitted: str, jobs: str) -> None:
+    """A report does not show that a batch job is over, since Slurm may run it again."""
+    names = list(filter(RUN_ID.fullmatch, names_in(submitted)))[:-KEPT_JOBS]
+    paths = [os.path.realpath(os.path.join(submitted, name)) for name in names]
+    ids = {os.path.realpath(os.path.join(jobs, id)): id for id in names_in(jobs) if id.isdigit()}
+    # This Slurm does not know the jobs of another cluster that shares the folder.
+    old = [path for path in paths if (path in ids and _is_final(path)) or is_quiet(path, _LONGEST_QUEUE)]
+    if old and (queued := commands.queued()) is not None:
+        in_use = registry.folders_in_use()
+        for path in old:
+            if ids.get(path) not in queued and path not in in_use and not _any_running(path):
+                with contextlib.suppress(OSError):
+                    shutil.rmtree(path)
+
+
+def _places(path: str) -> list[str]:
+    """The tasks of an array have a folder each."""
+    inner = (os.path.join(path, name) for name in names_in(path))
+    return [path, *filter(is_folder, inner)]
+
+
+def _any_running(path: str) -> bool:
+    return any(ledger.may_be_running() for place in _places(path) for ledger in ledgers_in(place))
+
+
+def _is_final(path: str) -> bool:
+    """Whether it has reports, and none of an ending that a requeue follows."""
+    statuses = set()
+    for place in _places(path):
+        report = report_of(place) or os.path.join(place, REPORT)
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError), open(report, "rb") as file:
+            statuses.add(json.load(file)["status"])
+    return bool(statuses) and statuses.isdisjoint(("interrupted", "error"))

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from rankrun._base.errors import UsageError
-from rankrun._cli import parser, run
+from rankrun._cli import parser
 from rankrun._cli.flags import Flag
-from rankrun._cli.submit import commands, requeue, variables, waiting
-from rankrun._cli.submit.folder import of_task
-from rankrun._cli.submit.script import script
-from rankrun._driver.output import logs
+from rankrun._cli.submit import commands, in_job, waiting
+from rankrun._cli.submit.folder import list_submitted
+from rankrun._cli.submit.script import environment, script
 from rankrun._plan import warmth
 from rankrun._records import registry
+from rankrun._records.run_id import new_run_id
 from rankrun._records.state import state_folder
 
 _FLAGS = (
@@ -50,7 +50,7 @@ def main(words: list[str]) -> int:
     values.setdefault("max_requeues", 10)
     _check(values)
     if "in_job" in values:
-        return _run_in_job(values, rest)
+        return in_job.main(values, rest)
     if "env" in values:
         words = _hide_values(words, rest)
     command, cwd = parser.command_of(values, rest, {}), os.getcwd()
@@ -61,7 +61,7 @@ def main(words: list[str]) -> int:
         )
     try:
         folder = os.path.abspath(
-            values.get("log_dir") or os.path.join(state_folder("submitted"), logs.new_run_id())
+            values.get("log_dir") or os.path.join(state_folder("submitted"), new_run_id())
         )
         name = "rankrun" if command.program.kind == "code" else os.path.basename(command.program.target)
         again = [sys.executable, "-m", "rankrun", "submit", "--in-job", folder, *_own_words(words, rest)]
@@ -131,14 +131,14 @@ def _is_complete(flags: list[str]) -> bool:
 
 
 def _submit(text: str, folder: str, title: str, env: Mapping[str, str], *, wait: bool) -> int:
-    follower = waiting.Follower(folder)
-    job_id, warning = commands.submit(text, variables.for_sbatch(env))
+    follower = waiting.OutputFollower(folder)
+    job_id, warning = commands.submit(text, environment(env))
     if warning:
         print(warning, file=sys.stderr)
     with contextlib.suppress(OSError):  # the job is submitted, whether or not it can be listed
         check = ["squeue", "-h", "-j", job_id, "-o", "%T"]
         registry.register(job_id, "slurm", title, check=check, cancel=["scancel", job_id], log_folder=folder)
-        logs.list_submitted(job_id, folder)
+        list_submitted(job_id, folder)
     print(f"Submitted job {job_id}. Logs: {folder}", file=sys.stderr if wait else sys.stdout, flush=True)
     if not wait:
         return 0
@@ -147,15 +147,3 @@ def _submit(text: str, folder: str, title: str, env: Mapping[str, str], *, wait:
     except KeyboardInterrupt:
         print(f"rankrun: job {job_id} goes on. To end it: rankrun stop {job_id}", file=sys.stderr)
         raise
-
-
-def _run_in_job(values: dict[str, Any], rest: list[str]) -> int:
-    values["log_dir"] = of_task(values["in_job"], requeue.array_task())
-    values["env"] = variables.take(values.get("env", ()))
-    if "nnodes" in values:
-        values.setdefault("via", "slurm")  # not torchrun's way: one rankrun starts all nodes
-    command = parser.command_of(values, rest, {})
-    requeue.bound(values["max_requeues"])
-    report = run.run(command._replace(options=command.options._replace(submitted=True))).report
-    requeue.if_warned(report, values["max_requeues"])
-    return report.exit_code

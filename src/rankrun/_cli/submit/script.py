@@ -8,13 +8,16 @@ from typing import Any
 
 from rankrun._base.errors import UsageError
 from rankrun._cli.submit.folder import outputs
-from rankrun._cli.submit.variables import carrier
 from rankrun._model.options import Options
 from rankrun._plan.joining import node_range
 
 _ARRAY = re.compile(r"-a|--ar(r|ra|ray)?(=|$)")  # sbatch takes any clear abbreviation
 _EXIT_TIME = 15  # for rankrun to clean up and requeue, after the ranks' grace
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+# sbatch passes on what starts with SLURM_ whatever --export says, and Slurm keeps it for a requeue.
+_CARRIER = "SLURM_RANKRUN_ENV_"
+# Slurm never clears these, so a job that is submitted from another would take them for its own.
+_OF_AN_OUTER_JOB = ("SLURM_ARRAY_", "SLURM_RESTART_COUNT", _CARRIER)
 
 
 def script(
@@ -44,8 +47,30 @@ def script(
     lines = ["#SBATCH " + " ".join(map(_for_sbatch, words)) for words in directives]
     run = f"cd {_for_bash(cwd)} && exec {' '.join(map(_for_bash, command))}"
     shield = "trap '' USR1  # or the warning would kill rankrun as it starts or exits"
-    needs = [f"# Needs the value for --env in {_for_bash(carrier(name))}." for name in options.env or ()]
+    needs = [f"# Needs the value for --env in {_for_bash(_carrier(name))}." for name in options.env or ()]
     return "\n".join(["#!/bin/bash", *lines, "", *needs, shield, run, ""])
+
+
+def environment(given: Mapping[str, str]) -> dict[str, str]:
+    """The environment to submit with."""
+    own = {name: value for name, value in os.environ.items() if not name.startswith(_OF_AN_OUTER_JOB)}
+    return own | {_carrier(name): value for name, value in given.items()}
+
+
+def _carrier(name: str) -> str:
+    """The variable that holds the value of `--env name`."""
+    return _CARRIER + name
+
+
+def take_variables(names: Sequence[str]) -> list[str]:
+    """Inside the job: `NAME=VALUE` for each name. The carriers go no further."""
+    try:
+        return [f"{name}={os.environ.pop(_carrier(name))}" for name in dict.fromkeys(names)]
+    except KeyError as error:
+        raise UsageError(
+            f"the script holds no value for --env, and the job has no {error.args[0]}. "
+            "Export that variable with the value before sbatch, or submit with rankrun submit."
+        ) from None
 
 
 def _resources(values: Mapping[str, Any], options: Options) -> dict[str, object]:

@@ -10,7 +10,7 @@ from rankrun._base.errors import StartError
 from rankrun._base.files import added_to, write_all
 from rankrun._base.text import whole_lines
 from rankrun._cli.submit import commands
-from rankrun._cli.submit.commands import State
+from rankrun._cli.submit.commands import JobState
 from rankrun._cli.submit.folder import of_task, order, outputs, tasks_with_output
 from rankrun._records.ledger import report_of
 
@@ -20,13 +20,13 @@ _STATUSES = {"COMPLETED": 0, "CANCELLED": 128 + signal.SIGTERM, "TIMEOUT": 124, 
 _ENDS = (*_STATUSES, "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "BOOT_FAIL", "GONE")
 
 
-class Follower:
+class OutputFollower:
     """Made before the job is submitted, so that it can pass over what earlier jobs left in the folder."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._tasks = {name: _Task(folder, name) for name in tasks_with_output(folder)}
-        self._states: dict[str, State] = {}
+        self._tasks = {name: _TaskOutput(folder, name) for name in tasks_with_output(folder)}
+        self._states: dict[str, JobState] = {}
         for task in self._tasks.values():
             task.skip_earlier()
 
@@ -54,26 +54,28 @@ class Follower:
         told = commands.states_of(job_id)
         if told is None:
             return False
-        gone = {name: State("GONE") for name, state in self._states.items() if state.name not in _ENDS}
+        gone = {name: JobState("GONE") for name, state in self._states.items() if state.name not in _ENDS}
         for name, state in (gone | told).items():
             if state.name in _ENDS and self._states.get(name) != state:
                 self._task(name).copy(last=True)
             self._states[name] = state
         if not self._states:
-            self._states = dict.fromkeys(tasks_with_output(self._folder) or [""], State("GONE"))
+            self._states = dict.fromkeys(tasks_with_output(self._folder) or [""], JobState("GONE"))
         return all(state.name in _ENDS for state in self._states.values())
 
-    def _running(self) -> list["_Task"]:
+    def _running(self) -> list["_TaskOutput"]:
         started = tasks_with_output(self._folder)
-        return [self._task(name) for name in started if self._states.get(name, State("")).name not in _ENDS]
+        return [
+            self._task(name) for name in started if self._states.get(name, JobState("")).name not in _ENDS
+        ]
 
-    def _task(self, name: str) -> "_Task":
+    def _task(self, name: str) -> "_TaskOutput":
         if name not in self._tasks:
-            self._tasks[name] = _Task(self._folder, name)
+            self._tasks[name] = _TaskOutput(self._folder, name)
         return self._tasks[name]
 
 
-class _Task:
+class _TaskOutput:
     def __init__(self, folder: str, name: str) -> None:
         self._name, self._folder = name, of_task(folder, name)
         self._paths = [os.path.join(folder, file) for file in outputs(name)]
@@ -96,12 +98,12 @@ class _Task:
             if last and self._unfinished[index]:
                 self._show(index, self._labelled(index, b"\n"))
 
-    def conclude(self, job_id: str, state: State) -> int:
+    def conclude(self, job_id: str, state: JobState) -> int:
         """The exit status. Says what the output itself does not."""
         if state.name == "GONE" and (report := report_of(self._folder, job_id)):
             with open(report, "rb") as file:
                 code = int(json.load(file)["exit_code"])
-            state = State("FAILED" if code else "COMPLETED", code)
+            state = JobState("FAILED" if code else "COMPLETED", code)
         exited = state.name == "FAILED" and state.code
         if state.name != "COMPLETED" and (self._name or not exited):
             who = f"task {self._name} of Slurm job {job_id}" if self._name else f"Slurm job {job_id}"

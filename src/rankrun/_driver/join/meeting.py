@@ -11,11 +11,11 @@ from rankrun._base.errors import StartError
 from rankrun._driver.context import JobContext
 from rankrun._driver.join.follower import Follower
 from rankrun._driver.join.lobby import Lobby, listen
-from rankrun._driver.output.logs import new_run_id
 from rankrun._driver.restarts import RestartLoop
 from rankrun._driver.spec import Outcome
 from rankrun._environ import network
 from rankrun._model.plan import Plan, Rendezvous
+from rankrun._records.run_id import new_run_id
 
 if TYPE_CHECKING:
     from rankrun._driver.job import Conductor

@@ -3,51 +3,18 @@
 import contextlib
 import json
 import os
-import threading
-import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
 from rankrun._base.errors import UsageError
-from rankrun._driver.output import pruning
 from rankrun._driver.output.disk import Disk
 from rankrun._driver.output.folder import Folder, role_of
 from rankrun._model.report import RankReport, Report
+from rankrun._records import pruning
 from rankrun._records.ledger import TOUCH_TIME, Author, Ledger
 from rankrun._records.state import state_folder
 from rankrun._wire.loop import Callback, Loop, Timer
-
-
-class _RunIds:
-    """They sort by age, down to a few milliseconds. Those of one process end in the same four digits."""
-
-    def __init__(self) -> None:
-        self.reset()
-        os.register_at_fork(after_in_child=self.reset)
-
-    def reset(self) -> None:
-        self._lock, self._tick, self._ending = threading.Lock(), 0, os.urandom(2).hex()
-
-    def __call__(self) -> str:
-        with self._lock:
-            self._tick = max(self._tick + 1, int(time.time() * 256))
-            second, part = divmod(self._tick, 256)
-        return f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(second))}-{part:02x}{self._ending}"
-
-
-new_run_id = _RunIds()
-
-
-def list_submitted(job_id: str, folder: str) -> None:
-    """Make a batch job's folder known by Slurm's id, and prune those of earlier ones. Raises OSError."""
-    jobs = state_folder("jobs")
-    pruning.prune_submitted(state_folder("submitted"), jobs)
-    for name in filter(str.isdigit, os.listdir(jobs)):
-        if name == job_id or not os.path.exists(os.path.join(jobs, name)):
-            with contextlib.suppress(FileNotFoundError):  # another submit was quicker
-                os.unlink(os.path.join(jobs, name))
-    os.symlink(folder, os.path.join(jobs, job_id))
 
 
 def _is_submitted(folder: str) -> bool:

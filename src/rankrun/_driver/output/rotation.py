@@ -10,7 +10,6 @@ from rankrun._base.files import other_names
 from rankrun._records import registry
 from rankrun._records.ledger import (
     REPORT,
-    RUN_ID,
     Item,
     Ledger,
     earlier_in,
@@ -18,6 +17,7 @@ from rankrun._records.ledger import (
     ledgers_in,
     plain_file,
 )
+from rankrun._records.run_id import RUN_ID
 
 KEPT_EARLIER = 10
 

@@ -3,25 +3,41 @@
 import os
 import signal
 import sys
+from typing import Any
 
+from rankrun._cli import parser, run
 from rankrun._cli.submit import commands
+from rankrun._cli.submit.folder import of_task
+from rankrun._cli.submit.script import take_variables
 from rankrun._model.report import Report
 
 
-def bound(most: int) -> None:
+def main(values: dict[str, Any], rest: list[str]) -> int:
+    values["log_dir"] = of_task(values["in_job"], _array_task())
+    values["env"] = take_variables(values.get("env", ()))
+    if "nnodes" in values:
+        values.setdefault("via", "slurm")  # not torchrun's way: one rankrun starts all nodes
+    command = parser.command_of(values, rest, {})
+    _bound(values["max_requeues"])
+    report = run.run(command._replace(options=command.options._replace(submitted=True))).report
+    _requeue_if_warned(report, values["max_requeues"])
+    return report.exit_code
+
+
+def _bound(most: int) -> None:
     """Slurm requeues too, after a preemption or a node's failure, and that must end as well."""
     if 0 < most <= _count() and (job_id := _job_id()):
         commands.ask("scontrol", "update", f"JobId={job_id}", "Requeue=0")
 
 
-def if_warned(report: Report, most: int) -> None:
+def _requeue_if_warned(report: Report, most: int) -> None:
     job_id = _job_id()
     if not job_id or (report.status, report.exit_code) != ("interrupted", 128 + signal.SIGUSR1):
         return
     if _count() >= most:
         return _say(f"job {job_id} is not requeued: --max-requeues is {most}. Submit it again to go on.")
     # A cancelled job is no longer running, and scontrol would bring it back.
-    state = (commands.states_of(job_id) or {}).get(array_task(), commands.State("unknown to Slurm"))
+    state = (commands.states_of(job_id) or {}).get(_array_task(), commands.JobState("unknown to Slurm"))
     if state.name != "RUNNING":
         return _say(f"job {job_id} is not requeued, since it is {state.name}.")
     _say(f"requeueing job {job_id} ({_count() + 1} of {most}).")
@@ -30,14 +46,14 @@ def if_warned(report: Report, most: int) -> None:
         _say(f"Slurm did not requeue it: {complaints}")
 
 
-def array_task() -> str:
+def _array_task() -> str:
     """Which task of an array this job is; empty if it is no array."""
     return os.environ.get("SLURM_ARRAY_TASK_ID", "")
 
 
 def _job_id() -> str | None:
     # One task has the array's own id, which to scontrol means every task.
-    if task := array_task():
+    if task := _array_task():
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
     return os.environ.get("SLURM_JOB_ID")
 
