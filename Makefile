@@ -11,13 +11,24 @@ OLDER_PYTEST ?= 7.4
 TEST_TOOLS := psutil pytest-cov pytest-timeout pytest-xdist
 TESTS := tests examples --ignore=tests/integration
 
-.PHONY: demo test lint integration bench soak test-pythons test-older
+# `make test` and `make test-all` together run each test once. pyproject.toml describes the markers.
+LONG := slow or root
+# Tests mostly wait, so they run side by side, and ARGS="-n 0" turns that off. A file stays in one worker,
+# since its tests share fixtures. Each worker starts a test cluster of its own.
+PARALLEL := --dist loadfile -n
+
+.PHONY: demo test test-all lint integration bench soak test-pythons test-older
 
 demo: .venv/has-torch
 	$(BIN)/rankrun -n 4 examples/train_ddp.py
 
 test: .venv/has-torch .venv/has-tools
-	$(BIN)/pytest $(TESTS) $(ARGS)
+	$(BIN)/pytest $(TESTS) -m "not ($(LONG))" $(PARALLEL) 3 $(ARGS)
+
+# It has fewer workers, since the tests of lost nodes set limits that a crowded machine could miss.
+test-all: .venv/has-torch .venv/has-tools
+	$(BIN)/pytest $(TESTS) -m "$(LONG)" $(PARALLEL) 2 $(ARGS)
+	$(MAKE) integration
 
 lint: .venv/has-tools
 	$(BIN)/ruff check .

@@ -15,9 +15,6 @@ __all__ = ["cluster", "lab"]
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "torch: needs torch, and is left out where it is not installed")
-    config.addinivalue_line("markers", "proof: needs a deadlock proven, which an older torch does not allow")
-    config.addinivalue_line("markers", "keeps_processes: shares helpers with later tests, so no leak check")
     patch = pytest.MonkeyPatch()
     state = tempfile.TemporaryDirectory(prefix="state-", ignore_cleanup_errors=True)
     config.add_cleanup(patch.undo)
@@ -30,6 +27,11 @@ def pytest_configure(config):
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+
+
+def pytest_itemcollected(item):
+    if "cluster" in getattr(item, "fixturenames", ()):
+        item.add_marker(pytest.mark.root)
 
 
 def pytest_runtest_setup(item):

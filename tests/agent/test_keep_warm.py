@@ -112,6 +112,7 @@ def test_so_does_a_variable_that_was_read_at_import(shell):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_with_torch_other_variables_change_without_a_new_template(shell, cli):
     def run(**env):

@@ -41,6 +41,7 @@ def test_a_child_that_needs_a_moment_finishes_before_the_job_does(cli):
     assert gzip.decompress((cli.folder / "out.gz").read_bytes()) == b"line\n" * 100_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "stop"),
     [("--cold", []), ("--preload=json", ["--force"]), ("--keep-warm=60", [])],
@@ -72,6 +73,7 @@ def test_nothing_stays_once_the_leftovers_have_ended(cli, own, no_leaks):
     assert cli.run("ps", "--json", env=own).ok().stdout.strip() == "[]"
 
 
+@pytest.mark.slow
 def test_under_a_scheduler_they_get_the_grace_and_a_signal_ends_them(cli, own):
     source = LEAVER.replace("until [ -e speak ]; do sleep 0.05; done", "sleep 4")
     job = cli.start("--grace=600", cli.write(source), env={**own, "PBS_JOBID": "7"}).wait_for("late 0")
@@ -80,6 +82,7 @@ def test_under_a_scheduler_they_get_the_grace_and_a_signal_ends_them(cli, own):
     assert job.wait().returncode == 143 and not any(map(alive, children))
 
 
+@pytest.mark.slow
 def test_a_launcher_goes_on_and_a_later_failure_spares_them(cli):
     def leave():
         import subprocess
@@ -94,6 +97,7 @@ def test_a_launcher_goes_on_and_a_later_failure_spares_them(cli):
     child.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.parametrize("ending", ["failure", "no grace", "rankrun killed"])
 def test_shared_memory_is_given_back(cli, ending):

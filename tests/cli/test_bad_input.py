@@ -100,6 +100,7 @@ UNPRIVILEGED = [
 ]
 
 
+@pytest.mark.root
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs a user that has no other processes")
 @pytest.mark.parametrize(
     ("limit", "words"),

@@ -27,8 +27,9 @@ def cluster() -> Iterator[Cluster]:
 
 
 @pytest.fixture
-def lab(cluster):
+def lab(request, cluster):
     """The cluster, on which the test must leave no process. Damage to it is repaired."""
+    assert request.node.get_closest_marker("root"), "a test that asks for lab as it runs must be marked root"
     yield cluster
     try:
         until(lambda: not any(map(cluster.processes, cluster.hosts)), "the cluster's processes to end", 10)

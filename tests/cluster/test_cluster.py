@@ -12,6 +12,8 @@ from support.waiting import alive, until
 from cluster import Cluster
 from cluster.fixtures import require_cluster
 
+pytestmark = pytest.mark.root
+
 READY = ["sh", "-c", "trap 'echo caught; exit 7' TERM; echo ready; read line"]
 
 

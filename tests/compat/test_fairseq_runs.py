@@ -20,12 +20,14 @@ def seen(folder):
     return [tuple(json.loads(file.read_text())) for file in sorted(folder.glob("seen-*"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["", "distributed_init_method=file://{}/store"])
 def test_it_spawns_the_world_here(cli, tmp_path, method):
     cli.run("distributed_world_size=3", *method.format(tmp_path).split(), command=TRAIN).ok()
     assert [place[1:] for place in seen(tmp_path)] == [(0, 6), (1, 6), (2, 6)]
 
 
+@pytest.mark.slow
 def test_a_spawned_ranks_error_reaches_the_parent(cli):
     source = """
         from argparse import Namespace

@@ -117,6 +117,7 @@ def test_clean_tmp(case, tmp_path):
     assert os.listdir(tmp_path) == ["kept"]
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.parametrize(
     "command", [None, f"{sys.executable} -m torch.distributed.launch --nproc_per_node=2"]

@@ -13,6 +13,7 @@ def outcomes(run_suite):
     return run_suite("monai_suite")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.parametrize(("group", "count"), [("Good", 10), ("Timed", 6)])
 def test_good_tests_pass(outcomes, group, count):
@@ -23,6 +24,7 @@ def test_good_tests_pass(outcomes, group, count):
     assert len(chosen) == count
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.parametrize(
     ("name", "told"),
@@ -40,6 +42,7 @@ def test_a_failure_is_the_ranks_own(outcomes, name, told):
     assert re.search(f"(?s)AssertionError: Distributed call failed: .*(?:{told})", text), text
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_skip_is_a_skip(outcomes):
     assert outcomes["Bad.test_skip_on_one_rank"] == ["skipped", "no data here"]

@@ -98,6 +98,7 @@ def test_a_failure_keeps_the_logs_and_shows_their_end(case):
     assert "KeyError: 'no such label'" in (logs / "workerlog.1").read_text()
 
 
+@pytest.mark.slow
 def test_the_time_limit_stops_the_job(case, tmp_path):
     assert case._time_limit == 240
     case._time_limit = 4

@@ -20,6 +20,7 @@ def found(pattern):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.parametrize(("page", "code"), found(r"^```python\n((?:.*\n)*?)```"))
 def test_python_examples(cli, page, code):

@@ -63,6 +63,7 @@ def test_any_failure_fits_one_screen(cli, ranks, source):
     assert len(result.stderr) < 5000 and "shard" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "code", "message"),
     [
@@ -121,6 +122,7 @@ def test_a_command_that_fails_is_shown_with_its_last_words(cli):
     assert result.returncode == 42 and "rank 1 on" in report and "no such disk" in report, result
 
 
+@pytest.mark.slow
 def test_a_timeout_names_the_line_of_each_rank_whatever_its_state(cli):
     source = """
     import ctypes
@@ -138,6 +140,7 @@ def test_a_timeout_names_the_line_of_each_rank_whatever_its_state(cli):
         assert f"line {line}" in result.stderr or f"script.py:{line}" in result.stderr, result
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_rank_that_leaves_before_the_group_exists(cli):
     source = """
@@ -151,6 +154,7 @@ def test_a_rank_that_leaves_before_the_group_exists(cli):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.parametrize("call", ["dist.barrier(pair)", "dist.recv(torch.ones(1), 1)"])
 def test_a_finished_rank_that_nobody_needed_has_not_left_early(cli, call):
@@ -169,6 +173,7 @@ def test_a_finished_rank_that_nobody_needed_has_not_left_early(cli, call):
     assert fail(cli, 3, source, "--preload=torch")[1] == [([1], LEFT_EARLY)]
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_rank_has_left_early_though_its_forked_worker_held_its_connections_for_a_while(cli):
     source = """

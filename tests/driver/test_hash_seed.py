@@ -9,6 +9,7 @@ def hashes(cli, *words, **options):
     return set(cli.run("-n", 2, *words, *SHOW, **options).ok().lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["--cold", "--preload=json"])
 @pytest.mark.parametrize("seed", [None, "random", ""])
 def test_each_job_has_one_random_seed(cli, start, seed):

@@ -41,6 +41,7 @@ if attempt < 2:
     assert [[cause["ranks"] for cause in attempt["causes"]] for attempt in report["attempts"]] == [[[1]]] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.parametrize("port", [(), ("--master-port", 29731)], ids=["any-port", "fixed-port"])
 def test_each_attempt_has_a_fresh_store_and_comes_from_one_template(cli, port):
@@ -132,6 +133,7 @@ dist.all_reduce(torch.ones(1))
     assert [attempt["status"] for attempt in cli.report()["attempts"]] == ["deadlock"]
 
 
+@pytest.mark.slow
 def test_a_hang_limit_restarts(cli):
     body = "time.sleep(600 if attempt == 0 else 0)"
     cli.run("-n", 2, "--max-restarts", 1, "--hang-timeout", 3, "--log-dir", "logs", script(cli, body)).ok()

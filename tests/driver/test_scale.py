@@ -15,6 +15,7 @@ def test_more_forked_ranks_than_one_message_carries_descriptors_for(cli):
     assert sorted(map(int, result.lines)) == list(range(210))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_thousand_simulated_nodes(cli):
     simulation = simulate(cli, 1024)  # which checks the stacks and the verdict

@@ -198,6 +198,7 @@ def test_definitions_from_main_reach_a_ranks_pool(cli, method):
     assert cli.python(script, method).ok().stdout == "[[2, 4, 3, 6]]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_large_tensors_travel_by_value():
     import torch

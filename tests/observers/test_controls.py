@@ -175,7 +175,14 @@ class Job:
         return self.lab.command(host, words) if host else words
 
 
-@pytest.fixture(params=STARTS)
+def starts(*names):
+    """Those on the cluster are marked, since `job` asks for it too late for conftest.py to see."""
+    return [
+        pytest.param(name, marks=[pytest.mark.root] * bool(STARTS[name].commands[0].host)) for name in names
+    ]
+
+
+@pytest.fixture(params=starts(*STARTS))
 def job(request, cli):
     start = STARTS[request.param]
     made = Job(cli, request.getfixturevalue("lab") if start.commands[0].host else None, start)
@@ -293,7 +300,7 @@ def test_a_forced_stop_gives_no_grace(job):
     job.end(128 + signal.SIGINT)
 
 
-@pytest.mark.parametrize("job", ["coordinator", "follower"], indirect=True)
+@pytest.mark.parametrize("job", starts("coordinator", "follower"), indirect=True)
 def test_a_joined_job_outlasts_its_limits_while_it_is_suspended(job):
     job.begin("--node-timeout=3")
     ctrl_z(job, 4.5)
@@ -302,7 +309,7 @@ def test_a_joined_job_outlasts_its_limits_while_it_is_suspended(job):
     job.end(128 + signal.SIGTERM)
 
 
-@pytest.mark.parametrize("job", ["follower"], indirect=True)
+@pytest.mark.parametrize("job", starts("follower"), indirect=True)
 def test_a_joined_job_ends_when_a_suspended_node_is_killed(job):
     job.begin()
     [follower] = job.chosen_rankruns()

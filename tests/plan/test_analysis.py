@@ -191,6 +191,7 @@ def test_dynamo_is_preloaded_when_needed_and_safe(plan, code, expected):
     assert (DYNAMO in plan("import torch\n" + code)[0].steps) == expected
 
 
+@pytest.mark.slow
 def test_every_variable_that_dynamo_reads_is_known():
     code = """
         import os, torch

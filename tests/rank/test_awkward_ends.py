@@ -84,6 +84,7 @@ def test_a_save_that_the_grace_cut_short_is_pointed_out(cli):
     assert "Rank 0 was stopped. Rank 1 was still running when the grace ended" in job.wait().stderr
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.parametrize(
     "before",
@@ -106,6 +107,7 @@ def test_a_rank_that_never_comes_to_a_meeting_is_named(cli, before):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_group_can_be_made_again_while_a_rank_lags(cli):
     script = cli.write("""

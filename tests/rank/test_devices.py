@@ -34,6 +34,7 @@ def stand_in(cli):
     shutil.copy(ROOT / "tests/support/cuda_stand_in.py", cli.folder)
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.parametrize(
     ("gpus", "backend", "cards", "said"),
@@ -53,6 +54,7 @@ def test_all_ranks_agree_on_the_backend(cli, stand_in, gpus, backend, cards, sai
     assert said in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_ranks_of_another_launcher_that_share_a_gpu_take_gloo(cli, stand_in):
     words = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
@@ -72,6 +74,7 @@ def test_an_import_may_ask_for_gpus_and_still_be_shared(cli, stand_in):
     assert (result.stdout, result.stderr) == ("True True 2 1\n", "")
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_test_module_may_ask_for_gpus_and_still_be_forked(cli, stand_in):
     source = """

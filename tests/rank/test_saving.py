@@ -68,6 +68,7 @@ def test_a_peer_that_handles_an_error_of_its_own_finishes(cli):
     assert saves(cli, 2, source) == ["saved 0"]
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.parametrize("step", [0, 2], ids=["blocked", "computing"])
 def test_peers_get_their_error_and_run_their_finally(cli, step):
@@ -86,6 +87,7 @@ def test_peers_get_their_error_and_run_their_finally(cli, step):
     assert [rank["signal"] for rank in cli.report()["ranks"]] == [None] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_peers_handler_runs_once_though_its_next_collective_would_end_it(cli):
     """Rank 2 has no handler, and so holds the general SIGTERM back."""
@@ -101,6 +103,7 @@ def test_a_peers_handler_runs_once_though_its_next_collective_would_end_it(cli):
     assert saves(cli, 3, GLOO + source) == ["saved 0"]
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_peer_that_catches_the_error_runs_its_exit_handlers(cli):
     source = """
@@ -116,6 +119,7 @@ def test_a_peer_that_catches_the_error_runs_its_exit_handlers(cli):
     assert saves(cli, 2, GLOO + source) == ["saved 0"]
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_peer_that_never_communicates_again_is_stopped(cli):
     source = """
@@ -127,6 +131,7 @@ def test_a_peer_that_never_communicates_again_is_stopped(cli):
     assert cli.report()["ranks"][0]["signal"] == signal.SIGTERM
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "fate"),
     [

@@ -15,6 +15,7 @@ BEGIN = """
 BOTH_STARTS = pytest.mark.parametrize("start", ["--preload=torch", "--cold"])
 
 
+@pytest.mark.slow
 @BOTH_STARTS
 @pytest.mark.parametrize(
     ("ending", "status"),
@@ -63,6 +64,7 @@ def test_so_does_one_at_a_port_of_the_programs_choice(cli, port):
     assert cli.run("-n", 2, cli.write(BEGIN + source)).ok().lines == ["7"]
 
 
+@pytest.mark.slow
 @BOTH_STARTS
 def test_rank_0_has_no_child_for_it_and_can_open_it_again_as_its_server(cli, start):
     source = """
@@ -79,6 +81,7 @@ def test_rank_0_has_no_child_for_it_and_can_open_it_again_as_its_server(cli, sta
     assert (result.lines, result.stderr) == (["childless", "childless", "shared", "shared"], "")
 
 
+@pytest.mark.slow
 def test_a_program_may_try_again_when_its_peer_is_late(cli):
     source = """
     if rank == 0:
@@ -95,6 +98,7 @@ def test_a_program_may_try_again_when_its_peer_is_late(cli):
     assert cli.run("-n", 2, cli.write(BEGIN + source)).ok().lines == ["timed out"]
 
 
+@pytest.mark.slow
 def test_children_that_rank_0_leaves_do_not_hold_the_port(cli, port):
     source = """
     def leave_a_child():

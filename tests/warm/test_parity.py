@@ -33,6 +33,7 @@ def printed(result):
     return [json.loads(line) for line in result.ok().lines]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
@@ -57,6 +58,7 @@ def test_the_interpreter_looks_the_same(run, tmp_path, words):
         assert (warm[0][key], cold[0][key]) == (value, value), key
 
 
+@pytest.mark.slow
 def test_each_rank_draws_its_own_numbers_until_it_seeds(run):
     draws = [
         *printed(run("warm", PROGRAMS / "draws.py", n=3)),
@@ -67,6 +69,7 @@ def test_each_rank_draws_its_own_numbers_until_it_seeds(run):
     assert [draw["seeded"] for draw in draws] == [draws[-1]["seeded"]] * 4
 
 
+@pytest.mark.slow
 def test_a_variable_set_before_an_import_counts(run, cli):
     script = cli.write("""
         import os, sys
@@ -79,6 +82,7 @@ def test_a_variable_set_before_an_import_counts(run, cli):
     assert run("warm", script, n=2).ok().lines == ["True True"] * 2
 
 
+@pytest.mark.slow
 def test_a_variable_set_before_torchs_own_late_import_counts(run, cli):
     script = cli.write("""
         import os, torch
@@ -95,6 +99,7 @@ def test_a_rank_that_is_read_at_import_is_each_ranks_own(run, cli):
     assert run("warm", script, n=2).ok().lines == ["0", "1"]
 
 
+@pytest.mark.slow
 def test_workers_and_thread_pools_work_after_the_fork(run):
     result = run("warm", PROGRAMS / "workers.py", n=2, env={"OMP_NUM_THREADS": "2"})
     batches = [[[[index**2, rank] for index in range(4)]] for rank in (0, 1)]
@@ -102,6 +107,7 @@ def test_workers_and_thread_pools_work_after_the_fork(run):
     assert result.stderr == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start", "code"), [("warm", 0), ("warm", 3), ("cold", 0)])
 def test_nothing_is_lost_at_exit(run, tmp_path, start, code):
     folder = tmp_path / "left"
@@ -119,11 +125,13 @@ def test_nothing_is_lost_at_exit(run, tmp_path, start, code):
     assert contents == dict.fromkeys(f"{names} thread future stdio".split(), b"kept")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", STARTS)
 def test_busy_daemon_threads_neither_delay_nor_disturb_the_exit(run, start):
     assert run(start, PROGRAMS / "daemons.py", timeout=60) == (0, "end\n", "")
 
 
+@pytest.mark.slow
 def test_an_owner_is_finalized_before_a_file_deep_inside_it(run, cli, tmp_path):
     script = cli.write("""
         import torch
@@ -172,6 +180,7 @@ def test_a_ddp_model_that_outlives_its_group_does_not_deadlock(run, cli):
     assert run("warm", script).ok().lines == ["and then freed: True", "the group is still held: True"]
 
 
+@pytest.mark.slow
 def test_the_example_trains_the_same_warm_and_cold(run):
     warm, cold = (run(start, ROOT / "examples/train_ddp.py", "--steps", 40, n=2).ok() for start in STARTS)
     assert (warm.stdout, warm.stderr) == (cold.stdout, "")

@@ -12,6 +12,7 @@ from rankrun._environ import hostlist, slurm
 from rankrun._plan import hostfile
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parser", ["frames", "handshakes", "hostlists", "hostfiles", "slurm"])
 def test_nonsense_is_accepted_or_refused(parser):
     argv = [sys.executable, Path(__file__).with_name("fuzzers.py"), parser]

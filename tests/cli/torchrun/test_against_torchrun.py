@@ -135,6 +135,7 @@ def test_launch_hands_over_the_local_rank(compare):
     assert found["workers"]["seen-1.json"]["argv"] == ["worker.py", "--local-rank=1", "--lr", "3"]
 
 
+@pytest.mark.slow
 def test_two_static_nodes_of_different_sizes(compare, port):
     line = (
         f"--nnodes 2 --master-addr 127.0.0.1 --master-port {port} --rdzv-id pair --rdzv-conf timeout=90 -t 1"
@@ -153,6 +154,7 @@ def test_two_nodes_by_c10d(compare, port):
     assert len(compare(line, line, chosen=["MASTER_PORT"])["workers"]) == 4
 
 
+@pytest.mark.slow
 def test_the_error_file_of_record(cli):
     cli.write("""
         import os, sys

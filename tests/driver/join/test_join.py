@@ -112,6 +112,7 @@ def test_a_signal_to_one_node_stops_all(static, node):
     assert [job.wait().returncode for job in jobs] == [143, 143]
 
 
+@pytest.mark.slow
 def test_one_nodes_time_limit_ends_the_job_with_every_ranks_place(static, cli):
     jobs = [static(0, "-c", UNTIL_GO), static(1, "--timeout", 6, "-c", UNTIL_GO)]
     assert [job.wait().returncode for job in jobs] == [124, 124]
@@ -230,6 +231,7 @@ def test_a_late_node_that_is_never_needed_ends_with_the_job(elastic, cli):
     leader.wait().ok()
 
 
+@pytest.mark.slow
 def test_below_min_it_waits_and_then_says_who_is_missing(elastic, cli, port):
     leader = elastic("a", "2:2", "--max-restarts", 3, conf="join_timeout=6")
     connect(port).close()

@@ -105,6 +105,7 @@ def test_edited_files_and_those_put_in_rankruns_folders_stay(cli):
     assert not {"try 0\n", "try 1\n"} & {*contents(folder).values()}
 
 
+@pytest.mark.slow
 def test_what_a_job_left_running_adds_to_rankruns_own_log_in_order(cli):
     cli.write("mine", "logs/rank-0.log")
     child = "i=0; until [ -e go ]; do echo $((i += 1)); done; echo end"
@@ -145,6 +146,7 @@ def test_a_killed_job_does_not_keep_the_folder(cli, elsewhere, requeued):
     assert (cli.folder / "logs/rank-0.log").read_text() == "next\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("printed", ["", "first"])
 def test_what_another_added_to_a_killed_jobs_log_is_never_deleted(cli, printed):
     log = cli.folder / "logs/rank-0.log"

@@ -102,6 +102,7 @@ def small_disk(cli, size):
     return prefix
 
 
+@pytest.mark.root
 def test_a_full_log_disk_costs_a_warning_and_not_the_job(cli):
     result = cli.run(
         "-n", 2, "--log-dir=logs", "--no-python", "seq", 100_000, prefix=small_disk(cli, "64k")
@@ -111,12 +112,14 @@ def test_a_full_log_disk_costs_a_warning_and_not_the_job(cli):
     assert "No space left" in warning and str(cli.folder / "logs") in warning
 
 
+@pytest.mark.root
 @pytest.mark.parametrize("flag", ["--redirects=1", "--tee=1"])
 def test_but_the_job_fails_if_files_that_were_asked_for_are_cut_short(cli, flag):
     result = cli.run(flag, "--log-dir=logs", "--no-python", "seq", 100_000, prefix=small_disk(cli, "64k"))
     assert result.returncode == 1 and re.search("Root cause: .* could not write .*No space", result.stderr)
 
 
+@pytest.mark.root
 @pytest.mark.parametrize("ranks", [1, 16])
 def test_default_logs_leave_room_for_a_checkpoint(cli, ranks):
     script = f"seq {4_000_000 // ranks}; head -c {(8 << 20) // ranks} /dev/zero > logs/checkpoint-$RANK"

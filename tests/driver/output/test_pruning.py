@@ -54,6 +54,7 @@ def test_old_folders_are_pruned_but_never_a_running_jobs_or_the_users(cli, state
         job.wait()
 
 
+@pytest.mark.slow
 def test_a_loop_of_calls_pushes_out_only_its_own_successful_calls(cli, state):
     failed = Path(re.search("Logs: (.*)", cli.run("-c", "1/0").stderr)[1])
     code = """

@@ -47,6 +47,7 @@ def env(cli):
     assert not noted.exists(), noted.read_text()
 
 
+@pytest.mark.slow
 def test_a_stall_outlasts_the_node_timeout_and_loses_nothing(cli, env):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
@@ -85,6 +86,7 @@ def test_the_drivers_thread_never_touches_the_folders(cli, env, given):
     assert os.listdir(cli.folder / "state/rankrun/live") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script", [None, "touch stall; yes", "touch stall; echo last"], ids=["start", "middle", "end"]
 )

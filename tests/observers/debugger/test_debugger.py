@@ -140,6 +140,7 @@ def test_interact_has_the_terminal_too(cli, terminal):
     assert terminal.wait() == 0 and "resumed 1 changed" in terminal.seen
 
 
+@pytest.mark.slow
 def test_timers_pause_in_the_debugger(cli, terminal):
     terminal.start("-n", 2, "--timeout", 3, "--hang-timeout", 1, cli.write(SCRIPT), 1)
     terminal.prompt()
@@ -149,6 +150,7 @@ def test_timers_pause_in_the_debugger(cli, terminal):
     assert terminal.wait() == 0, terminal.seen
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_thread_at_its_prompt_is_no_deadlock(cli, terminal):
     script = cli.write(

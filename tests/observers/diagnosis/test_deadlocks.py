@@ -90,6 +90,7 @@ def test_lightnings_progress_bar_hides_no_deadlock(run):
     assert failure(run, "beside_lightnings_progress_bar", timeout=80).report.status == "deadlock"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario, leaver, comment",
     [
@@ -106,12 +107,14 @@ def test_a_wait_for_a_finished_rank_is_left_early(run, scenario, leaver, comment
     assert f"# {comment}" in cause.traceback
 
 
+@pytest.mark.slow
 @pytest.mark.proof
 def test_a_wait_that_outlasts_the_finished_ranks_connections_is_left_early(run):
     [cause] = failure(run, "leaves_a_receiver_from_any_rank").report.causes
     assert (cause.kind, cause.ranks) == ("left_early", [1, 2]) and "# left listening" in cause.traceback
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -142,6 +145,7 @@ def test_a_healthy_job_is_left_alone(run, scenario, capfd):
     assert "rankrun" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.proof
 def test_an_overloaded_machine_changes_neither_answer(run):
     with contextlib.ExitStack() as stack:
@@ -152,6 +156,7 @@ def test_an_overloaded_machine_changes_neither_answer(run):
         assert failure(run, "different_roots").report.status == "deadlock"
 
 
+@pytest.mark.slow
 @pytest.mark.proof
 def test_a_deadlock_can_be_left_running(run, capfd):
     failed = failure(run, "different_collectives", on_deadlock="warn", timeout=6)
@@ -160,6 +165,7 @@ def test_a_deadlock_can_be_left_running(run, capfd):
     assert notes.count("the job is deadlocked") == 1 and "Rank 1 is blocked in barrier" in notes
 
 
+@pytest.mark.slow
 @pytest.mark.proof
 def test_a_deadlock_that_a_time_out_may_end_gets_an_early_note_and_runs_on(run, capfd, monkeypatch):
     monkeypatch.setattr(watcher, "SUSPICION_NOTE_AFTER", 0.5)
@@ -168,6 +174,7 @@ def test_a_deadlock_that_a_time_out_may_end_gets_an_early_note_and_runs_on(run, 
     assert notes.count("rankrun:") == 1 and "not proven: rank 0 has a time-out of 5 minutes or less" in notes
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_joins_is_not_blamed_by_one_that_catches_its_time_out(cli):
     source = """
     import datetime, os, torch.distributed as dist
@@ -180,6 +187,7 @@ def test_a_rank_that_never_joins_is_not_blamed_by_one_that_catches_its_time_out(
     assert cli.run("-n", 2, cli.write(source)).ok().stdout == "alone\n"
 
 
+@pytest.mark.slow
 def test_a_stall_gets_one_note(run, capfd, monkeypatch):
     monkeypatch.setattr(watcher, "NOTE_AFTER", 1.0)
     assert failure(run, "sleeps_for_ever", timeout=6).report.status == "timeout"
@@ -202,6 +210,7 @@ def test_a_hang_timeout_blames_the_rank_that_never_joins(run):
     assert "waiting in init_process_group" in failed.report.causes[1].message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario, why",
     [
@@ -215,6 +224,7 @@ def test_without_proof_a_deadlock_is_only_a_stall(run, scenario, why):
     assert failed.report.status == "timeout" and why in str(failed)
 
 
+@pytest.mark.slow
 def test_one_ranks_patience_covers_those_that_wait_for_it(run):
     assert run("patient", hang_timeout=1.5).status == "ok"
 
@@ -233,6 +243,7 @@ def test_a_deadlock_in_a_function_leaves_the_launcher_usable():
         assert launcher.run(int, "7") == [7, 7]
 
 
+@pytest.mark.slow
 @pytest.mark.proof
 def test_a_deadlock_in_a_test_fails_that_test_alone(cli):
     cli.write(
@@ -254,6 +265,7 @@ def test_a_deadlock_in_a_test_fails_that_test_alone(cli):
     assert "deadlock" in result.stdout and "at test_it.py:5 in test_stuck" in result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.proof
 def test_the_time_out_that_monais_harness_sets_hides_no_deadlock(cli):
     source = """

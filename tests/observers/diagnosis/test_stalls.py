@@ -15,6 +15,7 @@ HASTY = (
 )
 
 
+@pytest.mark.slow
 def test_ranks_that_all_stand_still_get_one_note_and_go_on(cli):
     script = cli.write("import threading\nthreading.Event().wait(4)\n")
     result = cli.run("-n", 3, script, command=[sys.executable, "-c", HASTY]).ok()
@@ -41,6 +42,7 @@ def test_a_hang_timeout_ends_a_job_in_which_nothing_moves(cli, words, place):
 SPIN = "import time\ndef spin():\n    end = time.time() + 3\n    while time.time() < end: pass\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code",
     [
@@ -58,6 +60,7 @@ def test_any_progress_on_any_rank_is_no_hang(cli, code):
     assert cli.run("-n", 2, "--hang-timeout", 1.5, script).ok().stderr == ""
 
 
+@pytest.mark.slow
 def test_patience_lasts_for_its_block(cli):
     script = cli.write(
         """
@@ -87,6 +90,7 @@ def test_patience_outside_a_job_only_checks_its_argument():
             pass
 
 
+@pytest.mark.slow
 def test_time_in_which_the_whole_job_was_stopped_counts_against_no_limit(cli):
     code = "import os, time\nprint('up', flush=True)\nwhile not os.path.exists('finish'): time.sleep(0.05)"
     job = cli.start("--timeout", 5, "--hang-timeout", 3, "-c", code).wait_for("up")
@@ -100,6 +104,7 @@ def test_time_in_which_the_whole_job_was_stopped_counts_against_no_limit(cli):
     job.wait().ok()
 
 
+@pytest.mark.slow
 def test_time_spent_suspended_is_no_hang(cli):
     code = "import time\nprint('up', flush=True)\nfor _ in range(20): time.sleep(0.1)"
     job = cli.start("--hang-timeout", 1, "-c", code).wait_for("up")

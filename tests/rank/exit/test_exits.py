@@ -20,6 +20,7 @@ ALONE = {
 }
 
 
+@pytest.mark.slow
 def test_each_writer_is_finished_when_it_is_a_calls_only_one(cli, surroundings, contents):
     script = cli.write("""
         import os, sys, rankrun
@@ -39,6 +40,7 @@ def test_each_writer_is_finished_when_it_is_a_calls_only_one(cli, surroundings, 
     assert found == {name: dict.fromkeys(files, "kept") for name, files in ALONE.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("library", "use", "files"),
     [
@@ -59,6 +61,7 @@ def test_what_a_preloaded_library_holds_is_finished(cli, surroundings, contents,
     assert (contents(cli.folder), result.stderr) == (dict.fromkeys(files, "kept"), "")
 
 
+@pytest.mark.slow
 def test_a_tests_ranks_finish_their_writers_and_spare_what_they_share(cli, surroundings, contents):
     test = cli.write(
         """
@@ -78,6 +81,7 @@ def test_a_tests_ranks_finish_their_writers_and_spare_what_they_share(cli, surro
     assert contents(cli.folder) == {"cycle.zip": "kept", "class.zip": "kept"}
 
 
+@pytest.mark.slow
 def test_a_plain_call_skips_finalization_and_one_with_an_open_file_does_not(cli):
     script = cli.write("""
         import os, sys, rankrun
@@ -101,6 +105,7 @@ def test_a_plain_call_skips_finalization_and_one_with_an_open_file_does_not(cli)
     assert cli.python(script).ok().stdout.split() == ["False", "False", "True", "True"]
 
 
+@pytest.mark.slow
 def test_an_exit_handler_takes_as_long_as_it_needs(cli):
     script = cli.write("""
         import ctypes, torch
@@ -113,6 +118,7 @@ def test_an_exit_handler_takes_as_long_as_it_needs(cli):
     assert (cli.folder / "late").read_text() == "kept\n"
 
 
+@pytest.mark.slow
 def test_a_crash_in_the_exit_work_fails_the_job(cli):
     script = cli.write("""
         import ctypes, torch
@@ -123,6 +129,7 @@ def test_a_crash_in_the_exit_work_fails_the_job(cli):
     assert result.returncode == 134 and "SIGABRT" in result.stderr, result
 
 
+@pytest.mark.slow
 def test_finalization_is_safe_from_gloos_threads_and_from_daemons_in_torch(cli):
     script = cli.write("""
         import threading, rankrun, torch, torch.distributed as dist
@@ -149,6 +156,7 @@ def test_finalization_is_safe_from_gloos_threads_and_from_daemons_in_torch(cli):
     assert cli.python(script) == (0, "", "")
 
 
+@pytest.mark.slow
 def test_a_late_peer_still_gets_a_collective_under_way_and_one_in_a_destructor(cli):
     script = cli.write("""
         import os, time, torch, torch.distributed as dist
@@ -174,6 +182,7 @@ def test_a_late_peer_still_gets_a_collective_under_way_and_one_in_a_destructor(c
     assert cli.run("-n", 2, script).ok().lines == ["7", "met", "met"]
 
 
+@pytest.mark.slow
 def test_queued_gpu_work_is_finished_unless_the_rank_has_failed(cli):
     """With a stand-in for torch.cuda that has a context on the second of two devices."""
     script = cli.write("""

@@ -59,6 +59,12 @@ def command(row, way):
     }[way]
 
 
+def marks(row, way):
+    if row.preload != "torch":
+        return []
+    return [pytest.mark.torch] if way == "warm" else [pytest.mark.torch, pytest.mark.slow]
+
+
 def works_in(folder):
     return any(process.info["cwd"] == str(folder) for process in psutil.process_iter(["cwd"]))
 
@@ -66,9 +72,7 @@ def works_in(folder):
 @pytest.mark.parametrize(
     ("row", "way"),
     [
-        pytest.param(
-            row, way, id=f"{row.program}-{way}", marks=[pytest.mark.torch] * (row.preload == "torch")
-        )
+        pytest.param(row, way, id=f"{row.program}-{way}", marks=marks(row, way))
         for row in ROWS
         for way in ("python" if row.ranks == 1 else "torchrun", "warm", "cold", "function")
     ],

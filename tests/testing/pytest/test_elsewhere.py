@@ -58,6 +58,7 @@ def test_ranks_on_two_nodes(cli, cluster, via):
     assert ["TOTAL", "4", "0", "100%"] in [line.split() for line in result.stdout.splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 def test_the_framework_is_started_for_the_test(suite, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")

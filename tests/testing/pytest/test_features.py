@@ -97,6 +97,7 @@ def test_a_failure_shows_the_diff_and_each_ranks_output(suite):
     assert [it.attrib for it in case.iter("property")] == [{"name": "loss", "value": "0.5"}]
 
 
+@pytest.mark.slow
 def test_selection_stopping_and_live_output(suite):
     suite.write(
         MARK
@@ -137,6 +138,7 @@ def test_pytest_exit_on_a_rank_ends_the_session(suite):
     assert "enough" in run.stdout
 
 
+@pytest.mark.slow
 def test_xdist_with_gpus_that_no_two_tests_share(suite, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7,GPU-abc")
     suite.write(
@@ -178,6 +180,7 @@ def test_xdist_with_gpus_that_no_two_tests_share(suite, monkeypatch):
     assert "rank 1: AssertionError: only rank 0" in run.stdout and "UserWarning: a warning" in run.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [["--cov-branch"], ["-p", "xdist", "-n1", "--cov-context=test"]], ids=str)
 def test_coverage_counts_what_only_one_rank_ran(suite, more):
     (suite.path / "lib.py").write_text(
@@ -210,6 +213,7 @@ def test_coverage_counts_what_only_one_rank_ran(suite, more):
     assert (measured["missing_lines"], measured.get("missing_branches", [])) == ([10], [])
 
 
+@pytest.mark.slow
 def test_time_limits_show_where_each_rank_was(suite):
     suite.write(
         """
@@ -250,6 +254,7 @@ def test_time_limits_show_where_each_rank_was(suite):
     assert len(list(suite.path.glob("tidied-*"))) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 def test_an_interrupted_pytest_leaves_nothing_running(cli, number):
     cli.write(

@@ -64,6 +64,7 @@ def test_each_rank_has_its_own_folder_and_all_share_one(suite):
     assert len({path.resolve() for path in suite.path.glob("base/*/*/mine")}) == 4
 
 
+@pytest.mark.slow
 def test_bad_input_is_an_error_of_that_test_alone(suite):
     bad = {
         "0": "whole numbers from 1, not 0",
@@ -144,6 +145,7 @@ def test_ranks_that_collect_other_tests_run_none_of_them(suite):
     assert not (suite.path / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "check", "why"),
     [
@@ -202,6 +204,7 @@ def test_a_suite_without_the_marker_loads_only_the_plugin(suite, monkeypatch):
     suite.pytester.runpytest_subprocess(timeout=60).assert_outcomes(passed=1)
 
 
+@pytest.mark.slow
 def test_a_long_suite_keeps_one_template_and_gains_no_descriptors(suite):
     suite.write(
         """

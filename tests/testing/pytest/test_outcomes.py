@@ -115,6 +115,7 @@ def test_failures(suite):
     assert len(suite.lines("teardowns")) == 3 + 2 * 5, "every rank tears down, whatever happened"
 
 
+@pytest.mark.slow
 def test_skips(suite):
     texts, _ = run_cases(
         suite,
@@ -170,6 +171,7 @@ def test_skips(suite):
     assert (suite.path / "ran on").exists()
 
 
+@pytest.mark.slow
 def test_expected_failures(suite):
     texts, _ = run_cases(
         suite,
@@ -232,6 +234,7 @@ def test_expected_failures(suite):
     assert "time.sleep(1000)" in texts["time_out"] and "all_reduce" in texts["time_out"]
 
 
+@pytest.mark.slow
 def test_a_late_failure_beats_an_expected_one_and_a_mere_wait_does_not(suite):
     texts, _ = run_cases(
         suite,
@@ -291,6 +294,7 @@ def test_a_late_failure_beats_an_expected_one_under_the_decorator(suite):
     assert "the cause" in run.texts["test_late"] and "the cause" in run.texts["test_clean_up"]
 
 
+@pytest.mark.slow
 @pytest.mark.proof
 def test_a_deadlock_is_no_expected_failure(suite):
     texts, _ = run_cases(
@@ -304,6 +308,7 @@ def test_a_deadlock_is_no_expected_failure(suite):
     assert all(word in texts["deadlock"] for word in ("test deadlocked", "barrier", "broadcast"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
 def test_subtests(suite):
     _, run = run_cases(
@@ -340,6 +345,7 @@ def test_subtests(suite):
     assert run.stdout.count("this failure is from rank 1") == 3 and "closed by peer" not in run.stdout
 
 
+@pytest.mark.slow
 def test_torch_is_as_fresh_as_in_a_new_process_and_late_imports_are_learnt(suite):
     run_cases(
         suite,

@@ -15,6 +15,7 @@ FIXTURES = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_ranks_are_kept_until_they_may_be_out_of_step(suite):
     suite.write(

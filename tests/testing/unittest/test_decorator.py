@@ -151,6 +151,7 @@ def test_under_unittest_without_pytest(suite, cli, words):
     check_what_ran(suite)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["prepend", "importlib"])
 def test_under_pytest(suite, mode):
     suite.write(CASES, "some-folder/test_it.py")
@@ -177,6 +178,7 @@ def test_under_pytest(suite, mode):
     check_what_ran(suite)
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_subtests_and_waiting_peers(suite, cli):
     suite.write(
