@@ -28,7 +28,7 @@ SAVINGS = {
     "utf-16-le": lambda text: text.encode("utf-16-le"),
     "utf-16-be": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "cp1252": lambda text: ("# caf\xe9\n" + text.replace(" ", "\xa0")).encode("cp1252"),
+    "cp1252": lambda text: ("# caf\xe9\n" + text).encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "tabs": lambda text: text.replace(" ", "\t\t").encode(),
@@ -51,6 +51,15 @@ def test_each_form_however_it_was_saved(file, form):
     for saving, encode in SAVINGS.items():
         file.write_bytes(encode(text))
         assert read_hostfile(file) == parse_hosts(meaning), saving
+
+
+@pytest.mark.parametrize(
+    "line", ["b\xa0slots=2\n".encode("cp1252"), "b\r\n".encode("utf-16-le")], ids=["code page", "appended"]
+)
+def test_a_line_in_another_encoding_is_refused_as_such(file, line):
+    file.write_bytes(b"a slots=2\n" + line)
+    with pytest.raises(UsageError, match=r":2: .*encoding.*Save the whole file as UTF-8"):
+        read_hostfile(file)
 
 
 def test_user_names_keep_their_case(file):

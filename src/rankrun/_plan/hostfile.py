@@ -1,6 +1,6 @@
 """Hostfiles in the forms of Open MPI, MPICH, DeepSpeed, PBS and Grid Engine, however they were saved."""
 
-import codecs
+import json
 import os
 import re
 
@@ -37,10 +37,11 @@ def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
         raise UsageError(f"{name}: Cannot read the hostfile: {reason}. Check the path.") from None
     if len(data) > MAX_BYTES:
         raise UsageError(f"{name}: A hostfile may hold {MAX_BYTES // 2**20} MB at most. Check the path.")
+    # PowerShell saves text as UTF-16. json's function knows that and the byte-order marks, and is not about
+    # JSON at all. Bytes of an old code page are replaced, since in a comment they do no harm.
+    text = data.decode(json.detect_encoding(data), "replace").translate(_INVISIBLE)
     # Not splitlines(), which also breaks at characters that editors do not count as line ends.
-    text = (
-        _decode(data).translate(_INVISIBLE).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    )
+    text = re.sub(r"\r{0,2}\n|\r", "\n", text)
     if text.count("\n") > MAX_LINES:
         raise UsageError(f"{name}: A hostfile may have {MAX_LINES:,} lines at most. Check the path.")
     hosts: list[Host] = []
@@ -54,23 +55,11 @@ def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
     return hosts
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", "replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if b"\0" in data[:2]:  # UTF-16 with no mark: one byte of an ASCII character is zero.
-        return data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        # Outside comments only a non-breaking space can matter, and the old code pages agree on it.
-        return data.removeprefix(codecs.BOM_UTF8).decode("latin-1")
-
-
 def _parse_line(line: str, room: int) -> list[Host]:
     if len(line) > MAX_LINE:
         raise UsageError(f"A line may have {MAX_LINE:,} characters at most.")
+    if "\ufffd" in line or "\0" in line:
+        raise UsageError("The line is in an encoding that cannot be read. Save the whole file as UTF-8.")
     line = re.sub(r" ?([=:,+]) ?", r"\1", " ".join(line.split()))
     if not line:
         return []
