@@ -40,7 +40,9 @@ def prune_jobs(jobs: str) -> None:
                 if not any(own.may_be_running() for own in _own_ledgers(path)):
                     os.unlink(path)
             elif _has_ended(path):
-                _remove(path)
+                import shutil  # 2.6 ms, which a job with nothing to delete is spared
+
+                shutil.rmtree(path)
 
 
 def _own_ledgers(path: str) -> list[Ledger]:
@@ -64,11 +66,3 @@ def is_quiet(path: str, seconds: float) -> bool:
         return all(os.lstat(one).st_mtime < time.time() - seconds for one in paths)
     except OSError:
         return False
-
-
-def _remove(folder: str) -> None:
-    """shutil would cost every job a few milliseconds to import."""
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            (_remove if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
-    os.rmdir(folder)

@@ -24,6 +24,11 @@ def _is_submitted(folder: str) -> bool:
     return False
 
 
+def _prune() -> None:
+    with contextlib.suppress(OSError):
+        pruning.prune_jobs(state_folder("jobs"))
+
+
 class Logs:
     """Unless it is opened, it keeps nothing."""
 
@@ -55,6 +60,8 @@ class Logs:
                 os.path.abspath(given) if given else "", run_id, "following" if follows else "leading"
             )
             self.disk.do(partial(self._open, given, ledger, Author.here(meeting)))
+            # The job's start waits for the folder. Pruning comes after that, while the ranks start.
+            self.disk.when_done(partial(self.disk.do, _prune))
             self._timer = self._loop.later(TOUCH_TIME, self._touch)
 
     def say(self, text: str) -> None:
@@ -137,16 +144,12 @@ class Logs:
                 self.refusal = UsageError(why)
                 return
         with contextlib.suppress(OSError):  # the job matters more than a place for its logs
-            jobs = state_folder("jobs")
-            entry = os.path.join(jobs, ledger.run_id)
-            try:
-                if self._folder:
-                    os.symlink(self._folder.path, entry)
-                else:
-                    os.mkdir(entry, 0o700)
-                    self._folder = Folder(ledger._replace(folder=entry), author, private=True, say=self.say)
-            finally:
-                pruning.prune_jobs(jobs)
+            entry = os.path.join(state_folder("jobs"), ledger.run_id)
+            if self._folder:
+                os.symlink(self._folder.path, entry)
+            else:
+                os.mkdir(entry, 0o700)
+                self._folder = Folder(ledger._replace(folder=entry), author, private=True, say=self.say)
 
     def _in_folder(self, action: Callable[[Folder], object]) -> None:
         """The folder may yet have to be opened."""
