@@ -1,10 +1,10 @@
-"""What the command prints instead of running a job: its help, and a plan."""
+"""Words what the command prints in place of running a job: its --help, and the plan of --dry-run."""
 
 import json
 import textwrap
-from collections.abc import Sequence
 
-from rankrun._cli.flags import OWN, TORCHRUN, Flag
+from rankrun._cli.flags import OWN, TORCHRUN
+from rankrun._cli.syntax import help_rows
 from rankrun._model.plan import Plan
 from rankrun._model.program import PreloadPlan
 from rankrun._model.stack_groups import name_ranks
@@ -19,8 +19,9 @@ _SHOWN_NODES = 40
 def help_text() -> str:
     plain = " ".join(flag.name for flag in TORCHRUN if not flag.help)
     rest = textwrap.fill(plain, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
-    own = sorted(OWN, key=lambda flag: flag.name.startswith("--"))
-    return f"{_USAGE}\noptions (S is in seconds):\n{_rows(own)}\ntorchrun's options:\n{_rows(TORCHRUN)}{rest}"
+    own = help_rows(sorted(OWN, key=lambda flag: flag.name.startswith("--")))  # -n and -c come first
+    theirs = f"{help_rows(TORCHRUN)}\n{rest}"
+    return f"{_USAGE}\noptions (S is in seconds):\n{own}\n\ntorchrun's options:\n{theirs}"
 
 
 def plan_text(plan: Plan, warmth: PreloadPlan, why_warm: str, *, as_json: bool) -> str:
@@ -46,11 +47,3 @@ def plan_text(plan: Plan, warmth: PreloadPlan, why_warm: str, *, as_json: bool) 
     if plan.spares:
         lines.append(f"spares: {', '.join(node.host for node in plan.spares)}")
     return "\n".join(lines)
-
-
-def _rows(flags: Sequence[Flag]) -> str:
-    named = [
-        (" ".join(filter(None, [flag.short and f"{flag.short},", flag.name, flag.metavar])), flag)
-        for flag in flags
-    ]
-    return "".join(f"  {name:<21} {flag.help}\n" for name, flag in named if flag.help)

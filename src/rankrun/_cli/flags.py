@@ -6,29 +6,10 @@ say what the program is or what to print, or are torchrun's and end at this fron
 
 import signal
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
+from rankrun._cli.syntax import HELP, BadValue, Flag
 from rankrun._model.options import flag
 from rankrun._plan.options import OPTIONS
-
-
-class BadValue(Exception):
-    """A flag's reader cannot take the value. The text says what it needs."""
-
-
-class Flag(NamedTuple):
-    name: str
-    metavar: str = ""  # stands for the value in --help; a switch has none
-    help: str = ""
-    read: Callable[[str], object] = str  # turns the word into a value, or raises BadValue
-    short: str = ""
-    repeats: bool = False  # it may be given again, and its values make a list
-    turns_off: str = ""  # the key of the switch that this one is the opposite of
-
-    @property
-    def key(self) -> str:
-        """Names the flag's entry among the values that the parser returns."""
-        return self.turns_off or self.name.lstrip("-").replace("-", "_")
 
 
 def _of_options(*, torchrun: bool) -> Iterator[Flag]:
@@ -77,8 +58,6 @@ def _one_of(*choices: str, why: str = "") -> Callable[[str], str]:
 
     return read
 
-
-HELP = Flag("--help", short="-h")
 
 OWN = (
     *_of_options(torchrun=False),

@@ -7,12 +7,14 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from rankrun._base import kernel
 from rankrun._base.errors import UsageError
 from rankrun._cli import parser
-from rankrun._cli.flags import Flag
 from rankrun._cli.submit import commands, in_job, waiting
 from rankrun._cli.submit.folder import list_submitted
 from rankrun._cli.submit.script import environment, script
+from rankrun._cli.syntax import Flag, help_rows
+from rankrun._model.options import flag
 from rankrun._plan import warmth
 from rankrun._records import registry
 from rankrun._records.run_id import new_run_id
@@ -32,6 +34,7 @@ _FLAGS = (
     Flag("--dry-run", "", "print the script, and submit nothing"),
     Flag("--in-job", "FOLDER"),  # how the script calls back
 )
+_SYNTAX = parser.job_syntax(_FLAGS)
 _HELP = """\
 usage: rankrun submit [options] [rankrun's options] script.py [args...]
 
@@ -42,17 +45,16 @@ options:
 
 
 def main(words: list[str]) -> int:
-    values, rest = parser.split(words, _FLAGS)
+    values, rest = _SYNTAX.split(words)
     if values.get("help"):
-        rows = (f"  {flag.name + ' ' + flag.metavar:<19} {flag.help}" for flag in _FLAGS if flag.help)
-        print(_HELP + "\n".join(rows))
+        print(_HELP + help_rows(_FLAGS))
         return 0
     values.setdefault("max_requeues", 10)
     _check(values)
     if "in_job" in values:
         return in_job.main(values, rest)
-    if "env" in values:
-        words = _hide_values(words, rest)
+    if "env" in values:  # --wait may run for days, and ps would show the values to every user
+        kernel.set_command_line([*sys.orig_argv[: -len(words)], *_without_env_values(words)])
     command, cwd = parser.command_of(values, rest, {}), os.getcwd()
     warmth.check_program(command.program, command.options, cwd)
     if not values.get("dry_run") and not shutil.which("sbatch"):
@@ -64,7 +66,7 @@ def main(words: list[str]) -> int:
             values.get("log_dir") or os.path.join(state_folder("submitted"), new_run_id())
         )
         name = "rankrun" if command.program.kind == "code" else os.path.basename(command.program.target)
-        again = [sys.executable, "-m", "rankrun", "submit", "--in-job", folder, *_own_words(words, rest)]
+        again = [sys.executable, "-m", "rankrun", "submit", "--in-job", folder, *_words_for_job(words)]
         text = script(values, command.options, name if name.isprintable() else "rankrun", cwd, folder, again)
         if values.get("dry_run"):
             print(text, end="")
@@ -88,46 +90,28 @@ def _check(values: dict[str, Any]) -> None:
         ("warn_before", 0),
     ):
         if not lowest <= values.get(key, lowest) <= 65535:
-            raise UsageError(f"--{key.replace('_', '-')} must be from {lowest} to 65535, not {values[key]}.")
+            raise UsageError(f"{flag(key)} must be from {lowest} to 65535, not {values[key]}.")
     for key in ("hosts", "hostfile", "node_rank", "keep_warm"):
         if key in values:
-            raise UsageError(
-                f"--{key.replace('_', '-')} does not go with submit, where Slurm chooses the nodes."
-            )
+            raise UsageError(f"{flag(key)} does not go with submit, where Slurm chooses the nodes.")
     if values.get("log_dir") == os.devnull:
         raise UsageError("a submitted job needs a place for its output. Give --log-dir a folder.")
 
 
-def _hide_values(words: list[str], rest: list[str]) -> list[str]:
-    """The words with only the names that --env gives. From now on ps shows those too."""
-    from rankrun._base import kernel
-
+def _without_env_values(words: list[str]) -> list[str]:
+    """Cuts each `--env NAME=VALUE` down to `--env NAME`. A value may be a secret."""
     hidden = list(words)
-    for index, word in enumerate(words[: len(words) - len(rest)]):
-        if word.partition("=")[0] == "--env" and _is_complete(words[:index]):
-            if word == "--env":
-                hidden[index + 1] = words[index + 1].partition("=")[0]
-            else:
-                hidden[index] = "=".join(word.split("=")[:2])
-    kernel.set_command_line([*sys.orig_argv[: -len(words)], *hidden])
+    for given in _SYNTAX.scan(words)[0]:
+        if given.flag.key == "env":
+            start = words[given.last_word].removesuffix(given.value)
+            hidden[given.last_word] = start + given.value.partition("=")[0]
     return hidden
 
 
-def _own_words(words: list[str], rest: list[str]) -> list[str]:
-    """So that the script reads the same with and without these."""
-    flags = words[: len(words) - len(rest)]
-    switches = [index for index, word in enumerate(flags) if word in ("--dry-run", "--dry_run", "--wait")]
-    # After a flag that takes a value, such a word is that value.
-    dropped = {index for index in switches if _is_complete(flags[:index])}
-    return [word for index, word in enumerate(words) if index not in dropped]
-
-
-def _is_complete(flags: list[str]) -> bool:
-    try:
-        parser.split(flags, _FLAGS)
-    except UsageError:
-        return False
-    return True
+def _words_for_job(words: list[str]) -> list[str]:
+    """Returns the words that the script calls rankrun with, which --dry-run and --wait must not change."""
+    dropped = {given.last_word for given in _SYNTAX.scan(words)[0] if given.flag.key in ("dry_run", "wait")}
+    return [word for index, word in enumerate(_without_env_values(words)) if index not in dropped]
 
 
 def _submit(text: str, folder: str, title: str, env: Mapping[str, str], *, wait: bool) -> int:
