@@ -1,4 +1,7 @@
-"""The errors that rankrun raises for its own reasons."""
+"""Defines the errors that rankrun raises for its own reasons, as opposed to a failure of the user's program.
+
+The command prints either one without a traceback. It exits with 2 for UsageError, and 125 for StartError.
+"""
 
 import os
 
@@ -14,6 +17,7 @@ class StartError(RuntimeError):
 
 
 def too_many_processes(detail: str) -> str:
+    """Words a refused fork or thread, which the driver, an agent and a rank can each meet."""
     return (
         f"the system refused to start another process ({detail}). "
         "Run fewer ranks, or raise the process limit (ulimit -u)."
@@ -21,6 +25,7 @@ def too_many_processes(detail: str) -> str:
 
 
 def working_folder() -> str:
+    """Returns the working folder. Raises UsageError if it has been deleted."""
     try:
         return os.getcwd()
     except OSError:

@@ -1,4 +1,4 @@
-"""Where this copy of rankrun is, so that the processes that it starts load the same one."""
+"""Locates this copy of rankrun, so that the processes that it starts load the same one."""
 
 import os
 

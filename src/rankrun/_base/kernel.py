@@ -1,4 +1,4 @@
-"""The Linux process controls that Python does not wrap. Elsewhere they do nothing."""
+"""Wraps the Linux process controls that Python does not. On other systems they do nothing."""
 
 import ctypes
 import os
@@ -19,19 +19,20 @@ libc = ctypes.PyDLL(None)
 
 
 def adopt_orphans() -> None:
-    """Become the parent of each descendant whose own parent ends."""
+    """Makes this process the parent of each descendant whose own parent ends, so that none escapes."""
     _prctl(_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with(parent: int) -> None:
+    """Has the kernel kill this process when its parent, whose pid is given, ends."""
     _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     if os.getppid() != parent:  # it ended before the request
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 def set_command_line(words: list[str]) -> None:
-    """Change what ps shows, as far as the room that the first command line took allows."""
-    fields = proc.stat_fields("self")
+    """Changes what ps shows, as far as the room that the first command line took allows."""
+    fields = proc.stat_fields("self")  # 48 and 49 are the addresses at which the arguments start and end
     if len(fields) > 49 and (room := int(fields[49]) - int(fields[48])) > 0:
         text = b"\0".join(map(os.fsencode, words))[: room - 1]
         ctypes.memmove(int(fields[48]), text.ljust(room, b"\0"), room)

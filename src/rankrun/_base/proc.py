@@ -1,10 +1,10 @@
-"""Reads /proc. A process that has ended, or a system without it, gives nothing."""
+"""Reads /proc. For a process that has ended, or on a system without /proc, each answer is empty."""
 
 import os
 
 
 def read(path: str) -> bytes:
-    """Of a path below /proc. Agents do this for every rank at every tick, so it makes no file object."""
+    """Reads a path below /proc. It makes no file object, since agents call it for each rank at each tick."""
     data = b""
     try:
         fd = os.open(f"/proc/{path}", os.O_RDONLY)
@@ -19,7 +19,7 @@ def read(path: str) -> bytes:
 
 
 def stat_fields(pid: int | str) -> list[bytes]:
-    """Those of /proc/PID/stat, numbered as in proc(5)."""
+    """Returns the fields of /proc/PID/stat, numbered as in proc(5)."""
     head, _, rest = read(f"{pid}/stat").rpartition(b")")  # the name may hold spaces and brackets
     number, _, name = head.partition(b" (")
     return [b"", number, name, *rest.split()] if head else []
@@ -34,7 +34,7 @@ def processes() -> list[int]:
 
 
 def libraries(pid: int | str, prefix: str = "") -> list[str]:
-    """The paths of the shared libraries that it has loaded, and whose file name starts with `prefix`."""
+    """Lists the paths of the process's shared libraries whose file name starts with `prefix`."""
     lines = [line for line in read(f"{pid}/maps").splitlines() if b".so" in line and b"/" in line]
     paths = {os.fsdecode(line[line.index(b"/") :]) for line in lines}
     return sorted(path for path in paths if os.path.basename(path).startswith(prefix))

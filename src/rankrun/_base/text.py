@@ -11,12 +11,12 @@ def shorten(text: str, limit: int = 60) -> str:
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    """A line for each row of a table."""
+    """Lays out a table, as a line for each row."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def whole_lines(data: bytes) -> tuple[list[bytes], bytes]:
-    """Without their ends, and what is left over. That stays bounded, since a line may never end."""
+    """Returns the lines without their ends, and the rest. A rest that grows too long counts as a line."""
     *lines, rest = data.split(b"\n")
     return ([*lines, rest], b"") if len(rest) > _LONGEST_LINE else (lines, rest)

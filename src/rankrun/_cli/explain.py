@@ -25,6 +25,7 @@ def help_text() -> str:
 
 
 def plan_text(plan: Plan, warmth: PreloadPlan, why_warm: str, *, as_json: bool) -> str:
+    """Says which rank would run where, whether the start would be warm, and why."""
     start = "warm" if warmth.steps else "cold"
     if as_json:
         nodes: dict[int, tuple[str, list[int]]] = {}

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def main() -> "NoReturn":
+    """Runs the command line, and exits. rankrun's own errors become a line of text and an exit status."""
     gc.set_threshold(50_000)  # the imports make no garbage, and would be searched for it many times over
     _fill_closed_streams()
     try:
@@ -68,7 +69,7 @@ def _job(words: list[str]) -> int:
 
 
 def _fill_closed_streams() -> None:
-    """Or one of rankrun's own descriptors would take the place of a standard stream."""
+    """Opens /dev/null for each closed standard stream, or one of rankrun's descriptors would become it."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)

@@ -1,4 +1,7 @@
-"""Hostfiles in the forms of Open MPI, MPICH, DeepSpeed, PBS and Grid Engine, however they were saved."""
+"""Reads hostfiles in the forms of Open MPI, MPICH, DeepSpeed, PBS and Grid Engine.
+
+Users bring the file that they have, so each line may be in any of these forms.
+"""
 
 import json
 import os
@@ -27,7 +30,7 @@ _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200c\u200d\u200e\u200f\u2060\
 
 
 def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
-    """Each mention in the file, in order, with host names in lower case."""
+    """Returns each mention of a host in the file, in order, with names in lower case."""
     name = os.fspath(path)
     try:
         with open(name, "rb") as file:
@@ -56,6 +59,7 @@ def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
 
 
 def _parse_line(line: str, room: int) -> list[Host]:
+    """Returns the hosts of a line without its comment, of which there may be `room` at most."""
     if len(line) > MAX_LINE:
         raise UsageError(f"A line may have {MAX_LINE:,} characters at most.")
     if "\ufffd" in line or "\0" in line:
@@ -79,6 +83,7 @@ def _parse_line(line: str, room: int) -> list[Host]:
 
 
 def _settings(words: list[str]) -> dict[str, str]:
+    """Reads the words after a host's name, under the keys of `_KEYS`."""
     # Grid Engine's queue is always QUEUE@HOST, which tells its lines from a list of several hosts.
     if words and words[0].isdigit() and (len(words) == 1 or (len(words) <= 4 and "@" in words[1])):
         return {"slots": words[0]}
@@ -95,6 +100,7 @@ def _settings(words: list[str]) -> dict[str, str]:
 
 
 def _share(settings: dict[str, str]) -> tuple[int, tuple[int, ...]] | None:
+    """Returns the slots and GPUs that the settings give a host, or None if they do not say."""
     slots, most = (parse_share(settings[key]) if key in settings else None for key in ("slots", "max_slots"))
     if slots and most and slots[0] > most[0]:
         raise UsageError(f"slots={slots[0]} is more than max_slots={most[0]}.")
@@ -107,5 +113,6 @@ def _share(settings: dict[str, str]) -> tuple[int, tuple[int, ...]] | None:
 
 
 def _lower(name: str) -> str:
+    """Lowers the machine's name only, since case matters in a user's."""
     user, at, machine = name.rpartition("@")
     return user + at + machine.lower()

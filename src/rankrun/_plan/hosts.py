@@ -1,4 +1,4 @@
-"""The grammar of `--hosts`, and how many ranks each named host gets."""
+"""Reads the grammar of `--hosts`, which hostfiles share, and works out how many ranks each host gets."""
 
 import re
 from collections.abc import Sequence
@@ -20,15 +20,15 @@ _IPV6 = re.compile(
 
 
 class Host(NamedTuple):
+    """Stands for one mention of a host or, after `place`, for one node."""
+
     name: str
-    slots: int | None = None
-    """How many ranks it is to run; None for a mention that does not say."""
-    gpus: tuple[int, ...] = ()
-    """A GPU for each slot, when the user chose them."""
+    slots: int | None = None  # how many ranks it is to run; None for a bare mention, which does not say
+    gpus: tuple[int, ...] = ()  # one for each slot, when the user chose them
 
 
 def parse_hosts(text: str | Sequence[str]) -> list[Host]:
-    """Each mention in `a,b:4,n[1-8]:2,c:gpus=0+2`, or in a sequence of such texts."""
+    """Returns each mention in `a,b:4,n[1-8]:2,c:gpus=0+2`, or in a sequence of such texts."""
     texts = [text] if isinstance(text, str) else text
     if not isinstance(texts, Sequence) or not all(isinstance(part, str) for part in texts):
         raise UsageError(f"Hosts must be a string or a list of strings, not {shorten(repr(text))}.")
@@ -42,7 +42,7 @@ def parse_hosts(text: str | Sequence[str]) -> list[Host]:
 
 
 def mentions(text: str, room: int = hostlist.MAX_HOSTS) -> list[Host]:
-    """The hosts in `text`, of which there may be `room` at most. Errors do not say where it came from."""
+    """Returns the hosts in `text`, `room` at most. The caller adds to an error where the text came from."""
     items = [_split(item) for item in hostlist.split(text)]
     if sum(1 if ":" in pattern else hostlist.count(pattern) for pattern, _ in items) > room:
         raise UsageError(f"There are more than {hostlist.MAX_HOSTS:,} hosts, which is the limit.")
@@ -54,7 +54,7 @@ def mentions(text: str, room: int = hostlist.MAX_HOSTS) -> list[Host]:
 
 
 def parse_share(text: str) -> tuple[int, tuple[int, ...]]:
-    """The slots and GPUs in `4` or `gpus=0+2`."""
+    """Returns the slots and GPUs in `4` or `gpus=0+2`."""
     key, _, listed = text.partition("=")
     if key.lower() != "gpus":
         slots = whole_number(text)
@@ -69,7 +69,7 @@ def parse_share(text: str) -> tuple[int, tuple[int, ...]]:
 
 
 def _split(item: str) -> tuple[str, str | None]:
-    """The name pattern of an item, and what follows its colon."""
+    """Splits an item into its name pattern and what follows the colon. An IPv6 address has colons too."""
     if match := _IPV6.fullmatch(item):
         import ipaddress  # Rarely needed, and slow to import.
 
@@ -99,7 +99,7 @@ def _names(pattern: str) -> list[str]:
 
 
 def place(hosts: Sequence[Host], n: int | None, per_node: int | None) -> list[Host]:
-    """One Host for each node that gets ranks, in order of first mention, with `slots` filled in.
+    """Returns a Host for each node that gets ranks, in order of first mention, with `slots` filled in.
 
     A bare mention is one rank, or its node gets `per_node`. Where no mention is bare, `per_node` takes that
     many of every node's slots. `n` fills the mentions in order; the bare ones share what is left over.
@@ -132,6 +132,7 @@ def _with_per_node(hosts: Sequence[Host], per_node: int) -> list[Host]:
 
 
 def _fit(counts: list[int], bare: list[int], n: int) -> list[int]:
+    """Makes the counts add up to `n`, by cutting the last or by raising those whose index is in `bare`."""
     if n > sum(counts):
         if not bare:
             raise UsageError(
@@ -149,7 +150,7 @@ def _fit(counts: list[int], bare: list[int], n: int) -> list[int]:
 
 
 def _merge(hosts: Sequence[Host]) -> list[Host]:
-    """One Host a node. It stays bare only if every mention is."""
+    """Joins the mentions of each node into one Host, which stays bare only if every mention is."""
     groups: dict[tuple[str, str], list[Host]] = {}
     for host in hosts:
         user, _, machine = host.name.rpartition("@")

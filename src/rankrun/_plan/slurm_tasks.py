@@ -1,4 +1,7 @@
-"""The variables that srun would give each rank, had it started the ranks themselves and not their agents."""
+"""Makes the variables that srun would give each rank, had it started the ranks and not their agents.
+
+Programs that read SLURM_PROCID and its like would otherwise see one task on each node.
+"""
 
 import itertools
 import re
@@ -15,7 +18,7 @@ _NUMBERED = re.compile(r"(.*?)(\d*)", re.ASCII)
 def task_variables(
     rank_specs: Iterable[RankSpec], env: Mapping[str, str], options: Options
 ) -> dict[int, dict[str, str]]:
-    """By rank, for all the seats of one attempt. What --env sets is left to it."""
+    """Returns the variables by rank, for all ranks of one attempt, without any that --env sets."""
     by_node: dict[int, list[RankSpec]] = {}
     for rank_spec in sorted(rank_specs):
         by_node.setdefault(rank_spec.node_rank, []).append(rank_spec)
@@ -34,6 +37,7 @@ def task_variables(
 def _of_the_step(
     nodes: Sequence[list[RankSpec]], env: Mapping[str, str], options: Options
 ) -> dict[str, object]:
+    """Returns the values that all ranks share, by their names without SLURM_."""
     tasks = [len(node) for node in nodes]
     runs = ((count, len(list(run))) for count, run in itertools.groupby(tasks))
     layout = ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
@@ -55,7 +59,7 @@ def _of_the_step(
 
 
 def host_list(hosts: Iterable[str]) -> str:
-    """Such as `node[1-3,7],login`, in the order given."""
+    """Writes hosts in Slurm's short form, such as `node[1-3,7],login`, in the order given."""
     parts = (match.groups() for match in map(_NUMBERED.fullmatch, hosts) if match)
     items = []
     for (stem, numbered), group in itertools.groupby(parts, lambda part: (part[0], bool(part[1]))):

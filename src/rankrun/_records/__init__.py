@@ -1,1 +1,5 @@
-"""What rankrun keeps on disk about jobs, for later commands to read: ledgers, logs and what is running."""
+"""Keeps what rankrun knows of jobs on disk, so that later commands and other jobs can read it.
+
+`state` finds the user's state folder, and `registry` lists in it what is running. A `ledger` in each log
+folder says which files are a job's. `tail` reads logs back, and `pruning` deletes old ones.
+"""

@@ -1,4 +1,4 @@
-"""The line that stands where the middle of a log was left out."""
+"""Defines the line that marks where the middle of a long log was left out, for its writer and its readers."""
 
 import re
 from collections.abc import Iterable
@@ -9,6 +9,8 @@ _PATTERN = re.compile(re.escape(_LINE).replace(b"%d", rb"(\d+)"))
 
 
 class Cut(NamedTuple):
+    """Says where in the file the line stands, and how many bytes of output it stands for."""
+
     offset: int
     left_out: int
 
@@ -18,6 +20,7 @@ class Cut(NamedTuple):
 
 
 def cut_in(file: BinaryIO, offsets: Iterable[int]) -> Cut | None:
+    """Finds the file's cut, which is at one of the offsets that its ledger lists, if it has one."""
     for offset in offsets:
         file.seek(offset)
         if found := _PATTERN.match(file.read(2 * len(_LINE))):

@@ -1,7 +1,15 @@
-"""The hidden file in a log folder that says which files a rankrun wrote there, and whether it still runs.
+"""Keeps the hidden file in a log folder that says which files a job wrote there, and whether it still runs.
 
-Its name holds the job's id and state, so that a job can end on a full disk. Its first line describes the
-writer, and each later line a file. It takes the place of a lock, which other NFS clients would not see.
+With it rankrun moves or deletes only its own files in a folder that is the user's. It also takes the place of
+a lock, which other NFS clients would not see. Its first line describes the writer, and each later line a
+file. The job's id and state are in its name, so that a job can end on a full disk.
+
+    state       the writer                                        becomes
+    leading     runs, and has moved earlier jobs' files aside     ok or failed
+    following   runs, as a further node of the leading one's job  ok or failed
+    ok, failed  has ended
+
+A writer that is killed leaves its state as it was. `Ledger.may_be_running` then judges by other signs.
 """
 
 import contextlib
@@ -18,17 +26,19 @@ from rankrun._records import registry
 from rankrun._records.run_id import RUN_ID
 
 REPORT = "report.json"
-DISOWNED = -1
-TOUCH_TIME = 60.0
+DISOWNED = -1  # as an item's size: the file is no longer rankrun's
+TOUCH_TIME = 60.0  # a running job touches its ledger so often
 SILENCE = 7 * 86400.0  # after which a job on another machine counts as over; it may have been suspended
 _FILE = re.compile(rf"\.rankrun\.({RUN_ID.pattern})\.(leading|following|ok|failed)")
-_INSIDE = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_INSIDE = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")  # a name that cannot lead out of the folder
 
 
 class Author(NamedTuple):
+    """Describes the process that writes a ledger."""
+
     host: str
     pid: int
-    birth: list[str]
+    birth: list[str]  # see registry.birth_of
     meeting: str  # the same for all nodes of a job that each run their own rankrun
     batch: str  # Slurm's id
     array: str  # that of its array
@@ -43,7 +53,7 @@ class Author(NamedTuple):
 
 
 class Item(NamedTuple):
-    """A file as rankrun last left it."""
+    """Describes a file as rankrun last left it."""
 
     role: str  # its name in the documented layout; empty for a folder
     name: str
@@ -54,6 +64,7 @@ class Item(NamedTuple):
     final: bool = False  # or else more may have been added: by its job, or by what that left running
 
     def is_start_of(self, file: BinaryIO) -> bool:
+        """Tells whether the file begins with the bytes that rankrun wrote."""
         crc, left = 0, self.size
         file.seek(0)
         while left and (data := file.read(min(left, 1 << 20))):
@@ -61,16 +72,21 @@ class Item(NamedTuple):
         return not left and crc == self.crc
 
     def fits(self, file: BinaryIO) -> bool:
-        """Whether the file is still exactly this one."""
+        """Tells whether the file is still exactly this one."""
         found = os.fstat(file.fileno())
         return found.st_size == self.size and (found.st_mtime_ns == self.mtime or self.is_start_of(file))
 
     def may_have_grown_into(self, file: BinaryIO) -> bool:
-        """Nothing tells who added the rest. Any file begins as an empty log does, so that proves nothing."""
+        """Tells whether the file may be this one with more added, though not by whom.
+
+        Any file begins as an empty log does, so that proves nothing.
+        """
         return bool(self.size) and not self.final and self.is_start_of(file)
 
 
 class Ledger(NamedTuple):
+    """Names one ledger. Its methods read the file anew each time, since another process may be writing it."""
+
     folder: str
     run_id: str
     state: str
@@ -84,7 +100,7 @@ class Ledger(NamedTuple):
         return self.state in ("ok", "failed")
 
     def add(self, author: Author, items: list[Item]) -> None:
-        """Closing the file each time is what shows the lines to other NFS clients."""
+        """Appends the items. Closing the file each time is what shows the lines to other NFS clients."""
         with open(self.path, "a", encoding="ascii") as file:
             lines = items if file.tell() else [author, *items]  # a rank may have emptied the folder
             file.write("".join(f"{json.dumps(line)}\n" for line in lines))
@@ -95,7 +111,7 @@ class Ledger(NamedTuple):
         return None
 
     def items(self) -> list[Item]:
-        """Those that it has not disowned, in the order in which they were made."""
+        """Returns the files that the job has not disowned, in the order in which they were made."""
         found: dict[str, Item] = {}
         with contextlib.suppress(OSError), open(self.path, "rb") as file:
             file.readline()
@@ -109,6 +125,7 @@ class Ledger(NamedTuple):
         return list(found.values())
 
     def may_be_running(self) -> bool:
+        """Tells whether the writer may still run. In doubt it does, so that its files are left alone."""
         if self.closed:
             return False
         try:
@@ -117,9 +134,9 @@ class Ledger(NamedTuple):
             return True
         author, me = self.author(), Author.here()
         if author and author.batch and author.batch == me.batch and author.requeues < me.requeues:
-            return False
+            return False  # Slurm has ended it, and this process is its next run
         if author and author.host == me.host:
-            if author.birth[:2] == me.birth[:2]:
+            if author.birth[:2] == me.birth[:2]:  # the same boot and pid namespace
                 return registry.is_running(author.pid, author.birth)
             if author.birth[:1] != me.birth[:1] and quiet > time.monotonic() + TOUCH_TIME:
                 return False  # this machine has been started again since
@@ -127,19 +144,19 @@ class Ledger(NamedTuple):
 
 
 def ledgers_in(folder: str) -> list[Ledger]:
-    """Oldest first."""
+    """Lists the folder's ledgers, oldest first."""
     return [Ledger(folder, found[1], found[2]) for found in map(_FILE.fullmatch, names_in(folder)) if found]
 
 
 def earlier_in(folder: str) -> list[str]:
-    """The folders that earlier jobs' files were moved to, oldest first."""
+    """Lists the folders that earlier jobs' files were moved to, oldest first."""
     roots = [os.path.join(folder, name) for name in names_in(folder) if name.partition(".")[0] == "earlier"]
     found = [path for root in roots if is_folder(root) for path in _runs_in(root)]
     return sorted(found, key=os.path.basename)
 
 
 def find_ledger(folder: str, job: str) -> Ledger | None:
-    """The last ledger of the job with this id, rankrun's or Slurm's, that was given this log folder."""
+    """Finds the last ledger of the job with this id, rankrun's or Slurm's, that was given this folder."""
 
     def is_its(ledger: Ledger) -> bool:
         author = ledger.author() if job.isdigit() else None
@@ -151,7 +168,7 @@ def find_ledger(folder: str, job: str) -> Ledger | None:
 
 
 def report_of(folder: str, job: str | None = None) -> str | None:
-    """The path of the report of that job, or else of the folder's last. None while there is none."""
+    """Returns the path of that job's report, or else of the folder's last. None while there is none."""
     own = find_ledger(folder, job) if job else max(ledgers_in(folder), default=None)
     names = [item.name for item in own.items() if item.role == REPORT] if own and own.closed else []
     return os.path.join(own.folder, names[-1]) if own and names else None
@@ -159,7 +176,7 @@ def report_of(folder: str, job: str | None = None) -> str | None:
 
 @contextlib.contextmanager
 def plain_file(folder: str, name: str) -> Iterator[BinaryIO]:
-    """Opens it for reading. Raises OSError for anything but a regular file that no link leads to."""
+    """Opens a file for reading. Raises OSError for anything but a regular file that no link leads to."""
     path = os.path.join(folder, name)
     if not stat.S_ISREG(os.lstat(path).st_mode) or ("/" in name and not is_folder(os.path.dirname(path))):
         raise FileExistsError(path)
@@ -168,10 +185,12 @@ def plain_file(folder: str, name: str) -> Iterator[BinaryIO]:
 
 
 def is_folder(path: str) -> bool:
+    """Tells whether the path is a folder, and not a link to one."""
     return os.path.isdir(path) and not os.path.islink(path)
 
 
 def names_in(folder: str) -> list[str]:
+    """Lists a folder in order. One that cannot be read is empty."""
     try:
         return sorted(os.listdir(folder))
     except OSError:

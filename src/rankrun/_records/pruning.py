@@ -1,4 +1,7 @@
-"""Deletes old jobs' folders from rankrun's own state folder. A job that may still need its own keeps it."""
+"""Deletes old jobs' folders from rankrun's own state folder, which would otherwise grow without end.
+
+A job that may still need its folder keeps it. Of a --log-dir only the link is removed.
+"""
 
 import contextlib
 import os
@@ -21,6 +24,7 @@ _RECENT = 10  # processes; the others keep only their last call and those older 
 
 
 def prune_jobs(jobs: str) -> None:
+    """Deletes from the `jobs` folder whatever has ended and lies beyond the limits above."""
     by_process: dict[str, list[str]] = {}
     for name in filter(RUN_ID.fullmatch, reversed(names_in(jobs))):
         by_process.setdefault(name[-4:], []).append(os.path.join(jobs, name))
@@ -60,7 +64,7 @@ def _has_ended(path: str) -> bool:
 
 
 def is_quiet(path: str, seconds: float) -> bool:
-    """Whether nothing in the folder has changed for so long."""
+    """Tells whether nothing in the folder has changed for so long."""
     try:
         paths = [path, *(os.path.join(path, name) for name in os.listdir(path))]
         return all(os.lstat(one).st_mtime < time.time() - seconds for one in paths)

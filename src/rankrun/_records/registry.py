@@ -1,4 +1,8 @@
-"""What this user has running: a file for each job, kept template or submitted job, in a private folder."""
+"""Lists what this user has running, so that `rankrun ps` and `stop` can find it.
+
+Each job, kept template, group of leftover processes or submitted job has a file in a private folder, and a
+socket beside it if it takes requests. A process that is killed leaves its file, so readers check each one.
+"""
 
 import contextlib
 import json
@@ -12,11 +16,13 @@ from typing import NamedTuple
 from rankrun._base import proc
 from rankrun._records.state import state_folder
 
-_LONGEST_ADDRESS = 100
+_LONGEST_ADDRESS = 100  # bytes; sun_path holds 104 on macOS and 108 on Linux
 _LONGEST_LIFE = 60 * 86400.0  # of a process on another machine, which cannot be looked at
 
 
 class Entry(NamedTuple):
+    """Describes one thing that is running."""
+
     id: str
     kind: str  # such as job; only a job has a socket
     command: str  # for people to read
@@ -39,7 +45,7 @@ def register(
     cancel: Sequence[str] = (),
     log_folder: str | None = None,
 ) -> Entry:
-    """Give a pid, or else both commands. Raises OSError."""
+    """Adds an entry, given a pid or else both commands. Raises OSError."""
     birth = birth_of(pid) if pid else []
     entry = Entry(id, kind, command, time.time(), _host(), pid, birth, [*check], [*cancel], log_folder)
     draft = _path(id, ".draft")
@@ -56,12 +62,12 @@ def remove(id: str) -> None:
 
 
 def entries() -> list[Entry]:
-    """Oldest first, without those of another machine that shares the folder. Stale ones are removed."""
+    """Lists this machine's entries, oldest first, and removes those whose process has ended."""
     return sorted((entry for entry in _all() if not _is_elsewhere(entry)), key=lambda entry: entry.started)
 
 
 def folders_in_use() -> set[str]:
-    """The real paths of the log folders that ended jobs' processes may still write to, on any machine."""
+    """Returns the real paths of log folders that ended jobs' processes, on any machine, may write to."""
     recent = time.time() - _LONGEST_LIFE
     left = (entry for entry in _all() if entry.kind == "leftovers")
     live = (entry for entry in left if entry.started > recent or is_alive(entry))
@@ -73,6 +79,7 @@ def is_alive(entry: Entry) -> bool:
 
 
 def is_running(pid: int, birth: list[str]) -> bool:
+    """Tells whether the process with this pid and birth still runs. Only Linux can check the birth."""
     if sys.platform == "linux":
         return bool(birth) and birth_of(pid) == birth
     try:
@@ -99,7 +106,7 @@ def connect(id: str, timeout: float) -> socket.socket:
 
 @contextlib.contextmanager
 def _socket(id: str) -> Iterator[tuple[socket.socket, str]]:
-    """A socket's address is short, so a deep folder is named through a descriptor."""
+    """Makes a socket and the entry's address. An address is short, so a deep folder goes by descriptor."""
     path = _path(id, ".sock")
     folder = os.open(os.path.dirname(path), os.O_RDONLY)
     made = socket.socket(socket.AF_UNIX)
@@ -116,6 +123,7 @@ def _socket(id: str) -> Iterator[tuple[socket.socket, str]]:
 
 
 def _path(id: str, suffix: str) -> str:
+    """Names an entry's file. The folder must be private, since entries hold commands that `stop` runs."""
     folder = state_folder("live")
     found = os.stat(folder)
     if found.st_uid != os.geteuid():
@@ -126,7 +134,7 @@ def _path(id: str, suffix: str) -> str:
 
 
 def birth_of(pid: int) -> list[str]:
-    """The boot, the pid namespace and the start time. Nothing for a process that is over."""
+    """Returns a process's boot, pid namespace and start time, or nothing if it has ended."""
     fields = proc.stat_fields(pid)
     if not fields or fields[3] == b"Z":
         return []

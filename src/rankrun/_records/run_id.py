@@ -9,7 +9,10 @@ RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 
 
 class _RunIds:
-    """They sort by age, down to a few milliseconds. Those of one process end in the same four digits."""
+    """Makes ids that sort by age, down to a few milliseconds.
+
+    Those of one process end in the same four digits, by which pruning groups a Launcher's calls.
+    """
 
     def __init__(self) -> None:
         self.reset()

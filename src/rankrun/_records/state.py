@@ -1,4 +1,4 @@
-"""Where rankrun keeps a user's logs and its list of what is running."""
+"""Finds the folder in which rankrun keeps a user's logs and its list of what is running."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import stat
 
 
 def state_folder(name: str) -> str:
-    """A folder that only this user can enter. Raises OSError."""
+    """Returns the named part of the state folder, which only this user can enter. Raises OSError."""
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     folder = os.path.join(home, "rankrun", name)
     with contextlib.suppress(OSError):
@@ -15,6 +15,7 @@ def state_folder(name: str) -> str:
             os.makedirs(folder, 0o700, exist_ok=True)
             if os.access(folder, os.W_OK):
                 return folder
+    # Containers often have no writable home. In /tmp, another user may have made the folder first.
     root = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"rankrun-{os.getuid()}")
     os.makedirs(root, 0o700, exist_ok=True)
     found = os.lstat(root)

@@ -1,4 +1,7 @@
-"""Finds and prints the logs of running and finished jobs."""
+"""Finds and prints the logs of running and finished jobs, for `rankrun logs`.
+
+It reads while the job writes. Between two reads a log may be cut, or moved aside by a restart.
+"""
 
 import os
 import re
@@ -18,13 +21,13 @@ _CHUNK = 1 << 20
 
 
 def known_jobs() -> list[str]:
-    """Those that have logs, oldest first."""
+    """Lists the ids of the jobs that have logs, oldest first."""
     jobs = state_folder("jobs")
     return sorted(names_in(jobs), key=lambda name: _began(jobs, name))
 
 
 def folder_of(job: str) -> str:
-    """A later job with the same --log-dir has moved this one's files aside, under its own id."""
+    """Finds the job's logs. A later job with the same --log-dir moves them aside, under its own id."""
     folder = os.path.join(state_folder("jobs"), job)
     if ledger := find_ledger(folder, job):
         return ledger.folder
@@ -58,6 +61,8 @@ def show(
 
 
 class _RankLog(NamedTuple):
+    """Locates the log of one rank in one attempt."""
+
     path: str
     retired: bool = False  # it is an earlier attempt's
     cuts: tuple[int, ...] = ()
@@ -66,7 +71,7 @@ class _RankLog(NamedTuple):
 
 
 def _index(folder: str, job: str) -> dict[int, list[_RankLog]]:
-    """Each rank's logs, oldest first."""
+    """Returns each rank's logs, oldest first."""
     index: dict[int, list[_RankLog]] = {}
     ledgers = ledgers_in(folder)
     for ledger in ledgers:
@@ -85,7 +90,7 @@ def _index(folder: str, job: str) -> dict[int, list[_RankLog]]:
 
 
 class _Tail:
-    """Keeps no file open, since there may be thousands."""
+    """Follows one rank's output. It keeps no file open, since there may be thousands of ranks."""
 
     def __init__(self, logs: list[_RankLog], label: bytes) -> None:
         self._label = label
@@ -112,7 +117,7 @@ class _Tail:
         with file:
             if not last and _size(log.ledger) != log.ledger_size:
                 return  # it may be another file by now
-            shift = 0
+            shift = 0  # from a position in the output to its offset in the file
             if cut := cut_in(file, log.cuts):
                 if self._position < cut.offset:
                     file.seek(self._position)
@@ -136,7 +141,7 @@ class _Tail:
 
 
 def _began(jobs: str, name: str) -> str:
-    """A scheduler's id, unlike ours, does not tell."""
+    """Returns a text that sorts jobs by their start, which a Slurm id, unlike rankrun's, does not tell."""
     try:
         made = os.lstat(os.path.join(jobs, name)).st_mtime
     except OSError:

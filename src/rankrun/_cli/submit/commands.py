@@ -1,4 +1,4 @@
-"""Slurm's own commands."""
+"""Runs Slurm's own commands and reads their answers. Each has a time limit, since a controller can hang."""
 
 import os
 import subprocess
@@ -11,6 +11,8 @@ _ANSWER_TIME = 120
 
 
 class JobState(NamedTuple):
+    """Holds what squeue says of a job, or of one task of an array."""
+
     name: str  # such as RUNNING
     code: int = 0  # the script's exit status
 
@@ -18,7 +20,7 @@ class JobState(NamedTuple):
 def ask(
     *argv: str, text: bytes = b"", env: Mapping[str, str] | None = None, timeout: int = _ANSWER_TIME
 ) -> tuple[int, str, str]:
-    """The exit status, output and complaints."""
+    """Runs a command with `text` as its input, and returns its exit status, output and complaints."""
     try:
         done = subprocess.run(argv, input=text, env=env, capture_output=True, timeout=timeout)
     except OSError as error:
@@ -33,7 +35,7 @@ def ask(
 
 
 def submit(script: str, env: Mapping[str, str]) -> tuple[str, str]:
-    """The job's id, and any warning."""
+    """Submits the script, and returns the job's id and any warning."""
     status, answer, complaints = ask("sbatch", "--parsable", text=script.encode(), env=env)
     job_id = answer.rpartition("\n")[2].partition(";")[0]
     if status or not job_id.isdigit():
@@ -42,7 +44,10 @@ def submit(script: str, env: Mapping[str, str]) -> tuple[str, str]:
 
 
 def states_of(job_id: str) -> dict[str, JobState] | None:
-    """By task, of those that Slurm still knows; None if it does not answer. A plain job's task is ""."""
+    """Returns the state of each task that Slurm still knows, or None if Slurm does not answer.
+
+    A job that is no array has one task, whose name is empty.
+    """
     columns = "ArrayTaskID:20,State:40,exit_code:20"
     status, answer, complaints = ask("squeue", "-h", "--array", "-t", "all", "-j", job_id, "-O", columns)
     if status:

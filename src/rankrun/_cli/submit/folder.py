@@ -1,4 +1,4 @@
-"""Where a submitted job, or each task of an array, keeps its files."""
+"""Lays out the folder of a submitted job, lists it for `rankrun logs`, and deletes those of old jobs."""
 
 import contextlib
 import json
@@ -14,22 +14,22 @@ from rankrun._records.run_id import RUN_ID
 from rankrun._records.state import state_folder
 
 _OUTPUT = re.compile(r"slurm(?:-(\d+))?\.(?:out|err)")
-_LONGEST_QUEUE = 60 * 86400.0
+_LONGEST_QUEUE = 60 * 86400.0  # after which a folder that nothing has touched counts as abandoned
 
 
 def outputs(task: str = "") -> tuple[str, str]:
-    """The names of the files for standard output and error. They lie at the top: Slurm makes no folders."""
+    """Names the files for standard output and error. They lie at the top, since Slurm makes no folders."""
     stem = f"slurm-{task}" if task else "slurm"
     return f"{stem}.out", f"{stem}.err"
 
 
 def of_task(folder: str, task: str) -> str:
-    """That of the ranks' logs and the report."""
+    """Returns the folder of a task's logs and report."""
     return os.path.join(folder, f"task-{task}") if task else folder
 
 
 def tasks_with_output(folder: str) -> list[str]:
-    """In order. A job that is no array is the task with an empty name."""
+    """Lists the tasks that have started, in order. A job that is no array is the task with no name."""
     try:
         names = os.listdir(folder)
     except OSError:
@@ -38,11 +38,12 @@ def tasks_with_output(folder: str) -> list[str]:
 
 
 def order(task: str) -> int:
+    """Gives the key that sorts tasks."""
     return int(task or -1)
 
 
 def list_submitted(job_id: str, folder: str) -> None:
-    """Make a batch job's folder known by Slurm's id, and prune those of earlier ones. Raises OSError."""
+    """Makes a batch job's folder known by Slurm's id, and prunes those of earlier ones. Raises OSError."""
     jobs = state_folder("jobs")
     _prune(state_folder("submitted"), jobs)
     for name in filter(str.isdigit, os.listdir(jobs)):
@@ -53,7 +54,7 @@ def list_submitted(job_id: str, folder: str) -> None:
 
 
 def _prune(submitted: str, jobs: str) -> None:
-    """A report does not show that a batch job is over, since Slurm may run it again."""
+    """Deletes the oldest folders. Slurm is asked first, since it may run a job again after its report."""
     names = list(filter(RUN_ID.fullmatch, names_in(submitted)))[:-KEPT_JOBS]
     paths = [os.path.realpath(os.path.join(submitted, name)) for name in names]
     ids = {os.path.realpath(os.path.join(jobs, id)): id for id in names_in(jobs) if id.isdigit()}
@@ -68,7 +69,7 @@ def _prune(submitted: str, jobs: str) -> None:
 
 
 def _places(path: str) -> list[str]:
-    """The tasks of an array have a folder each."""
+    """Lists the folder and those inside it, of which each task of an array has one."""
     inner = (os.path.join(path, name) for name in names_in(path))
     return [path, *filter(is_folder, inner)]
 
@@ -78,7 +79,7 @@ def _any_running(path: str) -> bool:
 
 
 def _is_final(path: str) -> bool:
-    """Whether it has reports, and none of an ending that a requeue follows."""
+    """Tells whether the folder has reports, and none of an ending that a requeue follows."""
     statuses = set()
     for place in _places(path):
         report = report_of(place) or os.path.join(place, REPORT)

@@ -1,4 +1,4 @@
-"""Inside the batch job: puts it back in the queue after the warning of its time limit."""
+"""Runs the job inside its Slurm allocation, and puts it back in the queue if the time limit stops it."""
 
 import os
 import signal
@@ -13,6 +13,7 @@ from rankrun._model.report import Report
 
 
 def main(values: dict[str, Any], rest: list[str]) -> int:
+    """Runs the command line that the script has passed on, and returns the exit status."""
     values["log_dir"] = of_task(values["in_job"], _array_task())
     values["env"] = take_variables(values.get("env", ()))
     if "nnodes" in values:
@@ -25,12 +26,13 @@ def main(values: dict[str, Any], rest: list[str]) -> int:
 
 
 def _bound(most: int) -> None:
-    """Slurm requeues too, after a preemption or a node's failure, and that must end as well."""
+    """Forbids a requeue on the last run. Slurm makes its own, after a preemption or a node's failure."""
     if 0 < most <= _count() and (job_id := _job_id()):
         commands.ask("scontrol", "update", f"JobId={job_id}", "Requeue=0")
 
 
 def _requeue_if_warned(report: Report, most: int) -> None:
+    """Requeues a job that was stopped by the warning of its time limit, `most` times at most."""
     job_id = _job_id()
     if not job_id or (report.status, report.exit_code) != ("interrupted", 128 + signal.SIGUSR1):
         return
@@ -47,7 +49,7 @@ def _requeue_if_warned(report: Report, most: int) -> None:
 
 
 def _array_task() -> str:
-    """Which task of an array this job is; empty if it is no array."""
+    """Says which task of an array this job is. It is empty for a job that is no array."""
     return os.environ.get("SLURM_ARRAY_TASK_ID", "")
 
 
@@ -59,6 +61,7 @@ def _job_id() -> str | None:
 
 
 def _count() -> int:
+    """Counts the job's requeues so far."""
     text = os.environ.get("SLURM_RESTART_COUNT", "")
     return int(text) if text.isdecimal() else 0
 

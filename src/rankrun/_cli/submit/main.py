@@ -1,4 +1,4 @@
-"""rankrun submit."""
+"""Reads the command line of `rankrun submit`, checks what it can before the queue, and submits the job."""
 
 import contextlib
 import os

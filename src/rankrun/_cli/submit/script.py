@@ -1,4 +1,8 @@
-"""Writes the sbatch script."""
+"""Writes the sbatch script, and the environment that goes with it.
+
+The values of --env may be secrets. They travel in the job's environment, which no process list shows to other
+users, and the script has only their names.
+"""
 
 import os
 import re
@@ -23,6 +27,7 @@ _OF_AN_OUTER_JOB = ("SLURM_ARRAY_", "SLURM_RESTART_COUNT", _CARRIER)
 def script(
     values: Mapping[str, Any], options: Options, name: str, cwd: str, folder: str, command: Sequence[str]
 ) -> str:
+    """Returns a script that asks for what the flags say, and runs `command` in `cwd`."""
     extra = list(map(_split, values.get("sbatch", ())))
     array = os.environ.get("SBATCH_ARRAY_INX") or any(_ARRAY.match(word) for words in extra for word in words)
     out, err = (os.path.join(folder.replace("%", "%%"), file) for file in outputs("%a" if array else ""))
@@ -52,18 +57,18 @@ def script(
 
 
 def environment(given: Mapping[str, str]) -> dict[str, str]:
-    """The environment to submit with."""
+    """Returns the environment to run sbatch in, which carries the values that --env has given."""
     own = {name: value for name, value in os.environ.items() if not name.startswith(_OF_AN_OUTER_JOB)}
     return own | {_carrier(name): value for name, value in given.items()}
 
 
 def _carrier(name: str) -> str:
-    """The variable that holds the value of `--env name`."""
+    """Names the variable that holds the value of `--env name`."""
     return _CARRIER + name
 
 
 def take_variables(names: Sequence[str]) -> list[str]:
-    """Inside the job: `NAME=VALUE` for each name. The carriers go no further."""
+    """Returns `NAME=VALUE` for each name, inside the job, and removes the carriers from its environment."""
     try:
         return [f"{name}={os.environ.pop(_carrier(name))}" for name in dict.fromkeys(names)]
     except KeyError as error:
@@ -74,6 +79,7 @@ def take_variables(names: Sequence[str]) -> list[str]:
 
 
 def _resources(values: Mapping[str, Any], options: Options) -> dict[str, object]:
+    """Translates the counts of nodes, ranks and GPUs into sbatch's options. None leaves one out."""
     gpus, each = values.get("gpus"), values.get("gpus_per_node")
     if gpus and each:
         raise UsageError("--gpus counts the GPUs of all nodes, and --gpus-per-node those of each. Give one.")
@@ -96,7 +102,7 @@ def _resources(values: Mapping[str, Any], options: Options) -> dict[str, object]
 
 
 def _warning(values: Mapping[str, Any], options: Options) -> int:
-    """Seconds before the time limit. Slurm looks only now and then, and so may warn a minute earlier."""
+    """Returns how many seconds before the time limit to be warned. Slurm may warn a minute earlier."""
     if "warn_before" in values:
         return int(values["warn_before"])
     seconds = options.grace_after_signal + _EXIT_TIME
@@ -110,7 +116,7 @@ def _warning(values: Mapping[str, Any], options: Options) -> int:
 
 
 def _split(text: str) -> list[str]:
-    """`--comment=a b` is one word, and `--qos high --exclusive` three."""
+    """Splits a value of --sbatch: `--comment=a b` is one word, and `--qos high --exclusive` three."""
     try:
         words = [text] if re.fullmatch(r"--[\w-]+=(?!.* -)[^'\"].*", text, re.DOTALL) else shlex.split(text)
     except ValueError as error:
@@ -121,6 +127,7 @@ def _split(text: str) -> list[str]:
 
 
 def _for_sbatch(word: str) -> str:
+    """Quotes a word for an #SBATCH line, which no shell reads."""
     if not word.isprintable():
         raise UsageError(f"an sbatch option cannot hold a line break or other control character: {word!r}.")
     if re.fullmatch(r"[\w@%+=:,./-]+", word):
@@ -129,7 +136,7 @@ def _for_sbatch(word: str) -> str:
 
 
 def _for_bash(word: str) -> str:
-    """On one line, since sbatch reads lines of the script too, and refuses some bytes."""
+    """Quotes a word for bash, on one line, since sbatch reads the lines too and refuses some bytes."""
     if word.isprintable():
         return shlex.quote(word)
     return (

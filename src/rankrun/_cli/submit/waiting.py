@@ -17,11 +17,15 @@ from rankrun._records.ledger import report_of
 _READ_PAUSE = 0.1
 _LONGEST_PAUSE = 15.0  # between questions to the controller, which a whole site shares
 _STATUSES = {"COMPLETED": 0, "CANCELLED": 128 + signal.SIGTERM, "TIMEOUT": 124, "DEADLINE": 124}
+# GONE is not Slurm's: it stands for a task that Slurm has forgotten.
 _ENDS = (*_STATUSES, "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "BOOT_FAIL", "GONE")
 
 
 class OutputFollower:
-    """Made before the job is submitted, so that it can pass over what earlier jobs left in the folder."""
+    """Copies a job's output files to the console, and asks Slurm now and then whether it has ended.
+
+    It is made before the job is submitted, so that it can pass over what earlier jobs left in the folder.
+    """
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -50,7 +54,7 @@ class OutputFollower:
         return next(filter(None, statuses), 0)
 
     def _ask(self, job_id: str) -> bool:
-        """Whether all tasks have ended. Slurm forgets each some minutes after its end, so states are kept."""
+        """Tells whether all tasks have ended. States are kept, since Slurm forgets a task minutes later."""
         told = commands.states_of(job_id)
         if told is None:
             return False
@@ -76,6 +80,8 @@ class OutputFollower:
 
 
 class _TaskOutput:
+    """Follows the files of one task of an array, or of a job that is no array."""
+
     def __init__(self, folder: str, name: str) -> None:
         self._name, self._folder = name, of_task(folder, name)
         self._paths = [os.path.join(folder, file) for file in outputs(name)]
@@ -99,7 +105,7 @@ class _TaskOutput:
                 self._show(index, self._labelled(index, b"\n"))
 
     def conclude(self, job_id: str, state: JobState) -> int:
-        """The exit status. Says what the output itself does not."""
+        """Returns the exit status, and says how the task ended where its own output does not."""
         if state.name == "GONE" and (report := report_of(self._folder, job_id)):
             with open(report, "rb") as file:
                 code = int(json.load(file)["exit_code"])

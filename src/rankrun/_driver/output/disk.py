@@ -11,12 +11,12 @@ from rankrun._wire.loop import Callback, Loop
 
 _K = TypeVar("_K", bound=Hashable)
 _Batch = dict[tuple[Callable[[Any, bytes], object], Any], bytearray]
-_FULL = 4 << 20
+_FULL = 4 << 20  # bytes that may wait for the disk before the ranks must
 _LOOK_AGAIN = 0.1
 
 
 class Disk:
-    """Used on the driver's thread, where its callbacks run too."""
+    """Queues file work for its thread. It is used on the driver's thread, where its callbacks run too."""
 
     def __init__(self, loop: Loop) -> None:
         self.given_up = False
@@ -26,7 +26,7 @@ class Disk:
         self._asked = self._done = 0  # entries of the queue
         self._given = self._written = 0  # bytes
         self._progressed = time.monotonic()
-        self._patience = float("inf")
+        self._stall_limit = float("inf")
         self._closed = False
         self._for_room: list[Callback] = []
         self._for_turn: deque[tuple[int, Callback]] = deque()
@@ -34,6 +34,7 @@ class Disk:
         self._thread.start()
 
     def do(self, action: Callback) -> None:
+        """Has the thread call the action, after all that was asked for before."""
         with self._changed:
             self._add(action)
 
@@ -46,6 +47,7 @@ class Disk:
             self._given += len(data)
 
     def when_room(self, callback: Callback) -> None:
+        """Calls back once the disk is close enough behind for more output to be taken."""
         self._for_room.append(callback)
         self._progress()
 
@@ -55,12 +57,12 @@ class Disk:
         self._progress()
 
     def lose_patience(self, seconds: float) -> None:
-        """From now on, a disk that does nothing for so long is given up."""
-        self._patience = min(self._patience, seconds)
+        """Gives up, from now on, a disk that does nothing for so long."""
+        self._stall_limit = min(self._stall_limit, seconds)
         self._progress()
 
     def close(self, wait: float = 0.0) -> None:
-        """The thread ends when it has done what is left."""
+        """Lets the thread end when it has done what is left, and waits so many seconds for that."""
         with self._changed:
             self._closed = True
             self._changed.notify()
@@ -74,8 +76,8 @@ class Disk:
         self._changed.notify()
 
     def _progress(self) -> None:
-        if self._patience < float("inf") and self._for_turn and self._for_turn[-1][0] > self._done:
-            self.given_up |= time.monotonic() - self._progressed > self._patience
+        if self._stall_limit < float("inf") and self._for_turn and self._for_turn[-1][0] > self._done:
+            self.given_up |= time.monotonic() - self._progressed > self._stall_limit
             self._loop.later(_LOOK_AGAIN, self._progress)
         while self._for_room and self._given - self._written <= _FULL:
             self._for_room.pop()()
@@ -91,7 +93,7 @@ class Disk:
                 entry = self._queue.popleft()
             try:
                 self._carry_out(entry)
-            except Exception as error:
+            except Exception as error:  # a bug, which must end the job and not just this thread
                 self._loop.post(partial(_raise, error))
             self._done += 1
             self._progressed = time.monotonic()

@@ -1,4 +1,8 @@
-"""One job's files in a log folder, among which anything else may lie. Used on the disk's thread."""
+"""Writes one job's files in a log folder, on the disk's thread.
+
+The folder may be the user's, and the ranks or another job may write there too. So rankrun overwrites nothing
+that is not its own: where a name is taken it uses another, and it notes each file in the job's ledger.
+"""
 
 import contextlib
 import itertools
@@ -10,22 +14,25 @@ from collections.abc import Callable, Collection, Iterator
 
 from rankrun._base.files import Appender, other_names
 from rankrun._driver.output import rotation
-from rankrun._driver.output.log_file import LogFile, Room
+from rankrun._driver.output.log_file import LogFile, SizeLimit
 from rankrun._records.ledger import DISOWNED, REPORT, Author, Item, Ledger, ledgers_in, plain_file
 
 _LOG = re.compile(r"rank-\d+(\.rankrun[-\d]*)?\.log")
-_ROOM_TIME = 1.0
+_MEASURE_TIME = 1.0
 
 
 def role_of(rank: int, attempt: int | None = None) -> str:
+    """Names a rank's log as the manual does. The file has this name unless that is taken."""
     return f"rank-{rank}.log" if attempt is None else f"attempt-{attempt}/rank-{rank}.log"
 
 
-class Folder:
+class LogFolder:
+    """Holds the job's ledger and logs. Once it is made, a failing disk costs a warning and raises nothing."""
+
     def __init__(
         self, ledger: Ledger, author: Author, *, private: bool, say: Callable[[str], object]
     ) -> None:
-        """Raises OSError. Only in a `private` folder, which the user did not ask for, are logs ever cut."""
+        """Creates the ledger, or raises OSError. Logs are cut only in a `private` folder, rankrun's own."""
         self.path, self.mark = ledger.folder, ledger.path
         self.names: dict[str, str] = {}  # by role
         self._ledger, self._author, self._private, self._say = ledger, author, private, say
@@ -33,7 +40,7 @@ class Folder:
             lambda error: say(f"cannot write logs in {self.path} ({error.strerror}). The job goes on.")
         )
         self._logs: dict[int, LogFile] = {}
-        self._room: Room | None = None
+        self._limit: SizeLimit | None = None
         self._measured = 0.0
         self._clashes: list[str] = []
         self._lines: list[Item] = []
@@ -44,7 +51,7 @@ class Folder:
     @classmethod
     def claim(
         cls, ledger: Ledger, author: Author, *, private: bool, say: Callable[[str], object]
-    ) -> "Folder":
+    ) -> "LogFolder":
         """Takes a folder that others may use too, or one inside it if a job runs there. Raises OSError."""
         os.makedirs(ledger.folder, exist_ok=True)
         folder = cls(ledger, author, private=private, say=say)
@@ -62,6 +69,7 @@ class Folder:
         return folder
 
     def begin(self, ranks: Collection[int]) -> None:
+        """Creates the logs of these ranks, which are about to start."""
         if self._ledger.state == "following":
             with self._files.trying():  # the coordinating node may not see this folder
                 rotation.set_aside(self.path, self._ledger.run_id)
@@ -73,15 +81,16 @@ class Folder:
         self._record()
 
     def write(self, rank: int, data: bytes, *, whole: bool) -> None:
+        """Adds to a rank's log. With `whole`, the log is the only copy and so is never cut."""
         with self._files.trying():
             log = self._own(rank) or self._create(rank)
             was = log.item
-            if self._room and time.monotonic() > self._measured + _ROOM_TIME:
+            if self._limit and time.monotonic() > self._measured + _MEASURE_TIME:
                 self._measure(len(self._logs))
-            if self._room and not whole and log.item.size + len(data) > self._room.size:
-                if log.plan_cut(self._room):
+            if self._limit and not whole and log.item.size + len(data) > self._limit.size:
+                if log.plan_cut(self._limit):
                     self._record(log.item)
-                log.cut(data, self._room)
+                log.cut(data, self._limit)
             else:
                 log.append(data)
             if not was.size:
@@ -105,13 +114,15 @@ class Folder:
         self._record()
 
     def hand_over(self, ranks: Collection[int]) -> None:
-        """From now on another process adds to these logs."""
+        """Lets go of these logs, to which another process adds from now on."""
         self._let_go(ranks, final=False)
 
     def settle(self) -> None:
+        """Lets go of the remaining logs, which are complete."""
         self._let_go(list(self._logs), final=True)
 
     def report(self, text: bytes) -> None:
+        """Writes report.json by a rename, so that no reader sees half of it."""
         draft = os.path.join(self.path, f".report-{os.urandom(8).hex()}")
         with self._files.trying():
             with open(draft, "xb") as file:
@@ -135,7 +146,7 @@ class Folder:
     def _measure(self, logs: int) -> None:
         if self._private:
             with self._files.trying():
-                self._room, self._measured = Room.in_folder(self.path, logs), time.monotonic()
+                self._limit, self._measured = SizeLimit.in_folder(self.path, logs), time.monotonic()
 
     def _create(self, rank: int) -> LogFile:
         for name in other_names(role_of(rank)):
@@ -147,7 +158,7 @@ class Folder:
         return log
 
     def _own(self, rank: int) -> LogFile | None:
-        """The rank's log. If another has written to it, that file is theirs, and a new one takes over."""
+        """Returns the log of this rank. If another has written to it, a new one takes its place."""
         old = self._logs.get(rank)
         if not old or old.is_intact():
             return old
@@ -169,7 +180,7 @@ class Folder:
         self._record()
 
     def _make_folder(self, role: str) -> str:
-        """One that is there already will do if it has only logs, as another node's would."""
+        """Returns the name of a folder for logs. One that has only logs, as another node's has, will do."""
         name, made = rotation.make_folder(self.path, role, _LOG)
         if made:
             self._lines.append(Item("", name))
@@ -179,7 +190,7 @@ class Folder:
         return itertools.filterfalse(lambda one: os.path.lexists(f"{self.path}/{one}"), other_names(name))
 
     def _takes_report(self, name: str) -> bool:
-        """Whether the name is free, or has the report of another node of this job."""
+        """Tells whether the name is free, or has the report of another node of this job."""
         if not os.path.lexists(os.path.join(self.path, name)):
             return True
         if not self._author.meeting:
@@ -198,6 +209,7 @@ class Folder:
             self._clashes.append(item.role)
 
     def _record(self, *items: Item) -> None:
+        """Adds the waiting lines and these to the ledger, and tells the user of names that were taken."""
         lines, self._lines = [*self._lines, *items], []
         if lines:
             with self._files.trying():

@@ -1,4 +1,4 @@
-"""Turns many ranks' bytes into whole lines on one file. No I/O and no clock."""
+"""Merges many ranks' bytes into whole lines for one file, so that no two mix. It has no I/O and no clock."""
 
 import re
 from collections.abc import Hashable
@@ -11,16 +11,23 @@ _ROW_START = re.compile(rb"(?<=\n)(?=.)|(?<=\r)(?=[^\r\n])", re.DOTALL)
 
 
 class LineMerger:
-    """Each method returns the bytes to write. A source is one stream of one rank.
+    """Merges sources, each one stream of one rank. Every method returns the bytes to write.
 
     An unfinished line waits for its end. One that grows stale is shown all the same if it is a prompt or a
     progress bar: on a terminal it then owns the last row, and is redrawn below whatever else is printed.
+
+        the last row is      another source's whole lines             another's stale, unfinished line
+        free                 are written                              takes the row
+        owned by a bar       erase the bar, which is drawn below      waits its turn, then ends the row
+        owned by other text  end the row, which is then free          likewise
+
+    Off a terminal nothing is erased and nothing waits its turn. The owner frees the row by ending its line.
     """
 
     def __init__(self, *, terminal: bool, alone: bool) -> None:
         self._terminal, self._alone = terminal, alone
         self._held: dict[Hashable, tuple[bytes, bytearray]] = {}  # each one's label and unwritten bytes
-        self._owner: Hashable | None = None
+        self._owner: Hashable | None = None  # the source whose unfinished line was written last
         self._row = b""  # on a terminal, what the owner has drawn
         self._is_bar = False  # else it may be a prompt, which the user has answered since
         self._drawn_at = 0.0
@@ -30,6 +37,7 @@ class LineMerger:
         return bool(self._held)
 
     def feed(self, source: Hashable, label: bytes, data: bytes) -> bytes:
+        """Takes a source's bytes, and passes on the lines that they complete."""
         cut = data.rfind(b"\n") + 1
         held = self._held.pop(source, (label, bytearray()))[1]
         lines = b""
@@ -42,6 +50,7 @@ class LineMerger:
         return lines
 
     def show_stale(self, now: float) -> bytes:
+        """Passes on the unfinished lines that are worth showing as they are."""
         shown = []
         for source, (label, held) in list(self._held.items()):
             is_bar = len(held) <= _LONGEST_BAR and b"\r" in held[:-1]
@@ -56,14 +65,17 @@ class LineMerger:
         return b"".join(shown)
 
     def flush(self) -> bytes:
+        """Passes on every unfinished line."""
         held, self._held = self._held, {}
         return b"".join(self._put(source, label, bytes(data)) for source, (label, data) in held.items())
 
     def end_row(self) -> bytes:
+        """Frees the last row, with a line end if it has an owner."""
         owner, self._owner, self._row = self._owner, None, b""
         return b"" if owner is None else b"\n"
 
     def _put(self, source: Hashable, label: bytes, data: bytes) -> bytes:
+        """Labels the data, makes room for it on the last row, and notes who owns that afterwards."""
         if label and self._terminal and b"\r" in data:
             text = _ROW_START.sub(lambda _: label, data)
         else:

@@ -1,4 +1,7 @@
-"""One rank's log: it notices when another has written to it, and can be kept to a size."""
+"""Writes one rank's log, notices when another has written to it, and can keep it to a size.
+
+A log that the user did not ask for only repeats the console, and must not fill the home folder's disk.
+"""
 
 import contextlib
 import os
@@ -11,20 +14,20 @@ from rankrun._base.files import Appender
 from rankrun._records.cuts import Cut
 from rankrun._records.ledger import Item, plain_file
 
-_ALL_LOGS = 64 << 20
-_EACH_LOG = (256 << 10, 16 << 20)
-_LEFT_FREE = 1 << 30
+_ALL_LOGS = 64 << 20  # bytes that the logs of a job share
+_EACH_LOG = (256 << 10, 16 << 20)  # the least and the most that one gets of those
+_LEFT_FREE = 1 << 30  # on a disk that is nearly full
 _BLOCK = 4096
-_REMEMBERED = 256
+_REMEMBERED = 256  # bytes of a log's end, by which it is recognised
 
 
-class Room(NamedTuple):
-    """What one log may take, if it only repeats the console."""
+class SizeLimit(NamedTuple):
+    """Says how large one log may grow, if it only repeats the console."""
 
     size: int
 
     @classmethod
-    def in_folder(cls, folder: str, logs: int) -> "Room":
+    def in_folder(cls, folder: str, logs: int) -> "SizeLimit":
         logs, disk = max(logs, 1), os.statvfs(folder)
         size = min(max(_ALL_LOGS // logs, _EACH_LOG[0]), _EACH_LOG[1])
         if disk.f_blocks:  # not every file system tells
@@ -34,12 +37,12 @@ class Room(NamedTuple):
 
     @property
     def part(self) -> int:
-        """How much of the start and of the end a cut keeps. The rest is for growing until the next."""
+        """Gives how much of the start and of the end a cut keeps. The rest is room to grow."""
         return self.size // 4
 
 
 class LogFile:
-    """Its methods raise OSError."""
+    """Creates a log and adds to it, keeping `item` true of what it wrote. Its methods raise OSError."""
 
     def __init__(self, folder: str, item: Item, files: Appender) -> None:
         self.path = os.path.join(folder, item.name)
@@ -50,6 +53,7 @@ class LogFile:
         self._cut: Cut | None = None
 
     def is_intact(self) -> bool:
+        """Tells whether the file at the path is still as this object left it."""
         try:
             found = os.lstat(self.path)
         except FileNotFoundError:
@@ -66,7 +70,7 @@ class LogFile:
             return bool(self._end) and file.read() == self._end
 
     def remains(self) -> Iterator[bytes]:
-        """What was written to it, if another has only added to that."""
+        """Yields what this object wrote, if another has only added to that."""
         with contextlib.suppress(OSError), plain_file(self._folder, self.item.name) as file:
             left = self.item.size if self.item.is_start_of(file) else 0
             file.seek(0)
@@ -84,23 +88,23 @@ class LogFile:
                 self._count(data[:count], os.fstat(fd))
             data = data[count:]
 
-    def plan_cut(self, room: Room) -> bool:
+    def plan_cut(self, limit: SizeLimit) -> bool:
         """Chooses where the start ends. True if that is a new place, which a reader must learn first."""
         cuts = self.item.cuts
-        if cuts and cuts[-1] <= 2 * room.part:
+        if cuts and cuts[-1] <= 2 * limit.part:
             return False
-        self.item = self.item._replace(cuts=(*cuts, room.part))
+        self.item = self.item._replace(cuts=(*cuts, limit.part))
         return True
 
-    def cut(self, data: bytes, room: Room) -> None:
+    def cut(self, data: bytes, limit: SizeLimit) -> None:
         """Appends, and leaves out the middle. The file is replaced, so no reader sees half a cut."""
         offset, size, old = self.item.cuts[-1], self.item.size, self._cut
         total = size + len(data) + (old.left_out - len(old.line) if old else 0)
         with open(self.path, "rb") as file:
             start = file.read(offset)
             start += data[: offset - len(start)]
-            file.seek(max(size + len(data) - room.part, old.offset + len(old.line) if old else 0))
-            end = file.read() + data[-room.part :]
+            file.seek(max(size + len(data) - limit.part, old.offset + len(old.line) if old else 0))
+            end = file.read() + data[-limit.part :]
         end = end[end.find(b"\n", 0, min(_BLOCK, len(end) // 2)) + 1 :]
         cut = Cut(offset, total - offset - len(end))
         draft = os.path.join(self._folder, f".{self.item.name}")

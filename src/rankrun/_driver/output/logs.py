@@ -1,4 +1,4 @@
-"""A job's logs and its report, as the driver's thread sees them. The disk's thread does the work."""
+"""Takes a job's output and report on the driver's thread, and queues the writing for the disk's thread."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ from functools import partial
 
 from rankrun._base.errors import UsageError
 from rankrun._driver.output.disk import Disk
-from rankrun._driver.output.folder import Folder, role_of
+from rankrun._driver.output.folder import LogFolder, role_of
 from rankrun._model.report import RankReport, Report
 from rankrun._records import pruning
 from rankrun._records.ledger import TOUCH_TIME, Author, Ledger
@@ -18,7 +18,7 @@ from rankrun._wire.loop import Callback, Loop, Timer
 
 
 def _is_submitted(folder: str) -> bool:
-    """Whether submit chose this folder, and not the user."""
+    """Tells whether submit chose this folder, and not the user."""
     with contextlib.suppress(OSError):
         return folder.startswith(os.path.join(state_folder("submitted"), ""))
     return False
@@ -30,7 +30,11 @@ def _prune() -> None:
 
 
 class Logs:
-    """Unless it is opened, it keeps nothing."""
+    """Keeps one job's logs and report. Until `open` it keeps nothing.
+
+    The calls come in this order: `open`; for each attempt `begin`, `write` and, before a restart, `retire`;
+    then `settle` and `finish`.
+    """
 
     def __init__(self, loop: Loop, note: Callable[[str], object]) -> None:
         self.disk = Disk(loop)
@@ -38,7 +42,7 @@ class Logs:
         self.losses: list[str] = []  # output that the user asked for in a file, and that is not there
         self.at_end: list[Callback] = []  # called on the driver's thread, after the last output
         self._loop, self._note = loop, note
-        self._folder: Folder | None = None
+        self._folder: LogFolder | None = None
         self._whole: set[int] = set()
         self._all_whole = False
         self._timer: Timer | None = None
@@ -50,11 +54,14 @@ class Logs:
 
     @property
     def mark(self) -> str | None:
-        """A file by which another machine can tell that it sees the same folder, until the job ends."""
+        """Names a file by which another machine can tell that it sees this folder, until the job ends."""
         return self._folder.mark if self._folder else None
 
     def open(self, given: str | None, run_id: str, *, meeting: str, follows: bool) -> None:
-        """Nodes with the same `meeting` may share a folder, which the one that does not follow rotates."""
+        """Opens the `given` folder, or else one of rankrun's own.
+
+        Nodes with the same `meeting` may share a folder, which the one that does not follow rotates.
+        """
         if given != os.devnull:
             ledger = Ledger(
                 os.path.abspath(given) if given else "", run_id, "following" if follows else "leading"
@@ -65,16 +72,16 @@ class Logs:
             self._timer = self._loop.later(TOUCH_TIME, self._touch)
 
     def say(self, text: str) -> None:
-        """May be called from any thread."""
+        """Shows a note on the console. Any thread may call it."""
         self._loop.post(partial(self._note, f"rankrun: {text}"))
 
     def lose(self, path: str, error: OSError) -> None:
-        """Output could not be written to a file that the user asked for, so the job will have failed."""
+        """Notes that a file that the user asked for could not be written, which fails the job."""
         self.losses.append(f"could not write {path} ({error.strerror}).")
         self.say(f"cannot write {path} ({error.strerror}). The job goes on, but will count as failed.")
 
     def path(self, rank: int, attempt: int | None = None) -> str | None:
-        """Where the log is now, or where `retire` puts it. `finish` corrects a name that proves taken."""
+        """Says where a log is, or where `retire` puts it. `finish` corrects a name that proves taken."""
         if self._folder is None:
             return None
         role = role_of(rank, attempt)
@@ -85,7 +92,7 @@ class Logs:
             self.disk.do(partial(self._folder.begin, ranks))
 
     def keep_whole(self, rank: int | None = None) -> None:
-        """The console does not show all that this rank prints, or all that any does."""
+        """Never cuts this rank's log, or any rank's, since the console does not show all of it."""
         if rank is None:
             self._all_whole = True
         else:
@@ -96,19 +103,19 @@ class Logs:
             self.disk.feed(self._write, rank, data)
 
     def retire(self, attempt: int, ranks: Collection[int]) -> None:
-        """Make room for the next attempt."""
+        """Moves the logs aside, to make room for the next attempt's."""
         if self._folder:
             self.disk.do(partial(self._folder.retire, attempt, ranks))
 
     def hand_over(self, ranks: Collection[int]) -> None:
-        """Once the disk has done this, another process may add to the files that `path` then names."""
-        self._in_folder(partial(Folder.hand_over, ranks=ranks))
+        """Lets go of these logs. Once the disk is done, another process may add to what `path` names."""
+        self._in_folder(partial(LogFolder.hand_over, ranks=ranks))
 
     def settle(self) -> None:
-        """No more output will come."""
+        """Records the logs as complete, since no more output will come."""
         while self.at_end:
             self.at_end.pop()()
-        self._in_folder(Folder.settle)
+        self._in_folder(LogFolder.settle)
 
     def finish(self, report: Report) -> Report:
         """Writes the report, and returns it with the logs' true paths. It follows `settle`'s work."""
@@ -132,13 +139,13 @@ class Logs:
             self._timer.cancel()
         if not self._closed:
             self._closed = True
-            self._in_folder(partial(Folder.close, ok=ok))
+            self._in_folder(partial(LogFolder.close, ok=ok))
 
     def _open(self, given: str | None, ledger: Ledger, author: Author) -> None:
         if given:
             try:
                 private = bool(author.batch) and _is_submitted(ledger.folder)
-                self._folder = Folder.claim(ledger, author, private=private, say=self.say)
+                self._folder = LogFolder.claim(ledger, author, private=private, say=self.say)
             except OSError as error:
                 why = f"cannot write logs in {given} ({error.strerror}). Give --log-dir a writable folder."
                 self.refusal = UsageError(why)
@@ -149,10 +156,10 @@ class Logs:
                 os.symlink(self._folder.path, entry)
             else:
                 os.mkdir(entry, 0o700)
-                self._folder = Folder(ledger._replace(folder=entry), author, private=True, say=self.say)
+                self._folder = LogFolder(ledger._replace(folder=entry), author, private=True, say=self.say)
 
-    def _in_folder(self, action: Callable[[Folder], object]) -> None:
-        """The folder may yet have to be opened."""
+    def _in_folder(self, action: Callable[[LogFolder], object]) -> None:
+        """Queues an action on the folder, which the disk's thread may not have opened yet."""
         self.disk.do(lambda: self._folder and action(self._folder))
 
     def _write(self, rank: int, data: bytes) -> None:
@@ -161,5 +168,5 @@ class Logs:
 
     def _touch(self) -> None:
         """Shows other machines that the job still runs."""
-        self._in_folder(Folder.touch)
+        self._in_folder(LogFolder.touch)
         self._timer = self._loop.later(TOUCH_TIME, self._touch)

@@ -1,4 +1,7 @@
-"""Moves earlier jobs' files aside in a folder that the user gave, and deletes the oldest. Nothing else."""
+"""Moves earlier jobs' files aside in a --log-dir that is used again, and deletes the oldest of them.
+
+It touches a file only if a ledger or a report shows that rankrun wrote it.
+"""
 
 import contextlib
 import json
@@ -23,7 +26,7 @@ KEPT_EARLIER = 10
 
 
 def set_aside(folder: str, run_id: str) -> None:
-    """Into earlier/<run id>/. Raises OSError."""
+    """Moves the files of jobs that have ended into earlier/<run id>/. Raises OSError."""
     over = [ledger for ledger in ledgers_in(folder) if not ledger.may_be_running()]
     names = [] if over else _listed_by_report(folder)
     if not over and not names:
@@ -51,7 +54,10 @@ def set_aside(folder: str, run_id: str) -> None:
 
 
 def make_folder(parent: str, role: str, usual: re.Pattern[str]) -> tuple[str, bool]:
-    """A name for the folder, and whether it is new. One with other than the usual entries is not used."""
+    """Makes or finds a folder, and returns its name and whether it is new.
+
+    One that holds other than the `usual` entries is the user's, and another name is tried.
+    """
     names = other_names(role)
     while True:
         path = os.path.join(parent, name := next(names))
@@ -88,7 +94,7 @@ def _remove_if_empty(folders: Iterable[str]) -> None:
 
 
 def _listed_by_report(folder: str) -> list[str]:
-    """The files of a job that kept no ledger: a report, and the logs here that it lists and is newer than."""
+    """Lists the files of a job without a ledger: its report, and the logs that it names and postdates."""
     try:
         with plain_file(folder, REPORT) as file:
             if file.read(len(start := b'{"format": 1, "status": ')) != start:

@@ -14,7 +14,7 @@ _PIECE = 64 << 10
 
 
 class Writer:
-    """For one file, which may be both streams. `on_progress` is called from the writer's thread."""
+    """Writes to one file, which may be both streams. It calls `on_progress` from its own thread."""
 
     def __init__(self, stream: TextIO | None, on_progress: Callable[[], object]) -> None:
         self.reader_gone = False
@@ -32,11 +32,12 @@ class Writer:
 
     @property
     def backlog(self) -> int:
+        """Counts the bytes that are not written yet."""
         return self._given - self._written
 
     @property
     def columns(self) -> int:
-        """0 unless it is a terminal."""
+        """Gives the terminal's width, or 0 if it is no terminal."""
         try:
             return (os.get_terminal_size(self._fd or 1).columns or 80) if self.terminal else 0
         except OSError:
@@ -51,7 +52,7 @@ class Writer:
             self._changed.notify()
 
     def close(self) -> None:
-        """What has not been written by now is dropped."""
+        """Ends the thread, and drops what it has not written."""
         with self._changed:
             self._closed = True
             self._changed.notify()
@@ -83,14 +84,14 @@ class Writer:
         while view and not self._closed:
             try:
                 view = view[os.write(self._fd, view[:_PIECE]) :]
-            except BlockingIOError:
+            except BlockingIOError:  # another process that shares the file has made it non-blocking
                 select.select([], [self._fd], [], 1)
             else:
                 self.progressed = time.monotonic()
 
 
 def descriptor_of(stream: TextIO | None) -> int | None:
-    """None for a stream that the program has put in place of the real one, as a notebook does."""
+    """Returns the descriptor, or None for a stream put in place of the real one, as a notebook's is."""
     try:
         return stream.fileno() if stream and id(stream) in map(id, (sys.__stdout__, sys.__stderr__)) else None
     except (OSError, ValueError):
