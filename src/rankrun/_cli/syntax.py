@@ -46,14 +46,6 @@ class Flag(NamedTuple):
 HELP = Flag("--help", short="-h")
 
 
-class Given(NamedTuple):
-    """Records one use of a flag."""
-
-    flag: Flag
-    value: Any
-    last_word: int  # the index of the word that holds the value, or that is the switch
-
-
 class Syntax:
     """Reads command lines that have these flags, and --help.
 
@@ -77,8 +69,8 @@ class Syntax:
             values[flag.key] = [*values.get(flag.key, ()), value] if flag.repeats else value
         return values, others
 
-    def scan(self, words: Sequence[str]) -> tuple[list[Given], list[str]]:
-        """Returns each use of a flag, and the other words. Raises UsageError."""
+    def scan(self, words: Sequence[str]) -> tuple[list[tuple[Flag, Any, int]], list[str]]:
+        """Returns each flag given, with its value and the index of its last word, and the other words."""
         given, others = [], []
         left = iter(enumerate(words))
         for index, word in left:
@@ -96,7 +88,7 @@ class Syntax:
                 index, text = next(left, (index, None))
                 if text is None:
                     raise UsageError(f"{flag.name} needs a value: {flag.name} {flag.metavar}.")
-            given.append(Given(flag, not flag.turns_off if text is None else flag.value_of(text), index))
+            given.append((flag, not flag.turns_off if text is None else flag.value_of(text), index))
         return given, others + [word for _, word in left]
 
     def _recognise(self, word: str) -> tuple[Flag, str | None]:

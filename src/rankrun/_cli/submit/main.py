@@ -101,16 +101,15 @@ def _check(values: dict[str, Any]) -> None:
 def _without_env_values(words: list[str]) -> list[str]:
     """Cuts each `--env NAME=VALUE` down to `--env NAME`. A value may be a secret."""
     hidden = list(words)
-    for given in _SYNTAX.scan(words)[0]:
-        if given.flag.key == "env":
-            start = words[given.last_word].removesuffix(given.value)
-            hidden[given.last_word] = start + given.value.partition("=")[0]
+    for given, setting, index in _SYNTAX.scan(words)[0]:
+        if given.key == "env":
+            hidden[index] = words[index].removesuffix(setting) + setting.partition("=")[0]
     return hidden
 
 
 def _words_for_job(words: list[str]) -> list[str]:
     """Returns the words that the script calls rankrun with, which --dry-run and --wait must not change."""
-    dropped = {given.last_word for given in _SYNTAX.scan(words)[0] if given.flag.key in ("dry_run", "wait")}
+    dropped = {index for given, _, index in _SYNTAX.scan(words)[0] if given.key in ("dry_run", "wait")}
     return [word for index, word in enumerate(_without_env_values(words)) if index not in dropped]
 
 
