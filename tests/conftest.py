@@ -7,11 +7,11 @@ import socket
 import tempfile
 
 import pytest
-from cluster.fixtures import cluster, lab
+from cluster.fixtures import cluster, lab, login
 from support import leaks
 from support.running import Runner
 
-__all__ = ["cluster", "lab"]
+__all__ = ["cluster", "lab", "login"]
 
 
 def pytest_configure(config):

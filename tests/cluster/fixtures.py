@@ -39,3 +39,14 @@ def lab(request, cluster):
         cluster.restore(*cluster.nodes)
         pytest.fail("The test left behind:\n" + "\n".join(lines), pytrace=False)
     cluster.restore(*(node for node in cluster.nodes if node not in cluster.holders))
+
+
+@pytest.fixture
+def login(lab, cli):
+    """Starts rankrun on the login node, with a state folder of the test's own. Keywords are variables."""
+
+    def start(*words, **env):
+        prefix = lab.command("login", [], {"XDG_STATE_HOME": str(cli.folder / "state"), **env})
+        return cli.start(*words, prefix=prefix)
+
+    return start

@@ -1,6 +1,7 @@
 """Each way to put three ranks on two nodes of the test cluster, from its login node."""
 
 import re
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,6 +40,14 @@ while not os.path.exists("finish"):
     time.sleep(0.05)
 child.kill()
 """
+# Each rank names its attempt and its host, and runs until a file appears.
+UNTIL_GO = """
+import os, socket, time
+env = os.environ
+print("attempt", env["TORCHELASTIC_RESTART_COUNT"], "of", env["WORLD_SIZE"], socket.gethostname())
+while not os.path.exists("go"):
+    time.sleep(0.01)
+"""
 
 
 def each_way(*names):
@@ -49,3 +58,12 @@ def hosts_of_waiters(job, ranks=3):
     """Waits until all ranks of WAITER run, and gives the host of each."""
     job.wait_for(" is on ", ranks)
     return [host for _, host in sorted(re.findall(r"rank (\d) is on (\w+)\.", job.stdout))]
+
+
+def interpreter(cli, on_node2):
+    """Returns the option for an interpreter that is the usual one, except on node2."""
+    cli.write(
+        f'#!/bin/sh\n[ $(hostname) = node2 ] && exec {on_node2} "$@"\nexec {sys.executable} "$@"\n', "python"
+    )
+    (cli.folder / "python").chmod(0o755)
+    return "--python=./python"

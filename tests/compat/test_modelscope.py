@@ -1,3 +1,5 @@
+"""ModelScope's DistributedTestCase."""
+
 import os
 import re
 import shlex

@@ -1,3 +1,5 @@
+"""MONAI's DistCall, DistTestCase and TimedCall."""
+
 import json
 import pickle
 import re

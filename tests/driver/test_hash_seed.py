@@ -1,6 +1,7 @@
 """All ranks of a job meet the members of a set in one order."""
 
 import pytest
+from cluster.ways import each_way
 
 SHOW = ("-c", "print(hash('loss'))")
 
@@ -37,3 +38,9 @@ def test_a_kept_template_keeps_its_seed(cli, tmp_path):
     first, second = (hashes(cli, "--keep-warm=60", "--preload=json", env=own) for _ in range(2))
     cli.run("stop", env=own).ok()
     assert len(first) == 1 and first == second
+
+
+@each_way()
+def test_all_nodes_have_one_hash_seed(cli, lab, way):
+    lines = way.run(cli, lab, "-c", "print(hash('loss'))", env={"PYTHONHASHSEED": "random"}).ok().lines
+    assert len(lines) == 3 and len(set(lines)) == 1

@@ -1,3 +1,5 @@
+"""GPUs are counted and chosen as torch would see them, on invented machines."""
+
 import subprocess
 import sys
 

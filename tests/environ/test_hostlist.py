@@ -1,7 +1,10 @@
+"""Lists of hosts in Slurm's short form, such as node[1-4]."""
+
 import random
 import time
 
 import pytest
+from support import fuzzers
 
 from rankrun._base.errors import UsageError
 from rankrun._environ import hostlist
@@ -63,3 +66,20 @@ def test_any_text_is_expanded_or_refused():
         assert len(names) == hostlist.count(text)
         assert hostlist.expand(",".join(names)) == names
     assert expanded > 1000
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        pytest.param("x" * 250 + "[1-999999]", "255 characters", id="long names"),
+        pytest.param("[1]" * 256, "255 characters", id="many groups"),
+        pytest.param("a," * 2_000_001, "4,000,000 characters", id="long list"),
+    ],
+)
+def test_the_limits_of_a_hostlist(text, limit):
+    with pytest.raises(UsageError, match=limit):
+        hostlist.expand(text)
+
+
+def test_nonsense_is_accepted_or_refused():
+    fuzzers.check("hostlists")

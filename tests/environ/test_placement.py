@@ -1,3 +1,5 @@
+"""A process works out its place from the variables of whichever launcher started it."""
+
 import dataclasses
 import os
 import random

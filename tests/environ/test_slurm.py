@@ -1,7 +1,10 @@
+"""What Slurm's variables say of an allocation and a task. No Slurm is needed."""
+
 import os
 import random
 
 import pytest
+from support import fuzzers
 
 from rankrun._base.errors import UsageError
 from rankrun._environ import hostlist, slurm, slurm_gpus
@@ -169,3 +172,13 @@ def test_components_on_one_node_are_refused_and_another_jobs_are_ignored():
 )
 def test_hosts_are_listed_in_slurms_short_form(text):
     assert host_list(hostlist.expand(text)) == text
+
+
+def test_the_limit_of_a_slurm_count():
+    env = {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "a", "SLURM_TASKS_PER_NODE": "1000001"}
+    with pytest.raises(UsageError, match=r"SLURM_TASKS_PER_NODE=1000001 .* 1,000,000 tasks"):
+        slurm.allocation(env)
+
+
+def test_nonsense_is_accepted_or_refused():
+    fuzzers.check("slurm")

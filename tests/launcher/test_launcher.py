@@ -262,3 +262,17 @@ def test_the_group_is_ready_and_large_tensors_travel_by_value(cli):
         str([(25_000_000, 3.0, 3.0)] * 2),
         "1.0 False",
     ]
+
+
+def test_launchers_that_join_get_their_own_ranks_values(cli, lab):
+    script = """
+        import sys, rankrun
+        launcher = rankrun.Launcher(
+            nnodes=2, node_rank=int(sys.argv[1]), master_addr="node1", nproc_per_node=2, backend=None
+        )
+        print(launcher.run(lambda: rankrun.current().rank))
+    """
+    cli.write(script)
+    prefixes = [lab.command(node, []) for node in ("node1", "node2")]
+    jobs = [cli.start("script.py", node, command=[sys.executable], prefix=prefixes[node]) for node in (1, 0)]
+    assert [job.wait().ok().stdout for job in jobs] == ["[None, None, 2, 3]\n", "[0, 1, None, None]\n"]

@@ -1,6 +1,9 @@
+"""Other tools' hostfiles are read, however they were saved, and a bad line is located."""
+
 import random
 
 import pytest
+from support import fuzzers
 
 from rankrun._base.errors import UsageError
 from rankrun._plan.hostfile import read_hostfile
@@ -128,3 +131,20 @@ def test_any_damage_gives_hosts_or_a_short_message(file):
             assert str(error).isprintable()
             outcomes.add("refused")
     assert outcomes == {"read", "refused"}
+
+
+@pytest.mark.parametrize(
+    ("data", "limit"),
+    [
+        pytest.param(b"\r" * 2_000_001, "2,000,000 lines", id="many lines"),
+        pytest.param(b"a\n" + b"a," * 50_001, ":2: A line may have 100,000 characters", id="long line"),
+    ],
+)
+def test_the_limits_of_a_hostfile(tmp_path, data, limit):
+    (tmp_path / "hosts").write_bytes(data)
+    with pytest.raises(UsageError, match=limit):
+        read_hostfile(tmp_path / "hosts")
+
+
+def test_nonsense_is_accepted_or_refused():
+    fuzzers.check("hostfiles")

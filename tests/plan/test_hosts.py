@@ -1,3 +1,5 @@
+"""The grammar of --hosts, and how ranks are dealt out to the hosts."""
+
 import random
 
 import pytest

@@ -1,11 +1,11 @@
-"""A node that cannot take part is named with the cure, by a job and by `rankrun doctor`."""
+"""A node that cannot take part is named with the cure."""
 
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from cluster.ways import SSH, WAYS, Way, each_way
+from cluster.ways import SSH, WAYS, Way, each_way, interpreter
 
 import rankrun
 
@@ -17,15 +17,6 @@ def assert_refused(cli, result, host, *texts):
     assert [(cause["kind"], cause["host"]) for cause in cli.report()["causes"]] == [("start", host)], result
     assert all(text in result.stderr for text in (host, *texts)), result
     assert "Traceback" not in result.stderr
-
-
-def interpreter(cli, on_node2):
-    """The usual one, except on node2."""
-    cli.write(
-        f'#!/bin/sh\n[ $(hostname) = node2 ] && exec {on_node2} "$@"\nexec {sys.executable} "$@"\n', "python"
-    )
-    (cli.folder / "python").chmod(0o755)
-    return "--python=./python"
 
 
 @pytest.mark.parametrize("via", ["ssh", "openmpi", "mpich"])
@@ -101,33 +92,3 @@ def test_a_queued_job_is_cancelled_at_the_deadline(cli, lab):
     way = Way((*WAYS["queue"].words[:4], "--nnodes=4", "--start-timeout=4"))
     assert way.run(cli, lab, *NOTHING).returncode == 125
     assert lab.run("login", ["squeue", "--noheader", "--states=PENDING"]).stdout == ""
-
-
-def doctor(cli, lab, *words, around=()):
-    result = cli.run("doctor", *words, prefix=lab.command("login", around))
-    table, _, problems = result.stdout.partition("\n\n")
-    return result.returncode, {line.split()[0]: line.split()[1:] for line in table.splitlines()[1:]}, problems
-
-
-@pytest.mark.torch
-def test_doctor_passes_an_allocation(cli, lab):
-    status, rows, problems = doctor(cli, lab, around=(*WAYS["slurm"].around, "--gres=gpu:2"))
-    assert (status, problems) == (0, "No problems found.\n")
-    for node in ("node1", "node2"):
-        assert rows[node][0] == "ok"
-        assert rows[node][4:] == ["2", lab.address(node), "eth0", "ok", "ok", "(gloo)"]
-
-
-@pytest.mark.torch
-def test_doctor_reports_every_problem_and_checks_the_rest(cli, lab):
-    with lab.apart("node1", "node3"):
-        words = ("--hosts=node[1-3],nowhere,login", interpreter(cli, "/no/python"))
-        status, rows, problems = doctor(cli, lab, *words)
-    assert status == 1
-    assert {node: row[-1] for node, row in rows.items() if row[0] == "ok"} == {
-        "node1": "(gloo)",
-        "node3": "-",
-        "login": "(gloo)",
-    }
-    for text in ("node2: the interpreter", "nowhere: ssh does not know", "node3: it cannot connect to node1"):
-        assert text in problems

@@ -258,32 +258,3 @@ def test_strangers_at_the_port_do_not_disturb_the_job(cli):
         assert (ticket.stat().st_mode & 0o777, ticket.parent.stat().st_mode & 0o777) == (0o600, 0o700)
         cli.write("", "submit")
         assert job.wait().ok().lines == ["ran", "ran"]
-
-
-@pytest.mark.parametrize(
-    ("option", "around"), [("--ranks-hosts=node1,node2", ()), ("--ranks-via=slurm", ("salloc", "-Q", "-N2"))]
-)
-def test_pytest_runs_a_tests_ranks_on_the_nodes(cli, lab, option, around):
-    source = """
-        import socket, pytest
-
-        @pytest.mark.ranks(2, backend=None)
-        def test_where(rank):
-            assert socket.gethostname() == f"node{rank + 1}"
-    """
-    words = ["-m", "pytest", option, "--basetemp=base", cli.write(source, "test_nodes.py")]
-    assert "1 passed" in cli.python(*words, prefix=lab.command("login", around)).ok().stdout
-
-
-def test_launchers_that_join_get_their_own_ranks_values(cli, lab):
-    script = """
-        import sys, rankrun
-        launcher = rankrun.Launcher(
-            nnodes=2, node_rank=int(sys.argv[1]), master_addr="node1", nproc_per_node=2, backend=None
-        )
-        print(launcher.run(lambda: rankrun.current().rank))
-    """
-    cli.write(script)
-    prefixes = [lab.command(node, []) for node in ("node1", "node2")]
-    jobs = [cli.start("script.py", node, command=[sys.executable], prefix=prefixes[node]) for node in (1, 0)]
-    assert [job.wait().ok().stdout for job in jobs] == ["[None, None, 2, 3]\n", "[0, 1, None, None]\n"]

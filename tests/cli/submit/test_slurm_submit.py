@@ -1,21 +1,117 @@
-"""Arrays and --env under rankrun submit, on the test cluster."""
+"""rankrun submit on the test cluster: waiting, stopping, preemption, arrays and --env."""
 
 import json
 import os
+import signal
 from pathlib import Path
 
-import pytest
-from driver.test_recovery import hasten, slurm, state, submitted
+from cluster.slurm import hasten, slurm, state, submitted
+from cluster.ways import UNTIL_GO
 from support.waiting import until
 
 
-@pytest.fixture
-def login(lab, cli):
-    def start(*words, **env):
-        prefix = lab.command("login", [], {"XDG_STATE_HOME": str(cli.folder / "state"), **env})
-        return cli.start(*words, prefix=prefix)
+def test_wait_shows_the_output_and_exits_as_the_job_did(login, cli):
+    code = "import os, sys; print(sys.argv[1], os.environ['CUDA_VISIBLE_DEVICES'])\n"
+    code += "sys.exit(7 * (os.environ['RANK'] == '3'))"
+    words = (
+        "--nodes",
+        2,
+        "--gpus-per-node",
+        2,
+        "--time",
+        5,
+        "--job-name",
+        "a 'b' \"c\" #d",
+        "--log-dir",
+        "50% of $x",
+    )
+    result = login("submit", "--wait", *words, "-c", code, "a $b\n`c`").wait()
+    assert result.returncode == 7 and "Root cause: rank 3 on node2" in result.stderr, result
+    assert "a $b\n`c` 0,1\n" in result.stdout
+    assert len(cli.report("50% of $x")["ranks"]) == 4
 
-    return start
+
+def test_slurms_refusal_is_passed_on(login):
+    result = login("submit", "--partition", "absent", "-c", "0").wait()
+    assert result.returncode == 125 and "nvalid partition" in result.stderr
+
+
+POLLING = """
+import os, time, rankrun
+rankrun.preempted(); print("polling")
+while not rankrun.preempted():
+    time.sleep(0.01)
+print("saving")
+while os.path.exists("slow"):
+    time.sleep(0.01)
+print("saved")
+"""
+
+
+def output(cli, text, count=1):
+    log = cli.folder / "logs/slurm.out"
+    until(lambda: log.exists() and log.read_text().count(text) >= count, f"{text!r} in the job's output")
+
+
+def test_logs_and_stop_take_the_id_and_a_stopped_job_saves_but_is_not_requeued(login, lab, cli):
+    job_id = submitted(login("submit", "-n", 2, "--log-dir", "logs", "-c", POLLING))
+    output(cli, "polling", 2)
+    assert "polling" in login("logs", job_id).wait().ok().stdout
+    login("stop", job_id).wait().ok()
+    until(lambda: state(lab, job_id) == "CANCELLED", "the job to end")
+    output(cli, "saved", 2)
+
+
+def test_scancel_during_the_save_is_final(login, lab, cli):
+    (cli.folder / "slow").touch()
+    job_id = submitted(login("submit", "--log-dir", "logs", "-c", POLLING))
+    output(cli, "polling")
+    slurm(lab, "scancel", "--batch", "--signal=USR1", job_id)
+    output(cli, "saving")
+    slurm(lab, "scancel", job_id)
+    (cli.folder / "slow").unlink()
+    until(lambda: not any(map(lab.processes, lab.nodes)), "the job's processes to end")
+    assert until(lambda: state(lab, job_id).replace("COMPLETING", "")) == "CANCELLED"
+
+
+def test_a_signal_to_every_process_of_the_step_preempts_and_requeues_are_bounded(login, lab, cli):
+    job = login("submit", "--wait", "--nodes", 2, "--max-requeues", 1, "--log-dir", "logs", "-c", POLLING)
+    job_id = submitted(job)
+    job.wait_for("polling", 2)
+    slurm(lab, "scancel", "--signal=USR1", job_id)
+    job.wait_for("saved", 2).wait_for("requeueing")
+    hasten(lab, job_id)
+    job.wait_for("polling", 4)
+    slurm(lab, "scancel", "--batch", "--signal=USR1", job_id)
+    result = job.wait()
+    assert result.returncode == 128 + signal.SIGUSR1 and "not requeued" in result.stderr
+
+
+def test_scancel_reaches_a_ranks_own_handler_once(login, lab, cli):
+    code = "import signal, time; signal.signal(15, lambda *_: print('handled')); print('up'); time.sleep(600)"
+    job_id = submitted(login("submit", "--nodes", 2, "--grace", 2, "--log-dir", "logs", "-c", code))
+    output(cli, "up", 2)
+    slurm(lab, "scancel", job_id)
+    until(lambda: state(lab, job_id) == "CANCELLED", "the job to end")
+    assert (cli.folder / "logs/slurm.out").read_text().count("handled") == 2
+
+
+def test_the_warning_does_not_kill_a_program_that_never_asks(login, lab, cli):
+    job = login("submit", "--wait", "-c", UNTIL_GO)
+    job_id = submitted(job)
+    job.wait_for("attempt")
+    slurm(lab, "scancel", "--batch", "--signal=USR1", job_id)
+    (cli.folder / "go").touch()
+    job.wait().ok()
+
+
+def test_slurms_own_warning_of_the_time_limit_preempts(login, lab):
+    """Slurm looks at its jobs' limits every 30 s. The warning falls due only once the job is running."""
+    limit = ["--time", 60, "--warn-before", 590, "--max-requeues", 0]
+    job = login("submit", "--wait", "-n", 2, *limit, "-c", POLLING).wait_for("polling", 2)
+    slurm(lab, "scontrol", "update", f"JobId={submitted(job)}", "TimeLimit=10")
+    result = job.wait()
+    assert (result.returncode, result.stdout.count("saved")) == (128 + signal.SIGUSR1, 2), result
 
 
 def test_an_array_fails_with_any_of_its_tasks_and_each_keeps_its_logs(login, cli):

@@ -73,3 +73,18 @@ def test_the_framework_is_started_for_the_test(suite, monkeypatch):
         """
     )
     assert suite.run().outcomes == {"test_it": "passed"}
+
+
+@pytest.mark.parametrize(
+    ("option", "around"), [("--ranks-hosts=node1,node2", ()), ("--ranks-via=slurm", ("salloc", "-Q", "-N2"))]
+)
+def test_pytest_runs_a_tests_ranks_on_the_nodes(cli, lab, option, around):
+    source = """
+        import socket, pytest
+
+        @pytest.mark.ranks(2, backend=None)
+        def test_where(rank):
+            assert socket.gethostname() == f"node{rank + 1}"
+    """
+    words = ["-m", "pytest", option, "--basetemp=base", cli.write(source, "test_nodes.py")]
+    assert "1 passed" in cli.python(*words, prefix=lab.command("login", around)).ok().stdout

@@ -10,6 +10,7 @@ import json
 import random
 import resource
 import struct
+import subprocess
 import sys
 import tempfile
 
@@ -150,6 +151,15 @@ def main(parser, seed="0", rounds="2000"):
             assert len(str(error)) < 1000 and str(error).isprintable(), f"round {number}: {error!r}"
             outcomes["refused"] += 1
     print(json.dumps(outcomes))
+
+
+def check(parser, rounds=2000):
+    """Fuzzes in a process of its own, for the caps. Both outcomes must be common, or it has shown little."""
+    argv = [sys.executable, __file__, parser, "0", str(rounds)]
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=150)
+    assert done.returncode == 0, done.stderr[-3000:]
+    outcomes = json.loads(done.stdout)
+    assert min(outcomes["accepted"], outcomes["refused"]) > 100, outcomes
 
 
 if __name__ == "__main__":

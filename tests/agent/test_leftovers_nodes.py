@@ -1,4 +1,4 @@
-"""On every transport, a job's leftovers are looked after and its ranks share a hash seed."""
+"""On every transport, a job's leftovers are looked after."""
 
 import json
 import re
@@ -11,12 +11,6 @@ import subprocess
 child = "until [ -e speak ]; do sleep 0.05; done; echo late $RANK; exec sleep 600"
 subprocess.Popen(["sh", "-c", child], start_new_session=True)
 """
-
-
-@each_way()
-def test_all_nodes_have_one_hash_seed(cli, lab, way):
-    lines = way.run(cli, lab, "-c", "print(hash('loss'))", env={"PYTHONHASHSEED": "random"}).ok().lines
-    assert len(lines) == 3 and len(set(lines)) == 1
 
 
 def test_leftovers_on_other_nodes_are_logged_listed_and_stopped_from_here(cli, lab):
