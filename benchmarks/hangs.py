@@ -31,8 +31,8 @@ if dist.get_rank() == 0:
 IDLE = "import time; print('up', flush=True); time.sleep(3600)"
 UNWATCHED = """
 from rankrun._cli.main import main
-from rankrun._driver import attempt
-attempt.WATCHERS.clear()
+from rankrun._observers import standard
+standard.standard_observers = lambda: []
 main()
 """
 

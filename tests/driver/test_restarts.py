@@ -188,13 +188,13 @@ def test_a_busy_port_is_not_taken_for_a_process_limit(cli):
 
 
 def test_a_signal_while_other_nodes_take_their_leave_changes_nothing():
-    lobby, outcomes = mock.Mock(), []
-    lobby.cancel.return_value = []
-    series = RestartLoop(mock.Mock(**{"clock.now.return_value": 1.0}), outcomes.append, lobby)
-    series.expire()
-    series.signal(signal.SIGINT)
-    for call in lobby.close.call_args_list:
-        call.args[0]()
+    gatherer, outcomes = mock.Mock(planned=[], **{"cancel.return_value": []}), []
+    context = mock.Mock(**{"clock.now.return_value": 1.0, "observers.take_signal.return_value": False})
+    restarts = RestartLoop(context, outcomes.append, gatherer)
+    restarts.expire()
+    restarts.signal(signal.SIGINT)
+    for call in gatherer.announce.call_args_list:
+        call.args[2]()
     assert [outcome.report.status for outcome in outcomes] == ["timeout"]
 
 

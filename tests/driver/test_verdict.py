@@ -9,6 +9,7 @@ import signal
 import pytest
 
 from rankrun._driver.verdict import Verdict
+from rankrun._model.frame import Frame
 from rankrun._model.plan import numbered
 from rankrun._model.ranks import rank_specs_of
 from rankrun._wire import messages as m
@@ -111,7 +112,7 @@ class World:
 
     def _obeys(self, rank, order):
         if isinstance(order, m.GetStack) and rank in self._alive:
-            place = m.Frame("t.py", 1 if rank in self.communicating else 2, "main", "")
+            place = Frame("t.py", 1 if rank in self.communicating else 2, "main", "")
             self.say(m.Stack(rank, "answered", [place], self.handling.get(rank)))
         elif isinstance(order, m.Release) and order.rank in (rank, None) and rank in self._held:
             self.exits(rank, self._held[rank])

@@ -3,7 +3,8 @@
 import pytest
 
 from rankrun._model import stack_groups
-from rankrun._wire.messages import Frame, Stack
+from rankrun._model.frame import Frame
+from rankrun._wire.messages import Stack
 
 OWN = Frame("/home/me/train.py", 88, "step", "loss.backward()")
 

@@ -9,12 +9,12 @@ import resource
 import signal
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
 from rankrun._agent.remote import dial_back
 from rankrun._base.version import PYTHON, __version__
-from rankrun._observers.diagnosis import messages as watch  # noqa: F401  (the driver sends their messages)
-from rankrun._observers.preemption import messages as preemption  # noqa: F401  (the driver sends their messages)
+from rankrun._model.frame import Frame
 from rankrun._wire import messages as m
 from rankrun._wire import survey
 from rankrun._wire.channel import Channel
@@ -24,8 +24,8 @@ from rankrun._wire.secret import TICKET_VARIABLE
 
 CULPRIT = 421
 _LIBRARY = "/venv/lib/python3/site-packages/torch/distributed/distributed_c10d.py"
-_OWN = [m.Frame("/job/train.py", 10 * depth, f"level_{depth}", "step(batch)") for depth in range(1, 9)]
-_WAITING = [*_OWN, *(m.Frame(_LIBRARY, 3000 + depth, "all_reduce", "work.wait()") for depth in range(12))]
+_OWN = [Frame("/job/train.py", 10 * depth, f"level_{depth}", "step(batch)") for depth in range(1, 9)]
+_WAITING = [*_OWN, *(Frame(_LIBRARY, 3000 + depth, "all_reduce", "work.wait()") for depth in range(12))]
 _LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
 _TRACEBACK = "".join(
     f'  File "{file}", line {line}, in {name}\n    {text}\n' for file, line, name, text in _WAITING
@@ -53,23 +53,25 @@ class Agent:
         if isinstance(order, survey.Survey):
             send(survey.Addresses("simulator", ["127.0.0.1"], 0))
         elif isinstance(order, survey.Settle):
-            send(Hello(__version__, f"node{self._node}", PYTHON, order.address, "lo"))
+            send(Hello(__version__, f"node{self._node}", PYTHON, order.address, "lo", protocol=m.protocol()))
         elif isinstance(order, Beat):
             send(order)
         elif isinstance(order, m.Prepare):
             self._ranks = order.ranks
-            send(m.Ready([29500] * len(order.ports), ""))
+            for parts in order.observers:
+                import_module(parts.messages)
+            send(m.Ready([29500] * len(order.ports)))
         elif isinstance(order, m.Start):
             for rank in self._ranks:
                 send(m.Started(rank, 1000 + rank))
-                send(m.Output(rank, 1), b"ready\n", bulk=True)
+                send(m.Output(rank, 1), b"ready\n")
         elif isinstance(order, m.GetStack):
             for rank in self._ranks:
                 send(m.Stack(rank, "answered", _OWN[:3] if rank == CULPRIT else _WAITING))
         elif isinstance(order, m.Release) and order.rank is None:
             self._on_verdict()
         elif isinstance(order, m.Stop):
-            send(m.Closed([]), bulk=True)
+            send(m.Closed([]))
 
 
 def main():

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from rankrun._model.frame import Frame
 from rankrun._wire import messages as m
 from rankrun._wire.codec import WireError
 from rankrun._wire.frames import MAX_PAYLOAD, Decoder, frames
@@ -19,7 +20,7 @@ def any_message(rng):
             m.Input(),
             m.Output(rng.randrange(1 << 20), 2),
             m.Stop(15, rng.choice([0.25, float("inf")])),
-            m.Exited(0, None, 11, text, [m.Frame(text, 1, text, text)]),
+            m.Exited(0, None, 11, text, [Frame(text, 1, text, text)]),
             m.Stack(0, "answered", [], m.Failed(0, "exit", 1, text, text)),
             m.Start([TEXTS], [{text: text}], {}),
             m.ToRank({text: [0, 1]}),  # a user's mapping that looks like a message

@@ -12,7 +12,6 @@ from rankrun._agent.template_cache import TemplateCache
 from rankrun._base.version import PYTHON, __version__
 from rankrun._environ import accelerators
 from rankrun._environ.cpus import usable_cpus
-from rankrun._observers.preemption import messages as preemption  # noqa: F401  (its messages pass through)
 from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop, Timer
@@ -31,7 +30,15 @@ _SLURM_TIME = 0.5  # for Slurm's signal to reach this node too
 def hello_at(address: str = "127.0.0.1", interface: str = "") -> Hello:
     gpus = accelerators.offered()
     return Hello(
-        __version__, os.uname().nodename, PYTHON, address, interface, gpus, usable_cpus(), _HASH_SEED
+        __version__,
+        os.uname().nodename,
+        PYTHON,
+        address,
+        interface,
+        gpus,
+        usable_cpus(),
+        _HASH_SEED,
+        m.protocol(),
     )
 
 

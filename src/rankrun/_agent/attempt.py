@@ -1,5 +1,6 @@
 """One attempt at a job on one node, from Prepare to Closed."""
 
+import contextlib
 import errno
 import os
 import signal
@@ -7,6 +8,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from rankrun._agent import environment, resources, tree
@@ -19,6 +21,7 @@ from rankrun._agent.template_process import Template
 from rankrun._base.errors import UsageError, too_many_processes
 from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
+from rankrun._wire.codec import digest
 from rankrun._wire.loop import Loop
 
 if TYPE_CHECKING:
@@ -51,11 +54,13 @@ class NodeAttempt:
         self._input: InputPipe | None = None
         self._credit = prepare.window
         self._sweep: Sweep | None = None
+        self._attachments: list[Callable[[RankProcess], object]] = []
         self._memory_kills = resources.out_of_memory_kills()
 
     def prepare(self) -> None:
         prepare = self._prepare
         try:
+            self._attachments = _load(prepare.observers)
             if not os.path.isdir(prepare.cwd):
                 raise UsageError(
                     f"the working folder {prepare.cwd} does not exist here. "
@@ -85,9 +90,9 @@ class NodeAttempt:
             for rank in self._ranks.values():
                 for pipe in rank.pipes:
                     pipe.drain()
-            self._driver.send(message, bulk=True)
+            self._driver.send(message)
         elif self._unborn:
-            self._early.append((message, payload))  # a rank must hear Become first
+            self._early.append((message, payload))  # a rank must hear RunProgram first
         else:
             wanted = getattr(message, "rank", None)
             for rank in self._ranks.values() if wanted is None else filter(None, [self._ranks.get(wanted)]):
@@ -126,9 +131,9 @@ class NodeAttempt:
             self._env = env
             self._templates.warm_up(self._prepare, env, self._ready, self._refuse)
 
-    def _ready(self, template: Template | None, note: str) -> None:
+    def _ready(self, template: Template | None, not_preloaded: m.NotPreloaded | None) -> None:
         self._template = template
-        self._driver.send(m.Ready([port.getsockname()[1] for port in self._ports], note))
+        self._driver.send(m.Ready([port.getsockname()[1] for port in self._ports], not_preloaded))
 
     def _start(self, start: m.Start) -> None:
         if self._sweep:
@@ -150,14 +155,16 @@ class NodeAttempt:
         words = program.command_line(prepare.python)
         rank = RankProcess(number, self._loop, prepare.terminals, self._driver.send, self._output)
         self._ranks[number] = rank
+        rank.from_driver[m.GetStack] = partial(_first_look, rank)
+        for attach in self._attachments:
+            attach(rank)
         stdio = [self._stdin(number), *(pipe.child_end for pipe in rank.pipes)]
         try:
             if program.kind == "command":
                 return self._started(rank, self._children.spawn(words, env, prepare.cwd, stdio))
             control = rank.connect(stdio, self._ports[0].fileno() if number == 0 else None)
-            self._unborn.append(
-                (rank, m.RunProgram(number, program, prepare.cwd, variables, os.getpid()), control)
-            )
+            order = m.RunProgram(number, program, prepare.cwd, variables, os.getpid(), prepare.rank_parts)
+            self._unborn.append((rank, order, control))
             if not self._template:
                 spawn = self._children.spawn_helper
                 self._born(spawn(prepare.python, "rank", env, prepare.cwd, stdio, control.fileno(), words))
@@ -209,7 +216,7 @@ class NodeAttempt:
         return f"cannot run {name} ({error.strerror}). {cure}"
 
     def _output(self, rank: int, stream: int, data: bytes) -> None:
-        self._driver.send(m.Output(rank, stream), data, bulk=True)
+        self._driver.send(m.Output(rank, stream), data)
         self._change_credit(-len(data))
 
     def _change_credit(self, change: int) -> None:
@@ -251,5 +258,25 @@ class NodeAttempt:
             port.close()
         if self._input:
             self._input.close()
-        self._driver.send(m.Closed(survivors, leftovers.news if leftovers else None), bulk=True)
+        self._driver.send(m.Closed(survivors, leftovers.news if leftovers else None))
         self._on_closed(leftovers)
+
+
+def _load(observers: list[m.ObserverParts]) -> list[Callable[[RankProcess], object]]:
+    """Imports the observers' messages, which pass through this agent, and gives their `attach` functions."""
+    for parts in filter(lambda parts: parts.messages, observers):
+        with contextlib.suppress(ModuleNotFoundError):  # the digest then tells
+            import_module(parts.messages)
+        if digest(parts.messages) != parts.digest:
+            raise UsageError(
+                f"its rankrun is another build, with other messages in {parts.messages}. "
+                "Install the same one on every node."
+            )
+    return [import_module(parts.agent).attach for parts in observers if parts.agent]
+
+
+def _first_look(rank: RankProcess, question: m.GetStack) -> None:
+    """Most ranks are never looked at, and their agent is spared the import."""
+    from rankrun._agent.stack_sampler import StackSampler
+
+    StackSampler(rank).look(question)

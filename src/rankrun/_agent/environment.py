@@ -8,7 +8,7 @@ from rankrun._agent.children import Children
 from rankrun._agent.streams import OutputPipe
 from rankrun._environ import gpus, job_variables
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Environment
+from rankrun._wire.runtime import Environment
 
 _HASH_SEED = "PYTHONHASHSEED"
 _SHELL_OWN = ("_", "SHLVL")

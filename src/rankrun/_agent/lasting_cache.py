@@ -6,7 +6,7 @@ from rankrun._agent.template_process import Template
 from rankrun._model.program import PreloadPlan
 from rankrun._warm.review import is_understood
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Message, Preloaded, Prepare, Review
+from rankrun._wire.messages import Message, NotPreloaded, Preloaded, Prepare, Review
 
 
 class LastingCache(TemplateCache):
@@ -24,12 +24,17 @@ class LastingCache(TemplateCache):
         return super().pids | self.libraries.pids
 
     def warm_up(
-        self, prepare: Prepare, env: dict[str, str], ready: OnReady, failed: OnFailure, note: str = ""
+        self,
+        prepare: Prepare,
+        env: dict[str, str],
+        ready: OnReady,
+        failed: OnFailure,
+        note: NotPreloaded | None = None,
     ) -> None:
         steps, exact, _ = prepare.warmth
         hosted = bool(steps) and steps[-1].endswith("()")
 
-        def branch(trunk: Template | None, note: str) -> None:
+        def branch(trunk: Template | None, note: NotPreloaded | None) -> None:
             self._trunk = trunk
             if trunk is None and steps[:-1]:
                 ready(None, note)

@@ -5,12 +5,12 @@ import signal
 import socket
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
 from rankrun._agent import tree
 from rankrun._agent.streams import OutputPipe
 from rankrun._base import kernel
-from rankrun._observers.diagnosis.messages import LookNative, Probed, Pulse, Usage, Watch
+from rankrun._model.frame import Frame
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import (
@@ -18,19 +18,12 @@ from rankrun._wire.messages import (
     Done,
     Exited,
     Failed,
-    Frame,
-    GetStack,
     Message,
     Release,
-    Stack,
     Streams,
     Unwinding,
 )
 from rankrun._wire.peer import send_descriptors
-
-if TYPE_CHECKING:
-    from rankrun._agent.stack_sampler import StackSampler
-    from rankrun._observers.diagnosis.agent import ProgressMonitor
 
 _TAIL = 64 << 10
 _LAST_WORDS = 4 << 10
@@ -53,16 +46,18 @@ class RankProcess:
         self.pipes = [
             OutputPipe(loop, terminals[stream - 1], partial(self.wrote, stream)) for stream in (1, 2)
         ]
-        self._loop, self._report, self._output = loop, report, output
+        self.loop, self._report, self._output = loop, report, output
         self._control: Channel | None = None
         self._stderr = bytearray()
         self._dump: bytearray | None = None  # standard error, held back while a dump is in it
         self.ending = False  # it has failed or finished, and is on its way out
         self._handles = self._terminated = False
         self._store_fd: int | None = None
-        self._sampler: StackSampler | None = None
-        self._sentry: ProgressMonitor | None = None
-        self._farewell: Probed | None = None  # its last word, kept until the driver watches
+        # Where observers hook in. A message without a handler is passed on, to the rank or to the driver.
+        self.from_driver: dict[type, Callable[[Any], object]] = {AskUnwinding: self._ask_unwinding}
+        self.from_rank: dict[type, Callable[[Any], object]] = {Unwinding: self._serve_handler}
+        self.on_exit: list[Callable[[], object]] = []  # before its last words are read
+        self.on_close: list[Callable[[], object]] = []  # nothing may be reported after these
 
     def connect(self, fds: list[int], port: int | None) -> socket.socket:
         """For a Python rank: the other end of a control socket on which these descriptors wait.
@@ -76,7 +71,7 @@ class RankProcess:
             pipe, self._store_fd = os.pipe()
             send_descriptors(ours, Streams(), [*fds, port, pipe])
             os.close(pipe)
-        self._control = Channel(self._loop, ours.detach())
+        self._control = Channel(self.loop, ours.detach())
         self._control.listen(self._heard, lambda _: None)
         return theirs
 
@@ -90,9 +85,13 @@ class RankProcess:
             del self._stderr[:-_TAIL]
         self._output(self.rank, stream, data)
 
+    def report(self, message: Message, payload: bytes = b"") -> None:
+        """Sends it to the driver."""
+        self._report(message, payload)
+
     def tell(self, message: Message, payload: bytes = b"") -> None:
         if self._control:
-            self._control.send(message, payload, bulk=bool(payload))
+            self._control.send(message, payload)
 
     def signal(self, number: int) -> None:
         if self.alive:
@@ -122,25 +121,8 @@ class RankProcess:
 
     def handle(self, message: Message, payload: bytes) -> None:
         """A message from the driver for this rank, or for every rank."""
-        if isinstance(message, GetStack | LookNative):
-            from rankrun._agent.stack_sampler import StackSampler
-
-            self._sampler = self._sampler or StackSampler(self, self._loop, self._report)
-            self._sampler.look(
-                force=isinstance(message, GetStack) and message.force, native=isinstance(message, LookNative)
-            )
-        elif isinstance(message, Watch):
-            from rankrun._observers.diagnosis.agent import ProgressMonitor
-
-            self._sentry = self._sentry or ProgressMonitor(self, self._loop, self._report, message)
-            if self._farewell:
-                self._sentry.hear(self._farewell)
-        elif isinstance(message, Usage):
-            from rankrun._observers.diagnosis.activity import usage
-
-            self._report(usage(self.rank, self.pid if self.alive else 0), b"")
-        elif isinstance(message, AskUnwinding) and (not self.is_python or tree.is_stopped(self.pid)):
-            self._report(Unwinding(self.rank), b"")
+        if handler := self.from_driver.get(type(message)):
+            handler(message)
         else:
             self.tell(message, payload)
 
@@ -152,9 +134,8 @@ class RankProcess:
     def divert(self, keep: Callable[[bytes], object]) -> None:
         """What the rank's descendants print from now on goes there, and waits for no credit."""
         self._output = lambda rank, stream, data: keep(data)
-        for part in (self._sampler, self._sentry):
-            if part:
-                part.close()
+        while self.on_close:
+            self.on_close.pop()()
         for pipe in self.pipes:
             pipe.flow(True)
 
@@ -180,8 +161,8 @@ class RankProcess:
     def ended(self, status: int, out_of_memory: Callable[[], bool]) -> Exited:
         """Passes on all that the rank said and printed, so that none of it follows the news of its end."""
         self.alive = False
-        if self._sampler:
-            self._sampler.hurry()
+        for callback in self.on_exit:
+            callback()
         if self._control:
             self._control.drain()
             self._control.close()
@@ -203,9 +184,10 @@ class RankProcess:
     def close(self) -> None:
         self.end_store()
         self.end_dump()
-        for part in (self._sampler, self._sentry, self._control):
-            if part:
-                part.close()
+        while self.on_close:
+            self.on_close.pop()()
+        if self._control:
+            self._control.close()
         for pipe in self.pipes:
             pipe.drain()
             pipe.close()
@@ -215,29 +197,28 @@ class RankProcess:
         """No longer true of a rank that has replaced itself with another program."""
         return self._control is not None and not self._control.closed
 
-    def _serve_handler(self, answer: Unwinding) -> Unwinding:
+    def _ask_unwinding(self, question: AskUnwinding) -> None:
+        if self.is_python and not tree.is_stopped(self.pid):
+            self.tell(question)
+        else:
+            self.report(Unwinding(self.rank))
+
+    def _serve_handler(self, answer: Unwinding) -> None:
         """A rank that saves on SIGTERM gets it ahead of the rest, before its next collective can end it.
 
         Only a second answer shows that no error was on its way to the rank already.
         """
         again, self._handles = self._handles, answer.state == "handles"
         if not self._handles:
-            return answer
+            return self.report(answer)
         if again:
             self.stop(signal.SIGTERM)
             self._terminated = True
-        return answer._replace(state="" if self._terminated else "guarded")
+        self.report(answer._replace(state="" if self._terminated else "guarded"))
 
     def _heard(self, message: Message, payload: bytes) -> None:
         self.ending |= isinstance(message, Failed | Done)
-        if isinstance(message, Stack):
-            if self._sampler:
-                self._sampler.answered(message)
-        elif isinstance(message, Unwinding):
-            self._report(self._serve_handler(message), b"")
-        elif not isinstance(message, Probed | Pulse):
-            self._report(message, payload)
-        elif self._sentry:
-            self._sentry.hear(message)
-        elif isinstance(message, Probed):
-            self._farewell = message
+        if handler := self.from_rank.get(type(message)):
+            handler(message)
+        else:
+            self.report(message, payload)

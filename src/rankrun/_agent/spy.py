@@ -9,9 +9,9 @@ from itertools import takewhile
 
 from rankrun._agent import tree
 from rankrun._agent.children import find_program
+from rankrun._model.frame import Frame
 from rankrun._model.stacks import is_ours
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Frame
 
 _MOST_NATIVE = 12
 

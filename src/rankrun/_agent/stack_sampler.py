@@ -1,18 +1,16 @@
-"""Gets one rank's stack, by the gentlest means that works. Every look ends in a Seen."""
+"""Gets one rank's stack, by the gentlest means that works. Every look ends in a Stack."""
 
 import linecache
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from rankrun._agent import spy, tree
+from rankrun._agent.rank_process import RankProcess
 from rankrun._base import kernel, proc
 from rankrun._model import stacks
-from rankrun._observers.diagnosis.messages import THREAD_NAME
-from rankrun._wire.loop import Loop, Timer
-from rankrun._wire.messages import Frame, GetStack, Message, Stack
-
-if TYPE_CHECKING:
-    from rankrun._agent.rank_process import RankProcess
+from rankrun._model.frame import Frame
+from rankrun._wire.loop import Timer
+from rankrun._wire.messages import GetStack, Stack
+from rankrun._wire.peer import THREAD_NAME
 
 _ANSWER_TIME = 0.5
 _MOST_WAITS = 5
@@ -22,15 +20,18 @@ _GIL_REQUESTS = 20  # a thread that wants the GIL wakes every 5 ms
 
 
 class StackSampler:
-    def __init__(self, rank: "RankProcess", loop: Loop, report: Callable[[Message, bytes], object]) -> None:
-        self._rank, self._loop, self._report = rank, loop, report
+    def __init__(self, rank: RankProcess) -> None:
+        self._rank, self._loop = rank, rank.loop
+        rank.from_driver[GetStack], rank.from_rank[Stack] = self.look, self.answered
+        rank.on_exit.append(self.hurry)
+        rank.on_close.append(self.close)
         self._looking = self._force = self._native = False
         self._dumping = ""  # the state that called for it
         self._asked: Timer | None = None
         self._busy: Timer | spy.Spy | None = None
 
-    def look(self, force: bool, native: bool) -> None:
-        rank = self._rank
+    def look(self, question: GetStack) -> None:
+        rank, force, native = self._rank, question.force, question.native
         if not rank.alive:
             return
         self._force, self._native = self._force or force, self._native or native
@@ -108,7 +109,7 @@ class StackSampler:
     def _end(self, seen: Stack) -> None:
         self._looking = self._force = self._native = False
         self._busy = None
-        self._report(seen._replace(frames=with_source(seen.frames)), b"")
+        self._rank.report(seen._replace(frames=with_source(seen.frames)))
 
 
 def with_source(frames: list[Frame]) -> list[Frame]:

@@ -8,13 +8,13 @@ from rankrun._agent.children import Children
 from rankrun._agent.template_process import Template
 from rankrun._base.errors import too_many_processes
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Fork, Forked, Message, Preload, Preloaded, Prepare
+from rankrun._wire.messages import Fork, Forked, Message, NotPreloaded, Preload, Preloaded, Prepare
 from rankrun._wire.peer import MAX_DESCRIPTORS
 
 _KILLED_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 
 # Takes the template, or None for a cold start, and why less was preloaded than planned.
-OnReady = Callable[[Template | None, str], object]
+OnReady = Callable[[Template | None, NotPreloaded | None], object]
 OnFailure = Callable[[str], object]
 
 
@@ -39,7 +39,12 @@ class TemplateCache:
         return {self.template.pid} if self.template else set()
 
     def warm_up(
-        self, prepare: Prepare, env: dict[str, str], ready: OnReady, failed: OnFailure, note: str = ""
+        self,
+        prepare: Prepare,
+        env: dict[str, str],
+        ready: OnReady,
+        failed: OnFailure,
+        note: NotPreloaded | None = None,
     ) -> None:
         warmth = prepare.warmth
         setting = (
@@ -78,16 +83,21 @@ class TemplateCache:
                 ready(template, note)
                 return
             step = missing[done] if missing else steps[0]
-            why = f"{step} was not preloaded: it {problem}"
-            if isinstance(answer, int):
-                why = f"{step} and what follows were not preloaded: importing them {problem}"
+            why = NotPreloaded(step, problem, ended_template=isinstance(answer, int))
             self._unfit.add(step)
             self.discard()
             TemplateCache.warm_up(self, prepare, env, ready, failed, why)
 
         if missing or not template.pid:
             template.ask(
-                Preload(warmth._replace(steps=missing), prepare.program, prepare.cwd, self.lasting), answered
+                Preload(
+                    warmth._replace(steps=missing),
+                    prepare.program,
+                    prepare.cwd,
+                    prepare.rank_parts,
+                    self.lasting,
+                ),
+                answered,
             )
         else:
             ready(template, note)

@@ -97,3 +97,8 @@ def _listed_children(parent: int) -> list[int]:
     """Much quicker than a scan on a busy machine, but not every kernel has these files."""
     listings = (proc.read(f"{parent}/task/{thread}/children") for thread in proc.threads(parent))
     return [int(pid) for listing in listings for pid in listing.split()]
+
+
+def family(pid: int) -> list[int]:
+    """The process and its descendants."""
+    return [pid, *(process.pid for process in descendants(root=pid))]

@@ -15,6 +15,7 @@ from rankrun._model.options import Options
 from rankrun._model.plan import Plan, numbered
 from rankrun._model.program import PreloadPlan, Program
 from rankrun._model.report import Cause
+from rankrun._observers.standard import standard_observers
 from rankrun._plan.layout import make_plan
 
 _HELP = """\
@@ -107,6 +108,7 @@ class _Checkup:
         work = JobSpec(
             Program("code", f"from rankrun._rank import checkup; checkup.report({check!r})", []),
             PreloadPlan([]),
+            standard_observers(),
             sink=lambda rank, stream, data: printed[rank].extend(data if stream == 1 else b""),
             logs=False,
         )

@@ -13,11 +13,12 @@ from rankrun._base.text import columns, shorten
 from rankrun._cli.submit.folder import of_task, tasks_with_output
 from rankrun._driver.wording import duration
 from rankrun._model import stack_groups
+from rankrun._model.frame import Frame
 from rankrun._observers.inspect import client
+from rankrun._observers.inspect.messages import AskRanks, AskStacks
 from rankrun._records import registry, tail
 from rankrun._records.registry import Entry
 from rankrun._records.run_id import RUN_ID
-from rankrun._wire.messages import Frame
 
 _SUMMARIES = {
     "ps": "List your running jobs, and each rank's host, pid, state, CPU and memory.",
@@ -73,8 +74,11 @@ def _ps(args: argparse.Namespace) -> int:
 
 def _describe(entry: Entry) -> dict[str, Any]:
     try:
-        ranks = client.ask(entry, "ps") if entry.kind == "job" else []
-        state = client.state_of(entry)
+        if entry.kind in client.RANKRUNS:
+            ranks = client.ask(entry, AskRanks())
+            state = "running" if ranks else "waiting"
+        else:
+            ranks, state = [], client.state_of(entry)
     except client.Silent:
         ranks, state = [], "silent" if entry in registry.entries() else ""
     fields = {name: getattr(entry, name) for name in ("id", "kind", "command", "host", "pid", "log_folder")}
@@ -97,10 +101,12 @@ def _table(job: dict[str, Any]) -> str:
 def _stacks(args: argparse.Namespace) -> int:
     entry = _choose(args.job, only_jobs=True)
     try:
-        found = client.ask(entry, *(("native stacks", _NATIVE_TIME) if args.native else ("stacks",)))
+        found = client.ask(entry, AskStacks(args.native), _NATIVE_TIME if args.native else client.ANSWER_TIME)
     except client.Silent:
         over = entry not in registry.entries()
         return _fail(f"job {entry.id} " + ("has ended." if over else "does not answer. Is it suspended?"))
+    if not found:
+        return _fail(f"job {entry.id} has no ranks now: it is waiting for nodes.")
     wanted = set(_chosen_ranks(args.rank, [rank for place in found for rank in place["ranks"]], entry.id))
     blocks = []
     for place in found:
@@ -115,7 +121,7 @@ def _stacks(args: argparse.Namespace) -> int:
 
 
 def _logs(args: argparse.Namespace) -> int:
-    running = {entry.id: entry for entry in registry.entries() if entry.kind == "job"}
+    running = {entry.id: entry for entry in registry.entries() if entry.kind in client.RANKRUNS}
     known = tail.known_jobs()
     array, _, task = (args.job or "").partition("_")
     if task and array in known:
@@ -179,8 +185,8 @@ def _entries(wanted: Callable[[Entry], bool]) -> list[Entry]:
 
 
 def _choose(given: str | None, *, only_jobs: bool = False) -> Entry:
-    """Without a name the one job, or if there is none the one entry of another kind."""
-    entries = _entries(lambda entry: entry.kind == "job" or not only_jobs)
+    """Without a name the one job; if there is none, the one joined node; or else the one entry."""
+    entries = _entries(lambda entry: entry.kind in client.RANKRUNS or not only_jobs)
     by_id = {entry.id: entry for entry in entries}
 
     def line(id: str) -> str:
@@ -189,7 +195,8 @@ def _choose(given: str | None, *, only_jobs: bool = False) -> Entry:
     if given:
         by_pid = [entry for entry in entries if str(entry.pid) == given]
         return by_pid[0] if len(by_pid) == 1 else by_id[_match(given, by_id, "running", line)]
-    entries = [entry for entry in entries if entry.kind == "job"] or entries
+    for kind in client.RANKRUNS:
+        entries = [entry for entry in entries if entry.kind == kind] or entries
     if not entries:
         raise UsageError("no job is running.")
     if len(entries) > 1:

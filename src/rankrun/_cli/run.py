@@ -47,6 +47,7 @@ def dry_run(command: Command) -> str:
 
 def _work(command: Command, workers: Workers, layout: Layout) -> "JobSpec":
     from rankrun._driver.spec import JobSpec
+    from rankrun._observers.standard import standard_observers
 
     def adapt(rank_spec: RankSpec, args: list[str], variables: dict[str, str]) -> None:
         workers.adapt(rank_spec, args, variables)
@@ -55,6 +56,7 @@ def _work(command: Command, workers: Workers, layout: Layout) -> "JobSpec":
     return JobSpec(
         workers.program,
         _warmth(command, workers)[0],
+        standard_observers(),
         sink=layout.write if layout.writes else None,
         view=layout.view if layout.writes or command.values.get("local_ranks_filter") else None,
         adapt=adapt,

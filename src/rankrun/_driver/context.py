@@ -1,10 +1,12 @@
-"""What all parts of one running job share."""
+"""What all parts of the driver share during one job."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from rankrun._driver.agent_pool import AgentPool
 from rankrun._driver.clock import Clock
+from rankrun._driver.node import Members, NodeListener, Terms
+from rankrun._driver.observing import AttemptBegan, Subscriptions
 from rankrun._driver.output.console import Console
 from rankrun._driver.output.disk import Disk
 from rankrun._driver.output.logs import Logs
@@ -12,7 +14,7 @@ from rankrun._driver.spec import JobSpec
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import FromRank
+from rankrun._wire.messages import FromRank, NotPreloaded
 
 
 class JobContext(NamedTuple):
@@ -28,8 +30,24 @@ class JobContext(NamedTuple):
     logs: Logs
     state_disk: Disk  # for the registry, which a stalled --log-dir is not to hold up
     clock: Clock
+    observers: Subscriptions
     on_said: Callable[[FromRank, bytes], object]
-    notes: list[str]  # why less was preloaded than planned
+    untold: list[tuple[object, bytes]]  # what the front door told the ranks while there were none
+    not_preloaded: list[NotPreloaded]
 
     def note(self, text: str) -> None:
-        self.console.note(text if text.startswith("rankrun:") else f"rankrun: {text}")
+        self.console.note(f"rankrun: {text}")
+
+    def begin_attempt(self, members: Members, terms: Terms, listener: NodeListener) -> None:
+        self.observers.publish(AttemptBegan(terms.attempt))
+        members.prepare(terms, listener)
+        while self.untold:
+            members.tell(*self.untold.pop(0))
+        self.logs.begin(
+            [rank for node in members.nodes if not node.link.is_relay for rank in node.spec.ranks]
+        )
+
+    def retire_attempt(self, number: int, ranks: list[int]) -> None:
+        """Makes room for the next attempt's output."""
+        self.console.end_attempt()
+        self.logs.retire(number, ranks)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rankrun._model import stacks
 from rankrun._model.ranks import RankSpec
-from rankrun._model.report import Cause
+from rankrun._model.report import Cause, RankReport
 from rankrun._model.symptoms import LOST, TIMEOUT, is_about_a_connection, quoted_symptom, symptom_of
 from rankrun._wire.messages import Exited, Failed, Stack
 
@@ -25,6 +25,20 @@ class Failure(NamedTuple):
     partners: list[list[int]] | None = None
     held: bool = False  # its connections stayed open, so no peer can have failed because of it
     machine: str = ""  # the one at fault, if that is the launcher's and no rank is to blame
+    # How a headline goes on after one rank and after several, if that is not what its kind implies.
+    predicates: tuple[str, str] = ("", "")
+
+
+class Blame(NamedTuple):
+    """A cause, and the words that follow its ranks and hosts in a headline, unless its kind implies them."""
+
+    cause: Cause
+    predicate: str = ""
+
+
+def being(state: str) -> tuple[str, str]:
+    """A Failure's predicates for ranks that were in this state."""
+    return f"was {state}", f"were {state}"
 
 
 class RankState:
@@ -39,6 +53,12 @@ class RankState:
         self.failure: Failure | None = None
         self.seen: Stack | None = None
         self.joins = 0  # how often it has got through a meeting of all ranks
+
+    def report(self, log: str | None) -> RankReport:
+        place, exited = self.rank_spec, self.exited
+        seconds = None if self.started is None or self.ended is None else round(self.ended - self.started, 3)
+        code, number = (exited.code, exited.signal) if exited else (None, None)
+        return RankReport(place.rank, place.local_rank, self.host, self.pid, code, number, seconds, log)
 
 
 def reported(failed: Failed) -> Failure:
@@ -55,15 +75,16 @@ def of_exit(exited: Exited) -> Failure:
         own = _before_clean_up(exited.stderr) if symptom else ""
         message = f"exited with code {code}"
         return Failure(exited.rank, "exit", code, message, _last_lines(own) or words, symptom, bool(own))
-    message = f"was killed by {signal_name(exited.signal)}"
+    state = f"killed by {signal_name(exited.signal)}"
     if exited.out_of_memory:
-        message += ", and the kernel reports that it ran out of memory"
+        state += ", and the kernel reports that it ran out of memory"
     elif exited.signal in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        message += ", which rankrun did not send"
+        state += ", which rankrun did not send"
     aborted = exited.signal == signal.SIGABRT
     text = (words if aborted else "") + stacks.format_frames(exited.frames or ())
     symptom = symptom_of(words) if aborted else ""
-    return Failure(exited.rank, "signal", 128 + exited.signal, message, text, symptom)
+    said = being(state)
+    return Failure(exited.rank, "signal", 128 + exited.signal, said[0], text, symptom, predicates=said)
 
 
 def may_be_a_consequence(failure: Failure) -> bool:
@@ -78,7 +99,7 @@ def is_a_broken_connection(failure: Failure) -> bool:
     return failure.kind == "exception" and is_about_a_connection(failure.message)
 
 
-def causes_of(failures: Iterable[Failure], ranks: list[RankState]) -> list[Cause]:
+def blames_of(failures: Iterable[Failure], ranks: list[RankState]) -> list[Blame]:
     """Identical failures become one cause."""
     groups: dict[tuple[str, str, str], tuple[Failure, list[int]]] = {}
     for failure in failures:
@@ -90,12 +111,15 @@ def causes_of(failures: Iterable[Failure], ranks: list[RankState]) -> list[Cause
         )
         groups.setdefault(key, (failure, []))[1].append(failure.rank)
     return [
-        Cause(
-            [] if first.machine else sorted(members),
-            first.machine or ranks[min(members)].host,
-            first.message,
-            first.traceback,
-            first.kind,
+        Blame(
+            Cause(
+                [] if first.machine else sorted(members),
+                first.machine or ranks[min(members)].host,
+                first.message,
+                first.traceback,
+                first.kind,
+            ),
+            first.predicates[len(members) > 1 and not first.machine],
         )
         for first, members in groups.values()
     ]
@@ -108,8 +132,13 @@ def hanging(seen: Iterable[Stack]) -> list[Failure]:
     failures = []
     for place in stack_groups.merge(seen):
         clause, stack = stack_groups.describe(place)
-        failures += [Failure(rank, "hang", 124, f"was {clause}", stack) for rank in place.ranks]
+        failures += [still(rank, clause, stack) for rank in place.ranks]
     return failures
+
+
+def still(rank: int, state: str, stack: str = "") -> Failure:
+    """For a rank that was in this state when time ran out."""
+    return Failure(rank, "hang", 124, f"was {state}", stack, predicates=being(state))
 
 
 def needed_by(symptoms: list[Failure], finishers: list[int]) -> list[int]:
@@ -141,8 +170,11 @@ def explain(symptoms: list[Failure], leavers: list[int], seen: list[Stack]) -> l
     return [first._replace(kind="unknown", message=f"{what}, and no rank failed by itself")]
 
 
-def left_early(ranks: Iterable[int], detail: str, what: str = "the others still needed it") -> list[Failure]:
-    return [Failure(rank, "left_early", 1, f"left with status 0 while {what}", detail) for rank in ranks]
+def left_early(
+    ranks: Iterable[int], detail: str, what: str = "the others still needed {it}"
+) -> list[Failure]:
+    one, many = (f"left with status 0 while {what.format(it=it)}" for it in ("it", "them"))
+    return [Failure(rank, "left_early", 1, one, detail, predicates=(one, many)) for rank in ranks]
 
 
 def signal_name(number: int) -> str:

@@ -8,13 +8,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Protocol
 
 from rankrun._base.errors import working_folder
 from rankrun._driver import wording
 from rankrun._driver.agent_pool import AgentPool
 from rankrun._driver.clock import Clock
 from rankrun._driver.context import JobContext
+from rankrun._driver.evidence import Blame
+from rankrun._driver.gathering import LaunchedNodes
+from rankrun._driver.observing import JobEnded, JobFacts, JobView, Runner, Subscriptions
 from rankrun._driver.output.console import Console
 from rankrun._driver.output.disk import Disk
 from rankrun._driver.output.logs import Logs
@@ -26,25 +28,12 @@ from rankrun._model.plan import Plan
 from rankrun._model.report import Cause
 from rankrun._records.run_id import new_run_id
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import FromRank
+from rankrun._wire.messages import FromRank, NotPreloaded
 
 _WAKE = 0.5  # a signal that another thread received is handled only when the main one wakes
 _KILL_TIME = 5.0
 _DISK_TIME = 5.0  # that a stalled disk is waited for once the job is to stop
 _LAST_DISK_TIME = 1.0
-
-
-class Conductor(Protocol):
-    """Sees a job through, on the driver's thread."""
-
-    def start(self) -> None: ...
-    def signal(self, number: int) -> None: ...
-    def interrupt(self, number: int, grace: float | None = None) -> None: ...
-    def kill(self) -> None: ...
-    def expire(self) -> None: ...
-    def freeze(self, frozen: bool) -> None: ...
-    def tell(self, data: object, payload: bytes) -> None: ...
-    def sync(self, done: Callable[[], object]) -> None: ...
 
 
 class Job:
@@ -57,19 +46,19 @@ class Job:
         self._ended = threading.Event()
         self._outcome: Outcome | BaseException | None = None
         self._running = True
-        self._conduct: Callable[[JobContext, Callable[[Outcome], object]], Conductor] = RestartLoop
-        self._conductor: Conductor
+        self._make_runner: Callable[[JobContext, Callable[[Outcome], object]], Runner] = _launching
+        self._runner: Runner
         self._early: list[Callable[[], object]] | None = []  # what was asked before the logs were open
         self._cut_short = Ending("timeout", 124, [])  # if what is left to write is given up
-        self._door = None
+        self._listener = None
         if plan.rendezvous:
-            from rankrun._driver.join.meeting import take_part
+            from rankrun._driver.join.roles import choose_role
 
-            plan, self._conduct, self._door = take_part(plan)
+            plan, self._make_runner, self._listener = choose_role(plan)
         self.run_id = new_run_id()
         with contextlib.ExitStack() as undo:  # there may be no thread left for one of these
-            if self._door:
-                undo.callback(self._door.close)
+            if self._listener:
+                undo.callback(self._listener.close)
             logs = Logs(loop, lambda text: console.note(text))
             undo.callback(logs.disk.close)
             state_disk = Disk(loop)
@@ -79,11 +68,12 @@ class Job:
             )
             undo.pop_all()
         environ = dict(os.environ if spec.environ is None else spec.environ)
-        self.notes: list[str] = []
+        self.not_preloaded: list[NotPreloaded] = []
         self._disks = (logs.disk, state_disk)
         self._context = JobContext(
             loop, agents, spec, options, plan, self.run_id, cwd, environ, console, logs, state_disk,
-            Clock(loop), lambda said, payload: self._events.put((said, payload)), self.notes,
+            Clock(loop), Subscriptions(), lambda said, payload: self._events.put((said, payload)), [],
+            self.not_preloaded,
         )  # fmt: skip
 
     @property
@@ -118,11 +108,17 @@ class Job:
         return self._outcome
 
     def tell(self, data: object, payload: bytes = b"") -> None:
-        self._post(lambda: self._conductor.tell(data, payload))
+        def tell() -> None:
+            if self._runner.members:
+                self._runner.members.tell(data, payload)
+            else:
+                self._context.untold.append((data, payload))
+
+        self._post(tell)
 
     def sync(self) -> None:
         """Returns when all that the ranks have printed so far has been dealt with."""
-        self._await(lambda done: self._conductor.sync(done) if self._early is None else done())
+        self._await(lambda done: self._view.sync(done) if self._early is None else done())
 
     def limit(self, seconds: float | None) -> None:
         """Time the job out so many seconds from now."""
@@ -136,22 +132,22 @@ class Job:
 
     def signal(self, number: int) -> None:
         """This process got a signal that is meant for the job."""
-        self._post(lambda: self._conductor.signal(number))
+        self._post(lambda: self._runner.signal(number))
         if number not in (signal.SIGUSR1, signal.SIGUSR2):
             self._hurry(number)
 
     def interrupt(self, number: int) -> None:
         """End the job with this signal, whatever it would otherwise mean."""
-        self._post(lambda: self._conductor.interrupt(number))
+        self._post(lambda: self._runner.interrupt(number))
         self._hurry(number)
 
     def stop(self) -> None:
         """End the ranks now, and blame nobody."""
         grace = self._context.options.grace_after_failure
-        self._post(lambda: self._conductor.interrupt(signal.SIGTERM, grace))
+        self._post(lambda: self._runner.interrupt(signal.SIGTERM, grace))
 
     def kill(self) -> None:
-        self._post(lambda: self._conductor.kill())
+        self._post(lambda: self._runner.kill())
         self._hurry(signal.SIGINT, _LAST_DISK_TIME)
 
     def freeze(self, frozen: bool) -> None:
@@ -159,7 +155,7 @@ class Job:
 
         def tell_all(done: Callable[[], object]) -> None:
             if self._early is None:
-                self._conductor.freeze(frozen)
+                self._runner.freeze(frozen)
             (self._context.clock.pause if frozen else self._context.clock.resume)()
             for link in self._context.agents.links:
                 (link.suspend if frozen else link.resume)()
@@ -180,7 +176,7 @@ class Job:
         if context.spec.logs:
             name, follows = (
                 f"{rendezvous.port} {rendezvous.name}" if rendezvous else "",
-                bool(rendezvous and not self._door),
+                bool(rendezvous and not self._listener),
             )
             context.logs.open(context.options.log_dir, self.run_id, meeting=name, follows=follows)
         context.logs.disk.when_done(self._begin)
@@ -193,9 +189,16 @@ class Job:
         if context.spec.on_logs:
             context.spec.on_logs(context.logs)
         context.agents.warn = context.note
-        self._conductor = self._conduct(context, self._finish)
+        self._runner = self._make_runner(context, self._finish)
+        facts = JobFacts(self.run_id, context.spec.program, context.options, context.logs.folder)
+        self._view = JobView(
+            facts, context.observers, self._runner,
+            loop=self._loop, clock=context.clock, console=context.console, disk=context.state_disk,
+        )  # fmt: skip
+        for observer in context.spec.observers:
+            observer.start(self._view)
         early, self._early = self._early or [], None
-        self._conductor.start()
+        self._runner.start()
         for action in early:
             self._do(action)
 
@@ -241,17 +244,18 @@ class Job:
             self._ended.wait(_KILL_TIME)
 
     def _expire(self) -> None:
-        self._do(lambda: self._conductor.expire())
+        self._do(lambda: self._runner.expire())
         self._lose_patience(Ending("timeout", 124, []), _DISK_TIME)
 
     def _reader_gone(self) -> None:
         grace = self._context.options.grace_after_failure
-        self._do(lambda: self._conductor.interrupt(signal.SIGPIPE, grace))
+        self._do(lambda: self._runner.interrupt(signal.SIGPIPE, grace))
 
     def _finish(self, outcome: Outcome) -> None:
         """The ranks have ended. Whether the job has succeeded is known once their output is written."""
         self._running = False
         console, logs = self._context.console, self._context.logs
+        self._context.observers.publish(JobEnded())
         logs.settle()
         outcome = self._announce(outcome)
         logs.disk.when_done(lambda: console.when_flushed(partial(self._report, outcome)))
@@ -275,11 +279,11 @@ class Job:
         if report.status != "ok":
             report = replace(report, causes=report.causes + causes)
         elif causes or console.given_up or logs.disk.given_up:
-            ending = Ending("failed", 1, causes) if causes else self._cut_short
+            ending = Ending("failed", 1, list(map(Blame, causes))) if causes else self._cut_short
             report = replace(report, status=ending.status, exit_code=ending.exit_code, causes=causes)
             closing = "The ranks succeeded, but their output is not whole."
             text = wording.failure_text(ending, report.ranks, self._context.clock.now(), closing)
-            outcome = self._announce(outcome._replace(report=report, text=text))
+            outcome = self._announce(outcome._replace(report=report, text=text, blames=ending.blames))
         outcome = outcome._replace(report=logs.finish(report))
         logs.disk.when_done(lambda: self._context.state_disk.when_done(partial(self._leave, outcome)))
 
@@ -297,11 +301,15 @@ class Job:
 
     def _end(self, outcome: Outcome | BaseException) -> None:
         self._running, self._outcome = False, outcome
-        if self._door and self._early is not None:
-            self._door.close()
+        if self._listener and self._early is not None:
+            self._listener.close()
         self._context.console.close()
         for disk in self._disks:
             disk.close()
         self._context.clock.clear()
         self._ended.set()
         self._events.put(None)
+
+
+def _launching(context: JobContext, done: Callable[[Outcome], object]) -> Runner:
+    return RestartLoop(context, done, LaunchedNodes(context))

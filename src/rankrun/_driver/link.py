@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from rankrun._wire.channel import Channel
-from rankrun._wire.codec import Message
+from rankrun._wire.codec import UP, Message, route_of
 from rankrun._wire.loop import Loop, Timer
 from rankrun._wire.presence import Beat, Hello
 
@@ -26,19 +26,19 @@ def deaf(link: "Link", message: Message, payload: bytes) -> None:
 
 
 class Link:
-    def __init__(self, loop: Loop, host: str, lease: float, *, foreign: bool = False) -> None:
+    def __init__(self, loop: Loop, host: str, lease: float, *, is_relay: bool = False) -> None:
         """With a `lease`, each end gives the other up after so many seconds of silence.
 
         Each counts only the time in which it ran itself, so a job that is suspended as a whole goes on.
         """
         self.host = host
-        self.foreign = foreign  # another rankrun is at the other end, and not an agent
+        self.is_relay = is_relay  # another rankrun is at the other end, and not an agent
         self.hello: Hello | None = None
         self.lost = ""
         self.started_with: Mapping[str, str] = {}  # the variables that the agent's launcher was given
         self.listener: Listener = deaf
         self.awaiting: Callable[[], str] = lambda: ""
-        self.vet: Callable[[Message], bool] = lambda message: True
+        self.vet: Callable[[Message], bool] = lambda message: bool(route_of(message).direction & UP)
         self.channel: Channel | None = None
         self._loop, self._lease = loop, lease
         self._interval = min(2, lease / 8)
@@ -72,9 +72,9 @@ class Link:
         self.hello = hello
         self.resume()
 
-    def send(self, message: Message, payload: bytes = b"", *, bulk: bool = False) -> None:
+    def send(self, message: Message, payload: bytes = b"") -> None:
         if self.channel:
-            self.channel.send(message, payload, bulk=bulk)
+            self.channel.send(message, payload)
 
     def lose(self, why: str) -> None:
         if not self.lost:
@@ -101,10 +101,10 @@ class Link:
             self._beat()
 
     def _heard(self, message: Message, payload: bytes) -> None:
-        if isinstance(message, Hello) and not self.hello and not self.foreign:
+        if isinstance(message, Hello) and not self.hello and not self.is_relay:
             self.greeted(message)
         if isinstance(message, Beat):
-            self._excused = message.suspending or (self.foreign and not message.lease)
+            self._excused = message.suspending or (self.is_relay and not message.lease)
             if self._loop.now() - self._lapse_ended > self._interval:  # too late to have lain waiting
                 self._lapse = 0.0
             return

@@ -1,54 +1,58 @@
-"""A job's attempts, one after another until one succeeds or no restart is left."""
+"""Runs a job's attempts, one after another, until one succeeds or no restart is left."""
 
 import signal
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import partial
 
 from rankrun._driver import wording
-from rankrun._driver.attempt import Attempt, Result
+from rankrun._driver.attempt import Attempt, AttemptResult
 from rankrun._driver.context import JobContext
-from rankrun._driver.link import Link
-from rankrun._driver.muster import Gatherer, Members, MissingNode, Muster
+from rankrun._driver.evidence import Blame, RankState
+from rankrun._driver.gathering import Gathered, Gatherer, MissingNode
+from rankrun._driver.node import Members, Node
+from rankrun._driver.signals import USER_SIGNALS
 from rankrun._driver.spec import Outcome
 from rankrun._driver.verdict import Ending
 from rankrun._model.ranks import rank_specs_of
-from rankrun._model.report import FORMAT, AttemptReport, Cause, RankReport, Report
-from rankrun._wire.messages import Signal
-
-if TYPE_CHECKING:
-    from rankrun._driver.join.lobby import Lobby
+from rankrun._model.report import FORMAT, AttemptReport, Cause, Report
+from rankrun._wire.messages import Message, Signal
 
 
 class RestartLoop:
-    def __init__(
-        self, context: JobContext, done: Callable[[Outcome], object], lobby: "Lobby | None" = None
-    ) -> None:
-        self._context, self._done, self._lobby = context, done, lobby
-        self._gatherer: Gatherer = lobby or Muster(context)
+    """The Runner of a rankrun that has the job's verdict."""
+
+    decides = True
+
+    def __init__(self, context: JobContext, done: Callable[[Outcome], object], gatherer: Gatherer) -> None:
+        self._context, self._done, self._gatherer = context, done, gatherer
         self._attempt: Attempt | None = None
-        self._earlier: list[AttemptReport] = []
+        self._earlier: list[AttemptResult] = []
         self._began = 0.0
         self._stopping = False  # whatever becomes of this attempt, it is the last
         self._expired = False
         self._finished = False  # though the other nodes may still be taking their leave
-        self._warned = False  # before the program had asked whether it is preempted
-        self._told: list[tuple[object, bytes]] = []
+
+    @property
+    def members(self) -> Members | None:
+        return self._attempt.members if self._attempt else None
+
+    @property
+    def troubled(self) -> bool:
+        return not self._attempt or self._attempt.troubled
 
     def start(self) -> None:
         self._began = self._context.clock.now()
         self._gatherer.gather(self._run, self._short_handed)
 
-    def signal(self, number: int, source: Link | None = None) -> None:
-        if self._attempt and self._attempt.warn(number):
+    def signal(self, number: int, source: Node | None = None) -> None:
+        if self._context.observers.take_signal(number):
             return
-        if number not in (signal.SIGUSR1, signal.SIGUSR2):
-            return self.interrupt(number)
-        is_warning = number == signal.SIGUSR1 and self._context.options.submitted
-        self._warned |= is_warning
-        if self._attempt and not self._attempt.passing.is_echo(source, number):
-            self._attempt.warned_early = self._warned
-            self._attempt.send(Signal(number, only_if_handled=is_warning))
+        if number not in USER_SIGNALS:
+            self.interrupt(number)
+        elif self._attempt:
+            is_warning = number == signal.SIGUSR1 and self._context.options.submitted
+            self._attempt.signals.pass_on(source, Signal(number, only_if_handled=is_warning))
 
     def interrupt(self, number: int, grace: float | None = None) -> None:
         self._stopping = True
@@ -70,111 +74,100 @@ class RestartLoop:
         if self._attempt:
             self._attempt.expire()
         else:
-            self._unstarted(Ending("timeout", 124, _causes(self._gatherer.cancel())))
+            self._unstarted(Ending("timeout", 124, _blames(self._gatherer.cancel())))
 
     def freeze(self, frozen: bool) -> None:
         if self._attempt:
-            self._attempt.passing.freeze(None, frozen)
-        for link in self._lobby.links if self._lobby else ():
-            (link.suspend if frozen else link.resume)()
+            self._attempt.signals.freeze(None, frozen)
+        self._gatherer.freeze(frozen)
 
-    def tell(self, data: object, payload: bytes) -> None:
+    def report(self, message: Message) -> None:
+        self._context.observers.publish(message)
+
+    def conclude(self, status: str, blames: list[Blame]) -> None:
         if self._attempt:
-            self._attempt.stage.tell(data, payload)
-        else:
-            self._told.append((data, payload))
+            self._attempt.conclude(status, blames)
 
-    def sync(self, done: Callable[[], object]) -> None:
-        if self._attempt:
-            self._attempt.stage.sync(done)
-        else:
-            done()
-
-    def _run(self, crew: Members) -> None:
-        self._attempt = Attempt(self._context, crew, len(self._earlier), self._attempted)
-        self._attempt.on_signal, self._attempt.warned_early = self.signal, self._warned
-        while self._told:
-            self._attempt.stage.tell(*self._told.pop(0))
+    def _run(self, gathered: Gathered) -> None:
+        self._attempt = Attempt(self._context, gathered, len(self._earlier), self.signal, self._attempted)
         self._attempt.start()
 
-    def _short_handed(self, absent: list[MissingNode]) -> None:
-        self._unstarted(Ending("error", 125, _causes(absent)))
+    def _short_handed(self, missing: list[MissingNode]) -> None:
+        self._unstarted(Ending("error", 125, _blames(missing)))
 
     def _unstarted(self, ending: Ending) -> None:
-        rank_specs = rank_specs_of(self._context.plan.nodes) if not self._lobby else []
-        ranks = [
-            RankReport(rank_spec.rank, rank_spec.local_rank, rank_spec.host, None, None, None, None, None)
-            for rank_spec in rank_specs
-        ]
-        self._finish(Result(ending, ranks, "", b""))
+        ranks = [RankState(rank).report(None) for rank in rank_specs_of(self._gatherer.planned)]
+        self._finish(AttemptResult(ending, ranks))
 
-    def _attempted(self, result: Result) -> None:
+    def _attempted(self, result: AttemptResult) -> None:
         context, ending, number = self._context, result.ending, len(self._earlier)
-        self._stopping |= bool(self._attempt and self._attempt.preempted)
         self._attempt = None
         if context.options.mpi_ranks:
             context.agents.close()  # MPI can be started only once in a task
-        hopeless = ending.status in ("ok", "interrupted") or any(
-            cause.kind == "start" for cause in ending.causes
-        )
-        hopeless |= self._expired and ending.status == "timeout"
-        if hopeless or self._stopping or number >= context.options.max_restarts:
+        if self._is_last(ending):
             return self._finish(result)
-        context.console.end_attempt()
-        context.logs.retire(number, [rank.rank for rank in result.ranks if rank.log])
+        context.retire_attempt(number, [rank.rank for rank in result.ranks if rank.log])
         ranks = [
             replace(rank, log=rank.log and context.logs.path(rank.rank, number)) for rank in result.ranks
         ]
-        self._earlier.append(AttemptReport(ending.status, ending.causes, ranks))
+        self._earlier.append(AttemptResult(ending, ranks))
         if self._expired:  # as this attempt was failing
             return self._unstarted(Ending("timeout", 124, []))
-        closing = (
-            f"{result.aftermath} Restart {number + 1} of {context.options.max_restarts} follows.".lstrip()
-        )
+        closing = f"{result.aftermath} Restart {number + 1} of {context.options.max_restarts} follows."
         seconds = context.clock.now() - self._began
-        text = wording.failure_text(ending, ranks, seconds, closing, f"attempt {number + 1}")
+        text = wording.failure_text(ending, ranks, seconds, closing.lstrip(), f"attempt {number + 1}")
         context.console.note(text + "\n")
-        if self._lobby:
-            self._lobby.announce(Report(FORMAT, *ending, ranks, []), text, last=False)
-        self.start()
+        report = Report(FORMAT, ending.status, ending.exit_code, ending.causes, ranks, [])
+        self._gatherer.announce(report, text, self.start, last=False)
 
-    def _finish(self, result: Result) -> None:
+    def _is_last(self, ending: Ending) -> bool:
+        return (
+            ending.status in ("ok", "interrupted")
+            or any(cause.kind == "start" for cause in ending.causes)
+            or (self._expired and ending.status == "timeout")
+            or self._stopping
+            or not self._context.observers.may_restart
+            or len(self._earlier) >= self._context.options.max_restarts
+        )
+
+    def _finish(self, result: AttemptResult) -> None:
         if self._finished:
             return
         self._finished = True
         ending, text = result.ending, ""
-        report = Report(FORMAT, *ending, result.ranks, self._earlier)
+        attempts = [AttemptReport(one.ending.status, one.ending.causes, one.ranks) for one in self._earlier]
+        report = Report(FORMAT, ending.status, ending.exit_code, ending.causes, result.ranks, attempts)
         if ending.status != "ok":
             closing = " ".join(filter(None, [result.aftermath, self._history(ending)]))
             text = wording.failure_text(ending, result.ranks, self._context.clock.now(), closing)
-        if self._lobby:
-            self._lobby.announce(report, text, last=True)
-            self._lobby.close(lambda: self._done(Outcome(report, text, result.exception)))
-        else:
-            self._done(Outcome(report, text, result.exception))
+        outcome = Outcome(report, text, result.exception, ending.blames)
+        self._gatherer.announce(report, text, partial(self._done, outcome), last=True)
 
     def _history(self, ending: Ending) -> str:
         if not self._earlier:
             return ""
         first, words = self._earlier[0], f"This was attempt {len(self._earlier) + 1}."
-        if not first.causes or [_gist(cause) for cause in ending.causes[:1]] == [_gist(first.causes[0])]:
+        if not first.ending.blames or _gist(ending) == _gist(first.ending):
             return words
-        cause = first.causes[0]
+        cause = first.ending.causes[0]
         detail = cause.message.partition("\n")[0].partition(":")[2][:200] if cause.kind == "exception" else ""
-        said = wording.headline(cause, first.ranks) + (f":{detail}" if detail else "")
+        said = wording.headline(first.ending.blames[0], first.ranks) + (f":{detail}" if detail else "")
         return f"{words} The first ended differently: {said.rstrip('.')}."
 
 
-def _gist(cause: Cause) -> tuple[str, str, list[int]]:
-    return cause.kind, cause.message, cause.ranks
+def _gist(ending: Ending) -> list[tuple[str, str, list[int]]]:
+    return [(cause.kind, cause.message, cause.ranks) for cause in ending.causes[:1]]
 
 
-def _causes(absent: list[MissingNode]) -> list[Cause]:
+def _blames(missing: list[MissingNode]) -> list[Blame]:
     """Hosts that are missing for one reason share a cause."""
     groups: dict[str, list[MissingNode]] = {}
-    for absence in absent:
-        groups.setdefault(absence.why, []).append(absence)
+    for one in missing:
+        groups.setdefault(one.why, []).append(one)
     return [
-        Cause([rank for node, _ in group for rank in node.ranks], group[0].node.host, why, "", "start")
+        Blame(
+            Cause([rank for one in group for rank in one.node.ranks], group[0].node.host, why, "", "start"),
+            why if group[0].is_predicate else "",
+        )
         for why, group in groups.items()
     ]

@@ -1,12 +1,14 @@
 """What a front door gives the driver, and what it gets back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankrun._model.program import PreloadPlan, Program
 from rankrun._model.ranks import RankSpec
 
 if TYPE_CHECKING:
+    from rankrun._driver.evidence import Blame
+    from rankrun._driver.observing import Observer
     from rankrun._driver.output.logs import Logs
     from rankrun._model.report import Report
 
@@ -16,6 +18,7 @@ class JobSpec(NamedTuple):
 
     program: Program
     warmth: PreloadPlan
+    observers: "Sequence[Observer]"
     keep: bool = False  # the template, for the session's next job
     tell: tuple[Any, bytes] | None = None  # what each rank's entry function hears first, at every attempt
     # Takes (rank, stream, bytes) as printed. Unless there is a view too, the console then shows nothing.
@@ -40,4 +43,5 @@ class Outcome(NamedTuple):
     report: "Report"
     text: str  # the failure report; empty for a job that succeeded
     exception: bytes  # the first cause's, pickled, where it could be
+    blames: "Sequence[Blame]" = ()  # the causes, for a front door that words the report in its own way
     reader_gone: bool = False  # the job was stopped because its output was closed

@@ -55,7 +55,7 @@ class StdinForwarder:
             return
         except OSError:
             data = b""
-        self._link.send(Input(), data, bulk=True)
+        self._link.send(Input(), data)
         self._room -= len(data)
         self._ended = not data
         self._arm()

@@ -3,15 +3,23 @@
 A rank that fails keeps its connections open until it is released, so failures that arrive meanwhile are
 independent of it. Lost connections and time-outs are symptoms: they are blamed only when, after a wait
 and a look at the remaining ranks, nothing else explains them. What happens after Stop is never blamed.
+
+    phase        begins with                          at its deadline, or once nobody is left to hear from
+    RUNNING      the attempt                          DECIDED: ok, or a rank has stood the others up
+    SUSPECTING   a symptom                            LOOKING
+    LOOKING      that deadline, or the job's time-out DECIDED, from the ranks' stacks
+    GATHERING    a cause, in any phase above          DECIDED, with all causes that have come by then
+    DECIDED      also a signal, or `conclude`         for good, but a signal undoes an ok that has leftovers
 """
 
 import math
 import signal
 from collections.abc import Sequence
+from enum import Enum
 from typing import NamedTuple
 
 from rankrun._driver import evidence
-from rankrun._driver.evidence import Failure, RankState
+from rankrun._driver.evidence import Blame, Failure, RankState
 from rankrun._model.ranks import RankSpec
 from rankrun._model.report import Cause
 from rankrun._wire import messages as m
@@ -23,10 +31,17 @@ _MOST_GATHERINGS = 6
 _EXIT_CODES = {"timeout": 124, "deadlock": 124, "error": 125, "interrupted": 130}
 
 
+VerdictPhase = Enum("VerdictPhase", "RUNNING SUSPECTING LOOKING GATHERING DECIDED")
+
+
 class Ending(NamedTuple):
     status: str
     exit_code: int
-    causes: list[Cause]
+    blames: Sequence[Blame]
+
+    @property
+    def causes(self) -> list[Cause]:
+        return [blame.cause for blame in self.blames]
 
 
 class Verdict:
@@ -64,8 +79,18 @@ class Verdict:
         self._expired = False
 
     @property
+    def phase(self) -> VerdictPhase:
+        if self.ending:
+            return VerdictPhase.DECIDED
+        if self._causes:
+            return VerdictPhase.GATHERING
+        if self._unseen is not None:
+            return VerdictPhase.LOOKING
+        return VerdictPhase.SUSPECTING if self._symptoms else VerdictPhase.RUNNING
+
+    @property
     def troubled(self) -> bool:
-        return bool(self.ending or self._causes or self._symptoms or self._expired)
+        return self.phase is not VerdictPhase.RUNNING
 
     def hear(self, message: m.Message, now: float) -> None:
         if isinstance(message, m.Started):
@@ -82,6 +107,8 @@ class Verdict:
         elif isinstance(message, m.Stack) and self._unseen and message.rank in self._unseen:
             self.ranks[message.rank].seen = message
             self._unseen.remove(message.rank)
+        elif not isinstance(message, m.Done):
+            return  # it is an observer's
         self._consider(now)
 
     def lose(self, ranks: Sequence[int], kind: str, why: str, now: float, machine: str = "") -> None:
@@ -112,9 +139,9 @@ class Verdict:
             self.ending = None  # they are being waited for, and are now ended
         self._end(Ending("interrupted", 128 + number, []), stop)
 
-    def conclude(self, status: str, causes: list[Cause]) -> None:
+    def conclude(self, status: str, blames: list[Blame]) -> None:
         """End the attempt for a reason found elsewhere."""
-        self._end(Ending(status, _EXIT_CODES.get(status, 1), causes))
+        self._end(Ending(status, _EXIT_CODES.get(status, 1), blames))
 
     def kill(self) -> None:
         self.orders.append(m.Stop(signal.SIGKILL, 0))
@@ -122,11 +149,12 @@ class Verdict:
     def tick(self, now: float, early: bool = False) -> None:
         if self.ending or (now < self.deadline and not early):
             return
-        if self._causes:
+        phase = self.phase
+        if phase is VerdictPhase.GATHERING:
             self._blame(self._causes)
-        elif self._unseen is not None:
+        elif phase is VerdictPhase.LOOKING:
             self._explain()
-        elif self._symptoms:
+        elif phase is VerdictPhase.SUSPECTING:
             self._look(now)
         elif self._stood_up():
             joins = max(self.ranks[rank].joins for rank in self._joining)
@@ -229,21 +257,24 @@ class Verdict:
             rank.seen or m.Stack(rank.rank_spec.rank, "silent", []) for rank in still if rank.pid is not None
         ]
         if self._expired:
+            late = "had not started yet"
             unstarted = [
-                Failure(r.rank_spec.rank, "start", 124, "had not started yet") for r in still if not r.pid
+                Failure(r.rank_spec.rank, "start", 124, late, predicates=(late, late))
+                for r in still
+                if not r.pid
             ]
             # While others run, a finished rank may only be staying for them.
             exiting = [] if still else [rank for rank in self._finishers if self.ranks[rank].ended is None]
-            slow = [Failure(rank, "hang", 124, "was still in its exit handlers") for rank in exiting]
-            causes = evidence.causes_of(unstarted + evidence.hanging(seen) + slow, self.ranks)
-            return self.conclude("timeout", causes)
+            slow = [evidence.still(rank, "still in its exit handlers") for rank in exiting]
+            blames = evidence.blames_of(unstarted + evidence.hanging(seen) + slow, self.ranks)
+            return self.conclude("timeout", blames)
         candidates = self._finishers[: self._finished_first], self._finishers
         first, at_all = (evidence.needed_by(self._symptoms, ranks) for ranks in candidates)
         self._blame(evidence.explain(self._symptoms, first or at_all, seen))
 
     def _blame(self, failures: list[Failure]) -> None:
         status = "error" if failures[0].kind in ("start", "node_lost") else "failed"
-        self._end(Ending(status, failures[0].code, evidence.causes_of(failures, self.ranks)))
+        self._end(Ending(status, failures[0].code, evidence.blames_of(failures, self.ranks)))
 
     def _end(self, ending: Ending, stop: m.Stop | None = None) -> None:
         if not self.ending:

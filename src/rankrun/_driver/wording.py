@@ -6,7 +6,7 @@ import signal
 from collections.abc import Sequence
 
 from rankrun._base.text import shorten
-from rankrun._driver.evidence import Failure, signal_name
+from rankrun._driver.evidence import Blame, Failure, signal_name
 from rankrun._driver.verdict import Ending
 from rankrun._model import stacks
 from rankrun._model.report import Cause, RankReport
@@ -25,25 +25,24 @@ _VERBS = {"timeout": "timed out", "deadlock": "deadlocked", "interrupted": "was 
 def failure_text(
     ending: Ending, ranks: Sequence[RankReport], seconds: float, closing: str, subject: str = "job"
 ) -> str:
-    causes = ending.causes
     verb = _VERBS.get(ending.status, "failed")
     if ending.status == "interrupted" and ending.exit_code not in (128 + signal.SIGINT, 128 + signal.SIGPIPE):
         verb += f" by {signal_name(ending.exit_code - 128)}"
     opening = f"rankrun: {subject} {verb} after {duration(seconds)}."
     blocks = []
-    shown = _distinct(causes)[:_SHOWN_CAUSES]
-    for index, cause in enumerate(shown):
-        line = headline(cause, ranks)
+    shown = _distinct(ending.blames)[:_SHOWN_CAUSES]
+    for index, blame in enumerate(shown):
+        line = headline(blame, ranks)
         if ending.status == "timeout" or (index and ending.status == "deadlock"):
             line = line[0].upper() + line[1:]
         else:
             line = f"{'Also' if index else 'Root cause'}: {line}"
-        body = _body(cause, _LINES // len(shown))
+        body = _body(blame.cause, _LINES // len(shown))
         blocks.append((line if index else f"{opening} {line}") + (f"\n\n{body}" if body else ""))
-    others = [cause for cause in causes if not any(cause is one for one in shown)]
+    others = [blame for blame in ending.blames if not any(blame is one for one in shown)]
     if listed := others[:_LISTED_PLACES] if ending.status in ("timeout", "deadlock") else []:
-        blocks.append("\n".join(f"Also {headline(cause, ranks)}" for cause in listed))
-    if rest := [rank for cause in others[len(listed) :] for rank in cause.ranks]:
+        blocks.append("\n".join(f"Also {headline(blame, ranks)}" for blame in listed))
+    if rest := [rank for blame in others[len(listed) :] for rank in blame.cause.ranks]:
         more = len(others) - len(listed)
         blocks.append(
             f"The report has {more} more {'cause' if more == 1 else 'causes'}, on {name_ranks(rest)}."
@@ -90,22 +89,19 @@ def waiting_for(ranks: list[int], grace: float) -> str:
     return f"Waiting for {whom} to save and end. The grace is {grace:g} s; Ctrl-C twice ends it."
 
 
-def headline(cause: Cause, ranks: Sequence[RankReport]) -> str:
-    first_line = shorten(cause.message.partition("\n")[0], _WIDTH)
+def headline(blame: Blame, ranks: Sequence[RankReport]) -> str:
+    cause = blame.cause
+    first_line = shorten((blame.predicate or cause.message).partition("\n")[0], _WIDTH)
     hosts = list(dict.fromkeys(ranks[rank].host for rank in cause.ranks if rank < len(ranks))) or [cause.host]
     where = ", ".join(hosts) if len(hosts) <= 4 else f"{', '.join(hosts[:3])} and {len(hosts) - 3} more hosts"
     if cause.kind == "node_lost":
         which = f" ({name_ranks(cause.ranks)})" if cause.ranks else ""
         return f"{where}{which} was lost: {first_line}"
     who = f"{name_ranks(cause.ranks)} on {where}" if cause.ranks else where
-    if cause.kind == "start":
-        return (
-            f"{who} {first_line}" if first_line.startswith("had ") else f"{who} could not start: {first_line}"
-        )
+    if cause.kind == "start" and not blame.predicate:
+        return f"{who} could not start: {first_line}"
     if cause.kind == "exception":
         return f"{who} raised {first_line.partition(':')[0]}"
-    if len(cause.ranks) > 1:
-        first_line = re.sub(r"^was\b", "were", first_line).replace("needed it", "needed them")
     return f"{'unknown; ' if cause.kind == 'unknown' else ''}{who} {first_line}"
 
 
@@ -116,15 +112,14 @@ def duration(seconds: float) -> str:
     return f"{hours} h {minutes} min" if hours else f"{minutes} min"
 
 
-def _distinct(causes: Sequence[Cause]) -> list[Cause]:
+def _distinct(blames: Sequence[Blame]) -> list[Blame]:
     """Leaves out those that differ from an earlier one only in their numbers, unless there is room."""
-    if len(causes) <= _SHOWN_CAUSES:
-        return list(causes)
-    kinds: dict[tuple[str, str], Cause] = {}
-    for cause in causes:
-        kinds.setdefault(
-            (cause.kind, cause.message if cause.kind == "hang" else re.sub(r"\d+", "", cause.message)), cause
-        )
+    if len(blames) <= _SHOWN_CAUSES:
+        return list(blames)
+    kinds: dict[tuple[str, str], Blame] = {}
+    for blame in blames:
+        kind, message = blame.cause.kind, blame.cause.message
+        kinds.setdefault((kind, message if kind == "hang" else re.sub(r"\d+", "", message)), blame)
     return list(kinds.values())
 
 

@@ -42,6 +42,11 @@ def interfaces() -> dict[str, str]:
     return {address: found[address] for address in sorted(found, key=lambda address: ":" in address)}
 
 
+def interface_for(host: str) -> str:
+    """The interface that has this address or name of this machine; empty if it is neither."""
+    return next(filter(None, map(interface_of, resolve(host))), "")
+
+
 def interface_of(address: str) -> str:
     """Empty if the address is not this machine's."""
     return interfaces().get(LOOPBACK if is_loopback(address) else plain(address), "")

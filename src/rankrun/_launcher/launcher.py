@@ -62,10 +62,17 @@ class Launcher:
         results: dict[int, bytes] = {}
 
         def call(session: Session, plan: Plan) -> Outcome:
+            from rankrun._observers.standard import standard_observers
+
             payload, warm = packing.pack(fn, args, kwargs, self._options, self._backend)
             program = Program.entry("rankrun._rank.function:call")
             work = JobSpec(
-                program, warm, keep=bool(self._session), tell=(self._backend, payload), must_return=True
+                program,
+                warm,
+                standard_observers(),
+                keep=bool(self._session),
+                tell=(self._backend, payload),
+                must_return=True,
             )
             del payload
             job = session.start(work, self._options, plan)
@@ -83,9 +90,13 @@ class Launcher:
         program = Program("script", os.fsdecode(script), [os.fsdecode(word) for word in args])
 
         def call(session: Session, plan: Plan) -> Outcome:
+            from rankrun._observers.standard import standard_observers
+
             warmth.check_program(program, self._options, os.getcwd())
             warm, _ = warmth.for_program(program, self._options, os.getcwd())
-            work = JobSpec(program, warm, keep=bool(self._session), stdin=plan.via == "local")
+            work = JobSpec(
+                program, warm, standard_observers(), keep=bool(self._session), stdin=plan.via == "local"
+            )
             return session.start(work, self._options, plan).wait()
 
         return self._conduct(call)

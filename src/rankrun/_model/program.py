@@ -4,10 +4,7 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from rankrun._wire.codec import message
 
-
-@message
 class Program(NamedTuple):
     """What each rank runs. An entry is a function of rankrun's own, as "module:name"."""
 
@@ -27,7 +24,6 @@ class Program(NamedTuple):
         return [*start.get(self.kind, [python, "-u"]), self.target, *self.args]
 
 
-@message
 class PreloadPlan(NamedTuple):
     """What a template does before it forks. With no steps, ranks start cold."""
 

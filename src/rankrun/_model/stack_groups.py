@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterable
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from rankrun._model.frame import Frame
 from rankrun._model.stacks import format_frames, is_library
-from rankrun._wire.messages import Frame, Stack
 
 _MOST_RUNS = 12
 _MOST_FRAMES = 30
@@ -22,9 +22,20 @@ _STATES = {
 }
 
 
+class RankStack(Protocol):
+    """Where one rank is, as the Stack message tells."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def state(self) -> str: ...
+    @property
+    def frames(self) -> list[Frame]: ...
+
+
 class Place(NamedTuple):
     ranks: list[int]
-    state: str  # as in Seen
+    state: str  # as in the Stack message
     frames: list[Frame]
 
 
@@ -50,10 +61,11 @@ def heading(ranks: list[int], clause: str) -> str:
     return f"{name_ranks(ranks).capitalize()} {'is' if len(ranks) == 1 else 'are'} {clause}"
 
 
-def merge(seen: Iterable[Stack]) -> list[Place]:
+def merge(stacks: Iterable[RankStack]) -> list[Place]:
     """The minority first. Ranks that differ only in folded or native frames are at one place."""
     places: dict[object, Place] = {}
-    for rank, state, frames, *_ in seen:
+    for stack in stacks:
+        rank, state, frames = stack.rank, stack.state, stack.frames
         key = state, tuple(part[:3] for part in _fold(frames) if isinstance(part, Frame) and part.line)
         places.setdefault(key, Place([], state, frames)).ranks.append(rank)
     for place in places.values():

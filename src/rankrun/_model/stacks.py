@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from rankrun._base import install
-from rankrun._wire.messages import Frame
+from rankrun._model.frame import Frame
 
 _PACKAGE = install.PACKAGE + os.sep
 _THREAD = re.compile(r"^(Current thread|Thread|Stack) .*\(most recent call first\):$", re.MULTILINE)

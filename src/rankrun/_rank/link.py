@@ -9,7 +9,6 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from rankrun._base import kernel, proc
-from rankrun._observers.diagnosis.messages import THREAD_NAME, Probed
 from rankrun._rank.stack import stack_of
 from rankrun._wire.messages import (
     Done,
@@ -22,7 +21,7 @@ from rankrun._wire.messages import (
     Stack,
     ToRank,
 )
-from rankrun._wire.peer import Peer
+from rankrun._wire.peer import THREAD_NAME, Peer
 
 _SET_THREAD_NAME = 15
 _FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
@@ -53,14 +52,13 @@ class AgentLink:
             Release: lambda *_: self._released.put(None),
             GetStack: self._look,
         }
+        self.before_done: list[Callable[[], object]] = []  # may still send, ahead of Done
         self._peer = peer
         self._pid = os.getpid()
         self._told: SimpleQueue[tuple[Any, bytes]] = SimpleQueue()
         self._released: SimpleQueue[None] = SimpleQueue()
         AgentLink.current = self
         os.register_at_fork(before=_excuse_thread, after_in_child=self._let_go)
-        if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
-            sys.breakpointhook = self._break
 
     def start(self) -> None:
         """A bare thread, which the program's threading.enumerate() does not list. Raises RuntimeError."""
@@ -81,9 +79,8 @@ class AgentLink:
             return
         if isinstance(message, Done):
             self.done = True
-            # Tells later whether a peer that still waits was left, or only has bytes yet to come.
-            if begun := operations_begun():
-                self._peer.send(Probed(self.rank, entered=begun))
+            for last_word in self.before_done:
+                last_word()
         self._peer.send(message, payload)
 
     def say(self, data: Any, payload: bytes = b"") -> None:
@@ -149,13 +146,6 @@ class AgentLink:
 
             seen = seen._replace(handling=failure.describe(self.rank, error))
         self.send(seen)
-
-    def _break(self, *args: Any, **options: Any) -> None:
-        if os.environ.get("PYTHONBREAKPOINT") == "0":
-            return
-        from rankrun._observers.debugger import prompt as debugger
-
-        debugger.set_trace(self, sys._getframe(1), options.get("header"))
 
 
 def _excuse_thread() -> None:

@@ -5,13 +5,12 @@ import os
 import signal
 import sys
 import time
+from importlib import import_module
 from types import TracebackType
 from typing import NoReturn
 
 from rankrun._base import kernel
 from rankrun._base.errors import too_many_processes
-from rankrun._observers.diagnosis import rank as probe
-from rankrun._observers.preemption import rank as preemption
 from rankrun._rank import leaving, store, unwinding
 from rankrun._rank.link import AgentLink
 from rankrun._rank.program import importer, run_program
@@ -60,8 +59,8 @@ def _become(peer: Peer, forked_by: int | None) -> AgentLink:
         kernel.set_command_line(sys.orig_argv)
     link = AgentLink(peer, become, fds[3:])
     store.attend(link)
-    preemption.serve(link)
-    probe.serve(link)
+    for part in become.parts:
+        import_module(part).serve(link)
     unwinding.serve(link)
     try:
         link.start()

@@ -18,7 +18,6 @@ from rankrun._model.program import Program
 from rankrun._rank.link import AgentLink
 
 _PLAIN_PATH = list(sys.path)
-_BOOT_MODULES = frozenset(sys.modules)
 # The interpreter has these loaded before any program, so no file of the program's can replace them.
 _ALWAYS_LOADED = {"abc", "codecs", "encodings", "io", "os", "rankrun", "site", "stat", "time", "__main__"}
 
@@ -28,14 +27,16 @@ class Importer:
 
     def __init__(self) -> None:
         self._entered = _PLAIN_PATH
+        self._ours: frozenset[str] = frozenset()  # the modules that were loaded before any program's
 
     def enter(self, program: Program) -> None:
+        self._ours = self._ours or frozenset(sys.modules)
         added = [entry for entry in sys.path if entry not in self._entered]
         self._entered = _search_path(program)
         sys.path[:] = self._entered + added
         importlib.invalidate_caches()
         if program.kind != "entry":
-            _unshadow(sys.path[0])
+            _unshadow(sys.path[0], self._ours)
 
 
 importer = Importer()
@@ -80,13 +81,13 @@ def _search_path(program: Program) -> list[str]:
     return [os.getcwd() if program.kind == "module" else "", *_PLAIN_PATH]
 
 
-def _unshadow(folder: str) -> None:
+def _unshadow(folder: str, ours: frozenset[str]) -> None:
     """Forget modules that only rankrun had loaded, where the program has a file of that name."""
     try:
         names = {name.removesuffix(".py") for name in os.listdir(folder or ".")}
     except OSError:
         return
-    for name in (names & _BOOT_MODULES) - _ALWAYS_LOADED - set(sys.builtin_module_names):
+    for name in (names & ours) - _ALWAYS_LOADED - set(sys.builtin_module_names):
         own = PathFinder.find_spec(name, [folder])
         if own and own.loader and own.origin != getattr(sys.modules.get(name), "__file__", None):
             for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == name]:

@@ -3,7 +3,7 @@
 import sys
 from types import FrameType
 
-from rankrun._wire.messages import Frame
+from rankrun._model.frame import Frame
 
 
 def stack_of(frame: FrameType | None) -> list[Frame]:

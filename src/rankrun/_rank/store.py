@@ -18,11 +18,11 @@ from types import ModuleType
 from typing import Any
 
 from rankrun._environ.network import listen_everywhere
-from rankrun._observers.diagnosis.rank import may_be_caught
 from rankrun._rank import quick_exit
 from rankrun._rank.link import AgentLink
 from rankrun._rank.reducer import outlive_reducers
 from rankrun._rank.store_host import StoreHost
+from rankrun._rank.timeouts import may_be_caught
 from rankrun._wire.messages import Joining
 
 # Under torchrun every rank takes a while to finalize. Programs rely on that without knowing it: gloo fails

@@ -11,6 +11,7 @@ from rankrun._environ.gpus import showing, visible_gpus
 from rankrun._model.options import Options
 from rankrun._model.program import PreloadPlan, Program
 from rankrun._model.ranks import RankSpec
+from rankrun._observers.standard import standard_observers
 from rankrun._plan.layout import make_plan
 from rankrun._plan.options import checked
 from rankrun._testing.gpus import Claim
@@ -34,6 +35,7 @@ class Recipe(NamedTuple):
     env: Mapping[str, str]
     cwd: str
     capture: bool
+    terminal: str | None = None  # for the debugger, if standard input is no longer that
 
 
 class Pool:
@@ -68,7 +70,15 @@ class Pool:
             session = idle.pop()
             held.callback(idle.append, session)
             sink = printed.add if recipe.capture else None
-            work = JobSpec(recipe.program, recipe.warmth, keep=True, sink=sink, adapt=adapt, logs=False)
+            work = JobSpec(
+                recipe.program,
+                recipe.warmth,
+                standard_observers(recipe.terminal),
+                keep=True,
+                sink=sink,
+                adapt=adapt,
+                logs=False,
+            )
             job = session.start(
                 work._replace(must_return=True, environ=recipe.env, cwd=recipe.cwd), options, plan
             )

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
+from rankrun._driver.evidence import Blame
 from rankrun._driver.verdict import Ending
 from rankrun._driver.wording import failure_text
 from rankrun._model.stack_groups import name_ranks
@@ -48,8 +49,11 @@ def accident_text(round_: Round) -> str:
     timed_out = report.status == "timeout"
     seconds = round_.limit if timed_out else round_.seconds
     cure = "If the test needs longer, give ranks() a timeout." if timed_out else ""
-    causes = [replace(cause, traceback=_RUNNER_FRAMES.sub("", cause.traceback)) for cause in report.causes]
-    ending = Ending(report.status, report.exit_code, causes)
+    blames = [
+        Blame(replace(cause, traceback=_RUNNER_FRAMES.sub("", cause.traceback)), predicate)
+        for cause, predicate in round_.accident.blames
+    ]
+    ending = Ending(report.status, report.exit_code, blames)
     return failure_text(ending, report.ranks, seconds, cure, "the test").strip()
 
 

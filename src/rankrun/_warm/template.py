@@ -52,6 +52,8 @@ class _Template:
         os._exit(0)
 
     def _preload(self, request: Preload) -> None:
+        for part in request.parts:  # before the program's folder can stand in for a module that they need
+            __import__(part)
         os.chdir(request.cwd)
         importer.enter(request.program)
         steps = request.warmth.steps

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from rankrun._wire.codec import Message, WireError
+from rankrun._wire.codec import Message, WireError, route_of
 from rankrun._wire.frames import MAX_PAYLOAD, Decoder, frames
 from rankrun._wire.loop import Loop
 
@@ -63,10 +63,10 @@ class Channel:
         self._held = True
         self._loop.on_readable(self._read_fd, None)
 
-    def send(self, message: Message, payload: bytes = b"", *, bulk: bool = False) -> None:
+    def send(self, message: Message, payload: bytes = b"") -> None:
         if self.closed or not self._writable:
             return
-        lane = self._bulk if bulk or len(payload) > MAX_PAYLOAD else self._urgent
+        lane = self._bulk if route_of(message).bulk or len(payload) > MAX_PAYLOAD else self._urgent
         lane.append(frames(message, payload))
         if not self._unsent:
             self._write()

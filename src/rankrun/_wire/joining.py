@@ -1,11 +1,18 @@
-"""What rankruns that join each other say, beside their ranks' status. Nothing here is code."""
+"""What rankruns that join each other say, beside their ranks' status.
+
+    relay         Candidate                      Ready       Started, ... Closed
+    coordinator              Admitted    Assign         Go                         ReportPart, ... Over
+
+Assign to Over repeats for each attempt.
+"""
 
 from typing import NamedTuple
 
-from rankrun._wire.codec import message
+from rankrun._model.ranks import RankSpec, World
+from rankrun._wire.codec import DOWN, UP, message
 
 
-@message
+@message(UP, crosses=True)
 class Candidate(NamedTuple):
     """A node asks the coordinating one to take it in."""
 
@@ -16,63 +23,56 @@ class Candidate(NamedTuple):
     host: str
     ranks: int
     address: str  # its end of this connection
+    protocol: str = ""  # last and optional, so that a node with any other can still be told why it is refused
 
 
-@message
+@message(DOWN, crosses=True)
 class Admitted(NamedTuple):
     refusal: str  # empty for a welcome
     late: bool = False  # the job is running without it
 
 
-@message
-class Round(NamedTuple):
-    """In place of Prepare: the node's part in the next attempt."""
+@message(DOWN, crosses=True)
+class Assign(NamedTuple):
+    """The node's part in the next attempt, from which its relay makes a Prepare with its own program."""
 
-    ranks: list[int]
-    local_ranks: list[int]
-    local_size: int
-    node_rank: int
+    attempt: int
+    ranks: list[RankSpec]
     address: str  # at which the others reach it
     hash_seed: int
 
 
-@message
+@message(DOWN, crosses=True)
 class Go(NamedTuple):
-    """In place of Start."""
+    """All nodes are ready, so the relay is to send its Start."""
 
-    run_id: str
-    attempt: int
-    max_restarts: int
-    size: int
-    node_count: int
-    master_addr: str
-    master_port: int
-    endpoints: list[str]
+    world: World
 
 
-@message
-class Expired(NamedTuple):
-    """The node's own --timeout has run out."""
-
-
-@message
+@message(UP, crosses=True)
 class Dropped(NamedTuple):
     """The node has lost its own agent."""
 
     why: str
 
 
-@message
+@message(DOWN, crosses=True)
 class Failing(NamedTuple):
     """The cause of a failure, ahead of an Over that has to wait for some ranks."""
 
     text: str
 
 
-@message
-class Over(NamedTuple):
-    """How an attempt ended."""
+@message(DOWN, crosses=True)
+class ReportPart(NamedTuple):
+    """The next piece of the attempt's report as JSON, which may be longer than one message can be."""
 
-    report: str  # as JSON
+    text: str
+
+
+@message(DOWN, crosses=True)
+class Over(NamedTuple):
+    """The attempt has ended, and its report is whole."""
+
     text: str
     last: bool

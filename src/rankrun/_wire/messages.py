@@ -9,28 +9,49 @@ Nothing of an attempt follows its Closed, and the next Prepare waits for it, so 
 attempt number.
 """
 
+import functools
 from typing import Any, NamedTuple
 
+from rankrun._model.frame import Frame
 from rankrun._model.program import PreloadPlan, Program
+from rankrun._wire import presence
+from rankrun._wire.codec import ASIDE, DOWN, UP, digest, message
 from rankrun._wire.codec import Message as Message
-from rankrun._wire.codec import message
+from rankrun._wire.runtime import Environment
+
+
+@functools.cache
+def protocol() -> str:
+    """The digest that a driver and its agents must agree on. Each observer's messages have their own."""
+    return digest(__name__, presence.__name__)
+
 
 # Parts of other messages
 
 
-@message
-class Environment(NamedTuple):
-    """A rank's variables, from the weakest source to the strongest."""
+class ObserverParts(NamedTuple):
+    """The modules that an observer needs on a node."""
 
-    defaults: dict[str, str]
-    inherit: str  # how much of the node's own environment counts: all, minimal or none
-    forwarded: dict[str, str]
-    envfile: str | None
-    overrides: dict[str, str]
-    gpus: list[int]  # the only ones to show, by their places among those that the above leaves visible
+    messages: str
+    agent: str = ""  # its `attach` is called with the RankProcess of each rank
+    rank: str = ""  # its `serve` is called with the AgentLink, in each Python rank
+    digest: str = ""  # of the messages
 
 
-@message
+class NotPreloaded(NamedTuple):
+    """A step of a PreloadPlan that would have left the template unfit to fork."""
+
+    step: str
+    problem: str  # a predicate, such as "started a thread"
+    ended_template: bool = False  # so the fault may lie in a later step
+
+    @property
+    def text(self) -> str:
+        if self.ended_template:
+            return f"{self.step} and what follows were not preloaded: importing them {self.problem}"
+        return f"{self.step} was not preloaded: it {self.problem}"
+
+
 class KeepLeftovers(NamedTuple):
     """What becomes of the processes that a node's ranks leave running, if the job succeeds."""
 
@@ -39,14 +60,6 @@ class KeepLeftovers(NamedTuple):
     mark: str | None  # a file in the log folder, which a node that shares the folder sees
 
 
-@message
-class LaterOutput(NamedTuple):
-    """The driver's last word to an agent that stays with leftovers. It has done with these files."""
-
-    logs: list[str | None]  # for each of the node's ranks
-
-
-@message
 class Left(NamedTuple):
     """Processes that go on after the job, and the agent that stays with them."""
 
@@ -56,18 +69,10 @@ class Left(NamedTuple):
     birth: str  # the agent's start time, in the kernel's ticks
 
 
-@message
-class Frame(NamedTuple):
-    file: str
-    line: int
-    function: str
-    source: str
-
-
 # From the driver to an agent
 
 
-@message
+@message(DOWN)
 class Prepare(NamedTuple):
     ranks: list[int]
     program: Program
@@ -81,19 +86,24 @@ class Prepare(NamedTuple):
     terminals: list[int]  # columns for standard output and error; 0 asks for a pipe
     window: int  # bytes of output that may be under way to the driver
     stdin: str  # rank 0's standard input: inherit, relay or none
+    observers: list[ObserverParts]
     notice: float = 0.0  # between SIGTERM and SIGKILL if the driver vanishes; 0 is SIGKILL at once
     restarts: bool = False  # another attempt follows if this one fails
     leftovers: KeepLeftovers | None = None  # without it they are ended
 
+    @property
+    def rank_parts(self) -> list[str]:
+        return [parts.rank for parts in self.observers if parts.rank]
 
-@message
+
+@message(DOWN)
 class Start(NamedTuple):
     args: list[list[str]]  # for each of the node's ranks
     variables: list[dict[str, str]]  # likewise
     defaults: dict[str, str]
 
 
-@message
+@message(DOWN, crosses=True)
 class Stop(NamedTuple):
     """Signal what still runs, and kill it after the grace. Ends every attempt, a good one too."""
 
@@ -104,98 +114,106 @@ class Stop(NamedTuple):
     overdue: list[int] | None = None  # ranks that have had their grace already
 
 
-@message
+@message(DOWN | UP, crosses=True)
 class Signal(NamedTuple):
     signal: int
     only_if_handled: bool = False
 
 
-@message
+@message(DOWN, crosses=True)
 class Release(NamedTuple):
     """Lets a rank that has failed or finished close its connections. None stands for all ranks."""
 
     rank: int | None
 
 
-@message
+@message(DOWN, crosses=True)
 class GetStack(NamedTuple):
     """Asks where each rank is. Force may resume or disturb a rank, so it is for a dying job."""
 
     force: bool
+    native: bool = False  # py-spy may pause each rank, to read its native frames too
 
 
-@message
+@message(DOWN, crosses=True)
 class AskUnwinding(NamedTuple):
     """Asks each rank whether it is cleaning up after a failure."""
 
 
-@message
+@message(DOWN, bulk=True)
 class ToRank(NamedTuple):
     """Data and a payload for the entry function of every rank."""
 
     data: Any
 
 
-@message
+@message(DOWN | UP)
 class Credit(NamedTuple):
     """The receiver has dealt with this many bytes of Output or Input."""
 
     size: int
 
 
-@message
+@message(DOWN, bulk=True)
 class Input(NamedTuple):
     """Its payload is for rank 0's standard input. An empty one is the end."""
 
 
-@message
+@message(DOWN | UP, bulk=True)
 class Sync(NamedTuple):
     """Comes back after all that the ranks have printed so far."""
 
 
-@message
+@message(ASIDE)
 class Attach(NamedTuple):
     """To a kept agent, with the driver's standard input and a pipe to close when the job is cleaned up."""
 
     keep_warm: float
 
 
+@message(DOWN)
+class LaterOutput(NamedTuple):
+    """The driver's last word to an agent that stays with leftovers. It has done with these files."""
+
+    logs: list[str | None]  # for each of the node's ranks
+
+
 # From an agent to the driver
 
 
-@message
+@message(UP, crosses=True)
 class Ready(NamedTuple):
     ports: list[int]
-    note: str  # why less was preloaded than planned
+    not_preloaded: NotPreloaded | None = None
 
 
-@message
+@message(UP)
 class Notice(NamedTuple):
     """Words for the user. Nodes that send the same ones are heard once."""
 
     text: str
 
 
-@message
+@message(UP, crosses=True)
 class Refused(NamedTuple):
     """The node cannot start its ranks."""
 
     message: str
 
 
-@message
+@message(UP, crosses=True)
 class Started(NamedTuple):
     rank: int
     pid: int
 
 
-@message
+@message(UP, bulk=True)
 class Output(NamedTuple):
     rank: int
     stream: int  # 1 or 2
 
 
-@message
+@message(UP, crosses=True)
 class Exited(NamedTuple):
     rank: int
     code: int | None
@@ -205,23 +223,28 @@ class Exited(NamedTuple):
     out_of_memory: bool = False
 
 
-@message
+@message(UP, crosses=True)
 class Signalled(NamedTuple):
     """The agent itself got a signal, as when a scheduler signals all of a job's processes."""
 
     signal: int
 
 
-@message
+@message(UP, bulk=True, crosses=True)
 class Closed(NamedTuple):
     survivors: list[int]  # processes that even SIGKILL did not end
     left: Left | None = None  # with these, the agent takes no further attempt
 
 
+@message(UP, crosses=True)
+class Expired(NamedTuple):
+    """A joined node's own --timeout has run out."""
+
+
 # From a rank, through its agent, to the driver
 
 
-@message
+@message(UP, crosses=True)
 class Failed(NamedTuple):
     """The rank's program has failed. Its connections stay open until it is released.
 
@@ -238,7 +261,7 @@ class Failed(NamedTuple):
     partners: list[list[int]] | None = None  # in the call that met the symptom, as the arguments of ranges
 
 
-@message
+@message(UP, crosses=True)
 class Done(NamedTuple):
     """The rank's program and its exit work are over. Its process may yet end badly."""
 
@@ -247,7 +270,7 @@ class Done(NamedTuple):
     returned: bool  # it ran to its end, without sys.exit
 
 
-@message
+@message(UP, crosses=True)
 class Joining(NamedTuple):
     """The rank has begun, or has finished, meeting all the others at the job's store."""
 
@@ -255,7 +278,7 @@ class Joining(NamedTuple):
     finished: bool
 
 
-@message
+@message(UP, crosses=True)
 class Stack(NamedTuple):
     rank: int
     state: str  # answered, stopped, busy (holds the GIL), silent or foreign (not a Python rank)
@@ -263,7 +286,7 @@ class Stack(NamedTuple):
     handling: Failed | None = None  # the exception that the main thread is dealing with
 
 
-@message
+@message(UP, crosses=True)
 class Unwinding(NamedTuple):
     """What a peer's failure does to a rank whose program still runs."""
 
@@ -273,7 +296,7 @@ class Unwinding(NamedTuple):
     state: str = ""
 
 
-@message
+@message(UP)
 class FromRank(NamedTuple):
     """Data and a payload from a rank's entry function."""
 
@@ -284,21 +307,22 @@ class FromRank(NamedTuple):
 # Between an agent and its template or ranks
 
 
-@message
+@message(ASIDE)
 class Preload(NamedTuple):
     warmth: PreloadPlan
     program: Program
     cwd: str
+    parts: list[str]  # the observers' modules for a rank
     lasting: bool = False  # it will be reviewed, and must remember what it depends on
 
 
-@message
+@message(ASIDE)
 class Preloaded(NamedTuple):
     steps: int  # how many were done and left the template fit to fork
     problem: str
 
 
-@message
+@message(ASIDE)
 class Review(NamedTuple):
     """Asks a kept template whether a new one would be any different. The answer is a Preloaded."""
 
@@ -307,7 +331,7 @@ class Review(NamedTuple):
     env: dict[str, str]  # which it takes on, if it is still fit
 
 
-@message
+@message(ASIDE)
 class Fork(NamedTuple):
     """Comes with one control socket for each rank, or for a branch: another template."""
 
@@ -316,21 +340,22 @@ class Fork(NamedTuple):
     standby: bool = False  # the next fork is a restart, which must be quick and may be days away
 
 
-@message
+@message(ASIDE)
 class Forked(NamedTuple):
     pids: list[int]
     error: str
 
 
-@message
+@message(ASIDE)
 class Streams(NamedTuple):
     """Comes with a rank's three standard streams and, for rank 0, the socket of the job's port."""
 
 
-@message
+@message(ASIDE)
 class RunProgram(NamedTuple):
     rank: int
     program: Program
     cwd: str
     variables: dict[str, str]
     agent: int
+    parts: list[str]  # the observers' modules for a rank

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from rankrun._wire.codec import message
+from rankrun._wire.codec import DOWN, UP, message
 
 
-@message
+@message(UP)
 class Hello(NamedTuple):
     version: str
     host: str
@@ -15,9 +15,10 @@ class Hello(NamedTuple):
     gpus: int = 0
     cpus: int = 1
     hash_seed: int = 1  # the same for as long as the agent lives, so that a kept template still fits
+    protocol: str = ""  # last and optional, so that the Hello of any other protocol can still be read
 
 
-@message
+@message(DOWN | UP, crosses=True)
 class Beat(NamedTuple):
     """A sign of life, promising another well within the lease."""
 

@@ -6,29 +6,29 @@ agent                Addresses         Reached              Hello
 
 from typing import NamedTuple
 
-from rankrun._wire.codec import message
+from rankrun._wire.codec import DOWN, UP, message
 
 
-@message
+@message(DOWN)
 class Survey(NamedTuple):
     peer: str  # the address of a node that is in the job already
     others: list[str]  # the names of some of its nodes
 
 
-@message
+@message(UP)
 class Addresses(NamedTuple):
     host: str
     addresses: list[str]  # likeliest first
     port: int  # at which this agent lets a probe connect
 
 
-@message
+@message(DOWN)
 class Reach(NamedTuple):
     addresses: list[str]
     port: int
 
 
-@message
+@message(UP)
 class Reached(NamedTuple):
     """The two ends of the connection that was made. Both are empty if none was."""
 
@@ -36,7 +36,7 @@ class Reached(NamedTuple):
     theirs: str
 
 
-@message
+@message(DOWN)
 class Settle(NamedTuple):
     address: str
     hub: bool  # later nodes will probe this one

@@ -7,6 +7,7 @@ from rankrun._driver.spec import JobSpec
 from rankrun._model.plan import NodeSpec, Plan
 from rankrun._model.program import PreloadPlan, Program
 from rankrun._model.ranks import RankSpec
+from rankrun._observers.standard import standard_observers
 from rankrun.compat._outer import job_variables
 
 
@@ -18,7 +19,7 @@ def plain_command(words: Sequence[str]) -> JobSpec:
         replace(args, words[1:], variables, outer)
 
     program = Program("command", words[0], list(words[1:]))
-    return JobSpec(program, PreloadPlan([]), adapt=adapt, logs=False, stdin=True)
+    return JobSpec(program, PreloadPlan([]), standard_observers(), adapt=adapt, logs=False, stdin=True)
 
 
 def replace(

@@ -15,6 +15,7 @@ from rankrun._model.options import Options
 from rankrun._model.program import Program
 from rankrun._model.ranks import RankSpec
 from rankrun._model.report import Report
+from rankrun._observers.standard import standard_observers
 from rankrun._plan import joining, warmth
 from rankrun._plan.layout import make_plan
 from rankrun._plan.options import checked
@@ -58,7 +59,9 @@ def launch(model_file: str, env: Mapping[str, str], python: str, folder: str, li
         return None if rank_spec.local_rank else ""
 
     warm, _ = warmth.for_program(program, options, os.getcwd())
-    work = JobSpec(program, warm, view=view, adapt=adapt, on_logs=opened.append, environ={})
+    work = JobSpec(
+        program, warm, standard_observers(), view=view, adapt=adapt, on_logs=opened.append, environ={}
+    )
     with Session() as session:
         return session.start(work, options, plan).wait()
 

@@ -8,11 +8,15 @@ import pytest
 from support.waiting import until
 
 from rankrun._base.version import __version__
-from rankrun._observers.diagnosis import messages as watch  # noqa: F401  (a coordinator sends its messages)
+from rankrun._driver.join.vetting import protocol_of
+from rankrun._observers.standard import standard_observers
 from rankrun._wire import joining
 from rankrun._wire import messages as m
 from rankrun._wire.frames import Decoder, frames
 
+CANDIDATE = joining.Candidate(
+    __version__, "none", "--nnodes 2", 1, "b", 1, "127.0.0.1", protocol_of(standard_observers())
+)
 PLACE = "import os; print(*(os.environ[n] for n in 'RANK LOCAL_RANK GROUP_RANK WORLD_SIZE'.split()))"
 UNTIL_GO = """
 import os, sys, time
@@ -27,9 +31,9 @@ while not os.path.exists("go"):
 
 @pytest.fixture
 def static(cli, port):
-    def start(node_rank, *words, nodes=2):
+    def start(node_rank, *words, nodes=2, **how):
         flags = ("--nnodes", nodes, "--node-rank", node_rank, "--master-port", port)
-        return cli.start(*flags, "--log-dir", f"logs{node_rank}", *words)
+        return cli.start(*flags, "--log-dir", f"logs{node_rank}", *words, **how)
 
     return start
 
@@ -169,19 +173,41 @@ def test_garbage_and_stalled_connections_are_dropped(static, port):
 def test_a_node_may_tell_only_its_own_ranks_status_and_is_sent_no_program(static, port, message):
     leader = static(0, "--env", "TOKEN=hidden", "-c", "import time; time.sleep(600)")
     with connect(port) as node:
-        node.sendall(
-            b"".join(frames(joining.Candidate(__version__, "none", "--nnodes 2", 1, "b", 1, "127.0.0.1")))
-        )
+        node.sendall(b"".join(frames(CANDIDATE)))
         decoder, heard = Decoder(payloads=False), b""
         while data := node.recv(4096):
             heard += data
             decoder.feed(data)
             while received := decoder.next():
-                if isinstance(received[0], joining.Round):
-                    node.sendall(b"".join([*frames(m.Ready([], "")), *frames(message)]))
+                if isinstance(received[0], joining.Assign):
+                    node.sendall(b"".join([*frames(m.Ready([])), *frames(message)]))
     assert b"hidden" not in heard and b"sleep" not in heard
     result = leader.wait()
     assert result.returncode == 125 and "does not accept" in result.stderr, result
+
+
+def test_a_node_with_other_messages_is_told_so(static, port):
+    leader = static(0, "-c", PLACE)
+    with connect(port) as node:
+        node.sendall(b"".join(frames(CANDIDATE._replace(protocol=""))))
+        decoder = Decoder()
+        while not (received := decoder.next()):
+            data = node.recv(4096)
+            assert data
+            decoder.feed(data)
+        assert "another build" in received[0].refusal
+        static(1, "-c", PLACE).wait().ok()
+    leader.wait().ok()
+
+
+def test_a_report_in_many_parts_reaches_a_joined_node_whole(static, cli):
+    code = "import os; raise ValueError(os.environ['RANK'] + 'x' * 5000)"
+    cli.write(
+        "from rankrun._driver.join import coordinator; coordinator._REPORT_PART = 100", "sitecustomize.py"
+    )
+    jobs = [static(node, "-c", code, env={"PYTHONPATH": str(cli.folder)}) for node in (0, 1)]
+    assert [job.wait().returncode for job in jobs] == [1, 1]
+    assert cli.report("logs0")["causes"] == cli.report("logs1")["causes"] != []
 
 
 def test_all_nodes_restart_together(static, cli):

@@ -10,7 +10,7 @@ import pytest
 from support.leaks import long_lived
 
 import rankrun
-from rankrun._observers.diagnosis import driver as watcher
+from rankrun._observers.diagnosis import stalls
 
 pytestmark = pytest.mark.torch
 
@@ -168,7 +168,7 @@ def test_a_deadlock_can_be_left_running(run, capfd):
 @pytest.mark.slow
 @pytest.mark.proof
 def test_a_deadlock_that_a_time_out_may_end_gets_an_early_note_and_runs_on(run, capfd, monkeypatch):
-    monkeypatch.setattr(watcher, "SUSPICION_NOTE_AFTER", 0.5)
+    monkeypatch.setattr(stalls, "SUSPICION_NOTE_AFTER", 0.5)
     assert failure(run, "deadlock_with_a_time_out", timeout=5).report.status == "timeout"
     notes = capfd.readouterr().err
     assert notes.count("rankrun:") == 1 and "not proven: rank 0 has a time-out of 5 minutes or less" in notes
@@ -189,7 +189,7 @@ def test_a_rank_that_never_joins_is_not_blamed_by_one_that_catches_its_time_out(
 
 @pytest.mark.slow
 def test_a_stall_gets_one_note(run, capfd, monkeypatch):
-    monkeypatch.setattr(watcher, "NOTE_AFTER", 1.0)
+    monkeypatch.setattr(stalls, "NOTE_AFTER", 1.0)
     assert failure(run, "sleeps_for_ever", timeout=6).report.status == "timeout"
     notes = capfd.readouterr().err
     assert notes.count("rankrun:") == 1

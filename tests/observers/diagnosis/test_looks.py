@@ -1,48 +1,26 @@
 """The two looks that a proof needs, with the order of messages under the test's control."""
 
-from types import SimpleNamespace
-
 import pytest
+from support.still_time import WatchedJob
 
 from rankrun._observers.diagnosis.deadlocks import Deadlocks
 from rankrun._observers.diagnosis.messages import Probed, Wait
-from rankrun._wire.loop import Timer
 from rankrun._wire.messages import Done
 
 
-class Attempt:
-    ending = False
-    options = SimpleNamespace(on_deadlock="stop")
-
+class Attempt(WatchedJob):
     def __init__(self, size):
-        self.ranks = [SimpleNamespace(host="here", finished=False, ended=None) for _ in range(size)]
-        self.loop, self.timers, self.round, self.concluded = self, [], 0, None
-        self.deadlocks = Deadlocks(self)
+        super().__init__(size)
+        Deadlocks(self.view)
 
-    def later(self, seconds, callback):
-        self.timers.append(Timer(seconds, callback))
-        return self.timers[-1]
-
-    def send(self, probe):
-        self.round = probe.round
-
-    def conclude(self, status, causes):
-        self.concluded = status, [cause.ranks for cause in causes]
-
-    def hear(self, *messages):
-        for message in messages:
-            self.deadlocks.hear(message)
+    @property
+    def round(self):
+        return self.sent[-1].round if self.sent else 0
 
     def look(self, *reports):
         """The ranks answer the current round, and time passes."""
         self.hear(*(report._replace(round=self.round) for report in reports))
-        self.tick()
-
-    def tick(self):
-        timers, self.timers = self.timers, []
-        for timer in timers:
-            if timer.callback:
-                timer.callback()
+        self.loop.step()
 
 
 def blocked(rank, operation, size=2, group="0", **entered):
@@ -75,7 +53,7 @@ def test_a_rank_that_comes_late_is_in_the_report():
     ranks = [blocked(0, "barrier", 3), blocked(1, "all_reduce", 3), blocked(2, "barrier", 3)]
     attempt.look(*ranks[:2])
     attempt.look(*ranks)
-    attempt.tick()
+    attempt.loop.step()
     attempt.look(*ranks)
     assert attempt.concluded == ("deadlock", [[1], [0, 2]])
 

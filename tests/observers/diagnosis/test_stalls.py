@@ -10,7 +10,7 @@ from support.waiting import until
 import rankrun
 
 HASTY = (
-    "from rankrun._observers.diagnosis import driver; driver.NOTE_AFTER = 1\n"
+    "from rankrun._observers.diagnosis import stalls; stalls.NOTE_AFTER = 1\n"
     "from rankrun._cli.main import main; main()"
 )
 

@@ -5,8 +5,8 @@ import socket
 import pytest
 
 from rankrun._observers.inspect.client import _exchange
+from rankrun._observers.inspect.messages import Answer, AskStacks
 from rankrun._wire.frames import frames
-from rankrun._wire.messages import ToRank
 from rankrun._wire.presence import Beat
 
 
@@ -16,11 +16,11 @@ def answered_with(*messages):
         client.settimeout(10)
         driver.sendall(b"".join(frame for message in messages for frame in frames(message)))
         driver.shutdown(socket.SHUT_WR)
-        return _exchange(client, "stacks")
+        return _exchange(client, AskStacks(False))
 
 
 def test_heartbeats_ahead_of_the_answer_are_passed_over():
-    assert answered_with(Beat(0), Beat(0), ToRank(["a stack"])) == ["a stack"]
+    assert answered_with(Beat(0), Beat(0), Answer(["a stack"])) == ["a stack"]
 
 
 def test_heartbeats_alone_are_no_answer():

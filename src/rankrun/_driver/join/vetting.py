@@ -1,39 +1,47 @@
-"""What one rankrun accepts from another: known messages, of the right shape, about the right ranks."""
+"""What rankruns check of each other: that they were started alike, and that each message may cross."""
 
 import functools
+import socket
 import types
 import typing
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from rankrun._observers.diagnosis import messages as watch
-from rankrun._observers.preemption import messages as preemption
-from rankrun._wire import joining
-from rankrun._wire import messages as m
-
-FROM_FOLLOWER = (
-    *(m.Ready, m.Refused, m.Started, m.Failed, m.Done, m.Joining, m.Stack, m.Exited, m.Signalled, m.Closed),
-    *(m.Unwinding, m.Signal, joining.Expired, joining.Dropped),
-    *(preemption.Polling, preemption.Warned, preemption.Counted, preemption.Heeded),
-    *watch.STATUS_ONLY,
-)
-# The coordinator's orders that go on to a follower's agent.
-FOR_AGENT = (
-    m.Stop,
-    m.Release,
-    m.GetStack,
-    m.Signal,
-    m.AskUnwinding,
-    watch.LookNative,
-    preemption.Count,
-    preemption.Decision,
-    preemption.Halt,
-    *watch.STATUS_ONLY,
-)
+from rankrun._driver.context import JobContext
+from rankrun._driver.link import Link
+from rankrun._driver.observing import Observer
+from rankrun._wire import joining, messages
+from rankrun._wire.channel import Channel
+from rankrun._wire.codec import Message, digest, route_of
 
 
-def is_sound(message: m.Message, kinds: tuple[type, ...], ranks: Collection[int] | None = None) -> bool:
-    if type(message) not in kinds or not _fits(message, type(message)):
+def setup_of(context: JobContext) -> str:
+    """The options that all nodes must share, as one would type them."""
+    least, most, framework = context.plan.least, context.plan.most, context.options.framework
+    nodes = str(most) if least == most else f"{least}:{most}"
+    return f"--nnodes {nodes}" + (f" --framework {framework}" if framework != "torch" else "")
+
+
+def protocol_of(observers: Iterable[Observer]) -> str:
+    observed = (observer.parts().messages for observer in observers)
+    return messages.protocol() + digest(joining.__name__, *observed)
+
+
+def link_over(sock: socket.socket, context: JobContext, host: str, direction: int) -> Link:
+    """Takes the socket, and accepts from it only what may cross in that direction, with no payload."""
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    link = Link(context.loop, host, context.options.node_timeout, is_relay=True)
+    link.attach(
+        Channel(context.loop, sock.detach(), payloads=False), lambda _: link.lose("its rankrun ended.")
+    )
+    link.vet = functools.partial(is_sound, direction=direction)
+    return link
+
+
+def is_sound(message: Message, direction: int, ranks: Collection[int] | None = None) -> bool:
+    """Whether it may cross in that direction, has the right shape, and is about none but these ranks."""
+    route = route_of(message)
+    if not (route.crosses and route.direction & direction and _fits(message, type(message))):
         return False
     return ranks is None or all(part.rank in ranks for part in _with_rank(message))
 

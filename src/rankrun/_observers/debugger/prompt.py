@@ -11,7 +11,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from rankrun._model.stacks import is_ours
-from rankrun._observers.diagnosis.messages import Debugger
+from rankrun._observers.debugger.messages import Debugger
 from rankrun._rank.leaving import flush_streams
 from rankrun._rank.link import AgentLink
 
@@ -39,12 +39,11 @@ class _Terminal:
     def take(self, place: str) -> bool:
         """Waits for this rank's turn."""
         link = self._link
-        if not link.in_rank:
-            why = "only the rank's own process can be debugged, not one that it forked"
-        elif "RANKRUN_FOLLOWING" in link.variables:
-            why = "where each node runs its own rankrun, only the first node's ranks can be debugged"
-        else:
-            return self.ask("enter", place).event == "granted"
+        why = "only the rank's own process can be debugged, not one that it forked"
+        if link.in_rank:
+            answer = self.ask("enter", place)
+            if not (why := answer.text):
+                return answer.event == "granted"
         print(f"rankrun: rank {link.rank} goes on past its breakpoint at {place}: {why}.", file=sys.stderr)
         return False
 

@@ -1,118 +1,19 @@
-"""Watches one rank for the driver, which hears only of ranks that have stopped moving."""
+"""Gives each rank a ProgressMonitor once the driver asks for one, which a short job never does."""
 
-import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING
-
-from rankrun._observers.diagnosis import activity
-from rankrun._observers.diagnosis.messages import Probe, Probed, Pulse, Stalled, Watch
-from rankrun._wire.loop import Loop, Timer
-from rankrun._wire.messages import Message
-
-if TYPE_CHECKING:
-    from rankrun._agent.rank_process import RankProcess
-
-_MOST_TICKS = 5  # between pulses
-_WORKING = 0.1  # of a core; an idle gloo group takes a twentieth of that
+from rankrun._agent.rank_process import RankProcess
+from rankrun._observers.diagnosis.messages import Probed, Pulse, Watch
 
 
-class ProgressMonitor:
-    """At each tick it reads one file of /proc. The rank itself is asked only every few ticks."""
+def attach(rank: RankProcess) -> None:
+    farewells: list[Probed] = []  # of a rank that finished before anybody watched
 
-    def __init__(
-        self, rank: "RankProcess", loop: Loop, report: Callable[[Message, bytes], object], order: Watch
-    ) -> None:
-        self._rank, self._loop, self._order = rank, loop, order
-        self._send: Callable[[Message], object] = lambda message: report(message, b"")
-        self._runs = b""
-        self._told = Probed(rank.rank)
-        self._next_probe = 0.0
-        self._settled = False  # it has been probed, and cannot block unless its main thread runs
-        self._probing = self._pulsing = False
-        self._pulse_ticks = min(max(round(order.stall_time / 10 / order.tick), 1), _MOST_TICKS)
-        self._ticks = 0
-        self._ran = True  # since the last pulse
-        self._call = ""
-        self._moved_at = self._loop.now()
-        self._stalled = False
-        self._work: tuple[float, int, dict[int, float]] | None = None
-        self._timer: Timer | None = None
-        self._tick()
+    def watch(order: Watch) -> None:
+        from rankrun._observers.diagnosis.monitor import ProgressMonitor
 
-    def hear(self, answer: Probed | Pulse) -> None:
-        if isinstance(answer, Pulse):
-            self._pulsing, self._call = False, answer.call
-            self._ran = self._ran or answer.advanced  # only the next one can tell where it stands
-            return self._judge(answer.advanced)
-        self._probing = False
-        self._settled = not (answer.waits or answer.doubt or self._rank.ending)
-        if answer.round or answer != self._told:
-            self._tell(answer)
+        monitor = ProgressMonitor(rank, order)
+        rank.from_rank[Probed] = rank.from_rank[Pulse] = monitor.hear
+        rank.on_close.append(monitor.close)
+        while farewells:
+            monitor.hear(farewells.pop())
 
-    def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-    def _tell(self, answer: Probed) -> None:
-        self._told = answer._replace(round=0, frames=None)
-        if answer.frames:
-            from rankrun._agent.stack_sampler import with_source
-
-            answer = answer._replace(frames=with_source(answer.frames))
-        self._send(answer)
-
-    def _tick(self) -> None:
-        rank, tick, now = self._rank, self._order.tick, self._loop.now()
-        if not rank.alive:
-            return
-        # On a common beat, so that the agent wakes once for all its ranks.
-        self._timer = self._loop.later((math.floor(now / tick + 0.5) + 1) * tick - now, self._tick)
-        before, self._runs = self._runs, activity.runs(rank.pid)
-        if not before or before != self._runs:
-            self._ran, self._settled = True, False
-            if self._told.waits:
-                self._tell(Probed(rank.rank))
-        elif rank.is_python and not (self._settled or self._probing) and now >= self._next_probe:
-            self._probing, self._next_probe = True, now + self._order.interval
-            rank.tell(Probe(0))
-        self._ticks += 1
-        if self._ticks % self._pulse_ticks == 1 % self._pulse_ticks:
-            self._pulse()
-
-    def _pulse(self) -> None:
-        rank = self._rank
-        if rank.is_python and self._ran and not self._pulsing:
-            self._pulsing, self._ran = True, False
-            rank.tell(Pulse())
-            return
-        if self._pulsing:
-            self._call = ""  # it holds the GIL or is stopped
-        self._judge(advanced=False)
-
-    def _judge(self, advanced: bool) -> None:
-        """A rank in a collective has stalled whatever else it does. Any other has only if nothing happens."""
-        now = self._loop.now()
-        if advanced or self._call:
-            self._work = None
-        if advanced or (not self._call and self._is_working(now)):
-            self._moved_at = now
-            if self._stalled:
-                self._stalled = False
-                self._send(Stalled(self._rank.rank, 0))
-        elif not self._stalled and now - self._moved_at >= self._order.stall_time:
-            self._stalled = True
-            self._send(Stalled(self._rank.rank, now - self._moved_at, self._call))
-
-    def _is_working(self, now: float) -> bool:
-        rank = self._rank
-        demand = activity.demand(rank.pid)
-        if not demand and not rank.is_python:
-            return True  # nothing can be known of it
-        if rank.is_python:
-            demand.pop(rank.pid, None)  # the pulse speaks for the main thread, which may spin as it waits
-        before, self._work = self._work, (now, rank.printed, demand)
-        if before is None:
-            return False
-        then, printed, earlier = before
-        used = sum(demand.values()) - sum(earlier.values())
-        return printed != rank.printed or earlier.keys() != demand.keys() or used > _WORKING * (now - then)
+    rank.from_driver[Watch], rank.from_rank[Probed] = watch, farewells.append

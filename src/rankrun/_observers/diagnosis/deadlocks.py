@@ -5,15 +5,12 @@ with no thread having run in between, were all in that state at one moment.
 """
 
 import time
-from typing import TYPE_CHECKING
 
+from rankrun._driver.observing import JobView
 from rankrun._observers.diagnosis import explain, waits
 from rankrun._observers.diagnosis.messages import Probe, Probed
 from rankrun._wire.loop import Timer
-from rankrun._wire.messages import Done, Exited, Message
-
-if TYPE_CHECKING:
-    from rankrun._driver.attempt import Attempt
+from rankrun._wire.messages import Done, Exited
 
 _PAUSE = 0.3  # before each analysis, and so between two looks
 _STRAGGLERS = 0.3  # how long a look waits for ranks that the proof does not need
@@ -22,8 +19,8 @@ _MOST_WIDENINGS = 2
 
 
 class Deadlocks:
-    def __init__(self, attempt: "Attempt") -> None:
-        self._attempt = attempt
+    def __init__(self, job: JobView) -> None:
+        self._job = job
         self.reports: dict[int, Probed] = {}
         self._farewells: dict[int, Probed] = {}
         self._timer: Timer | None = None
@@ -36,18 +33,17 @@ class Deadlocks:
         self._needed: set[int] = set()
         self.announced: set[int] = set()  # stuck ranks, in a job that is left to run
         self.suspected_since: float | None = None  # since when only doubts have stood in the way of a proof
+        self._unsubscribe = job.subscribe(dict.fromkeys((Probed, Done, Exited), self._hear))
 
-    def hear(self, message: Message) -> None:
+    def _hear(self, message: Probed | Done | Exited) -> None:
         if isinstance(message, Probed):
-            self.reports[message.rank] = message._replace(round=0, frames=None)
+            self.reports[message.rank] = _standing(message)
             if message.entered and not message.mark:
                 self._farewells[message.rank] = message
         elif isinstance(message, Done):
             # What it reported while it ran would now make it seem to have left too early.
             for reports in (self.reports, self._before, self._answers):
                 reports.pop(message.rank, None)
-        elif not isinstance(message, Exited):
-            return
         if self._looking:
             self._take(message)
         else:
@@ -58,22 +54,26 @@ class Deadlocks:
         return waits.with_doubts(self.reports, self._finished())
 
     def close(self) -> None:
+        self._unsubscribe()
+        self._cancel_timer()
+
+    def _cancel_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
         self._timer = None
 
     def _consider_soon(self) -> None:
-        self._timer = self._timer or self._attempt.loop.later(self._pause, self._consider)
+        self._timer = self._timer or self._job.loop.later(self._pause, self._consider)
 
     def _consider(self) -> None:
         self._timer = None
         since, self.suspected_since = self.suspected_since, None
-        if self._attempt.ending or not any(report.waits for report in self.reports.values()):
+        if self._job.troubled or not any(report.waits for report in self.reports.values()):
             return
         began = time.monotonic()
         proof = self._prove(self.reports)
         if not proof and self._prove(self.reports, trusting=True):
-            self.suspected_since = since or self._attempt.loop.now()
+            self.suspected_since = since or self._job.loop.now()
         self._pause = max(_PAUSE, 10 * (time.monotonic() - began))
         if not proof or proof.stuck.keys() <= self.announced:
             return
@@ -81,10 +81,10 @@ class Deadlocks:
         self._round += 1
         self._looking = True
         self._before, self._answers = dict(self.reports), {}
-        self._unheard = {rank for rank, state in enumerate(self._attempt.ranks) if state.ended is None}
-        self._needed = {rank for rank in proof.witnesses if not self._attempt.ranks[rank].finished}
-        self._attempt.send(Probe(self._round))
-        self._timer = self._attempt.loop.later(_LOOK_TIME, self._decide)
+        self._unheard = {rank for rank, state in self._job.ranks.items() if state.ended is None}
+        self._needed = {rank for rank in proof.witnesses if not self._job.ranks[rank].finished}
+        self._job.send(Probe(self._round))
+        self._timer = self._job.loop.later(_LOOK_TIME, self._decide)
 
     def _take(self, message: Probed | Done | Exited) -> None:
         if isinstance(message, Probed) and message.round == self._round:
@@ -95,35 +95,40 @@ class Deadlocks:
         self._needed.discard(message.rank)
         self._unheard.discard(message.rank)
         if last_needed or not self._unheard:
-            self.close()
-            self._timer = self._attempt.loop.later(_STRAGGLERS if self._unheard else 0, self._decide)
+            self._cancel_timer()
+            self._timer = self._job.loop.later(_STRAGGLERS if self._unheard else 0, self._decide)
 
     def _decide(self) -> None:
         before, self._looking, self._timer = self._before, False, None
-        steady = {rank: one for rank, one in self._answers.items() if one[2:-1] == before.get(rank, ())[2:-1]}
+        steady = {rank: one for rank, one in self._answers.items() if _standing(one) == before.get(rank)}
         proof, suspicion = self._prove(steady), self._prove(self.reports)
         wider = proof and suspicion and len(suspicion.stuck) > len(proof.stuck)
         if not proof or (wider and self._widenings < _MOST_WIDENINGS):
             self._widenings += bool(proof)
             return self._consider_soon()
-        attempt = self._attempt
-        if attempt.ending:
+        job = self._job
+        if job.troubled:
             return
-        causes = explain.causes_of_proof(proof, steady, lambda rank: attempt.ranks[rank].host)
-        if attempt.options.on_deadlock == "stop":
-            return attempt.conclude("failed" if proof.leavers else "deadlock", causes)
+        if job.options.on_deadlock == "stop":
+            blames = explain.blames_of_proof(proof, steady, lambda rank: job.ranks[rank].host)
+            return job.conclude("failed" if proof.leavers else "deadlock", blames)
         self.announced |= proof.stuck.keys()
-        attempt.note(explain.deadlock_note(causes))
+        job.note(explain.deadlock_note(proof, steady))
 
     def _finished(self) -> set[int]:
-        return {rank for rank, state in enumerate(self._attempt.ranks) if state.finished}
+        return {rank for rank, state in self._job.ranks.items() if state.finished}
 
     def _prove(self, reports: dict[int, Probed], *, trusting: bool = False) -> waits.Proof | None:
         """Of a rank that has exited only its farewell counts, since it cannot be asked again."""
-        states, finished = self._attempt.ranks, self._finished()
+        states, finished = self._job.ranks, self._finished()
         unasked = {rank for rank in finished if states[rank].ended is not None or rank not in reports}
         last_words = {rank: self._farewells.get(rank, Probed(rank, entered={})) for rank in unasked}
         reports = waits.with_doubts({**reports, **last_words}, finished)
         if trusting:
             reports = {rank: one._replace(doubt="") for rank, one in reports.items()}
         return waits.prove(reports, finished)
+
+
+def _standing(report: Probed) -> Probed:
+    """The report without what differs from one look to the next while the rank stands still."""
+    return report._replace(round=0, frames=None)

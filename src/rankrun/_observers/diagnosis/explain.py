@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
+from rankrun._driver.evidence import Blame, being, left_early
 from rankrun._model import stack_groups
 from rankrun._model.report import Cause
 from rankrun._model.stack_groups import name_ranks
@@ -14,44 +16,54 @@ _MOST_PLACES = 6
 HostOf = Callable[[int], str]
 
 
-def causes_of_proof(proof: waits.Proof, reports: Mapping[int, Probed], host_of: HostOf) -> list[Cause]:
+def blames_of_proof(proof: waits.Proof, reports: Mapping[int, Probed], host_of: HostOf) -> list[Blame]:
     """One for each operation and place, the odd ranks first. Or one, for ranks that left too early."""
+    blocked = _blocked(proof, reports)
+    if not proof.leavers:
+        return [_blame(ranks, state, stack, "deadlock", host_of) for ranks, state, stack in blocked]
+    ranks = proof.leavers
+    [left] = left_early(ranks[:1], _with_stacks(blocked))
+    cause = Cause(ranks, host_of(ranks[0]), left.message, left.traceback, left.kind)
+    return [Blame(cause, left.predicates[len(ranks) > 1])]
+
+
+def deadlock_note(proof: waits.Proof, reports: Mapping[int, Probed]) -> str:
+    blocked = _blocked(proof, reports)[:_MOST_PLACES]
+    if proof.leavers:
+        lines = [f"{name_ranks(proof.leavers)} finished too early.", *_with_stacks(blocked).splitlines()]
+    else:
+        lines = ["the job is deadlocked.", *(stack_groups.heading(one.ranks, one.state) for one in blocked)]
+    return "\n".join([*lines, "It is left running, because of --on-deadlock warn."])
+
+
+class _Blocked(NamedTuple):
+    ranks: list[int]
+    state: str  # such as "blocked in barrier at train.py:8"
+    stack: str
+
+
+def _blocked(proof: waits.Proof, reports: Mapping[int, Probed]) -> list[_Blocked]:
     groups: dict[object, list[int]] = defaultdict(list)
     for rank, wait in sorted(proof.stuck.items()):
         form = (wait.number, wait.peer, wait.shape) if waits.is_collective(wait) else ()
         where = stack_groups.where(reports[rank].frames or [])
         groups[wait.operation, wait.group, form, where].append(rank)
-    ordered = sorted(groups.values(), key=lambda ranks: (proof.awaited.isdisjoint(ranks), len(ranks), ranks))
-    causes = []
-    for ranks in ordered:
+    found = []
+    for ranks in sorted(groups.values(), key=lambda one: (proof.awaited.isdisjoint(one), len(one), one)):
         frames = reports[ranks[0]].frames or []
         words = f"{_operation([proof.stuck[rank] for rank in ranks])} {stack_groups.where(frames)}".rstrip()
-        causes.append(
-            Cause(
-                ranks,
-                host_of(ranks[0]),
-                f"was blocked in {words}",
-                stack_groups.stack_text(frames),
-                "deadlock",
-            )
-        )
-    if not proof.leavers:
-        return causes
-    detail = "".join(f"{_sentence(cause)}:\n{cause.traceback}" for cause in causes[:_MOST_PLACES])
-    message = "left with status 0 while the others still needed it"
-    return [Cause(proof.leavers, host_of(proof.leavers[0]), message, detail, "left_early")]
+        found.append(_Blocked(ranks, f"blocked in {words}", stack_groups.stack_text(frames)))
+    return found
 
 
-def deadlock_note(causes: list[Cause]) -> str:
-    if causes[0].kind == "left_early":
-        lines = [f"{name_ranks(causes[0].ranks)} finished too early.", *causes[0].traceback.splitlines()]
-    else:
-        lines = ["the job is deadlocked.", *map(_sentence, causes[:_MOST_PLACES])]
-    return "\n".join([*lines, "It is left running, because of --on-deadlock warn."])
+def _with_stacks(blocked: list[_Blocked]) -> str:
+    shown = blocked[:_MOST_PLACES]
+    return "".join(f"{stack_groups.heading(ranks, state)}:\n{stack}" for ranks, state, stack in shown)
 
 
-def _sentence(cause: Cause) -> str:
-    return stack_groups.heading(cause.ranks, cause.message.removeprefix("was "))
+def _blame(ranks: list[int], state: str, stack: str, kind: str, host_of: HostOf) -> Blame:
+    said = being(state)
+    return Blame(Cause(ranks, host_of(ranks[0]), said[0], stack, kind), said[len(ranks) > 1])
 
 
 def _capital(text: str) -> str:
@@ -80,19 +92,14 @@ class Stall:
         """The same for a stall that comes back, such as each epoch's evaluation."""
         return frozenset(stack_groups.where(place.frames) for place in self._waiting or self._elsewhere)
 
-    def causes(self, limit: str, host_of: HostOf) -> list[Cause]:
-        causes: list[Cause] = []
-        for place, clause in self._clauses():
-            more = (
-                []
-                if causes
-                else [f"{_capital(self._summary(limit))} That is the --hang-timeout.", *self._doubts()]
-            )
-            message = "\n".join([f"was {clause}", *more])
-            causes.append(
-                Cause(place.ranks, host_of(place.ranks[0]), message, stack_groups.describe(place)[1], "hang")
-            )
-        return causes
+    def blames(self, limit: str, host_of: HostOf) -> list[Blame]:
+        blames: list[Blame] = []
+        for place, state in self._clauses():
+            if not blames:
+                why = f"{_capital(self._summary(limit))} That is the --hang-timeout."
+                state = "\n".join([state, why, *self._doubts()])
+            blames.append(_blame(place.ranks, state, stack_groups.describe(place)[1], "hang", host_of))
+        return blames
 
     def note(self, lasted: str) -> str:
         lines, clauses = [self._summary(lasted)], self._clauses()

@@ -1,14 +1,11 @@
-"""The messages with which a running job is watched, inspected and debugged."""
+"""How agents and ranks tell the driver who has stopped moving, and what each waits for."""
 
 from typing import NamedTuple
 
-from rankrun._wire.codec import message
-from rankrun._wire.messages import Frame
-
-THREAD_NAME = b"rankrun-link"  # of the thread that answers in a rank
+from rankrun._model.frame import Frame
+from rankrun._wire.codec import ASIDE, DOWN, UP, message
 
 
-@message
 class Wait(NamedTuple):
     """An operation that a rank has begun, and that has not ended."""
 
@@ -20,7 +17,6 @@ class Wait(NamedTuple):
     shape: str = ""  # its tensors, where all ranks must agree on them
 
 
-@message
 class Circle(NamedTuple):
     """Whom a blocked rank is connected to."""
 
@@ -29,7 +25,7 @@ class Circle(NamedTuple):
     connections: int | None  # how many of gloo's are still open, if that is known
 
 
-@message
+@message(DOWN, crosses=True)
 class Watch(NamedTuple):
     """Has the agents report ranks that are blocked, or that have stalled for this long."""
 
@@ -38,12 +34,12 @@ class Watch(NamedTuple):
     interval: float  # the shortest time between two reports of one rank
 
 
-@message
+@message(DOWN, crosses=True)
 class Probe(NamedTuple):
     round: int  # 0 if the agent asks on its own
 
 
-@message
+@message(UP, crosses=True)
 class Probed(NamedTuple):
     """What a rank waits for. With nothing but a rank, it takes back the last one."""
 
@@ -58,7 +54,7 @@ class Probed(NamedTuple):
     frames: list[Frame] | None = None  # of the thread that waits; only for the driver's rounds
 
 
-@message
+@message(ASIDE)
 class Pulse(NamedTuple):
     """From an agent to its rank, which fills it in."""
 
@@ -66,49 +62,16 @@ class Pulse(NamedTuple):
     call: str = ""  # the communication that the main thread is in
 
 
-@message
+@message(UP, crosses=True)
 class Stalled(NamedTuple):
     rank: int
     seconds: float  # 0 once it moves again
     call: str = ""
 
 
-@message
+@message(UP, crosses=True)
 class Patience(NamedTuple):
     """No stall counts for this long from now. Replaces the rank's last one."""
 
     rank: int
     seconds: float
-
-
-@message
-class LookNative(NamedTuple):
-    """A Look for which py-spy may pause each rank, to read its native frames too."""
-
-
-@message
-class Usage(NamedTuple):
-    """Asks every rank's agent for a rank's counters, or gives them."""
-
-    rank: int | None = None
-    state: str = ""
-    processor: float = 0.0  # seconds used so far, its children's included
-    memory: int = 0  # resident bytes, likewise
-    clock: float = 0.0  # the node's
-
-
-@message
-class Debugger(NamedTuple):
-    """A step in a debugger's dialogue with the terminal.
-
-    From a rank: enter, write, read, step (it will be back), leave or quit.
-    To a rank: granted, refused, line or end (of input).
-    """
-
-    rank: int
-    event: str
-    text: str = ""
-
-
-# What may cross between nodes that each run their own rankrun.
-STATUS_ONLY = (Watch, Probe, Probed, Stalled, Patience, Usage)

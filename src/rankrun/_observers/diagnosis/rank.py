@@ -10,16 +10,14 @@ import signal
 import sys
 import time
 
-from rankrun._observers.diagnosis import calls
+from rankrun._observers.diagnosis import calls, flight
 from rankrun._observers.diagnosis.calls import Call
 from rankrun._observers.diagnosis.messages import Circle, Probe, Probed, Pulse, Wait
 from rankrun._rank import recorder, threads
 from rankrun._rank.link import AgentLink, operations_begun
 from rankrun._rank.stack import stack_of
 from rankrun._rank.threads import ASLEEP, PARKED, RUNNING, TIMED, Thread, Traffic
-
-_SHORT_TIMEOUT = 300.0
-harness_timeouts: set[float] = set()  # those that a test harness has set, and not the program
+from rankrun._rank.timeouts import SHORT_TIMEOUT, may_be_caught
 
 _POLLER, _WORKER = "gloo_tcp_loop", "pt_gloo_runloop"
 _NATIVE_BYSTANDERS = ("pt_tcpstore", "jemalloc_bg", "cuda")
@@ -27,20 +25,21 @@ _POLLER_TRIES = 30  # it wakes a hundred times a second, and on a busy machine t
 
 
 def serve(link: AgentLink) -> None:
+    def farewell() -> None:
+        """Tells later whether a peer that still waits was left, or only has bytes yet to come."""
+        if begun := operations_begun():
+            link.send(Probed(link.rank, entered=begun))
+
     prober = _Prober(link)
+    link.before_done.append(farewell)
     link.handlers[Pulse] = lambda *_: link.send(prober.pulse())
     link.handlers[Probe] = lambda probe, _: link.send(prober.probe(probe.round))
-
-
-def may_be_caught(timeout: float) -> bool:
-    """A program that sets a time-out this short may mean to meet it, and to go on."""
-    return timeout <= _SHORT_TIMEOUT and timeout not in harness_timeouts
 
 
 class _Prober:
     def __init__(self, link: AgentLink) -> None:
         self._link = link
-        self._recorded: tuple[list[int], recorder.Record] | None = None
+        self._recorded: tuple[list[int], flight.Record] | None = None
 
     def pulse(self) -> Pulse:
         frame = sys._current_frames().get(self._link.main_thread)
@@ -88,7 +87,7 @@ class _Prober:
             sum(one.moved for one in idle),
         ]
         if self._recorded is None or self._recorded[0] != mark:
-            self._recorded = mark, recorder.read()
+            self._recorded = mark, flight.read()
         record = self._recorded[1]
         entered = {name: min(most, record.begun.get(name, most)) for name, most in operations_begun().items()}
         found = nothing._replace(entered=entered, drained=drained, mark=mark)
@@ -111,7 +110,7 @@ class _Prober:
             return nothing._replace(doubt=doubts[0] if doubts else "")
         doubts += _native_doubts(others, len(record.pending))
         doubts += _outsider_doubts(waits, others)
-        if timeout > _SHORT_TIMEOUT:  # one operation may have less than its group
+        if timeout > SHORT_TIMEOUT:  # one operation may have less than its group
             timed = [one for one in (*others, *map(python.__getitem__, waiters)) if one.state == TIMED]
             timeout = min(map(threads.time_left, timed), default=timeout)
         if may_be_caught(timeout):

@@ -8,13 +8,15 @@ import time
 from typing import Any
 
 from rankrun._base import kernel
+from rankrun._observers.inspect.messages import Answer, AskStop
 from rankrun._records import registry
 from rankrun._records.registry import Entry
 from rankrun._wire.codec import Message, WireError
 from rankrun._wire.frames import Decoder, frames
-from rankrun._wire.messages import ToRank
 from rankrun._wire.presence import Beat
 
+# The entries that have a socket: a rankrun that decides its job, and one that has joined another's.
+RANKRUNS = ("job", "node")
 ANSWER_TIME = 6.0
 _COMMAND_TIME = 30.0
 
@@ -23,10 +25,10 @@ class Silent(Exception):
     """The job's rankrun gave no answer."""
 
 
-def ask(entry: Entry, what: str, timeout: float = ANSWER_TIME) -> Any:
+def ask(entry: Entry, request: Message, timeout: float = ANSWER_TIME) -> Any:
     try:
         with registry.connect(entry.id, timeout) as connection:
-            return _exchange(connection, what)
+            return _exchange(connection, request)
     except (OSError, WireError):
         raise Silent from None
 
@@ -51,10 +53,10 @@ def stop(entry: Entry, force: bool) -> str:
     """Returns when it is over, or says why it is not."""
     if not entry.pid:
         return _cancel(entry)
-    if entry.kind == "job":
+    if entry.kind in RANKRUNS:
         try:
             with registry.connect(entry.id, ANSWER_TIME) as connection:
-                _exchange(connection, "kill" if force else "stop")
+                _exchange(connection, AskStop(force))
                 connection.settimeout(None)
                 connection.recv(1)  # it closes when the ranks are gone
             return ""
@@ -63,7 +65,7 @@ def stop(entry: Entry, force: bool) -> str:
                 return ""
             if not force:
                 return f"its rankrun (pid {entry.pid}) does not answer. With --force that process is killed."
-    if not kernel.LINUX and entry.kind == "job":
+    if not kernel.LINUX and entry.kind in RANKRUNS:
         return f"it does not answer, and pid {entry.pid} cannot be shown to be still its own."
     if registry.is_alive(entry):
         # The agent that stays with leftovers must live to kill them.
@@ -95,12 +97,12 @@ def _run(argv: list[str]) -> "subprocess.CompletedProcess[str]":
     )
 
 
-def _exchange(connection: socket.socket, what: str) -> Any:
-    connection.sendall(b"".join(frames(ToRank(what))))
+def _exchange(connection: socket.socket, request: Message) -> Any:
+    connection.sendall(b"".join(frames(request)))
     decoder = Decoder()
     while isinstance(answer := _receive(connection, decoder), Beat):
         pass
-    if not isinstance(answer, ToRank) or answer.data is None:
+    if not isinstance(answer, Answer):
         raise WireError("another version")
     return answer.data
 

@@ -1,4 +1,4 @@
-"""The driver's end of ps, stacks and stop. A request and its answer are each one Tell, with Beats between."""
+"""Lists the job for as long as it lasts, and answers `rankrun ps`, `stacks` and `stop` at its socket."""
 
 import contextlib
 import os
@@ -8,80 +8,96 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rankrun._driver import poll
+from rankrun._driver.observing import AttemptEnded, JobEnded, JobView, Observer
 from rankrun._model import stack_groups
-from rankrun._observers.diagnosis.messages import Debugger, LookNative, Probed, Usage
+from rankrun._observers import poll
+from rankrun._observers.debugger.messages import Debugger
+from rankrun._observers.diagnosis.messages import Probed
+from rankrun._observers.inspect.messages import Answer, AskRanks, AskStacks, AskStop, GetUsage, Usage
 from rankrun._records import registry
 from rankrun._wire.channel import Channel
-from rankrun._wire.messages import GetStack, Message, Stack, ToRank
+from rankrun._wire.messages import GetStack, Message, Stack
 from rankrun._wire.presence import Beat
 
-if TYPE_CHECKING:
-    from rankrun._driver.attempt import Attempt
-
+_LIST_AFTER = 0.2  # a shorter job is spared the file work
 _USAGE_TIME = 2.0
-_SAMPLE_TIME = 0.2
+_SAMPLE_TIME = 0.2  # between the two readings that give a rank's share of a processor
 _BEAT_TIME = 1.0
-Answer = Callable[[object], object]
+
+_Reply = Callable[[object], object]
 
 
-class Server:
-    def __init__(self, attempt: "Attempt") -> None:
-        self._attempt = attempt
+class InspectServer:
+    def __init__(self, job: JobView) -> None:
+        self._job = job
         self._listener: socket.socket | None = None
         self._clients: set[Channel] = set()
         self._waiting: dict[Channel, float] = {}  # for an answer, with when each last heard anything
-        self._polls: list[poll.Poll] = []
-        self._closed = False
-        self._doing: dict[int, str] = {}
-        attempt.state_disk.do(partial(self._register, self._command()))
-        attempt.state_disk.when_done(self._listen)
+        self._doing: dict[int, str] = {}  # what a sleeping rank is known to be in
+        self._listed = self._closed = False
+        self._timer = job.loop.later(_LIST_AFTER, self._list)
+        job.subscribe(
+            {
+                Probed: self._probed,
+                Debugger: self._debugged,
+                Stack: self._keep_waiting,
+                Usage: self._keep_waiting,
+                AttemptEnded: lambda _: self._doing.clear(),
+                JobEnded: self._close,
+            }
+        )
 
-    def hear(self, message: Message, payload: bytes) -> None:
-        if isinstance(message, Probed):
-            self._doing[message.rank] = "waiting" if message.waits else ""
-        elif isinstance(message, Debugger) and message.event in ("enter", "step", "leave"):
+    def _probed(self, probed: Probed) -> None:
+        self._doing[probed.rank] = "waiting" if probed.waits else ""
+
+    def _debugged(self, message: Debugger) -> None:
+        if self._job.decides and message.event in ("enter", "step", "leave"):
             self._doing[message.rank] = "debugger" if message.event == "enter" else ""
-        self._polls = [one for one in self._polls if not one.over]
-        for one in list(self._polls):
-            one.hear(message)
+
+    def _keep_waiting(self, _: object) -> None:
+        """Thousands of ranks take longer to answer than a client waits in silence."""
         for client, heard in self._waiting.items():
             if time.monotonic() - heard > _BEAT_TIME:
                 self._waiting[client] = time.monotonic()
                 client.send(Beat(0))
 
-    def close(self) -> None:
-        for one in self._polls:
-            one.cancel()
+    def _list(self) -> None:
+        self._listed = True
+        self._job.disk.do(partial(self._register, self._command()))
+        self._job.disk.when_done(self._listen)
+
+    def _close(self, _: JobEnded) -> None:
         self._closed = True
+        self._timer.cancel()
         for client in self._clients:
             client.close()
         if self._listener:
-            self._attempt.loop.on_readable(self._listener.fileno(), None)
-        self._attempt.state_disk.do(self._unregister)
+            self._job.loop.on_readable(self._listener.fileno(), None)
+        if self._listed:
+            self._job.disk.do(self._unregister)
 
     def _register(self, command: str) -> None:
-        """On the disk's thread. The job matters more than a way to look at it."""
-        attempt = self._attempt
+        """Runs on the disk's thread. The job matters more than a way to look at it."""
+        job, kind = self._job, "job" if self._job.decides else "node"
         with contextlib.suppress(OSError):
-            self._listener = registry.listen(attempt.run_id)
+            self._listener = registry.listen(job.run_id)
         with contextlib.suppress(OSError):
-            registry.register(attempt.run_id, "job", command, pid=os.getpid(), log_folder=attempt.log_folder)
+            registry.register(job.run_id, kind, command, pid=os.getpid(), log_folder=job.log_folder)
 
     def _unregister(self) -> None:
-        registry.remove(self._attempt.run_id)
+        registry.remove(self._job.run_id)
         if self._listener:
             self._listener.close()
 
     def _listen(self) -> None:
         if self._listener and not self._closed:
             self._listener.setblocking(False)
-            self._attempt.loop.on_readable(self._listener.fileno(), self._accept)
+            self._job.loop.on_readable(self._listener.fileno(), self._accept)
 
     def _command(self) -> str:
-        program = self._attempt.spec.program
+        program = self._job.program
         flag = {"module": ["-m"], "code": ["-c"]}.get(program.kind, [])
         words = sys.argv if program.kind == "entry" else [*flag, program.target, *program.args]
         return " ".join(" ".join(words).split())
@@ -92,75 +108,70 @@ class Server:
             connection, _ = self._listener.accept()
         except OSError:
             return
-        client = Channel(self._attempt.loop, connection.detach(), payloads=False)
+        client = Channel(self._job.loop, connection.detach(), payloads=False)
         self._clients.add(client)
         client.listen(partial(self._serve, client), lambda _: self._clients.discard(client))
 
     def _serve(self, client: Channel, request: Message, payload: bytes) -> None:
-        attempt = self._attempt
-        what = request.data if isinstance(request, ToRank) else None
-
-        def answer(data: object) -> None:
+        def reply(data: object) -> None:
             self._waiting.pop(client, None)
-            client.send(ToRank(data))
+            client.send(Answer(data))
 
-        self._waiting[client] = time.monotonic()
-        if what == "ps":
-            self._measure(partial(self._measure_again, answer))
-        elif what in ("stacks", "native stacks"):
-            question = GetStack(force=False) if what == "stacks" else LookNative()
-            self._polls.append(poll.look(attempt, question, lambda seen: answer(self._places(seen))))
-        elif what == "stop":
-            answer("stopping")
-            attempt.on_signal(signal.SIGTERM)
-        elif what == "kill":
-            answer("stopping")
-            attempt.kill()
-        else:
-            answer(None)
+        job, self._waiting[client] = self._job, time.monotonic()
+        match request:
+            case AskRanks() if job.ranks:
+                self._measure(partial(self._measure_again, reply))
+            case AskRanks():
+                reply([])
+            case AskStacks(native):
+                poll.look(job, GetStack(False, native), lambda stacks: reply(self._places(stacks)))
+            case AskStop(force):
+                reply(None)
+                if force:
+                    job.kill()
+                else:
+                    job.signal(signal.SIGTERM)
+            case _:
+                del self._waiting[client]
+                client.close()
 
     def _measure(self, done: Callable[[dict[int, Usage]], object]) -> None:
         if not self._closed:
-            self._polls.append(poll.Poll(self._attempt, Usage(), Usage, _USAGE_TIME, done))
+            poll.Poll(self._job, GetUsage(), Usage, _USAGE_TIME, done)
 
-    def _measure_again(self, answer: Answer, first: dict[int, Usage]) -> None:
+    def _measure_again(self, reply: _Reply, first: dict[int, Usage]) -> None:
         def done(second: dict[int, Usage]) -> None:
-            answer(
-                [
-                    self._row(rank, first.get(rank), second.get(rank))
-                    for rank in range(len(self._attempt.ranks))
-                ]
-            )
+            reply([self._row(rank, first.get(rank), second.get(rank)) for rank in self._job.ranks])
 
-        self._attempt.loop.later(_SAMPLE_TIME, partial(self._measure, done))
+        self._job.loop.later(_SAMPLE_TIME, partial(self._measure, done))
 
     def _row(self, rank: int, first: Usage | None, last: Usage | None) -> dict[str, Any]:
-        known = self._attempt.ranks[rank]
+        known = self._job.ranks[rank]
         state = self._fate(rank) or ((last.state or "running") if last else "silent")
         if state == "sleeping":
             state = self._doing.get(rank) or state
         percent = None
         if first and last and first.clock and last.clock > first.clock:
-            percent = round(
-                max(0.0, 100 * (last.processor - first.processor) / (last.clock - first.clock)), 1
-            )
+            share = (last.processor - first.processor) / (last.clock - first.clock)
+            percent = round(max(0.0, 100 * share), 1)
         memory = last.memory if last and last.clock else None
         row = {"rank": rank, "host": known.host, "pid": known.pid, "state": state}
         return row | {"cpu_percent": percent, "memory_bytes": memory}
 
     def _fate(self, rank: int) -> str:
-        known = self._attempt.ranks[rank]
+        known = self._job.ranks[rank]
         if known.finished or known.failure:
             return "finished" if known.finished else "failed"
         return "exited" if known.ended is not None else "" if known.pid else "starting"
 
-    def _places(self, seen: list[Stack]) -> list[dict[str, Any]]:
-        fates = [
-            Stack(rank, fate, []) for rank in range(len(self._attempt.ranks)) if (fate := self._fate(rank))
-        ]
+    def _places(self, stacks: list[Stack]) -> list[dict[str, Any]]:
+        fates = [Stack(rank, fate, []) for rank in self._job.ranks if (fate := self._fate(rank))]
         over = {one.rank for one in fates}
-        places = stack_groups.merge([*fates, *(one for one in seen if one.rank not in over)])
+        places = stack_groups.merge([*fates, *(one for one in stacks if one.rank not in over)])
         return [
             {"ranks": place.ranks, "state": place.state, "frames": [list(frame) for frame in place.frames]}
             for place in places
         ]
+
+
+INSPECT = Observer(InspectServer, Usage.__module__, agent="rankrun._observers.inspect.agent")

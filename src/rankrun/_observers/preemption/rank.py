@@ -15,10 +15,8 @@ from rankrun._base import kernel
 from rankrun._observers.preemption import messages as p
 from rankrun._rank.link import AgentLink
 
-_WARNINGS = (signal.SIGUSR1, signal.SIGTERM)
 
-
-class _State:
+class _Calls:
     def __init__(self) -> None:
         self.calls = 0
         self.attention = True  # the next call has more to do than count
@@ -29,7 +27,7 @@ class _State:
         self.own_handler: Any = signal.SIG_DFL  # the program's, for SIGTERM
 
 
-_state = _State()
+_state = _Calls()
 
 
 def preempted() -> bool:
@@ -65,7 +63,7 @@ def serve(link: AgentLink) -> None:
     link.handlers[p.Halt] = halt
 
 
-def _attend(state: _State) -> bool:
+def _attend(state: _Calls) -> bool:
     link = AgentLink.current
     if not state.listening:
         state.listening = True
@@ -93,7 +91,7 @@ def _attend(state: _State) -> bool:
 
 def _ignore_warnings() -> None:
     """Python drops its handlers as it finalizes, and this rank's copy of the signal may come only then."""
-    for number in _WARNINGS:
+    for number in p.WARNINGS:
         if signal.getsignal(number) is _warned and not _state.halted:
             signal.signal(number, signal.SIG_IGN)
 
@@ -107,7 +105,7 @@ def _warned(number: int, frame: object) -> None:
         handler(number, frame)
 
 
-def _listen(state: _State) -> None:
+def _listen(state: _Calls) -> None:
     """A scheduler may signal every process of the job, and not only rankrun."""
     masks: list[Iterable[int]] = []
 
@@ -125,7 +123,7 @@ def _listen(state: _State) -> None:
 
     try:
         state.own_handler = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
-        for number in _WARNINGS:
+        for number in p.WARNINGS:
             signal.signal(number, _warned)
             signal.siginterrupt(number, False)
     except ValueError:

@@ -12,7 +12,6 @@ from warnings import WarningMessage
 import pytest
 
 from rankrun._base.errors import StartError, UsageError
-from rankrun._observers.debugger import driver
 from rankrun._testing.pool import Pool, TooFewGpus
 from rankrun._testing.pytest import choices, identity, internals
 from rankrun._testing.pytest.merging import Merger, Reports, add_section, made_up, warnings_of
@@ -21,6 +20,7 @@ from rankrun._testing.round import Round
 from rankrun._testing.settings import Settings
 from rankrun._testing.tally import LOST, SETUP, TEARDOWN, TEARDOWN_TIME
 from rankrun._testing.team import Team
+from rankrun._wire.messages import NotPreloaded
 
 
 class _Kept:
@@ -42,9 +42,8 @@ class Caller:
         self._kept: dict[Settings, _Kept] = {}
         self._leftovers: Reports = []  # failed teardowns of kept ranks
         self._numbers = count()
-        self._noted: set[str] = set()
+        self._noted: set[NotPreloaded] = set()
         self._config.add_cleanup(self._pool.close)
-        driver.terminal_name = internals.terminal_name(self._config)
 
     def run(self, item: pytest.Item, following: pytest.Item | None) -> None:
         hook = item.ihook
@@ -138,9 +137,9 @@ class Caller:
         if any(facts["dynamo"] for facts in round_.facts.values()):
             self._recipes.preload_dynamo()
         warnings = warnings_of(round_)
-        for note in set(team.job.notes) - self._noted:
+        for note in set(team.job.not_preloaded) - self._noted:
             self._noted.add(note)
-            warning = pytest.PytestWarning(f"rankrun: {self._recipes.learn(note)}")
+            warning = pytest.PytestWarning(f"rankrun: {self._recipes.learn(note.text)}")
             warnings.append(WarningMessage(warning, type(warning), str(item.path), 0))
         for message in warnings:
             recorded = {

@@ -49,7 +49,13 @@ class Recipes:
         # A rank shows its failure before the debugger's prompt.
         capture = config.getoption("capture", "no") != "no" and not config.getoption("usepdb", False)
         self._cold = Recipe(
-            program, PreloadPlan([]), options, env, str(config.invocation_params.dir), capture
+            program,
+            PreloadPlan([]),
+            options,
+            env,
+            str(config.invocation_params.dir),
+            capture,
+            internals.terminal_name(config),
         )
 
     def for_file(self, file: str) -> Recipe:

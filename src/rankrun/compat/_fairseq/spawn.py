@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from rankrun._driver.evidence import Blame
 from rankrun._driver.verdict import Ending
 from rankrun._driver.wording import failure_text
 from rankrun._launcher.launcher import Launcher
@@ -66,5 +67,5 @@ def _renumbered(failure: JobFailed, first: int) -> JobFailed:
     causes = [replace(cause, ranks=[first + rank for rank in cause.ranks]) for cause in report.causes]
     ranks = [replace(rank, rank=first + rank.rank) for rank in report.ranks]
     seconds = max(rank.seconds or 0 for rank in ranks)
-    text = failure_text(Ending(report.status, report.exit_code, causes), [], seconds, "")
+    text = failure_text(Ending(report.status, report.exit_code, list(map(Blame, causes))), [], seconds, "")
     return JobFailed(replace(report, causes=causes, ranks=ranks), text)

@@ -17,6 +17,7 @@ from rankrun._driver.spec import JobSpec, Outcome
 from rankrun._launcher import packing
 from rankrun._model.options import Options
 from rankrun._model.program import Program
+from rankrun._observers.standard import standard_observers
 from rankrun._plan.layout import make_plan
 from rankrun._plan.options import checked
 from rankrun._testing.settings import Settings
@@ -94,7 +95,9 @@ def _started(
     payload, warmth = case_pickle.pack(body, args, kwargs, options, None)
     program = Program.entry(f"{rank.__name__}:serve")
     warmth = warmth._replace(steps=[rank.__name__, *warmth.steps] if warmth.steps else [])
-    work = JobSpec(program, warmth, keep=True, tell=(outer, payload), logs=False, must_return=True)
+    work = JobSpec(
+        program, warmth, standard_observers(), keep=True, tell=(outer, payload), logs=False, must_return=True
+    )
     session = _idle.pop() if _idle else Session()
     try:
         yield session.start(work, options, plan)

@@ -1,0 +1,116 @@
+"""Writes the two orders that start a node's ranks: Prepare, with what they share, and Start."""
+
+import sys
+from collections.abc import Sequence
+
+from rankrun._base.numbers import whole_number
+from rankrun._driver import leftovers
+from rankrun._driver.context import JobContext
+from rankrun._driver.link import Link
+from rankrun._driver.node import Terms
+from rankrun._environ import job_variables
+from rankrun._model.frameworks import FRAMEWORKS
+from rankrun._model.program import PreloadPlan
+from rankrun._model.ranks import RankSpec, World, rank_variables
+from rankrun._wire import messages as m
+from rankrun._wire.runtime import Environment
+
+_ON_THE_LOOPBACK = (None, "127.0.0.1", "localhost")
+_ALL_WINDOWS = 32 << 20
+_WINDOW_RANGE = (32 << 10, 1 << 20)
+
+
+def hash_seed_of(context: JobContext, first: Link) -> int:
+    """The user's, or else a random one that lasts as long as the templates that are made with it."""
+    assert first.hello
+    agents = context.agents
+    agents.hash_seed = agents.hash_seed or first.hello.hash_seed
+    given = whole_number({**context.environ, **(context.options.env or {})}.get("PYTHONHASHSEED", ""))
+    return agents.hash_seed if given is None else given
+
+
+class Orders:
+    """For the nodes of one attempt."""
+
+    def __init__(self, context: JobContext) -> None:
+        self._context = context
+        # Nothing outside this machine is to reach the job.
+        self._alone = context.plan.via == "local" and context.plan.master[0] in _ON_THE_LOOPBACK
+        self._framework = FRAMEWORKS[context.options.framework]
+        self._here = context.plan.via in ("local", "join")
+        self._inherit, self._forwarded = job_variables.environment_for(
+            "local" if self._here else context.plan.via, context.environ, context.options.clean_env
+        )
+        self._observers = [observer.parts() for observer in context.spec.observers]
+        self._slurm_tasks: dict[int, dict[str, str]] | None = None
+
+    def prepare(self, link: Link, ranks: Sequence[RankSpec], terms: Terms, terminals: list[int]) -> m.Prepare:
+        context, spec, options = self._context, self._context.spec, self._context.options
+        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+        # Ranks that iterate over a set must meet its members in one order.
+        defaults["PYTHONHASHSEED"] = str(terms.hash_seed)
+        if ranks[0].local_size > 1:
+            defaults["OMP_NUM_THREADS"] = "1"
+        if spec.program.kind == "command":
+            defaults["PYTHONUNBUFFERED"] = "1"  # as -u does for a script
+        defaults |= self._framework.defaults(link.hello.gpus if link.hello else 0)
+        forwarded = self._forwarded
+        if context.plan.via == "slurm":
+            forwarded = job_variables.beyond_srun(forwarded, link.started_with)
+        has_rank_0 = ranks[0].rank == 0
+        return m.Prepare(
+            ranks=[rank.rank for rank in ranks],
+            program=spec.program,
+            python=options.python or sys.executable,
+            cwd=context.cwd,
+            environment=Environment(
+                defaults,
+                self._inherit,
+                forwarded,
+                options.envfile,
+                dict(options.env or {}),
+                list(ranks[0].gpus),
+            ),
+            warmth=PreloadPlan([]) if options.mpi_ranks else spec.warmth,
+            keep=terms.restarts or spec.keep or bool(options.keep_warm),
+            address="127.0.0.1" if self._alone else "",
+            ports=[terms.master_port] * has_rank_0 + [0] * (len(ranks) * self._framework.port_for_each_rank),
+            terminals=terminals,
+            window=min(max(_ALL_WINDOWS // terms.node_count, _WINDOW_RANGE[0]), _WINDOW_RANGE[1]),
+            stdin="none" if not spec.stdin else "inherit" if self._here else "relay",
+            observers=self._observers,
+            notice=spec.notice,
+            restarts=terms.restarts,
+            leftovers=leftovers.terms(context),
+        )
+
+    def start(self, ranks: Sequence[RankSpec], terms: Terms, world: World, interface: str) -> m.Start:
+        context, spec = self._context, self._context.spec
+        if self._slurm_tasks is None:
+            self._slurm_tasks = self._as_slurm_tasks(terms.ranks)
+        all_args, all_variables = [], []
+        for rank in ranks:
+            args = [word.replace("${local_rank}", str(rank.local_rank)) for word in spec.program.args]
+            variables = rank_variables(rank, world) | self._slurm_tasks.get(rank.rank, {})
+            variables |= {name: str(value) for name, value in self._framework.variables(rank, world).items()}
+            if context.options.framework != "torch":
+                variables["RANKRUN_FRAMEWORK"] = context.options.framework
+            if spec.adapt:
+                spec.adapt(rank, args, variables)
+            all_args.append(args)
+            all_variables.append(variables)
+        if self._alone:
+            interface = "lo" if sys.platform == "linux" else "lo0"
+        elif context.plan.via == "local":
+            interface = ""  # a master was named, so the ranks may have peers that the driver does not know
+        defaults = job_variables.interface_variables(interface) if interface else {}
+        return m.Start(all_args, all_variables, defaults)
+
+    def _as_slurm_tasks(self, ranks: Sequence[RankSpec]) -> dict[int, dict[str, str]]:
+        via, environ, options = self._context.plan.via, self._context.environ, self._context.options
+        allocated = via == "slurm" or (via == "mpi" and "SLURM_JOB_ID" in environ and not options.mpi_ranks)
+        if not allocated or options.clean_env:
+            return {}
+        from rankrun._plan.slurm_tasks import task_variables
+
+        return task_variables(ranks, environ, options)

@@ -1,0 +1,28 @@
+"""Tells what a rank and its descendants use of the machine. It reads /proc, and so does not disturb them."""
+
+import os
+import time
+
+from rankrun._agent import tree
+from rankrun._agent.rank_process import RankProcess
+from rankrun._base import proc
+from rankrun._observers.inspect.messages import GetUsage, Usage
+
+_STATES = {b"R": "running", b"S": "sleeping", b"D": "in I/O", b"T": "stopped", b"t": "stopped"}
+
+
+def attach(rank: RankProcess) -> None:
+    rank.from_driver[GetUsage] = lambda _: rank.report(_usage(rank.rank, rank.pid if rank.alive else 0))
+
+
+def _usage(rank: int, pid: int) -> Usage:
+    family = [fields for member in tree.family(pid) if (fields := proc.stat_fields(member))] if pid else []
+    if not family:
+        return Usage(rank)
+    state = _STATES.get(family[0][3], "")
+    if state == "sleeping" and any(fields[3] == b"R" for fields in family):
+        state = "running"
+    ticks = sum(int(count) for fields in family for count in fields[14:18])
+    pages = sum(int(fields[24]) for fields in family)
+    processor, memory = ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE")
+    return Usage(rank, state, processor, memory, time.monotonic())

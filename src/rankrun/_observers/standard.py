@@ -1,0 +1,14 @@
+"""The observers that every front door gives its jobs."""
+
+from functools import partial
+
+from rankrun._driver.observing import Observer
+from rankrun._observers.debugger.driver import DEBUGGER, Debugging
+from rankrun._observers.diagnosis.driver import DIAGNOSIS
+from rankrun._observers.inspect.driver import INSPECT
+from rankrun._observers.preemption.driver import PREEMPTION
+
+
+def standard_observers(terminal: str | None = None) -> list[Observer]:
+    """`terminal` is for a front door that has taken standard input away from it, as pytest's capture does."""
+    return [PREEMPTION, DIAGNOSIS, INSPECT, DEBUGGER._replace(start=partial(Debugging, terminal=terminal))]
