@@ -1,6 +1,8 @@
-"""rankrun ps, stacks, logs and stop."""
+"""Implements `rankrun ps`, `stacks`, `logs` and `stop`, which act on a job from another terminal.
 
-import argparse
+They find the job in the registry. `logs` then reads its files, and the others ask its rankrun over a socket.
+"""
+
 import json
 import os
 import sys
@@ -11,6 +13,7 @@ from typing import Any
 from rankrun._base.errors import UsageError
 from rankrun._base.text import columns, shorten
 from rankrun._cli.submit.folder import of_task, tasks_with_output
+from rankrun._cli.syntax import Flag, Syntax, help_rows
 from rankrun._driver.wording import duration
 from rankrun._model import stack_groups
 from rankrun._model.frame import Frame
@@ -20,52 +23,60 @@ from rankrun._records import registry, tail
 from rankrun._records.registry import Entry
 from rankrun._records.run_id import RUN_ID
 
-_SUMMARIES = {
-    "ps": "List your running jobs, and each rank's host, pid, state, CPU and memory.",
-    "stacks": "Show where the ranks of a running job are. Ranks at one place are shown once.",
-    "logs": "Print the output of a job: by default the running one, or else the last.",
-    "stop": "Stop a job as SIGTERM would, and wait until its ranks are gone.",
-}
+_RANK = Flag("--rank", "N", "only this rank; repeatable", int, repeats=True)
+_JOB = "JOB is its id, the start or the end of that, or its rankrun's pid."
 _APPEAR_TIME = 0.4  # a job is listed from shortly after its start
 _NATIVE_TIME = 70.0
-_LISTED = 10
+_LISTED = 10  # jobs that a message names at most
 _WIDTH = 200
 
+_Values = dict[str, Any]
 
-def main(command: str, argv: list[str]) -> int:
-    args = _parser(command).parse_args(argv)
+
+def ps(words: list[str]) -> int:
+    summary = "List your running jobs, and each rank's host, pid, state, CPU and memory."
+    return _run("ps", words, _ps, summary, Flag("--json", "", "print a list with an object for each job"))
+
+
+def stacks(words: list[str]) -> int:
+    summary = "Show where the ranks of a running job are. Ranks at one place are shown once."
+    native = Flag("--native", "", "add native frames; py-spy pauses each rank")
+    return _run("stacks", words, _stacks, summary, _RANK, native)
+
+
+def logs(words: list[str]) -> int:
+    summary = "Print the output of a job: by default the running one, or else the last."
+    follow = Flag("--follow", "", "go on printing until the job ends", short="-f")
+    return _run("logs", words, _logs, summary, _RANK, follow)
+
+
+def stop(words: list[str]) -> int:
+    summary = "Stop a job as SIGTERM would, and wait until its ranks are gone."
+    return _run("stop", words, _stop, summary, Flag("--force", "", "kill at once, with no grace"))
+
+
+def _run(
+    name: str, words: list[str], act: Callable[[str | None, _Values], int], summary: str, *flags: Flag
+) -> int:
+    """Reads the words, and calls `act` with the job that they name, if any, and the flags' values."""
+    values, jobs = Syntax(f"rankrun {name}", abbreviated=flags, runs_program=False).split(words)
+    if values.get("help"):
+        print(f"usage: rankrun {name} [options] [JOB]\n\n{summary}\n{_JOB}\n\noptions:\n{help_rows(flags)}")
+        return 0
+    if len(jobs) > 1:
+        raise UsageError(f"{name} takes one job, so leave out {jobs[1]!r}. See rankrun {name} --help.")
     try:
-        return {"ps": _ps, "stacks": _stacks, "logs": _logs, "stop": _stop}[command](args)
+        return act(jobs[0] if jobs else None, values)
     except BrokenPipeError:
         raise
     except OSError as error:
-        return _fail(f"{error.filename or command}: {error.strerror}")
+        return _fail(f"{error.filename or name}: {error.strerror}")
 
 
-def _parser(command: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"rankrun {command}", description=_SUMMARIES[command])
-    parser.add_argument("job", nargs="?", help="its id, the start or the end of that, or its rankrun's pid")
-    if command in ("stacks", "logs"):
-        parser.add_argument(
-            "--rank", type=int, action="append", metavar="N", help="only this rank; repeatable"
-        )
-    if command == "ps":
-        parser.add_argument("--json", action="store_true", help="print a list with an object for each job")
-    elif command == "stacks":
-        parser.add_argument(
-            "--native", action="store_true", help="add native frames; py-spy pauses each rank"
-        )
-    elif command == "logs":
-        parser.add_argument("-f", "--follow", action="store_true", help="go on printing until the job ends")
-    else:
-        parser.add_argument("--force", action="store_true", help="kill at once, with no grace")
-    return parser
-
-
-def _ps(args: argparse.Namespace) -> int:
-    entries = (_leftovers_of(args.job) or [_choose(args.job)]) if args.job else _entries(lambda entry: True)
+def _ps(given: str | None, values: _Values) -> int:
+    entries = (_leftovers_of(given) or [_choose(given)]) if given else _entries(lambda entry: True)
     listed = [found for entry in entries if (found := _describe(entry))["state"]]
-    if args.json:
+    if "json" in values:
         print(json.dumps(listed, indent=2))
     else:
         _print("\n\n".join(map(_table, listed)) or "No jobs are running.")
@@ -73,6 +84,7 @@ def _ps(args: argparse.Namespace) -> int:
 
 
 def _describe(entry: Entry) -> dict[str, Any]:
+    """Returns the entry as `ps --json` shows it. Its state is empty if it has just ended."""
     try:
         if entry.kind in client.RANKRUNS:
             ranks = client.ask(entry, AskRanks())
@@ -98,16 +110,18 @@ def _table(job: dict[str, Any]) -> str:
     return "\n  ".join([shorten(title, _WIDTH), *columns(rows)])
 
 
-def _stacks(args: argparse.Namespace) -> int:
-    entry = _choose(args.job, only_jobs=True)
+def _stacks(given: str | None, values: _Values) -> int:
+    entry, native = _choose(given, only_jobs=True), "native" in values
     try:
-        found = client.ask(entry, AskStacks(args.native), _NATIVE_TIME if args.native else client.ANSWER_TIME)
+        found = client.ask(entry, AskStacks(native), _NATIVE_TIME if native else client.ANSWER_TIME)
     except client.Silent:
         over = entry not in registry.entries()
         return _fail(f"job {entry.id} " + ("has ended." if over else "does not answer. Is it suspended?"))
     if not found:
         return _fail(f"job {entry.id} has no ranks now: it is waiting for nodes.")
-    wanted = set(_chosen_ranks(args.rank, [rank for place in found for rank in place["ranks"]], entry.id))
+    wanted = set(
+        _chosen_ranks(values.get("rank"), [rank for place in found for rank in place["ranks"]], entry.id)
+    )
     blocks = []
     for place in found:
         if ranks := sorted(wanted.intersection(place["ranks"])):
@@ -115,21 +129,21 @@ def _stacks(args: argparse.Namespace) -> int:
             clause, stack = stack_groups.describe(stack_groups.Place(ranks, place["state"], frames))
             blocks.append(f"{stack_groups.heading(ranks, clause)}\n{stack}".rstrip())
     _print("\n\n".join(blocks))
-    if args.native and all(frame[1] for place in found for frame in place["frames"]):
+    if native and all(frame[1] for place in found for frame in place["frames"]):
         return _fail("no native frames: they need py-spy (pip install py-spy) and leave to use ptrace.")
     return 0
 
 
-def _logs(args: argparse.Namespace) -> int:
+def _logs(given: str | None, values: _Values) -> int:
     running = {entry.id: entry for entry in registry.entries() if entry.kind in client.RANKRUNS}
     known = tail.known_jobs()
-    array, _, task = (args.job or "").partition("_")
+    array, _, task = (given or "").partition("_")  # Slurm names a task of an array 123_4
     if task and array in known:
         job = array
-    elif args.job:
+    elif given:
         task = ""
         pids = {str(entry.pid): entry.id for entry in running.values()}
-        job = pids.get(args.job) or _match(args.job, known, "with logs", str)
+        job = pids.get(given) or _match(given, known, "with logs", str)
     elif running:
         job = _choose(None, only_jobs=True).id
     elif known:
@@ -141,26 +155,26 @@ def _logs(args: argparse.Namespace) -> int:
         statuses = []
         for task in tasks:
             _print(f"task {task} ({job}_{task}):")
-            statuses.append(_logs(argparse.Namespace(**vars(args) | {"job": f"{job}_{task}"})))
+            statuses.append(_logs(f"{job}_{task}", values))
         return max(statuses)
     if not (existing := tail.ranks_in(folder, job)):
         return _fail(f"job {job} has no logs in {os.path.realpath(folder)}.")
-    ranks = _chosen_ranks(args.rank, existing, job)
-    entry = running.get(job)
-    if args.follow and not entry and not tail.has_ended(folder, job):
+    ranks = _chosen_ranks(values.get("rank"), existing, job)
+    entry, follow = running.get(job), "follow" in values
+    if follow and not entry and not tail.has_ended(folder, job):
         entry = next(iter(_entries(lambda entry: entry.id == job)), None)
 
     def goes_on() -> bool:
-        return bool(args.follow and entry and registry.is_alive(entry) and not tail.has_ended(folder, job))
+        return bool(follow and entry and registry.is_alive(entry) and not tail.has_ended(folder, job))
 
     tail.show(folder, job, ranks, sys.stdout.buffer, label=len(ranks) > 1, running=goes_on)
     return 0
 
 
-def _stop(args: argparse.Namespace) -> int:
+def _stop(given: str | None, values: _Values) -> int:
     status = 0
-    for entry in _leftovers_of(args.job) or [_choose(args.job)]:
-        if problem := client.stop(entry, args.force):
+    for entry in _leftovers_of(given) or [_choose(given)]:
+        if problem := client.stop(entry, "force" in values):
             status = _fail(f"cannot stop {entry.id}: {problem}")
         else:
             print(f"Stopped {entry.kind} {entry.id}.")
@@ -168,7 +182,7 @@ def _stop(args: argparse.Namespace) -> int:
 
 
 def _leftovers_of(given: str | None) -> list[Entry]:
-    """Those of one job, which has an entry for each node. Without a name, only if nothing else runs."""
+    """Returns one job's leftovers, which have an entry for each node. It must be named, or be alone."""
     jobs: dict[str, list[Entry]] = {}
     for entry in registry.entries():
         found = RUN_ID.match(entry.id) if entry.kind == "leftovers" else None
@@ -178,6 +192,7 @@ def _leftovers_of(given: str | None) -> list[Entry]:
 
 
 def _entries(wanted: Callable[[Entry], bool]) -> list[Entry]:
+    """Returns the wanted entries. If there is none, it waits a moment for a job that has just started."""
     deadline = time.monotonic() + _APPEAR_TIME
     while not (found := list(filter(wanted, registry.entries()))) and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -185,7 +200,7 @@ def _entries(wanted: Callable[[Entry], bool]) -> list[Entry]:
 
 
 def _choose(given: str | None, *, only_jobs: bool = False) -> Entry:
-    """Without a name the one job; if there is none, the one joined node; or else the one entry."""
+    """Returns the named entry, or by default the one job, else the one joined node, else the one entry."""
     entries = _entries(lambda entry: entry.kind in client.RANKRUNS or not only_jobs)
     by_id = {entry.id: entry for entry in entries}
 
@@ -207,6 +222,7 @@ def _choose(given: str | None, *, only_jobs: bool = False) -> Entry:
 
 
 def _match(given: str, ids: Collection[str], which: str, line: Callable[[str], str]) -> str:
+    """Returns the one id that is, starts with or ends with what was given. Raises UsageError."""
     found = [given] if given in ids else [id for id in ids if id.startswith(given) or id.endswith(given)]
     if len(found) > 1:
         raise UsageError(f"{given!r} could be any of these jobs:{_listing(found, line)}")
@@ -228,7 +244,7 @@ def _chosen_ranks(given: list[int] | None, existing: list[int], job: str) -> lis
 
 
 def _print(text: str) -> None:
-    """Arguments and file names need not be valid text."""
+    """Prints a line that may hold arguments and file names, which need not be valid text."""
     sys.stdout.buffer.write(f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))
 
 

@@ -1,4 +1,7 @@
-"""The entry point of the rankrun command."""
+"""Starts the rankrun command: picks a subcommand or a job, and turns the result into an exit status.
+
+It imports only what the chosen one needs, since each import adds to the start of every job.
+"""
 
 import gc
 import os
@@ -10,6 +13,16 @@ from rankrun._base.errors import StartError, UsageError, working_folder
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
+
+# For each, its module and the function there that takes the remaining words and returns the exit status.
+SUBCOMMANDS = {
+    "ps": ("rankrun._cli.live", "ps"),
+    "stacks": ("rankrun._cli.live", "stacks"),
+    "logs": ("rankrun._cli.live", "logs"),
+    "stop": ("rankrun._cli.live", "stop"),
+    "doctor": ("rankrun._cli.doctor", "main"),
+    "submit": ("rankrun._cli.submit.main", "main"),
+}
 
 
 def main() -> "NoReturn":
@@ -32,19 +45,12 @@ def main() -> "NoReturn":
 
 
 def dispatch(words: list[str]) -> int:
-    if words[:1] == ["doctor"]:
-        import rankrun._cli.doctor as doctor
+    if not words or words[0] not in SUBCOMMANDS:
+        return _job(words)
+    from importlib import import_module
 
-        return doctor.main(words[1:])
-    if words[:1] == ["submit"]:
-        from rankrun._cli.submit import main as submit
-
-        return submit.main(words[1:])
-    if words and words[0] in ("ps", "stacks", "logs", "stop"):
-        import rankrun._cli.live as live
-
-        return live.main(words[0], words[1:])
-    return _job(words)
+    module, function = SUBCOMMANDS[words[0]]
+    return int(getattr(import_module(module), function)(words[1:]))
 
 
 def _job(words: list[str]) -> int:
