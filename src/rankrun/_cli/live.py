@@ -20,7 +20,7 @@ from rankrun._model.frame import Frame
 from rankrun._observers.inspect import client
 from rankrun._observers.inspect.messages import AskRanks, AskStacks
 from rankrun._records import registry, tail
-from rankrun._records.registry import Entry
+from rankrun._records.registry import RegistryEntry
 from rankrun._records.run_id import RUN_ID
 
 _RANK = Flag("--rank", "N", "only this rank; repeatable", int, repeats=True)
@@ -83,7 +83,7 @@ def _ps(given: str | None, values: _Values) -> int:
     return 0
 
 
-def _describe(entry: Entry) -> dict[str, Any]:
+def _describe(entry: RegistryEntry) -> dict[str, Any]:
     """Returns the entry as `ps --json` shows it. Its state is empty if it has just ended."""
     try:
         if entry.kind in client.RANKRUNS:
@@ -181,9 +181,9 @@ def _stop(given: str | None, values: _Values) -> int:
     return status
 
 
-def _leftovers_of(given: str | None) -> list[Entry]:
+def _leftovers_of(given: str | None) -> list[RegistryEntry]:
     """Returns one job's leftovers, which have an entry for each node. It must be named, or be alone."""
-    jobs: dict[str, list[Entry]] = {}
+    jobs: dict[str, list[RegistryEntry]] = {}
     for entry in registry.entries():
         found = RUN_ID.match(entry.id) if entry.kind == "leftovers" else None
         jobs.setdefault(found[0] if found else entry.id, []).append(entry)
@@ -191,7 +191,7 @@ def _leftovers_of(given: str | None) -> list[Entry]:
     return [entry for entry in jobs[named[0]] if entry.kind == "leftovers"] if len(named) == 1 else []
 
 
-def _entries(wanted: Callable[[Entry], bool]) -> list[Entry]:
+def _entries(wanted: Callable[[RegistryEntry], bool]) -> list[RegistryEntry]:
     """Returns the wanted entries. If there is none, it waits a moment for a job that has just started."""
     deadline = time.monotonic() + _APPEAR_TIME
     while not (found := list(filter(wanted, registry.entries()))) and time.monotonic() < deadline:
@@ -199,7 +199,7 @@ def _entries(wanted: Callable[[Entry], bool]) -> list[Entry]:
     return found
 
 
-def _choose(given: str | None, *, only_jobs: bool = False) -> Entry:
+def _choose(given: str | None, *, only_jobs: bool = False) -> RegistryEntry:
     """Returns the named entry, or by default the one job, else the one joined node, else the one entry."""
     entries = _entries(lambda entry: entry.kind in client.RANKRUNS or not only_jobs)
     by_id = {entry.id: entry for entry in entries}

@@ -216,9 +216,9 @@ class Job:
 
     def _lose_patience(self, ending: Ending, seconds: float) -> None:
         self._cut_short = ending
-        self._context.console.lose_patience()
+        self._context.console.give_up_if_stalled()
         for disk in self._disks:
-            disk.lose_patience(seconds)
+            disk.give_up_if_stalled(seconds)
 
     def _await(self, action: Callable[[Callable[[], object]], object]) -> None:
         done: SimpleQueue[None] = SimpleQueue()

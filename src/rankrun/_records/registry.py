@@ -20,7 +20,7 @@ _LONGEST_ADDRESS = 100  # bytes; sun_path holds 104 on macOS and 108 on Linux
 _LONGEST_LIFE = 60 * 86400.0  # of a process on another machine, which cannot be looked at
 
 
-class Entry(NamedTuple):
+class RegistryEntry(NamedTuple):
     """Describes one thing that is running."""
 
     id: str
@@ -44,10 +44,12 @@ def register(
     check: Sequence[str] = (),
     cancel: Sequence[str] = (),
     log_folder: str | None = None,
-) -> Entry:
+) -> RegistryEntry:
     """Adds an entry, given a pid or else both commands. Raises OSError."""
     birth = birth_of(pid) if pid else []
-    entry = Entry(id, kind, command, time.time(), _host(), pid, birth, [*check], [*cancel], log_folder)
+    entry = RegistryEntry(
+        id, kind, command, time.time(), _host(), pid, birth, [*check], [*cancel], log_folder
+    )
     draft = _path(id, ".draft")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="ascii") as file:
         json.dump(entry._asdict(), file)
@@ -61,7 +63,7 @@ def remove(id: str) -> None:
             os.unlink(_path(id, suffix))
 
 
-def entries() -> list[Entry]:
+def entries() -> list[RegistryEntry]:
     """Lists this machine's entries, oldest first, and removes those whose process has ended."""
     return sorted((entry for entry in _all() if not _is_elsewhere(entry)), key=lambda entry: entry.started)
 
@@ -74,7 +76,7 @@ def folders_in_use() -> set[str]:
     return {os.path.realpath(entry.log_folder) for entry in live if entry.log_folder}
 
 
-def is_alive(entry: Entry) -> bool:
+def is_alive(entry: RegistryEntry) -> bool:
     return bool(entry.pid and is_running(entry.pid, entry.birth))
 
 
@@ -144,7 +146,7 @@ def birth_of(pid: int) -> list[str]:
     return [proc.read("sys/kernel/random/boot_id").decode().strip(), space, fields[22].decode()]
 
 
-def _all() -> Iterator[Entry]:
+def _all() -> Iterator[RegistryEntry]:
     try:
         folder = state_folder("live")
         names = [name for name in os.listdir(folder) if name.endswith(".json")]
@@ -153,7 +155,7 @@ def _all() -> Iterator[Entry]:
     for name in names:
         try:
             with open(os.path.join(folder, name), "rb") as file:
-                entry = Entry(**json.load(file))
+                entry = RegistryEntry(**json.load(file))
             if entry.pid and not _is_elsewhere(entry) and not is_alive(entry):
                 remove(name.removesuffix(".json"))
                 continue
@@ -162,11 +164,11 @@ def _all() -> Iterator[Entry]:
         yield entry
 
 
-def _is_elsewhere(entry: Entry) -> bool:
+def _is_elsewhere(entry: RegistryEntry) -> bool:
     return bool(entry.pid) and (entry.host != _host() or _is_in_another_container(entry))
 
 
-def _is_in_another_container(entry: Entry) -> bool:
+def _is_in_another_container(entry: RegistryEntry) -> bool:
     own = birth_of(os.getpid())
     return entry.birth[:1] == own[:1] and entry.birth[1:2] != own[1:2]
 

@@ -104,7 +104,7 @@ class Console:
         for writer in self._mergers:
             writer.close()
 
-    def lose_patience(self) -> None:
+    def give_up_if_stalled(self) -> None:
         """Stops waiting, from now on, for a reader that takes nothing."""
         self._gives_up = True
         self._progress()

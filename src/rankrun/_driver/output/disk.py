@@ -56,7 +56,7 @@ class Disk:
         self._for_turn.append((self._asked, callback))
         self._progress()
 
-    def lose_patience(self, seconds: float) -> None:
+    def give_up_if_stalled(self, seconds: float) -> None:
         """Gives up, from now on, a disk that does nothing for so long."""
         self._stall_limit = min(self._stall_limit, seconds)
         self._progress()

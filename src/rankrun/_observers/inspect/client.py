@@ -10,7 +10,7 @@ from typing import Any
 from rankrun._base import kernel
 from rankrun._observers.inspect.messages import Answer, AskStop
 from rankrun._records import registry
-from rankrun._records.registry import Entry
+from rankrun._records.registry import RegistryEntry
 from rankrun._wire.codec import Message, WireError
 from rankrun._wire.frames import Decoder, frames
 from rankrun._wire.presence import Beat
@@ -25,7 +25,7 @@ class Silent(Exception):
     """The job's rankrun gave no answer."""
 
 
-def ask(entry: Entry, request: Message, timeout: float = ANSWER_TIME) -> Any:
+def ask(entry: RegistryEntry, request: Message, timeout: float = ANSWER_TIME) -> Any:
     try:
         with registry.connect(entry.id, timeout) as connection:
             return _exchange(connection, request)
@@ -33,7 +33,7 @@ def ask(entry: Entry, request: Message, timeout: float = ANSWER_TIME) -> Any:
         raise Silent from None
 
 
-def state_of(entry: Entry) -> str:
+def state_of(entry: RegistryEntry) -> str:
     """For an entry that is no job. Empty once it is over, and then it is removed."""
     if entry.pid:
         return "running"
@@ -49,7 +49,7 @@ def state_of(entry: Entry) -> str:
     return state
 
 
-def stop(entry: Entry, force: bool) -> str:
+def stop(entry: RegistryEntry, force: bool) -> str:
     """Returns when it is over, or says why it is not."""
     if not entry.pid:
         return _cancel(entry)
@@ -80,7 +80,7 @@ def stop(entry: Entry, force: bool) -> str:
     return ""
 
 
-def _cancel(entry: Entry) -> str:
+def _cancel(entry: RegistryEntry) -> str:
     try:
         done = _run(entry.cancel)
     except (OSError, subprocess.SubprocessError) as error:
