@@ -17,6 +17,7 @@ from rankrun._model.program import PreloadPlan, Program
 from rankrun._model.report import Cause
 from rankrun._observers.standard import standard_observers
 from rankrun._plan.layout import make_plan
+from rankrun._transport.table import traits_of
 
 _HELP = """\
 usage: rankrun doctor [--hosts H,... | --hostfile F] [--via V] [--cmd C] [--python P] [--envfile F]
@@ -42,7 +43,7 @@ def main(argv: list[str]) -> int:
         leftovers="kill", mpi_ranks=False, max_restarts=0, framework="torch"
     )
     plan = make_plan(options, os.environ)
-    if plan.via == "join":
+    if plan.rendezvous:
         raise UsageError("doctor starts the nodes itself. Run it once, with --hosts or in the job's script.")
     with Session() as session:
         checkup = _Checkup(session, options, plan)
@@ -122,7 +123,7 @@ class _Checkup:
             for line in data.splitlines():
                 with contextlib.suppress(ValueError, TypeError):  # the environment's own noise
                     row.update(json.loads(line))
-            if plan.via == "queue":
+            if traits_of(plan).agent_names_host:
                 row["node"] = row.get("host", row["node"])
         return [] if report.status == "ok" else report.causes or [Cause([], "", report.status, "", "unknown")]
 

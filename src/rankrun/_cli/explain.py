@@ -26,15 +26,16 @@ def help_text() -> str:
 
 def plan_text(plan: Plan, warmth: PreloadPlan, why_warm: str, *, as_json: bool) -> str:
     """Says which rank would run where, whether the start would be warm, and why."""
+    via = "join" if plan.rendezvous else plan.via
     start = "warm" if warmth.steps else "cold"
     if as_json:
         nodes: dict[int, tuple[str, list[int]]] = {}
         for node in plan.nodes:
             nodes.setdefault(node.node_rank, (node.host, []))[1].extend(node.ranks)
         listed = [{"host": host, "ranks": ranks} for host, ranks in nodes.values()]
-        why = f"{plan.via}, because {plan.why}; {start}, because {why_warm}"
-        return json.dumps({"via": plan.via, "start": start, "why": why, "nodes": listed})
-    lines = [f"via:   {plan.via}, because {plan.why}", f"start: {start}, because {why_warm}"]
+        why = f"{via}, because {plan.why}; {start}, because {why_warm}"
+        return json.dumps({"via": via, "start": start, "why": why, "nodes": listed})
+    lines = [f"via:   {via}, because {plan.why}", f"start: {start}, because {why_warm}"]
     for node in plan.nodes[:_SHOWN_NODES]:
         gpus = f" on GPUs {','.join(map(str, node.gpus))}" if node.gpus else ""
         share = (

@@ -10,6 +10,7 @@ from rankrun._base.errors import UsageError
 from rankrun._driver.link import Link
 from rankrun._model.options import Options
 from rankrun._transport.choose import transport_for
+from rankrun._transport.table import TRANSPORTS
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 
@@ -83,7 +84,7 @@ class AgentPool:
         for group in [group for group in self._groups if all(link.lost for link in group.links)]:
             self._groups.remove(group)
             group.transport.close()
-        if via != "local":
+        if not TRANSPORTS[via].is_local:
             _make_room(len(self._links.keys() | keys))
         peer = next((link.hello.address for link in self._links.values() if link.hello and link.up), "")
         group = _LaunchGroup(self, self._loop, via, [host for host, _ in keys], options, peer)
@@ -100,7 +101,8 @@ class _LaunchGroup:
     ) -> None:
         self._agents = agents
         # On one machine an end is never missed, and a silence may be a debugger or heavy swapping.
-        self.links = [Link(loop, host, 0 if via == "local" else options.node_timeout) for host in hosts]
+        lease = 0 if TRANSPORTS[via].is_local else options.node_timeout
+        self.links = [Link(loop, host, lease) for host in hosts]
         self.transport = transport_for(via, loop, hosts, options, peer)
         environ = dict(os.environ)
         for index, link in enumerate(self.links):

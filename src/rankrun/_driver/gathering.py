@@ -15,11 +15,10 @@ from rankrun._driver.orders import Orders
 from rankrun._driver.rank_output import RankOutput
 from rankrun._model.plan import NodeSpec, count_for, numbered
 from rankrun._model.report import Report
+from rankrun._transport.table import traits_of
 from rankrun._wire import messages as m
 from rankrun._wire.loop import Callback
 from rankrun._wire.presence import Hello
-
-_START_TIME = {"local": 120.0, "ssh": 120.0, "mpi": 120.0, "slurm": 600.0, "queue": 86400.0}
 
 
 class Gathered(NamedTuple):
@@ -86,7 +85,7 @@ class LaunchedNodes:
     def __init__(self, context: JobContext) -> None:
         self._context, plan = context, context.plan
         self.planned: Sequence[NodeSpec] = plan.nodes
-        self._via = "local" if plan.via == "join" else plan.via
+        self._traits = traits_of(plan)
         self._offered = [*plan.nodes, *plan.spares]
         self._elastic = bool(plan.least) and not plan.rendezvous
         self._least, self._most = (plan.least, plan.most) if self._elastic else (len(plan.nodes),) * 2
@@ -107,7 +106,7 @@ class LaunchedNodes:
             self._most,
             awaited=[place for place in places if not (self._elastic and place in self._let_down)],
             needed=() if self._elastic else places,
-            limit=plan.patience if self._elastic else options.start_timeout or _START_TIME[self._via],
+            limit=plan.patience if self._elastic else options.start_timeout or self._traits.start_limit,
             last_call=plan.last_call,
             now=clock.now(),
         )
@@ -157,7 +156,7 @@ class LaunchedNodes:
         self._remember_losses()
         try:
             hosts = [node.host for node in self._offered]
-            links = self._context.agents.reach(self._via, hosts, self._context.options)
+            links = self._context.agents.reach(self._context.plan.via, hosts, self._context.options)
         except UsageError as error:
             self._stop()
             self._failed([MissingNode(node, str(error)) for node in self._offered])
@@ -223,7 +222,7 @@ class LaunchedNodes:
 
     def _placed(self, spec: NodeSpec, link: Link) -> NodeSpec:
         """Only the agent knows where a queue has put it."""
-        return spec._replace(host=link.hello.host) if link.hello and self._via == "queue" else spec
+        return spec._replace(host=link.hello.host) if link.hello and self._traits.agent_names_host else spec
 
     def _give_up(self) -> None:
         missing = self._stop()
@@ -237,7 +236,7 @@ class LaunchedNodes:
 
     def _remind(self) -> None:
         late = [link for link in self._places if not link.up]
-        if late and self._timer and self._via != "local":
+        if late and self._timer and not self._traits.is_local:
             names = ", ".join(link.host for link in late[:8])
             names += f" and {len(late) - 8} more" if len(late) > 8 else ""
             why = (late[0].lost or late[0].awaiting()).partition("\n")[0]

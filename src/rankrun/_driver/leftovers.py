@@ -7,6 +7,7 @@ from functools import partial
 
 from rankrun._driver.context import JobContext
 from rankrun._driver.link import Link
+from rankrun._transport.table import traits_of
 from rankrun._wire.messages import KeepLeftovers, LaterOutput, Left
 
 _WAIT = 3.0
@@ -46,7 +47,8 @@ def _announce(context: JobContext, link: Link, ranks: Sequence[int], left: Left)
 
 def _will_be_ended(context: JobContext) -> bool:
     in_a_job = any(name in context.environ for name in _SCHEDULER_MARKS) or os.getpid() == 1
-    return context.plan.via == "queue" or (in_a_job and context.plan.via != "ssh")
+    job = traits_of(context.plan).scheduler_job
+    return job == "own" or (job == "driver's" and in_a_job)
 
 
 def _list_here(context: JobContext, host: str, shell: Sequence[str], left: Left) -> None:

@@ -12,6 +12,7 @@ from rankrun._environ import job_variables
 from rankrun._model.frameworks import FRAMEWORKS
 from rankrun._model.program import PreloadPlan
 from rankrun._model.ranks import RankSpec, World, rank_variables
+from rankrun._transport.table import is_all_local, traits_of
 from rankrun._wire import messages as m
 from rankrun._wire.runtime import Environment
 
@@ -35,11 +36,11 @@ class Orders:
     def __init__(self, context: JobContext) -> None:
         self._context = context
         # Nothing outside this machine is to reach the job.
-        self._alone = context.plan.via == "local" and context.plan.master[0] in _ON_THE_LOOPBACK
+        self._alone = is_all_local(context.plan) and context.plan.master[0] in _ON_THE_LOOPBACK
         self._framework = FRAMEWORKS[context.options.framework]
-        self._here = context.plan.via in ("local", "join")
+        self._traits = traits_of(context.plan)
         self._inherit, self._forwarded = job_variables.environment_for(
-            "local" if self._here else context.plan.via, context.environ, context.options.clean_env
+            context.environ, is_local=self._traits.is_local, clean=context.options.clean_env
         )
         self._observers = [observer.parts() for observer in context.spec.observers]
         self._slurm_tasks: dict[int, dict[str, str]] | None = None
@@ -55,7 +56,7 @@ class Orders:
             defaults["PYTHONUNBUFFERED"] = "1"  # as -u does for a script
         defaults |= self._framework.defaults(link.hello.gpus if link.hello else 0)
         forwarded = self._forwarded
-        if context.plan.via == "slurm":
+        if self._traits.is_slurm_step:
             forwarded = job_variables.beyond_srun(forwarded, link.started_with)
         has_rank_0 = ranks[0].rank == 0
         return m.Prepare(
@@ -77,7 +78,7 @@ class Orders:
             ports=[terms.master_port] * has_rank_0 + [0] * (len(ranks) * self._framework.port_for_each_rank),
             terminals=terminals,
             window=min(max(_ALL_WINDOWS // terms.node_count, _WINDOW_RANGE[0]), _WINDOW_RANGE[1]),
-            stdin="none" if not spec.stdin else "inherit" if self._here else "relay",
+            stdin="none" if not spec.stdin else "inherit" if self._traits.is_local else "relay",
             observers=self._observers,
             notice=spec.notice,
             restarts=terms.restarts,
@@ -101,15 +102,15 @@ class Orders:
             all_variables.append(variables)
         if self._alone:
             interface = "lo" if sys.platform == "linux" else "lo0"
-        elif context.plan.via == "local":
+        elif is_all_local(context.plan):
             interface = ""  # a master was named, so the ranks may have peers that the driver does not know
         defaults = job_variables.interface_variables(interface) if interface else {}
         return m.Start(all_args, all_variables, defaults)
 
     def _as_slurm_tasks(self, ranks: Sequence[RankSpec]) -> dict[int, dict[str, str]]:
-        via, environ, options = self._context.plan.via, self._context.environ, self._context.options
-        allocated = via == "slurm" or (via == "mpi" and "SLURM_JOB_ID" in environ and not options.mpi_ranks)
-        if not allocated or options.clean_env:
+        traits, environ, options = self._traits, self._context.environ, self._context.options
+        allocated = "allocation" in traits.nodes_from and "SLURM_JOB_ID" in environ
+        if not (traits.is_slurm_step or (allocated and not options.mpi_ranks)) or options.clean_env:
             return {}
         from rankrun._plan.slurm_tasks import task_variables
 

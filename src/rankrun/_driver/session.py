@@ -11,6 +11,7 @@ from rankrun._base.errors import StartError, UsageError, too_many_processes
 from rankrun._driver.agent_pool import AgentPool
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan
+from rankrun._transport.table import is_all_local
 from rankrun._wire.loop import Loop
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Session:
 
     def hurry(self, options: Options, plan: Plan) -> None:
         """Start a local agent now, so that it boots while the caller works out the rest."""
-        if plan.via == "local" and not self._thread:
+        if is_all_local(plan) and not self._thread:
             _check_size(plan.world_size)
             self._open(lambda: self._agents.reach(plan.via, [plan.nodes[0].host], options))
 

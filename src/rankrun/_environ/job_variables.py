@@ -50,10 +50,10 @@ _OF_THE_MACHINE = frozenset(
 _MACHINE_PREFIXES = ("SSH_", "XDG_", "DBUS_", "SLURM", "SRUN_", "PBS_", "SGE_", "LSB_", *_MPI_TASK)
 
 
-def environment_for(via: str, env: Mapping[str, str], clean: bool) -> tuple[str, dict[str, str]]:
+def environment_for(env: Mapping[str, str], *, is_local: bool, clean: bool) -> tuple[str, dict[str, str]]:
     """How much of a node's own environment its ranks inherit, and which of `env` is laid over that."""
     given = minimal(env) if clean else without_outer_job(env)
-    if via == "local":
+    if is_local:
         return "none", given
     forwarded = {
         name: value

@@ -15,6 +15,7 @@ from rankrun._model.report import JobFailed, Report
 from rankrun._plan import warmth
 from rankrun._plan.layout import make_plan
 from rankrun._plan.options import checked
+from rankrun._transport.table import is_all_local
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -95,7 +96,7 @@ class Launcher:
             warmth.check_program(program, self._options, os.getcwd())
             warm, _ = warmth.for_program(program, self._options, os.getcwd())
             work = JobSpec(
-                program, warm, standard_observers(), keep=bool(self._session), stdin=plan.via == "local"
+                program, warm, standard_observers(), keep=bool(self._session), stdin=is_all_local(plan)
             )
             return session.start(work, self._options, plan).wait()
 

@@ -30,7 +30,7 @@ class Rendezvous(NamedTuple):
 
 
 class Plan(NamedTuple):
-    via: str  # one of --via, or join
+    via: str  # the transport. A node that joins others has the local one, and a rendezvous
     why: str
     nodes: list[NodeSpec]  # when joining, only this one
     least: int = 0  # nodes that the job can run on, if that is not exactly those listed

@@ -82,7 +82,7 @@ def by_flags(options: Options, here: Plan) -> Plan:
     leads = node_rank == 0 if static else _is_host(options)
     rendezvous = Rendezvous(host, port, leads, node_rank, options.rdzv_id or "none")
     why = f"torchrun's flags ask to join the other nodes at {host}:{port}"
-    return here._replace(via="join", why=why, least=least, most=most, rendezvous=rendezvous)
+    return here._replace(why=why, least=least, most=most, rendezvous=rendezvous)
 
 
 def by_launcher(
@@ -119,7 +119,7 @@ def by_launcher(
     rendezvous = Rendezvous(
         host if port else None, port or 0, place.rank == 0, place.rank, name, placed, reopens=False
     )
-    return with_limits(plan._replace(via="join", least=tasks, most=tasks, rendezvous=rendezvous), options)
+    return with_limits(plan._replace(least=tasks, most=tasks, rendezvous=rendezvous), options)
 
 
 def master_of(options: Options) -> tuple[str | None, int]:

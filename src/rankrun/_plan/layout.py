@@ -7,6 +7,8 @@ from rankrun._base.errors import UsageError
 from rankrun._model.options import Options
 from rankrun._model.plan import NodeSpec, Plan, count_for, numbered
 from rankrun._plan import joining
+from rankrun._transport import table
+from rankrun._transport.table import TRANSPORTS, traits_of
 
 
 def make_plan(options: Options, env: Mapping[str, str], *, stay_local: bool = False) -> Plan:
@@ -16,20 +18,24 @@ def make_plan(options: Options, env: Mapping[str, str], *, stay_local: bool = Fa
             f"--standalone means one node, and --nnodes is {options.nnodes}. Leave out one of them."
         )
     plan = _choose(options, env, stay_local)
-    if options.mpi_ranks and not options.via and plan.via in ("local", "ssh"):
-        plan = plan._replace(via="mpi", why="--mpi-ranks was given")
+    if options.mpi_ranks and not (options.via or plan.rendezvous or traits_of(plan).starts_mpi_tasks):
+        plan = plan._replace(via=table.FOR_MPI_RANKS, why="--mpi-ranks was given")
     if not options.standalone:
         plan = plan._replace(name=options.rdzv_id, master=joining.master_of(options))
-    if options.cmd is not None and plan.via in ("local", "join"):
+    traits = traits_of(plan)
+    if options.cmd is not None and traits.is_local:
         raise UsageError("--cmd is the command that reaches other nodes. Add --via, or leave it out.")
-    if options.keep_warm and plan.via not in ("local", "join"):
+    if options.keep_warm and not traits.is_local:
         raise UsageError(
             f"--keep-warm keeps imports on this machine only, not over {plan.via}. Leave it out."
         )
-    if not options.mpi_ranks:
-        return plan
-    if plan.via not in ("mpi", "slurm") or plan.ranks_per or plan.least:
-        raise UsageError("--mpi-ranks needs --via mpi or slurm, and fixed numbers of nodes and ranks.")
+    return _with_a_task_for_each_rank(plan) if options.mpi_ranks else plan
+
+
+def _with_a_task_for_each_rank(plan: Plan) -> Plan:
+    if not traits_of(plan).starts_mpi_tasks or plan.ranks_per or plan.least:
+        able = table.in_words(sorted(name for name, row in TRANSPORTS.items() if row.starts_mpi_tasks))
+        raise UsageError(f"--mpi-ranks needs --via {able}, and fixed numbers of nodes and ranks.")
     tasks = [
         NodeSpec(node.host, [rank], node.node_rank, node.gpus[index : index + 1])
         for node in plan.nodes
@@ -39,35 +45,47 @@ def make_plan(options: Options, env: Mapping[str, str], *, stay_local: bool = Fa
 
 
 def _choose(options: Options, env: Mapping[str, str], stay_local: bool) -> Plan:
-    via, named = options.via, options.hosts is not None or options.hostfile is not None
-    chosen = f"--via {via} was given"
-    if named and (via in ("local", "queue") or options.standalone):
-        rival = f"--via {via}" if via else "--standalone"
+    named = options.hosts is not None or options.hostfile is not None
+    if named and (options.standalone or (options.via and "hosts" not in TRANSPORTS[options.via].nodes_from)):
+        rival = f"--via {options.via}" if options.via else "--standalone"
         raise UsageError(f"{rival} takes no hosts. Leave out one or the other.")
+    if options.via:
+        return _by_transport(options, env, options.via, named)
     if named:
-        return _named(options, via or "ssh", chosen if via else "hosts were named")
-    if via == "ssh":
-        raise UsageError("--via ssh needs nodes. Name them with --hosts or --hostfile.")
-    if via == "queue":
-        return _queued(options, chosen)
-    if via == "local" or (options.standalone and not via):
-        return _local(options, env, chosen if via else "--standalone was given")
-    if not via and joining.is_asked(options):
+        return _named(options, table.FOR_HOSTS, "hosts were named")
+    if options.standalone:
+        return _local(options, env, "--standalone was given")
+    if joining.is_asked(options):
         here = _local(options._replace(n=options.n if joining.is_alone(options) else None), env, "")
         return joining.by_flags(options, here)
-    if not via and stay_local:
-        return _local(options, env, "no hosts were named")
     # Inside a rank, the launchers further out are the outer job's affair.
-    nested = "TORCHELASTIC_RUN_ID" in env and not via
-    if not nested and (around := joining.by_launcher(options, env, _local)):
+    looks_around = not stay_local and "TORCHELASTIC_RUN_ID" not in env
+    if looks_around and (around := _from_surroundings(options, env, table.FOR_ALLOCATION)):
         return around
-    if not nested and (allocated := _allocated(options, env)):
-        return allocated._replace(via=via or "slurm")
-    if via == "slurm":
+    return _local(options, env, "no hosts were named")
+
+
+def _by_transport(options: Options, env: Mapping[str, str], via: str, named: bool) -> Plan:
+    """Takes the nodes from the first of the transport's sources that has any."""
+    sources, why = TRANSPORTS[via].nodes_from, f"--via {via} was given"
+    if named:
+        return _named(options, via, why)
+    if "queue" in sources:
+        return _queued(options, via, why)
+    if "allocation" in sources and (around := _from_surroundings(options, env, via)):
+        return around
+    if "here" in sources:
+        return _local(options, env, why)._replace(via=via)
+    if "allocation" in sources:
         raise UsageError(
-            "--via slurm needs an allocation. Run inside sbatch or salloc, or use rankrun submit."
+            f"--via {via} needs an allocation. Run inside sbatch or salloc, or use rankrun submit."
         )
-    return _local(options, env, chosen if via else "no hosts were named")._replace(via=via or "local")
+    raise UsageError(f"--via {via} needs nodes. Name them with --hosts or --hostfile.")
+
+
+def _from_surroundings(options: Options, env: Mapping[str, str], via: str) -> Plan | None:
+    """Joins the other tasks of the launcher that started this process, or else lays out its allocation."""
+    return joining.by_launcher(options, env, _local) or _allocated(options, env, via)
 
 
 def _local(options: Options, env: Mapping[str, str], why: str) -> Plan:
@@ -82,7 +100,7 @@ def _local(options: Options, env: Mapping[str, str], why: str) -> Plan:
         raise UsageError(
             f"-n {options.n} and --nproc-per-node {count} disagree on one machine. Give only one of them."
         )
-    return Plan("local", why, numbered([(host, count or options.n or 1, ())]))
+    return Plan(table.FOR_THIS_MACHINE, why, numbered([(host, count or options.n or 1, ())]))
 
 
 def _named(options: Options, via: str, why: str) -> Plan:
@@ -112,19 +130,19 @@ def _elastic(plan: Plan, options: Options) -> Plan:
     return joining.with_limits(plan, options)
 
 
-def _queued(options: Options, why: str) -> Plan:
+def _queued(options: Options, via: str, why: str) -> Plan:
     from rankrun._plan.hosts import Host, place
 
-    if not options.cmd:
-        raise UsageError('--via queue needs the queue\'s command, such as --cmd "slurm.pl --gpu 1".')
+    if TRANSPORTS[via].needs_cmd and not options.cmd:
+        raise UsageError(f'--via {via} needs the queue\'s command, such as --cmd "slurm.pl --gpu 1".')
     per_node, ranks_per = _per_node(options)
     count = joining.node_range(options)[1] if options.nnodes else -(-(options.n or 1) // (per_node or 1))
-    hosts = place([Host(f"queue-{index}") for index in range(count)], options.n, per_node)
-    plan = Plan("queue", why, numbered(hosts), ranks_per=ranks_per)
+    hosts = place([Host(f"{via}-{index}") for index in range(count)], options.n, per_node)
+    plan = Plan(via, why, numbered(hosts), ranks_per=ranks_per)
     return _elastic(plan, options) if options.nnodes else plan
 
 
-def _allocated(options: Options, env: Mapping[str, str]) -> Plan | None:
+def _allocated(options: Options, env: Mapping[str, str], via: str) -> Plan | None:
     if "SLURM_JOB_ID" not in env and "SLURM_JOBID" not in env:
         return None
     from rankrun._environ import slurm
@@ -142,10 +160,10 @@ def _allocated(options: Options, env: Mapping[str, str]) -> Plan | None:
     why = f"this is the {allocation.kind} of Slurm job {allocation.job_id}"
     nodes = numbered(place(hosts, options.n, per_node))
     # mpirun numbers its own tasks, and nodes that may change are numbered anew in each attempt.
-    if laid_out and options.via != "mpi" and options.nnodes is None:
+    if laid_out and TRANSPORTS[via].is_slurm_step and options.nnodes is None:
         dealt = slurm.ranks_by_host(env, [len(node.ranks) for node in nodes])
         nodes = [node._replace(ranks=ranks) for node, ranks in zip(nodes, dealt, strict=True)]
-    plan = Plan("slurm", why, nodes, ranks_per=ranks_per)
+    plan = Plan(via, why, nodes, ranks_per=ranks_per)
     if options.nnodes is None:
         return plan
     if (least := joining.node_range(options)[0]) > len(plan.nodes):

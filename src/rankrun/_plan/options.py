@@ -3,13 +3,12 @@
 from rankrun._base.errors import UsageError
 from rankrun._model.option_kinds import one_of
 from rankrun._model.options import DECLARED, Options, flag
+from rankrun._transport.table import TRANSPORTS, in_words
 
-VIAS = ("local", "ssh", "slurm", "mpi", "queue")
-
-
-_NAMES = f"{', '.join(VIAS[:-1])} or {VIAS[-1]}"
 # The model declares the options, but lies below the transports and so cannot name them.
-OPTIONS = DECLARED | {"via": DECLARED["via"]._replace(kind=one_of(None, *VIAS), help=_NAMES)}
+OPTIONS = DECLARED | {
+    "via": DECLARED["via"]._replace(kind=one_of(None, *TRANSPORTS), help=in_words([*TRANSPORTS]))
+}
 
 
 def checked(options: Options) -> Options:

@@ -17,6 +17,7 @@ from rankrun._plan.options import checked
 from rankrun._testing.gpus import Claim
 from rankrun._testing.settings import Settings
 from rankrun._testing.team import START_TIME, Printed, Team
+from rankrun._transport.table import is_all_local
 
 _GRACE = 2.0  # for the teardown of a rank that is stopped
 _DEFAULTS = {"OMP_NUM_THREADS": "1"}  # for a lone rank too, which would otherwise need a template of its own
@@ -57,7 +58,7 @@ class Pool:
         printed = Printed(recipe.capture)
         with ExitStack() as held:
             env = {**recipe.env, **(options.env or {})}
-            devices = _devices(settings, env, plan.via == "local", make_room, held)
+            devices = _devices(settings, env, is_all_local(plan), make_room, held)
 
             def adapt(rank_spec: RankSpec, _: list[str], variables: dict[str, str]) -> None:
                 if devices is not None:

@@ -5,10 +5,8 @@ import sys
 from rankrun._model.options import Options
 from rankrun._transport.base import Transport
 from rankrun._transport.local import Local
+from rankrun._transport.table import TRANSPORTS
 from rankrun._wire.loop import Loop
-
-# Imported on demand, which keeps them off the path of a local job.
-_REMOTE = {"ssh": "Ssh", "slurm": "Slurm", "mpi": "Mpi", "queue": "Queue"}
 
 
 def transport_for(via: str, loop: Loop, hosts: list[str], options: Options, peer: str = "") -> Transport:
@@ -16,12 +14,14 @@ def transport_for(via: str, loop: Loop, hosts: list[str], options: Options, peer
 
     `peer` is the address of a node that the job has already, and that these must reach. Raises UsageError.
     """
-    if via == "local" and options.keep_warm and sys.platform == "linux":
+    traits = TRANSPORTS[via]
+    if traits.is_local and options.keep_warm and sys.platform == "linux":
         from rankrun._transport.daemon import DaemonTransport
 
         return DaemonTransport(loop, options)
-    if via == "local":
+    if traits.is_local:
         return Local(loop, options)
-    module = __import__(f"rankrun._transport.{via}", fromlist=[_REMOTE[via]])
-    transport: Transport = getattr(module, _REMOTE[via])(loop, hosts, options, peer)
+    file, _, name = traits.builder.partition(".")
+    module = __import__(f"rankrun._transport.{file}", fromlist=[name])
+    transport: Transport = getattr(module, name)(loop, hosts, options, peer)
     return transport

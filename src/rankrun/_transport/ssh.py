@@ -63,7 +63,7 @@ class Ssh(Remote):
 
     def shell(self, node: int) -> list[str]:
         host = self._hosts[node]
-        if host == "localhost" and self._options.via != "ssh":
+        if host == "localhost" and not self._options.via:
             return []
         # The first value of an option counts, so those given with --cmd win.
         patience = math.ceil(min(self._options.node_timeout, 3600))

@@ -10,6 +10,7 @@ from rankrun._cli.submit import commands
 from rankrun._cli.submit.folder import of_task
 from rankrun._cli.submit.script import take_variables
 from rankrun._model.report import Report
+from rankrun._transport.table import FOR_ALLOCATION
 
 
 def main(values: dict[str, Any], rest: list[str]) -> int:
@@ -17,7 +18,7 @@ def main(values: dict[str, Any], rest: list[str]) -> int:
     values["log_dir"] = of_task(values["in_job"], _array_task())
     values["env"] = take_variables(values.get("env", ()))
     if "nnodes" in values:
-        values.setdefault("via", "slurm")  # not torchrun's way: one rankrun starts all nodes
+        values.setdefault("via", FOR_ALLOCATION)  # not torchrun's way: one rankrun starts all nodes
     command = parser.command_of(values, rest, {})
     _bound(values["max_requeues"])
     report = run.run(command._replace(options=command.options._replace(submitted=True))).report

@@ -9,6 +9,7 @@ from rankrun._environ.gpus import showing
 from rankrun._model.plan import Plan
 from rankrun._model.program import Program
 from rankrun._model.ranks import RankSpec
+from rankrun._transport.table import traits_of
 
 # Libraries size their thread pools and count their devices as they load.
 _COLD = {
@@ -22,7 +23,7 @@ class Workers:
 
     def __init__(self, command: Command, plan: Plan, environ: Mapping[str, str]) -> None:
         self.program = command.program
-        self.here = plan.via in ("local", "join")
+        self.here = traits_of(plan).is_local
         self.why_cold = next((why for key, why in _COLD.items() if command.values.get(key)), "")
         self._values, self._options = command.values, command.options
         self._env = {**(environ if self.here else {}), **(command.options.env or {})}

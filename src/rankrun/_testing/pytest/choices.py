@@ -7,9 +7,9 @@ import pytest
 from rankrun._base.errors import UsageError
 from rankrun._base.numbers import is_seconds
 from rankrun._model.options import Options, flag
-from rankrun._plan.options import VIAS
 from rankrun._testing.pytest.plugin import TIMER
 from rankrun._testing.settings import DEFAULT_TIMEOUT, Settings, read_settings
+from rankrun._transport.table import TRANSPORTS
 
 _PARAMETER = "_ranks"
 
@@ -21,12 +21,8 @@ class Choices(NamedTuple):
 
 def read_choices(config: pytest.Config) -> Choices:
     hosts, via = config.getoption("ranks_hosts"), config.getoption("ranks_via")
-    if via is not None and via not in VIAS[:-1]:
-        raise pytest.UsageError(f"--ranks-via must be one of {', '.join(VIAS[:-1])}, not {via!r}.")
-    if via == "ssh" and not hosts:
-        raise pytest.UsageError("--ranks-via ssh needs nodes. Name them with --ranks-hosts.")
-    if via == "local" and hosts:
-        raise pytest.UsageError("--ranks-via local takes no --ranks-hosts. Leave out one or the other.")
+    if via is not None:
+        _check_transport(via, hosts)
     if hosts:
         from rankrun._plan.hosts import parse_hosts
 
@@ -60,6 +56,16 @@ def limit_of(item: pytest.Item, settings: Settings, choices: Choices) -> float:
     """The shorter of rankrun's and pytest-timeout's limits. The default holds only if neither is set."""
     given = (settings.timeout or choices.timeout, item.stash.get(TIMER, None))
     return min(filter(None, given), default=DEFAULT_TIMEOUT)
+
+
+def _check_transport(via: str, hosts: str | None) -> None:
+    usable = {name: traits for name, traits in TRANSPORTS.items() if not traits.needs_cmd}
+    if via not in usable:
+        raise pytest.UsageError(f"--ranks-via must be one of {', '.join(usable)}, not {via!r}.")
+    if usable[via].nodes_from == ("hosts",) and not hosts:
+        raise pytest.UsageError(f"--ranks-via {via} needs nodes. Name them with --ranks-hosts.")
+    if "hosts" not in usable[via].nodes_from and hosts:
+        raise pytest.UsageError(f"--ranks-via {via} takes no --ranks-hosts. Leave out one or the other.")
 
 
 def _seconds(config: pytest.Config, option: str) -> float | None:
