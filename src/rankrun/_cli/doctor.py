@@ -107,7 +107,7 @@ class _Checkup:
     def _job(self, hosts: list[str], check: str) -> list[Cause]:
         printed: dict[int, bytearray] = defaultdict(bytearray)
         work = JobSpec(
-            Program("code", f"from rankrun._rank import checkup; checkup.report({check!r})", []),
+            Program("code", f"from rankrun._cli.doctor_checks import report; report({check!r})", []),
             PreloadPlan([]),
             standard_observers(),
             sink=lambda rank, stream, data: printed[rank].extend(data if stream == 1 else b""),

@@ -41,10 +41,10 @@ def _symptom(error: BaseException) -> tuple[str, bool, list[list[int]] | None]:
 
 def _partners(error: BaseException) -> list[list[int]] | None:
     try:
-        from rankrun._rank import recorder
+        from rankrun._rank.shims import c10d
 
         innermost, _ = list(traceback.walk_tb(error.__traceback__))[-1]
-        return recorder.partners_in(innermost)
+        return c10d.partners_in(innermost)
     except Exception:  # the group has been destroyed since, or this is another version of torch
         return None
 

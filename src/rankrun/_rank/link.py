@@ -32,10 +32,10 @@ class AgentLink:
 
     current: "AgentLink | None" = None  # this process's, if it is a rank or was forked by one
 
-    def __init__(self, peer: Peer, become: RunProgram, store_fds: list[int]) -> None:
-        self.rank = become.rank
-        self.program = become.program
-        self.variables = become.variables
+    def __init__(self, peer: Peer, order: RunProgram, store_fds: list[int]) -> None:
+        self.rank = order.rank
+        self.program = order.program
+        self.variables = order.variables
         # Rank 0 gets the store's port, and a pipe that the agent closes when the store is to end.
         self.port_fd = store_fds[0] if store_fds else None
         self.end_fd = store_fds[1] if store_fds else None

@@ -11,7 +11,8 @@ from typing import NoReturn
 
 from rankrun._base import kernel
 from rankrun._base.errors import too_many_processes
-from rankrun._rank import leaving, store, unwinding
+from rankrun._rank import store
+from rankrun._rank.exit import flush_streams, leave, unwinding
 from rankrun._rank.link import AgentLink
 from rankrun._rank.program import importer, run_program
 from rankrun._wire.messages import Failed, Refused, RunProgram
@@ -21,11 +22,11 @@ _LONGEST_SUMMARY = 8 << 10
 
 
 def main(arguments: list[str]) -> NoReturn:
-    live(int(arguments[0]))
+    run_rank(int(arguments[0]))
 
 
-def live(control_fd: int, forked_by: int | None = None) -> NoReturn:
-    link = _become(Peer(control_fd), forked_by)
+def run_rank(control_fd: int, forked_by: int | None = None) -> NoReturn:
+    link = _set_up(Peer(control_fd), forked_by)
     hook = sys.excepthook = _ExceptHook(silent=link.program.kind == "entry")
     code, returned = 0, False
     try:
@@ -35,31 +36,31 @@ def live(control_fd: int, forked_by: int | None = None) -> NoReturn:
         returned = True
     except BaseException as error:
         code = _report(link, error, hook)
-    leaving.leave(link, code, returned, lambda error: _report(link, error, hook))
+    leave(link, code, returned, lambda error: _report(link, error, hook))
 
 
-def _become(peer: Peer, forked_by: int | None) -> AgentLink:
+def _set_up(peer: Peer, forked_by: int | None) -> AgentLink:
     peer.receive()
     fds = peer.take_descriptors()
     received = peer.receive()
-    if received is None or not isinstance(become := received[0], RunProgram):
+    if received is None or not isinstance(order := received[0], RunProgram):
         os._exit(1)  # the attempt was called off
     while os.getppid() == forked_by:
         time.sleep(0.0005)  # it is exiting, and nothing tells a process that it has been adopted
-    kernel.die_with(become.agent)
+    kernel.die_with(order.agent)
     _adopt_streams(fds[:3])
-    os.chdir(become.cwd)
+    os.chdir(order.cwd)
     if process := sys.modules.get("multiprocessing.process"):
         vars(process)["ORIGINAL_DIR"] = os.getcwd()  # a kept template may have loaded it elsewhere
-    os.environ.update(become.variables)
-    if cpus := become.variables.get("RANKRUN_CPUS"):
+    os.environ.update(order.variables)
+    if cpus := order.variables.get("RANKRUN_CPUS"):
         os.sched_setaffinity(0, map(int, cpus.split(",")))
-    if become.program.kind != "entry":
-        sys.orig_argv = become.program.command_line(sys.executable)
+    if order.program.kind != "entry":
+        sys.orig_argv = order.program.command_line(sys.executable)
         kernel.set_command_line(sys.orig_argv)
-    link = AgentLink(peer, become, fds[3:])
+    link = AgentLink(peer, order, fds[3:])
     store.attend(link)
-    for part in become.parts:
+    for part in order.parts:
         import_module(part).serve(link)
     unwinding.serve(link)
     try:
@@ -67,7 +68,7 @@ def _become(peer: Peer, forked_by: int | None) -> AgentLink:
     except RuntimeError as error:
         peer.send(Refused(too_many_processes(str(error))))
         os._exit(1)
-    importer.enter(become.program)
+    importer.enter(order.program)
     return link
 
 
@@ -111,7 +112,7 @@ def _report(link: AgentLink, error: BaseException, hook: _ExceptHook) -> int:
     if code == 0:
         return 0
     try:
-        leaving.flush_streams()
+        flush_streams()
         failed, pickled = _describe(link.rank, error, code)
         code = failed.code
         if link.in_rank and link.fail(failed, pickled):

@@ -21,14 +21,14 @@ def pickle_value(value: object) -> bytes:
 
     keys = {id(cls): key for key, cls in sent_classes.items()}
 
-    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    class ResultPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         def reducer_override(self, item: object) -> Any:
             if id(item) in keys:
                 return sent_class, (keys[id(item)],)
             return super().reducer_override(item)
 
     buffer = io.BytesIO()
-    Pickler(buffer).dump(value)
+    ResultPickler(buffer).dump(value)
     return buffer.getvalue()
 
 

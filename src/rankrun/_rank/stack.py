@@ -19,7 +19,7 @@ def stack_of(frame: FrameType | None) -> list[Frame]:
             line, cached = frame.f_lineno or code.co_firstlineno, cache.get(code.co_filename, ())
             source = "".join(cached[2][line - 1 : line]) if len(cached) > 2 else ""
             frames.append(Frame(code.co_filename, line, code.co_name, source.strip()))
-        elif code.co_name in ("run_program", "live"):
+        elif code.co_name in ("run_program", "run_rank"):
             break
         frame = frame.f_back
     return frames[::-1]

@@ -18,9 +18,9 @@ from types import ModuleType
 from typing import Any
 
 from rankrun._environ.network import listen_everywhere
-from rankrun._rank import quick_exit
+from rankrun._rank.exit import quick
 from rankrun._rank.link import AgentLink
-from rankrun._rank.reducer import outlive_reducers
+from rankrun._rank.shims.reducer import outlive_reducers
 from rankrun._rank.store_host import StoreHost
 from rankrun._rank.timeouts import may_be_caught
 from rankrun._wire.messages import Joining
@@ -39,7 +39,7 @@ def attend(link: AgentLink) -> None:
         outlive_reducers()
         if real := getattr(module, "TCPStore", None):
             vars(module)["TCPStore"] = _Opener(link, real).open
-            quick_exit.rule_out_by(module.FileStore, "__init__")  # its destructor removes the file
+            quick.rule_out_by(module.FileStore, "__init__")  # its destructor removes the file
 
     if _RENDEZVOUS in sys.modules:
         wrap(sys.modules[_RENDEZVOUS])

@@ -8,18 +8,18 @@ from typing import Any
 
 from rankrun._base import proc
 from rankrun._environ.job_variables import is_rank_variable
-from rankrun._warm.counting import Counting
+from rankrun._warm.shims.device_count import DeviceCounter
 
 _DEVICES = ("/dev/nvidia", "/dev/dxg", "/dev/kfd", "/dev/dri/", "/dev/infiniband/", "/dev/accel")
 
 
-class Watch:
+class ImportWatch:
     """Notes the variables that are asked of os.environ, which has no rank's own in a template."""
 
     def __init__(self) -> None:
         self.read: dict[str, None] = {}
         self._plain = type(os.environ)
-        self._counting = Counting()
+        self._counter = DeviceCounter()
 
     def start(self) -> None:
         read = self.read
@@ -35,11 +35,11 @@ class Watch:
                 return {name: value_of(name) for name in self}.items()
 
         os.environ.__class__ = Watched
-        self._counting.start()
+        self._counter.start()
 
     def stop(self) -> None:
         os.environ.__class__ = self._plain
-        self._counting.stop()
+        self._counter.stop()
 
     def problem(self) -> str:
         """What has happened that a fork would get wrong, if anything."""

@@ -7,11 +7,12 @@ from typing import NoReturn
 
 from rankrun._model.program import package_of
 from rankrun._rank import main as rank
-from rankrun._rank import quick_exit
+from rankrun._rank.exit import quick
 from rankrun._rank.program import importer, load
-from rankrun._warm import pages, teardown
+from rankrun._warm import pages
 from rankrun._warm.review import ImportRecord
-from rankrun._warm.safety import Watch, reseed_after_fork
+from rankrun._warm.safety import ImportWatch, reseed_after_fork
+from rankrun._warm.shims import teardown
 from rankrun._wire.messages import Fork, Forked, Preload, Preloaded, Review, Streams
 from rankrun._wire.peer import Peer
 
@@ -22,14 +23,14 @@ _LULL = 0.25  # seconds
 def main(arguments: list[str]) -> NoReturn:
     # A collection would write to every object's page, in the template now and in each rank later.
     gc.disable()
-    quick_exit.watch()
-    _Template(Peer(int(arguments[0]))).serve()
+    quick.watch()
+    _ForkServer(Peer(int(arguments[0]))).serve()
 
 
-class _Template:
+class _ForkServer:
     def __init__(self, agent: Peer) -> None:
         self._agent = agent
-        self._watch = Watch()
+        self._watch = ImportWatch()
         self._small_pages: list[int] | None = None  # those still to be moved, once listed
         self._forks = 0
         self._record: ImportRecord | None = None
@@ -77,7 +78,7 @@ class _Template:
                     load(step[:-2])(request.warmth.data, finish_and_serve)
                     self._check(done, "ended early")
                 loaded = len(sys.modules)
-                with quick_exit.preloading(package_of(step)):
+                with quick.preloading(package_of(step)):
                     _import(step)
             except BaseException as error:
                 if serving:
@@ -102,7 +103,7 @@ class _Template:
         others = bool({package_of(step) for step in steps} - {"torch", "numpy"})
         if others:
             teardown.spare_temporary_files()
-        quick_exit.take_stock(has_other_packages=others)
+        quick.take_stock(has_other_packages=others)
         gc.freeze()
         self._small_pages = None
         self._agent.send(Preloaded(len(steps), ""))
@@ -151,9 +152,9 @@ class _Template:
                     os.close(fd)
                 os.setsid()
                 if branch:
-                    _Template(Peer(control)).serve()
+                    _ForkServer(Peer(control)).serve()
                 reseed_after_fork()
-                rank.live(control, parent)
+                rank.run_rank(control, parent)
             os.close(control)
             pids.append(pid)
         self._agent.send(Forked(pids, problem))

@@ -6,7 +6,7 @@ import pytest
 
 from rankrun._observers.diagnosis import waits
 from rankrun._observers.diagnosis.messages import Probed, Wait
-from rankrun._rank.recorder import ranges
+from rankrun._rank.shims.c10d import ranges
 
 EVERYONE = ("barrier", "all_reduce", "all_gather")
 ROOTED = ("broadcast", "gather")

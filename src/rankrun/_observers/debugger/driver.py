@@ -153,4 +153,4 @@ class Debugging:
             write_all(self._fd, data)
 
 
-DEBUGGER = Observer(Debugging, Debugger.__module__, rank="rankrun._observers.debugger.rank")
+DEBUGGER = Observer(Debugging, Debugger.__module__, rank="rankrun._observers.debugger.shims.breakpoint_hook")

@@ -12,7 +12,7 @@ from typing import Any
 
 from rankrun._model.stacks import is_ours
 from rankrun._observers.debugger.messages import Debugger
-from rankrun._rank.leaving import flush_streams
+from rankrun._rank.exit import flush_streams
 from rankrun._rank.link import AgentLink
 
 _one_thread = RLock()

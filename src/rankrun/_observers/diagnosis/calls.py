@@ -81,7 +81,11 @@ def call_in(frame: FrameType) -> Call:
 
 def communication_in(frame: FrameType) -> str:
     """The name of the call, in any framework that is known here. Good enough for a note, not for a proof."""
-    if _module(frame) in ("rankrun._rank.store.", "rankrun._rank.store_host.", "rankrun._rank.backend."):
+    if _module(frame) in (
+        "rankrun._rank.store.",
+        "rankrun._rank.store_host.",
+        "rankrun._rank.group.backend.",
+    ):
         return "init_process_group"
     if _module(frame).startswith(_COMMUNICATORS):
         calls = [one for one in _outwards(frame) if _module(one) == _module(frame)]

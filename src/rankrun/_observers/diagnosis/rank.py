@@ -10,11 +10,13 @@ import signal
 import sys
 import time
 
-from rankrun._observers.diagnosis import calls, flight
+from rankrun._observers.diagnosis import calls
 from rankrun._observers.diagnosis.calls import Call
 from rankrun._observers.diagnosis.messages import Circle, Probe, Probed, Pulse, Wait
-from rankrun._rank import recorder, threads
+from rankrun._observers.diagnosis.shims import flight_recorder
+from rankrun._rank import threads
 from rankrun._rank.link import AgentLink, operations_begun
+from rankrun._rank.shims import c10d
 from rankrun._rank.stack import stack_of
 from rankrun._rank.threads import ASLEEP, PARKED, RUNNING, TIMED, Thread, Traffic
 from rankrun._rank.timeouts import SHORT_TIMEOUT, may_be_caught
@@ -39,7 +41,7 @@ def serve(link: AgentLink) -> None:
 class _Prober:
     def __init__(self, link: AgentLink) -> None:
         self._link = link
-        self._recorded: tuple[list[int], flight.Record] | None = None
+        self._recorded: tuple[list[int], flight_recorder.Record] | None = None
 
     def pulse(self) -> Pulse:
         frame = sys._current_frames().get(self._link.main_thread)
@@ -67,8 +69,8 @@ class _Prober:
         del in_call[_thread.get_ident()]
         if not (link.done or in_call[link.main_thread].kind in ("c10d", "torch", "wait", "join")):
             return nothing
-        c10d = recorder.c10d()
-        if (c10d.get_rank(), c10d.get_world_size()) != (link.rank, int(link.variables["WORLD_SIZE"])):
+        dist = c10d.c10d()
+        if (dist.get_rank(), dist.get_world_size()) != (link.rank, int(link.variables["WORLD_SIZE"])):
             return nothing._replace(doubt="has another rank in torch than in the job")
 
         native = {thread.id: thread for thread in threads.threads()}
@@ -87,7 +89,7 @@ class _Prober:
             sum(one.moved for one in idle),
         ]
         if self._recorded is None or self._recorded[0] != mark:
-            self._recorded = mark, flight.read()
+            self._recorded = mark, flight_recorder.read()
         record = self._recorded[1]
         entered = {name: min(most, record.begun.get(name, most)) for name, most in operations_begun().items()}
         found = nothing._replace(entered=entered, drained=drained, mark=mark)
@@ -119,12 +121,12 @@ class _Prober:
             doubts.append(f"has a handler for {name} that may still act")
         waiter = link.main_thread if link.main_thread in waiters else waiters[0]
         if len(waits) == 1 and in_call[waiter].function == waits[0].operation and waits[0].peer is None:
-            root = recorder.other_end(recorder.groups()[waits[0].group], in_call[waiter].variables)
+            root = c10d.other_end(c10d.groups()[waits[0].group], in_call[waiter].variables)
             waits = [waits[0]._replace(peer=root)]
         counted = drained and "TORCH_GLOO_LAZY_INIT" not in os.environ
         circle = Circle(
-            recorder.meeting_place(),
-            [recorder.members_of(group) for group in recorder.gloo_backends()],
+            c10d.meeting_place(),
+            [c10d.members_of(group) for group in c10d.gloo_backends()],
             sum(one.connections for one in idle) if counted else None,
         )
         found = found._replace(waits=waits, circle=circle)
@@ -156,14 +158,14 @@ def _handled_signal() -> str:
 
 def _outsider_doubts(waits: list[Wait], native: list[Thread]) -> list[str]:
     """A request may be of any group, even one that torch.distributed does not list. Its workers show it."""
-    groups = recorder.groups()
+    groups = c10d.groups()
     names = {wait.group for wait in waits if wait.operation != "new_group"}
     unlisted = False
     if any(wait.operation == "wait" for wait in waits):
         names = set(groups)
-        listed = sum(backend.options._threads for backend in recorder.gloo_backends().values())
+        listed = sum(backend.options._threads for backend in c10d.gloo_backends().values())
         unlisted = sum(thread.name == _WORKER for thread in native) > listed
-    if unlisted or not all(recorder.is_the_jobs(groups[name]) for name in names):
+    if unlisted or not all(c10d.is_the_jobs(groups[name]) for name in names):
         return ["has a group of its own making, whose members may be no ranks"]
     return []
 
@@ -179,19 +181,19 @@ def _is_waiting() -> bool:
 
 def _direct_wait(call: Call, thread: Thread) -> tuple[Wait, float] | None:
     """A wait that the calling thread does itself, with its time-out. The recorder has none of these."""
-    world, given = recorder.c10d().group.WORLD, call.variables
+    world, given = c10d.c10d().group.WORLD, call.variables
     if call.kind == "c10d" and call.function in ("send", "recv") and thread.state == TIMED:
         group = given["group"] or world
-        peer = recorder.other_end(group, given)
-        wait = Wait(call.function, group.group_name, recorder.members_of(group), given["tag"], peer)
-        return wait, recorder.timeout_of(group)
+        peer = c10d.other_end(group, given)
+        wait = Wait(call.function, group.group_name, c10d.members_of(group), given["tag"], peer)
+        return wait, c10d.timeout_of(group)
     if call.kind == "wait" and thread.state == TIMED:
-        timeout = min(map(recorder.timeout_of, recorder.groups().values()))
-        return Wait("wait", world.group_name, recorder.members_of(world), 0), timeout
+        timeout = min(map(c10d.timeout_of, c10d.groups().values()))
+        return Wait("wait", world.group_name, c10d.members_of(world), 0), timeout
     # Unless it connects lazily, gloo waits at the store for every member of a new group.
     connects = given.get("backend_str") == "gloo" and "TORCH_GLOO_LAZY_INIT" not in os.environ
     if connects and given["global_ranks_in_group"] and thread.state == ASLEEP:
-        wait = Wait("new_group", given["group_name"], recorder.ranges(given["global_ranks_in_group"]), 0)
+        wait = Wait("new_group", given["group_name"], c10d.ranges(given["global_ranks_in_group"]), 0)
         return wait, given["timeout"].total_seconds()
     return None
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # With these there is always a template, so every call after the first is a fork that imports nothing.
 _FOR_EVERY_CALL = ["rankrun._rank.function", "cloudpickle", "encodings.idna"]
-FOR_A_GROUP = ["torch", "rankrun._rank.meeting", "encodings.idna"]
+FOR_A_GROUP = ["torch", "rankrun._rank.group.meeting", "encodings.idna"]
 
 
 def check_program(program: Program, options: Options, cwd: str) -> None:

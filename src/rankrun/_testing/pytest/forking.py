@@ -12,8 +12,8 @@ from typing import Any
 import pytest
 
 from rankrun._model.stacks import is_library
-from rankrun._rank.finalizers import program_has_finalizers
-from rankrun._warm.safety import Watch
+from rankrun._rank.exit.finalizers import program_has_finalizers
+from rankrun._warm.safety import ImportWatch
 
 # Modules with a global generator that a fork reseeds, and their functions to read and set its state.
 _GENERATORS = {
@@ -87,7 +87,7 @@ class Collection:
         if not isinstance(collector, pytest.File) or collector.path.name == "__init__.py":
             yield
             return
-        watch, earlier_exit_work, self._exit_work = Watch(), self._exit_work, False
+        watch, earlier_exit_work, self._exit_work = ImportWatch(), self._exit_work, False
         before = watch.problem()
         watch.start()
         yield

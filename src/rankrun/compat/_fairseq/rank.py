@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from rankrun._environ.placement import Placement, current
-from rankrun._rank import meeting
+from rankrun._rank.group import meeting
 from rankrun.compat._fairseq.fields import Fields
 from rankrun.compat._fairseq.tasks import under_mpi
 

@@ -15,7 +15,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any
 
 from rankrun._base import proc
-from rankrun._rank.finalizers import finalized_kinds
+from rankrun._rank.exit.finalizers import finalized_kinds
 from rankrun._rank.link import AgentLink
 
 _KNOWN = {"torch", "numpy", "rankrun", *sys.stdlib_module_names}

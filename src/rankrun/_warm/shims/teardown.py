@@ -4,7 +4,7 @@ import gc
 import sys
 import weakref
 
-from rankrun._rank.finalizers import never_free
+from rankrun._rank.exit.finalizers import never_free
 
 
 def spare_operators() -> None:

@@ -8,7 +8,8 @@ import weakref
 from typing import Any
 
 from rankrun._base import kernel
-from rankrun._rank import finalizers, threads
+from rankrun._rank import threads
+from rankrun._rank.exit import finalizers
 
 _WORKER = "pt_gloo_runloop"
 _SET_TERMINATE = "_ZSt13set_terminatePFvvE"  # std::set_terminate

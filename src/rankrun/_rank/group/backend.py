@@ -9,7 +9,7 @@ from rankrun._environ.placement import Placement
 _CLAIMS, _COUNT, _CHOICE = (f"rankrun/backend/{name}" for name in ("claims", "count", "choice"))
 
 
-class _Claim(NamedTuple):
+class _GpuReport(NamedTuple):
     """What one rank tells the others."""
 
     rank: str
@@ -35,7 +35,7 @@ def agree_on_backend(store: Any, placement: Placement, device: int | None) -> st
     store.append(_CLAIMS, "\t".join(claim) + "\n")
     if store.add(_COUNT, 1) == placement.world_size:
         lines = store.get(_CLAIMS).decode().splitlines()
-        store.set(_CHOICE, "\t".join(_obstacle([_Claim(*line.split("\t")) for line in lines])))
+        store.set(_CHOICE, "\t".join(_obstacle([_GpuReport(*line.split("\t")) for line in lines])))
     if not (claim.gpu or claim.lack):
         return "gloo"  # this rank alone settles that, so it need not wait
     teller, obstacle = store.get(_CHOICE).decode().split("\t")
@@ -44,7 +44,7 @@ def agree_on_backend(store: Any, placement: Placement, device: int | None) -> st
     return "gloo" if obstacle else "nccl"
 
 
-def _claim(placement: Placement, device: int | None) -> _Claim:
+def _claim(placement: Placement, device: int | None) -> _GpuReport:
     torch, gpu, lack = sys.modules["torch"], "", ""
     if device is not None and torch.distributed.is_nccl_available():
         gpu = str(torch.cuda.get_device_properties(device).uuid)
@@ -52,10 +52,10 @@ def _claim(placement: Placement, device: int | None) -> _Claim:
         lack = "was built without NCCL. Install a build that has it."
     elif placement.device is not None:
         lack = "cannot use the GPUs there. Check the driver, and that torch is not a CPU build."
-    return _Claim(str(placement.rank), os.uname().nodename, gpu, lack)
+    return _GpuReport(str(placement.rank), os.uname().nodename, gpu, lack)
 
 
-def _obstacle(claims: list[_Claim]) -> tuple[str, str]:
+def _obstacle(claims: list[_GpuReport]) -> tuple[str, str]:
     """The rank that is to say why NCCL cannot serve, and the reason. Both are empty if it can."""
     claims = sorted(claims, key=lambda claim: int(claim.rank))
     teller = next((claim.rank for claim in claims if claim.gpu or claim.lack), "")

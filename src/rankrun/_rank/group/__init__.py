@@ -5,9 +5,9 @@ import importlib.util
 import os
 
 from rankrun._environ.placement import Placement, current
-from rankrun._rank.backend import agree_on_backend, select_gpu
+from rankrun._rank.exit.groups import made_here
+from rankrun._rank.group.backend import agree_on_backend, select_gpu
 from rankrun._rank.link import AgentLink
-from rankrun._rank.parting import made_here
 from rankrun._rank.store import meet
 
 _OTHER_FRAMEWORKS = ("jax", "paddle", "tensorflow")
@@ -25,7 +25,7 @@ def init(backend: str = "auto", *, init_method: str | None = None) -> Placement:
     """
     placement = current()
     if (framework := os.environ.get("RANKRUN_FRAMEWORK")) in _OTHER_FRAMEWORKS:
-        from rankrun._rank import frameworks
+        from rankrun._rank.group import frameworks
 
         frameworks.start(framework, placement)
         return placement
@@ -33,7 +33,7 @@ def init(backend: str = "auto", *, init_method: str | None = None) -> Placement:
         return placement
     import torch.distributed as dist
 
-    from rankrun._rank import meeting
+    from rankrun._rank.group import meeting
 
     if dist.is_initialized():
         return placement

@@ -21,7 +21,7 @@ _QUESTIONS = (
 )
 
 
-class Counting:
+class DeviceCounter:
     """It is a finder only to learn that torch.cuda has loaded, which may be in the middle of a step."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ import sys
 from typing import Any, NamedTuple
 
 from rankrun._observers.diagnosis.messages import Wait
-from rankrun._rank.recorder import groups, members_of
+from rankrun._rank.shims.c10d import groups, members_of
 
 # Sizes may rightly differ in gather, scatter and all_to_all.
 _SAME_SHAPE = ("all_reduce", "broadcast", "reduce", "all_gather")

@@ -10,7 +10,7 @@ from functools import partial
 from typing import NoReturn
 
 from rankrun._base import kernel
-from rankrun._rank import finalizers, parting, quick_exit
+from rankrun._rank.exit import finalizers, groups, quick
 from rankrun._rank.link import AgentLink
 from rankrun._wire.messages import Done
 
@@ -21,21 +21,21 @@ def leave(link: AgentLink, code: int, returned: bool, report: Callable[[BaseExce
     link.leaving = True  # not before: a program may do all its work in threads
     _carefully(atexit._run_exitfuncs)
     if "torch" in sys.modules or link.program.kind == "entry":
-        quick = quick_exit.loses_nothing(link)
-        everything = quick or finalizers.hold_threads_modules()
+        is_quick = quick.loses_nothing(link)
+        everything = is_quick or finalizers.hold_threads_modules()
         _carefully(lambda: finalizers.finalize_objects(link, everything=everything))
         try:
             if code == 0 and link.in_rank:
-                parting.finish_gpu_work()
+                groups.finish_gpu_work()
         except BaseException as error:
             code = report(error)
         flush_streams()
         link.send(Done(link.rank, code, returned))
         if code == 0:
             _linger(link)
-        if quick:
+        if is_quick:
             os._exit(code)
-        parting.allow_finalization(keep_groups=not link.in_rank, failed=code != 0)
+        groups.allow_finalization(keep_groups=not link.in_rank, failed=code != 0)
     link.drop_handlers()
     _finalize(code)
 
@@ -53,7 +53,7 @@ def _linger(link: AgentLink) -> None:
     """Stay for peers that are still connecting, or that have yet to come to a collective under way."""
     with suppress(BaseException):  # from a signal's handler
         released = link.hold(link.linger)
-        while not released and parting.has_operations_under_way():  # as a group's destructor waits
+        while not released and groups.has_operations_under_way():  # as a group's destructor waits
             released = link.hold(0.02)
 
 
