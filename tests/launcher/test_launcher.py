@@ -276,3 +276,33 @@ def test_launchers_that_join_get_their_own_ranks_values(cli, lab):
     prefixes = [lab.command(node, []) for node in ("node1", "node2")]
     jobs = [cli.start("script.py", node, command=[sys.executable], prefix=prefixes[node]) for node in (1, 0)]
     assert [job.wait().ok().stdout for job in jobs] == ["[None, None, 2, 3]\n", "[0, 1, None, None]\n"]
+
+
+def test_a_renumbered_node_keeps_no_value_from_an_earlier_attempt(cli, port):
+    script = f"""
+        import atexit, os, pathlib, signal, time, rankrun
+
+        def work(launcher):
+            rank, attempt = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]
+            if (rank, attempt) == ("2", "0"):
+                atexit.register(pathlib.Path("returned").touch)
+            if (rank, attempt) == ("1", "0"):
+                while not os.path.exists("returned"):
+                    time.sleep(0.01)
+                os.kill(launcher, signal.SIGKILL)
+                time.sleep(100)
+            return attempt
+
+        meeting = dict(nnodes=3, rdzv_backend="c10d", rdzv_endpoint="localhost:{port}", max_restarts=1)
+        print(rankrun.Launcher(backend=None, timeout=100, **meeting).run(work, os.getpid()))
+    """
+    cli.write(script)
+    jobs = [cli.start("script.py", command=[sys.executable]) for _ in range(3)]
+    [killed] = until(lambda: [job for job in jobs if not alive(job.pid)], "rank 1 to kill its launcher")
+    assert killed.wait().returncode == -signal.SIGKILL
+    jobs[jobs.index(killed)] = cli.start("script.py", command=[sys.executable])
+    assert {job.wait().ok().stdout for job in jobs} == {
+        "['1', None, None]\n",
+        "[None, '1', None]\n",
+        "[None, None, '1']\n",
+    }

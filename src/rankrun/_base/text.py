@@ -20,3 +20,10 @@ def whole_lines(data: bytes) -> tuple[list[bytes], bytes]:
     """Returns the lines without their ends, and the rest. A rest that grows too long counts as a line."""
     *lines, rest = data.split(b"\n")
     return ([*lines, rest], b"") if len(rest) > _LONGEST_LINE else (lines, rest)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.{seconds < 10:d}f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"

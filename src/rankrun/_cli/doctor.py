@@ -9,8 +9,7 @@ from collections import defaultdict
 from rankrun._base.errors import UsageError
 from rankrun._base.text import columns
 from rankrun._cli import parser
-from rankrun._driver.session import Session
-from rankrun._driver.spec import JobSpec
+from rankrun._driver.api import JobSpec, OutputSink, RankPool
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan, numbered
 from rankrun._model.program import PreloadPlan, Program
@@ -45,16 +44,29 @@ def main(argv: list[str]) -> int:
     plan = make_plan(options, os.environ)
     if plan.rendezvous:
         raise UsageError("doctor starts the nodes itself. Run it once, with --hosts or in the job's script.")
-    with Session() as session:
-        checkup = _Checkup(session, options, plan)
+    with RankPool() as pool:
+        checkup = _Checkup(pool, options, plan)
         checkup.run()
     print(checkup.text())
     return 1 if checkup.problems else 0
 
 
+class _Answers(OutputSink):
+    """Keeps each rank's standard output, where the check prints its findings as lines of JSON."""
+
+    captures = True
+
+    def __init__(self) -> None:
+        self.printed: dict[int, bytearray] = defaultdict(bytearray)
+
+    def write(self, rank: int, stream: int, data: bytes) -> None:
+        if stream == 1:
+            self.printed[rank] += data
+
+
 class _Checkup:
-    def __init__(self, session: Session, options: Options, plan: Plan) -> None:
-        self._session, self._options, self._plan = session, options, plan
+    def __init__(self, pool: RankPool, options: Options, plan: Plan) -> None:
+        self._pool, self._options, self._plan = pool, options, plan
         self._rows = {node.host: {"node": node.host} for node in (*plan.nodes, *plan.spares)}
         self.problems: dict[str, list[str]] = defaultdict(list)  # the hosts that have each
 
@@ -105,20 +117,17 @@ class _Checkup:
         return hosts
 
     def _job(self, hosts: list[str], check: str) -> list[Cause]:
-        printed: dict[int, bytearray] = defaultdict(bytearray)
-        work = JobSpec(
-            Program("code", f"from rankrun._cli.doctor_checks import report; report({check!r})", []),
-            PreloadPlan([]),
-            standard_observers(),
-            sink=lambda rank, stream, data: printed[rank].extend(data if stream == 1 else b""),
-            logs=False,
-        )
+        program = Program("code", f"from rankrun._cli.doctor_checks import report; report({check!r})", [])
+        answers = _Answers()
         plan = Plan(self._plan.via, self._plan.why, numbered((host, 1, ()) for host in hosts))
         options = self._options._replace(timeout=self._options.timeout or _CHECK_TIME[check])
-        report = self._session.start(work, options, plan).wait().report
+        spec = JobSpec(
+            program, options, plan, PreloadPlan([]), standard_observers(), answers, keep_logs=False
+        )
+        report = self._pool.run(spec).report
         if report.status == "interrupted":
             raise KeyboardInterrupt
-        for rank, data in printed.items():
+        for rank, data in answers.printed.items():
             row = self._rows[hosts[rank]]
             for line in data.splitlines():
                 with contextlib.suppress(ValueError, TypeError):  # the environment's own noise

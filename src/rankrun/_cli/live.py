@@ -11,10 +11,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from rankrun._base.errors import UsageError
-from rankrun._base.text import columns, shorten
+from rankrun._base.text import columns, duration, shorten
 from rankrun._cli.submit.folder import of_task, tasks_with_output
 from rankrun._cli.syntax import Flag, Syntax, help_rows
-from rankrun._driver.wording import duration
 from rankrun._model import stack_groups
 from rankrun._model.frame import Frame
 from rankrun._observers.inspect import client

@@ -1,33 +1,27 @@
 """Runs the job that a command line describes."""
 
 import os
-from typing import TYPE_CHECKING
 
 from rankrun._cli.parser import Command
 from rankrun._cli.signals import Signals
 from rankrun._cli.torchrun.logs import Layout
 from rankrun._cli.torchrun.workers import Workers
-from rankrun._driver.session import Session
+from rankrun._driver.api import JobSpec, Outcome, RankPool
+from rankrun._model.plan import Plan
 from rankrun._model.program import PreloadPlan
-from rankrun._model.ranks import RankSpec
 from rankrun._plan.layout import make_plan
 
-if TYPE_CHECKING:
-    from rankrun._driver.spec import JobSpec, Outcome
 
-
-def run(command: Command, error_files: dict[int, str] | None = None) -> "Outcome":
+def run(command: Command, error_files: dict[int, str] | None = None) -> Outcome:
     """`error_files` is filled with the place where each rank's @record would write."""
     options = command.options
     plan = make_plan(options, os.environ)
     workers = Workers(command, plan, os.environ)
     layout = Layout(command.values, os.environ, here=workers.here)
     signals = Signals(command.values.get("signals_to_handle", ()), submitted=options.submitted)
-    with signals, Session() as session:
-        session.hurry(options, plan)
-        job = session.start(_work(command, workers, layout), options, plan)
-        signals.give_to(job)
-        outcome = job.wait()
+    with signals, RankPool() as pool:
+        pool.prestart(options, plan)
+        outcome = pool.run(_spec(command, plan, workers, layout), follow=signals.give_to)
     if error_files is not None:
         error_files |= layout.error_files
     if outcome.report.causes and (own_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
@@ -45,23 +39,17 @@ def dry_run(command: Command) -> str:
     return plan_text(plan, warmth, why, as_json=bool(command.values.get("json")))
 
 
-def _work(command: Command, workers: Workers, layout: Layout) -> "JobSpec":
-    from rankrun._driver.spec import JobSpec
+def _spec(command: Command, plan: Plan, workers: Workers, layout: Layout) -> JobSpec:
     from rankrun._observers.standard import standard_observers
-
-    def adapt(rank_spec: RankSpec, args: list[str], variables: dict[str, str]) -> None:
-        workers.adapt(rank_spec, args, variables)
-        layout.rank_spec(rank_spec, variables)
 
     return JobSpec(
         workers.program,
+        command.options,
+        plan,
         _warmth(command, workers)[0],
         standard_observers(),
-        sink=layout.write if layout.writes else None,
-        view=layout.view if layout.writes or command.values.get("local_ranks_filter") else None,
-        adapt=adapt,
-        on_logs=layout.open,
-        on_traceback=lambda rank, text: layout.write(rank, 2, text),
+        output=layout,
+        adapt=workers.adapt,
         stdin=True,
         prints_failure=True,
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rankrun._driver.job import Job
+    from rankrun._driver.api import Job
 
 STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _ALL = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)

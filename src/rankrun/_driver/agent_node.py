@@ -14,6 +14,7 @@ from rankrun._driver.rank_output import RankOutput
 from rankrun._model.plan import NodeSpec
 from rankrun._model.ranks import RankSpec, World
 from rankrun._wire import messages as m
+from rankrun._wire.codec import encode
 from rankrun._wire.loop import Callback
 
 if TYPE_CHECKING:
@@ -28,7 +29,8 @@ class AgentNode:
         self.spec, self.link = spec, link
         self.address, self.interface = link.hello.address, link.hello.interface
         self._context, self._orders, self._output = context, orders, output
-        self._untold = [context.spec.tell] if context.spec.tell else []  # until the ranks are started
+        first = context.spec.first_message
+        self._untold = [(encode(first[0]).decode(), first[1])] if first else []  # until the ranks are started
         self._syncs: deque[Callback] = deque()
         self._owed = 0  # bytes of output for which the agent has not had its credit back
         self._started = self._left = False
@@ -48,7 +50,7 @@ class AgentNode:
     def send(self, message: m.Message) -> None:
         self.link.send(message)
 
-    def tell(self, data: object, payload: bytes) -> None:
+    def tell(self, data: str, payload: bytes) -> None:
         if self._started:
             self.link.send(m.ToRank(data), payload)
         else:
@@ -89,7 +91,7 @@ class AgentNode:
             self._output.write(message.rank, message.stream, payload)
             self._give_credit(len(payload))
         elif isinstance(message, m.FromRank):
-            context.on_said(message, payload)
+            context.on_said(message, self._terms.attempt, payload)
         elif isinstance(message, m.Notice):
             self._output.notice(link.host, message.text)
         elif isinstance(message, m.Sync):

@@ -236,7 +236,7 @@ class Attempt:
         subject = f"attempt {self._number + 1}" if self._again else "job"
         seconds = self._clock.now() - (self._began if self._again else 0)
         text = wording.failure_text(ending, self.members.reports(), seconds, closing, subject) + "\n"
-        if spec.prints_failure or not spec.sink:
+        if spec.prints_failure or not spec.output.captures:
             self._context.console.note(text)
         for node in self.members.open:
             node.announce(text)

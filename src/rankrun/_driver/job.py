@@ -21,12 +21,11 @@ from rankrun._driver.output.console import Console
 from rankrun._driver.output.disk import Disk
 from rankrun._driver.output.logs import Logs
 from rankrun._driver.restarts import RestartLoop
-from rankrun._driver.spec import JobSpec, Outcome
+from rankrun._driver.spec import JobSpec, Outcome, RankEvent
 from rankrun._driver.verdict import Ending
-from rankrun._model.options import Options
-from rankrun._model.plan import Plan
 from rankrun._model.report import Cause
 from rankrun._records.run_id import new_run_id
+from rankrun._wire.codec import Message, decode, encode
 from rankrun._wire.loop import Loop
 from rankrun._wire.messages import FromRank, NotPreloaded
 
@@ -39,10 +38,11 @@ _LAST_DISK_TIME = 1.0
 class Job:
     """Its public methods may be called from any thread but the driver's, and from signal handlers."""
 
-    def __init__(self, loop: Loop, agents: AgentPool, spec: JobSpec, options: Options, plan: Plan) -> None:
+    def __init__(self, loop: Loop, agents: AgentPool, spec: JobSpec) -> None:
+        options, plan = spec.options, spec.plan
         cwd = spec.cwd or working_folder()
         self._loop = loop
-        self._events: SimpleQueue[tuple[FromRank, bytes] | None] = SimpleQueue()
+        self._events: SimpleQueue[tuple[FromRank, int, bytes] | None] = SimpleQueue()
         self._ended = threading.Event()
         self._outcome: Outcome | BaseException | None = None
         self._running = True
@@ -72,7 +72,7 @@ class Job:
         self._disks = (logs.disk, state_disk)
         self._context = JobContext(
             loop, agents, spec, options, plan, self.run_id, cwd, environ, console, logs, state_disk,
-            Clock(loop), Subscriptions(), lambda said, payload: self._events.put((said, payload)), [],
+            Clock(loop), Subscriptions(), lambda *said: self._events.put(said), [],
             self.not_preloaded,
         )  # fmt: skip
 
@@ -84,7 +84,7 @@ class Job:
         self.limit(self._context.options.timeout)
         self._loop.post(self._open)
 
-    def next(self) -> tuple[FromRank, bytes] | None:
+    def next(self) -> RankEvent | None:
         """What an entry function says next; None once the job has ended."""
         try:
             while True:
@@ -94,7 +94,9 @@ class Job:
                     continue
                 if event is None:
                     self._events.put(None)
-                return event
+                    return None
+                said, attempt, payload = event
+                return RankEvent(said.rank, attempt, decode(said.body.encode()), payload)
         except BaseException as error:
             self._unwind(error)
             raise
@@ -107,7 +109,9 @@ class Job:
         assert self._outcome
         return self._outcome
 
-    def tell(self, data: object, payload: bytes = b"") -> None:
+    def tell(self, body: Message, payload: bytes = b"") -> None:
+        data = encode(body).decode()
+
         def tell() -> None:
             if self._runner.members:
                 self._runner.members.tell(data, payload)
@@ -173,7 +177,7 @@ class Job:
 
     def _open(self) -> None:
         context, rendezvous = self._context, self._context.plan.rendezvous
-        if context.spec.logs:
+        if context.spec.keep_logs:
             name, follows = (
                 f"{rendezvous.port} {rendezvous.name}" if rendezvous else "",
                 bool(rendezvous and not self._listener),
@@ -186,8 +190,7 @@ class Job:
         if context.logs.refusal:
             context.logs.close(ok=False)
             return self._end(context.logs.refusal)
-        if context.spec.on_logs:
-            context.spec.on_logs(context.logs)
+        context.spec.output.open(context.logs)
         context.agents.warn = context.note
         self._runner = self._make_runner(context, self._finish)
         facts = JobFacts(self.run_id, context.spec.program, context.options, context.logs.folder)

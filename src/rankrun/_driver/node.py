@@ -40,7 +40,7 @@ class Node(Protocol):
 
     def send(self, message: Message) -> None: ...
 
-    def tell(self, data: object, payload: bytes) -> None:
+    def tell(self, data: str, payload: bytes) -> None:
         """For the entry function of each rank that runs this rankrun's program."""
 
     def sync(self, done: Callback) -> None:
@@ -74,7 +74,7 @@ class Members:
         for node in self.open if rank is None else self.open & {self.node_of.get(rank)}:
             node.send(message)
 
-    def tell(self, data: object, payload: bytes) -> None:
+    def tell(self, data: str, payload: bytes) -> None:
         for node in self.open:
             node.tell(data, payload)
 

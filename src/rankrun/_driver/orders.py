@@ -8,6 +8,7 @@ from rankrun._driver import leftovers
 from rankrun._driver.context import JobContext
 from rankrun._driver.link import Link
 from rankrun._driver.node import Terms
+from rankrun._driver.spec import RankCommand
 from rankrun._environ import job_variables
 from rankrun._model.frameworks import FRAMEWORKS
 from rankrun._model.program import PreloadPlan
@@ -72,8 +73,8 @@ class Orders:
                 dict(options.env or {}),
                 list(ranks[0].gpus),
             ),
-            warmth=PreloadPlan([]) if options.mpi_ranks else spec.warmth,
-            keep=terms.restarts or spec.keep or bool(options.keep_warm),
+            warmth=PreloadPlan([]) if options.mpi_ranks else spec.preload,
+            keep=terms.restarts or spec.keep_template or bool(options.keep_warm),
             address="127.0.0.1" if self._alone else "",
             ports=[terms.master_port] * has_rank_0 + [0] * (len(ranks) * self._framework.port_for_each_rank),
             terminals=terminals,
@@ -97,7 +98,8 @@ class Orders:
             if context.options.framework != "torch":
                 variables["RANKRUN_FRAMEWORK"] = context.options.framework
             if spec.adapt:
-                spec.adapt(rank, args, variables)
+                args, variables = spec.adapt(rank, RankCommand(args, variables))
+            spec.output.begin(rank, variables)
             all_args.append(args)
             all_variables.append(variables)
         if self._alone:

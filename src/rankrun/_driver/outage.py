@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterable
 
+from rankrun._base.text import duration
 from rankrun._driver.link import Link
-from rankrun._driver.wording import duration
 
 
 def own_outage(lost: Link, links: Iterable[Link]) -> str:

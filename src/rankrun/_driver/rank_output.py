@@ -20,7 +20,7 @@ class RankOutput:
 
         The label is taken off, or a bar of the full width would wrap and take a new row at each update.
         """
-        widths = [0, 0] if self._context.spec.sink else self._context.console.terminals
+        widths = [0, 0] if self._context.spec.output.captures else self._context.console.terminals
         return [
             width and max(1, width - len(self._label(rank, stream) or b""))
             for stream, width in zip(_STREAMS, widths, strict=True)
@@ -36,8 +36,7 @@ class RankOutput:
     def write(self, rank: int, stream: int, data: bytes) -> None:
         context = self._context
         context.logs.write(rank, data)
-        if context.spec.sink:
-            context.spec.sink(rank, stream, data)
+        context.spec.output.write(rank, stream, data)
         if (label := self._labels.get((rank, stream))) is not None:
             context.console.show(rank, stream, label, data)
 
@@ -45,8 +44,8 @@ class RankOutput:
         """The console gets a traceback once, in the report. The rank's own log should still be whole."""
         context, text = self._context, failure.traceback.encode(errors="backslashreplace")
         context.logs.write(failure.rank, text)
-        if context.spec.on_traceback and failure.kind == "exception":
-            context.spec.on_traceback(failure.rank, text)
+        if failure.kind == "exception":
+            context.spec.output.traceback(failure.rank, text)
 
     def notice(self, host: str, text: str) -> None:
         if text not in self._noticed:
@@ -61,10 +60,8 @@ class RankOutput:
                 self._context.note(left_out.text)
 
     def _label(self, rank: RankSpec, stream: int) -> bytes | None:
-        spec, label = self._context.spec, self._context.options.label
-        if spec.view or spec.sink:
-            prefix = spec.view(rank, stream) if spec.view else None
-            return None if prefix is None else prefix.encode(errors="surrogateescape")
-        if label is None:
-            label = bool(self._context.console.terminals[stream - 1])
-        return b"[rank %d] " % rank.rank if label else b""
+        labelled = self._context.options.label
+        if labelled is None:
+            labelled = bool(self._context.console.terminals[stream - 1])
+        prefix = self._context.spec.output.prefix(rank, stream, f"[rank {rank.rank}] " if labelled else "")
+        return None if prefix is None else prefix.encode(errors="surrogateescape")

@@ -1,10 +1,8 @@
 """The driver's thread and its agents, which serve one job after another."""
 
-import os
 import threading
-import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from rankrun._agent import resources
 from rankrun._base.errors import StartError, UsageError, too_many_processes
@@ -18,9 +16,6 @@ if TYPE_CHECKING:
     from rankrun._driver.job import Job
     from rankrun._driver.spec import JobSpec
 
-_R = TypeVar("_R")
-_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
-
 
 class Session:
     """A thread keeps the heartbeats going between jobs, and keeps Ctrl-C out of the driver's state."""
@@ -28,40 +23,24 @@ class Session:
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._job: Job | None = None
-        self._turn = threading.RLock()
-        _sessions.add(self)
 
-    def __enter__(self) -> "Session":
-        return self
+    @property
+    def busy(self) -> bool:
+        return bool(self._job and not self._job.ended)
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def in_turn(self, run_job: Callable[[], _R]) -> _R:
-        """Waits for other threads' jobs. Wherever a Ctrl-C lands, no job is left to block the next."""
-        with self._turn:
-            earlier = self._job
-            try:
-                return run_job()
-            finally:
-                if self._job and self._job is not earlier and not self._job.ended:
-                    self.close()
-
-    def hurry(self, options: Options, plan: Plan) -> None:
+    def prestart(self, options: Options, plan: Plan) -> None:
         """Start a local agent now, so that it boots while the caller works out the rest."""
         if is_all_local(plan) and not self._thread:
             _check_size(plan.world_size)
             self._open(lambda: self._agents.reach(plan.via, [plan.nodes[0].host], options))
 
-    def start(self, spec: "JobSpec", options: Options, plan: Plan) -> "Job":
+    def start(self, spec: "JobSpec") -> "Job":
         from rankrun._driver.job import Job
 
-        if self._job and not self._job.ended:
-            raise UsageError("this launcher is running a job already. Give each thread its own.")
         if not (self._thread and self._thread.is_alive()):
             self._open(lambda: None)
         try:
-            self._job = Job(self._loop, self._agents, spec, options, plan)
+            self._job = Job(self._loop, self._agents, spec)
         except StartError:
             raise
         except RuntimeError as error:  # no thread for its output
@@ -113,11 +92,10 @@ class Session:
             if self._job:
                 self._job.abandon(ending)
 
-    def _disown(self) -> None:
+    def disown(self) -> None:
         if self._thread:
             self._agents.disown()
         self._thread = self._job = None
-        self._turn = threading.RLock()
 
 
 def _check_size(ranks: int) -> None:
@@ -126,11 +104,3 @@ def _check_size(ranks: int) -> None:
         resources.check_limits(ranks, resources.descriptor_limit())
     except UsageError as error:
         raise StartError(str(error)) from None
-
-
-def _after_fork() -> None:
-    for session in _sessions:
-        session._disown()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -1,10 +1,13 @@
 """What a front door gives the driver, and what it gets back."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from rankrun._model.options import Options
+from rankrun._model.plan import Plan
 from rankrun._model.program import PreloadPlan, Program
 from rankrun._model.ranks import RankSpec
+from rankrun._wire.codec import Message
 
 if TYPE_CHECKING:
     from rankrun._driver.evidence import Blame
@@ -13,35 +16,85 @@ if TYPE_CHECKING:
     from rankrun._model.report import Report
 
 
+class OutputSink:
+    """Takes the ranks' output for a front door, and says what the console shows. This one changes nothing.
+
+    Its methods run on the driver's thread and must not block, so file work goes to `logs.disk`.
+    """
+
+    captures = False  # it takes the console's place, so the ranks write to pipes and never to a terminal
+
+    def open(self, logs: "Logs") -> None:
+        """Learns the job's log folder, before any rank starts."""
+
+    def begin(self, rank: RankSpec, variables: dict[str, str]) -> None:
+        """Prepares for one rank, at every attempt.
+
+        It may add variables that name its files, even from the disk's thread, which the rank waits for.
+        """
+
+    def prefix(self, rank: RankSpec, stream: int, usual: str) -> str | None:
+        """Gives the start of each line of stream 1 or 2 on the console, or None to hide that stream."""
+        return None if self.captures else usual
+
+    def write(self, rank: int, stream: int, data: bytes) -> None:
+        """Takes bytes as they were printed."""
+
+    def traceback(self, rank: int, text: bytes) -> None:
+        """Takes a failed rank's traceback, which the rank itself does not print."""
+
+
+class RankCommand(NamedTuple):
+    """What one rank is started with, beside that which all ranks of its node share."""
+
+    args: list[str]
+    variables: dict[str, str]
+
+
 class JobSpec(NamedTuple):
-    """Its functions are called on the driver's thread."""
+    """The whole request for one job."""
 
     program: Program
-    warmth: PreloadPlan
+    options: Options
+    plan: Plan
+    preload: PreloadPlan
     observers: "Sequence[Observer]"
-    keep: bool = False  # the template, for the session's next job
-    tell: tuple[Any, bytes] | None = None  # what each rank's entry function hears first, at every attempt
-    # Takes (rank, stream, bytes) as printed. Unless there is a view too, the console then shows nothing.
-    sink: Callable[[int, int, bytes], object] | None = None
-    # The prefix of a rank's lines on stream 1 or 2 of the console, or None to hide them.
-    view: Callable[[RankSpec, int], str | None] | None = None
-    # May change a rank's arguments and variables in place, at every attempt.
-    adapt: Callable[[RankSpec, list[str], dict[str, str]], object] | None = None
-    logs: bool = True
+    output: OutputSink = OutputSink()
+    # Gives a rank's own command, from the usual one. It runs on the driver's thread, at every attempt.
+    adapt: Callable[[RankSpec, RankCommand], RankCommand] | None = None
+    first_message: tuple[Message, bytes] | None = None  # each entry function hears it, at every attempt
     must_return: bool = False  # a rank that exits with 0 inside its entry function has left early
+    keep_template: bool = False  # for the pool's next job
+    keep_logs: bool = True
     stdin: bool = False  # rank 0 gets this process's standard input
-    on_logs: "Callable[[Logs], object] | None" = None  # learns the job's folder, before any rank starts
-    # Takes a failed rank's traceback, which the rank itself does not print.
-    on_traceback: Callable[[int, bytes], object] | None = None
     environ: Mapping[str, str] | None = None  # in place of this process's variables
     cwd: str | None = None
     notice: float = 0.0  # seconds of SIGTERM that ranks get even if this process is killed
     prints_failure: bool = False  # on standard error, after all output
 
 
+class RankEvent(NamedTuple):
+    """What a rank's entry function has said, with AgentLink.say."""
+
+    rank: int
+    attempt: int  # from 0
+    body: Message
+    payload: bytes
+
+
 class Outcome(NamedTuple):
+    """How a job ended."""
+
     report: "Report"
     text: str  # the failure report; empty for a job that succeeded
     exception: bytes  # the first cause's, pickled, where it could be
-    blames: "Sequence[Blame]" = ()  # the causes, for a front door that words the report in its own way
+    blames: "Sequence[Blame]" = ()  # the report's causes, with the words that `describe` needs
     reader_gone: bool = False  # the job was stopped because its output was closed
+
+    def describe(self, seconds: float, closing: str = "", subject: str = "job") -> str:
+        """Words the failure anew, for a front door that has changed the blames or has its own clock."""
+        from rankrun._driver.verdict import Ending
+        from rankrun._driver.wording import failure_text
+
+        ending = Ending(self.report.status, self.report.exit_code, self.blames)
+        return failure_text(ending, self.report.ranks, seconds, closing, subject)

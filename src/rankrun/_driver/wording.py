@@ -5,7 +5,7 @@ import re
 import signal
 from collections.abc import Sequence
 
-from rankrun._base.text import shorten
+from rankrun._base.text import duration, shorten
 from rankrun._driver.evidence import Blame, Failure, signal_name
 from rankrun._driver.verdict import Ending
 from rankrun._model import stacks
@@ -103,13 +103,6 @@ def headline(blame: Blame, ranks: Sequence[RankReport]) -> str:
     if cause.kind == "exception":
         return f"{who} raised {first_line.partition(':')[0]}"
     return f"{'unknown; ' if cause.kind == 'unknown' else ''}{who} {first_line}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.{seconds < 10:d}f} s"
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
 
 
 def _distinct(blames: Sequence[Blame]) -> list[Blame]:

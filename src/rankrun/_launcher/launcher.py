@@ -4,18 +4,14 @@ import os
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from rankrun._base.errors import UsageError, working_folder
-from rankrun._driver.session import Session
-from rankrun._driver.spec import JobSpec, Outcome
+from rankrun._base.errors import UsageError
+from rankrun._driver.api import RankPool
+from rankrun._launcher.calls import Runs, plan_for, report_of
 from rankrun._launcher.keywords import takes_options
 from rankrun._model.options import Options
-from rankrun._model.plan import Plan
 from rankrun._model.program import Program
-from rankrun._model.report import JobFailed, Report
-from rankrun._plan import warmth
-from rankrun._plan.layout import make_plan
+from rankrun._model.report import Report
 from rankrun._plan.options import checked
-from rankrun._transport.table import is_all_local
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -36,52 +32,31 @@ class Launcher:
         if backend is not None and not isinstance(backend, str):
             raise UsageError(f'backend must be "auto", a name such as "gloo", or None, not {backend!r}.')
         self._backend = backend
-        self._session: Session | None = None
+        self._pool: RankPool | None = None
         self._entered = 0
-        self._plan()
+        plan_for(self._options)  # so that what cannot work is refused here, and not at the first call
 
     def __enter__(self) -> "Launcher":
-        self._session = self._session or Session()
+        self._pool = self._pool or RankPool()
         self._entered += 1
         return self
 
     def __exit__(self, *_: object) -> None:
         self._entered -= 1
-        if self._session and not self._entered:
-            session, self._session = self._session, None
-            session.close()
+        if self._pool and not self._entered:
+            pool, self._pool = self._pool, None
+            pool.close()
 
     def run(self, fn: Callable[_P, _R], /, *args: _P.args, **kwargs: _P.kwargs) -> list[_R]:
         """Call `fn(*args, **kwargs)` on every rank, and return the values in rank order.
 
         Raises JobFailed. Where each node starts its own launcher, the other nodes' values are None.
         """
-        from rankrun._launcher import packing
-
         if not callable(fn):
             raise TypeError(f"run takes a function, not {type(fn).__name__}. For a script use run_script.")
-        results: dict[int, bytes] = {}
-
-        def call(session: Session, plan: Plan) -> Outcome:
-            from rankrun._observers.standard import standard_observers
-
-            payload, warm = packing.pack(fn, args, kwargs, self._options, self._backend)
-            program = Program.entry("rankrun._rank.function:call")
-            work = JobSpec(
-                program,
-                warm,
-                standard_observers(),
-                keep=bool(self._session),
-                tell=(self._backend, payload),
-                must_return=True,
-            )
-            del payload
-            job = session.start(work, self._options, plan)
-            while event := job.next():
-                results[event[0].rank] = event[1]
-            return job.wait()
-
-        return [packing.take_result(results, rank.rank) for rank in self._conduct(call).ranks]
+        outcome, values = self._in_turn(lambda runs: runs.function(self._backend, fn, args, kwargs))
+        report_of(outcome)
+        return values
 
     def run_script(self, script: _Path, /, *args: _Path) -> Report:
         """Run a Python script with these arguments on every rank. Raises JobFailed."""
@@ -89,43 +64,13 @@ class Launcher:
             if not isinstance(word, str | os.PathLike) or "\0" in os.fsdecode(word):
                 raise TypeError(f"a script and its arguments must be strings or paths, not {word!r}.")
         program = Program("script", os.fsdecode(script), [os.fsdecode(word) for word in args])
+        return report_of(self._in_turn(lambda runs: runs.script(program)))
 
-        def call(session: Session, plan: Plan) -> Outcome:
-            from rankrun._observers.standard import standard_observers
-
-            warmth.check_program(program, self._options, os.getcwd())
-            warm, _ = warmth.for_program(program, self._options, os.getcwd())
-            work = JobSpec(
-                program, warm, standard_observers(), keep=bool(self._session), stdin=is_all_local(plan)
-            )
-            return session.start(work, self._options, plan).wait()
-
-        return self._conduct(call)
-
-    def _plan(self) -> Plan:
-        options = self._options
-        return make_plan(
-            options, os.environ, stay_local=options.n is not None and options.nproc_per_node is None
-        )
-
-    def _conduct(self, call: Callable[[Session, Plan], Outcome]) -> Report:
-        working_folder()
-        plan, session = self._plan(), self._session or Session()
-
-        def run_job() -> Outcome:
-            session.hurry(self._options, plan)
-            return call(session, plan)
-
+    def _in_turn(self, call: Callable[[Runs], _R]) -> _R:
+        pool = self._pool or RankPool()
         try:
-            return _good(session.in_turn(run_job))
+            with pool.turn:
+                return call(Runs(pool, self._options, keep_template=pool is self._pool))
         finally:
-            if session is not self._session:
-                session.close()
-
-
-def _good(outcome: Outcome) -> Report:
-    if outcome.report.status == "ok":
-        return outcome.report
-    from rankrun._launcher import packing
-
-    raise JobFailed(outcome.report, outcome.text) from packing.rebuilt(outcome.exception)
+            if pool is not self._pool:  # outside `with`, or another thread has left that meanwhile
+                pool.close()

@@ -12,13 +12,14 @@ from typing import Any
 from rankrun._rank import pickles
 from rankrun._rank.group import start_group
 from rankrun._rank.link import AgentLink
+from rankrun._wire.calls import FunctionReturned
 
 _POOLS = ("multiprocessing.pool", "concurrent.futures.process")
 
 
 def call(link: AgentLink) -> None:
-    backend, payload = link.hear()
-    start_group(link, backend)
+    order, payload = link.hear()
+    start_group(link, order.backend)
     try:
         function, args, kwargs = load_call(payload)
     except Exception as error:
@@ -35,7 +36,7 @@ def call(link: AgentLink) -> None:
             f"the function's result cannot be pickled ({error}). "
             "Return plain data or tensors, without open files, locks or process groups."
         ) from None
-    link.say(None, result)
+    link.say(FunctionReturned(), result)
 
 
 def load_call(payload: bytes) -> tuple[Any, Any, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from rankrun._base import kernel, proc
 from rankrun._rank.stack import stack_of
+from rankrun._wire.codec import decode, encode
 from rankrun._wire.messages import (
     Done,
     Failed,
@@ -48,14 +49,14 @@ class AgentLink:
         # What the answering thread does with each type of message, and its payload. None may block. While
         # the job is healthy none may import: the program's own imports, forks and exit can trip over that.
         self.handlers: dict[type, Callable[[Any, bytes], object]] = {
-            ToRank: lambda told, payload: self._told.put((told.data, payload)),
+            ToRank: lambda told, payload: self._told.put((told.body, payload)),
             Release: lambda *_: self._released.put(None),
             GetStack: self._look,
         }
         self.before_done: list[Callable[[], object]] = []  # may still send, ahead of Done
         self._peer = peer
         self._pid = os.getpid()
-        self._told: SimpleQueue[tuple[Any, bytes]] = SimpleQueue()
+        self._told: SimpleQueue[tuple[str, bytes]] = SimpleQueue()
         self._released: SimpleQueue[None] = SimpleQueue()
         AgentLink.current = self
         os.register_at_fork(before=_excuse_thread, after_in_child=self._let_go)
@@ -83,12 +84,14 @@ class AgentLink:
                 last_word()
         self._peer.send(message, payload)
 
-    def say(self, data: Any, payload: bytes = b"") -> None:
-        self.send(FromRank(self.rank, data), payload)
+    def say(self, body: Message, payload: bytes = b"") -> None:
+        """Sends the front door a message of its own, declared with `@message(ASIDE)`."""
+        self.send(FromRank(self.rank, encode(body).decode()), payload)
 
     def hear(self, timeout: float | None = None) -> tuple[Any, bytes]:
         """Wait for what the front door tells all ranks next. Raises queue.Empty after the time-out."""
-        return self._told.get(timeout=timeout)
+        body, payload = self._told.get(timeout=timeout)
+        return decode(body.encode()), payload  # only now, since the entry's module declares the type
 
     def fail(self, failure: Failed, pickled: bytes) -> bool:
         """Report, then keep the connections open, so that no peer can fail because of this first.

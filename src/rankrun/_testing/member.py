@@ -21,6 +21,8 @@ from rankrun._rank.group import start_group
 from rankrun._rank.link import AgentLink
 from rankrun._testing import connections, measuring
 from rankrun._testing.tally import EXPECTED, FAILED, LOST, PASSED, SKIPPED, SUBTEST, TEARDOWN
+from rankrun._testing.words import Words
+from rankrun._wire.codec import decode, encode
 from rankrun._wire.messages import ToRank
 
 # If all ranks come to the same point, they stay connected, and a teardown's collectives work. The wait
@@ -67,7 +69,7 @@ class Member:
 
     def refuse(self, kind: str, why: str) -> None:
         """The test cannot run (skip or error), or the session is to end (exit). The job is then stopped."""
-        self.link.say(["refused", kind, why])
+        self.link.say(Words(["refused", kind, why]))
         self.link.hold(None)
 
     def join(self, order: dict[str, Any]) -> bool:
@@ -86,11 +88,11 @@ class Member:
         """The first test's clock starts when all ranks have said this, and a later one's with its order."""
         if not self._begun:
             self._begun = True
-            self.link.say(["begun"])
+            self.link.say(Words(["begun"]))
 
     def raised(self, error: BaseException) -> bool:
         """Comes before a slow report. True if the error only echoes a parting, and will not be shown."""
-        self.link.say(["raised"])
+        self.link.say(Words(["raised"]))
         if kind_of(error) != LOST:
             return False
         with self._news:
@@ -105,14 +107,14 @@ class Member:
         if (phase, kind) == (TEARDOWN, PASSED):
             self._teardown = payload  # the end follows at once, and messages are much of a test's cost
             return
-        self.link.say(["step", phase, point, kind], payload)
+        self.link.say(Words(["step", phase, point, kind]), payload)
         if kind != PASSED and not self._parted and not self._meet(phase, point, kind):
             self.part()
 
     def part(self) -> None:
         if not self._parted:
             self._parted = True
-            self.link.say(["parting"])
+            self.link.say(Words(["parting"]))
             connections.close_all()
 
     def end(self, **facts: Any) -> None:
@@ -126,7 +128,7 @@ class Member:
         facts["dynamo"] = "torch._dynamo" in sys.modules
         facts["unread"] = _has_unread_output()
         teardown, self._teardown = self._teardown, None
-        self.link.say(["ended", len(teardown or b"")], (teardown or b"") + json.dumps(facts).encode())
+        self.link.say(Words(["ended", len(teardown or b"")]), (teardown or b"") + json.dumps(facts).encode())
 
     @contextmanager
     def stoppable(self) -> Iterator[None]:
@@ -146,7 +148,7 @@ class Member:
             settled = self._news.wait_for(lambda: point in self._met, wait)
         if not settled and phase == SUBTEST and kind in (SKIPPED, EXPECTED):
             # To part from a peer that is only slow would excuse the later subtests, which may fail.
-            self.link.say(["awaiting", point])
+            self.link.say(Words(["awaiting", point]))
             with self._news:
                 self._news.wait_for(lambda: point in self._met)
         return self._met.get(point, False)
@@ -162,24 +164,24 @@ class Member:
         patience: float | None = _IDLE_TIME
         while True:
             try:
-                (word, content), payload = self.link.hear(patience)
+                ((word, content),), payload = self.link.hear(patience)
             except Empty:
                 patience = None
-                self.link.say(["idle"])
+                self.link.say(Words(["idle"]))
             else:
                 if word == "order":  # anything else came too early for _told, and will come again
                     return content, payload
 
     def _told(self, told: ToRank, payload: bytes) -> None:
         """On the link's thread."""
-        word, content = told.data
+        [(word, content)] = decode(told.body.encode())
         with self._news:
             if word == "order":
                 self._met.clear()
                 self._watching = None
                 self._pass_on(told, payload)
             elif word == "part" and self.link.rank in content:
-                self._pass_on(ToRank(["order", {"part": True}]), b"")
+                self._pass_on(ToRank(encode(Words(["order", {"part": True}])).decode()), b"")
             elif word in ("met", "unmet"):
                 self._met.setdefault(content, word == "met")
                 self._news.notify()
@@ -195,7 +197,7 @@ class Member:
         while self._watching is turn:
             now = connections.waiting_for(sys._current_frames().get(self.link.main_thread), port)
             if before[0]:
-                self.link.say(["stranded", now[0] if now == before else ""])
+                self.link.say(Words(["stranded", now[0] if now == before else ""]))
             before = now
             time.sleep(_STRANDED_TIME)
 

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from rankrun._driver.session import Session
-from rankrun._driver.spec import JobSpec
+from rankrun._driver.api import JobSpec, RankCommand, RankPool
 from rankrun._environ.gpus import showing, visible_gpus
 from rankrun._model.options import Options
 from rankrun._model.program import PreloadPlan, Program
@@ -41,9 +40,7 @@ class Recipe(NamedTuple):
 
 class Pool:
     def __init__(self) -> None:
-        # Ranks that are kept hold their session, and each kind of warmth needs a template of its own.
-        self._idle: dict[bool, list[Session]] = {False: [], True: []}
-        self._sessions: list[Session] = []
+        self._ranks = RankPool()
 
     def start(self, settings: Settings, recipe: Recipe, make_room: Callable[[], object]) -> Team:
         """Raises TooFewGpus or UsageError. `make_room` must stop this process's teams that hold GPUs."""
@@ -60,37 +57,33 @@ class Pool:
             env = {**recipe.env, **(options.env or {})}
             devices = _devices(settings, env, is_all_local(plan), make_room, held)
 
-            def adapt(rank_spec: RankSpec, _: list[str], variables: dict[str, str]) -> None:
-                if devices is not None:
-                    variables.update(showing(devices, env))
+            def adapt(rank: RankSpec, usual: RankCommand) -> RankCommand:
+                return (
+                    usual
+                    if devices is None
+                    else usual._replace(variables=usual.variables | showing(devices, env))
+                )
 
-            idle = self._idle[recipe.warmth.data is None]
-            if not idle:
-                idle.append(Session())
-                self._sessions.append(idle[0])
-            session = idle.pop()
-            held.callback(idle.append, session)
-            sink = printed.add if recipe.capture else None
-            work = JobSpec(
+            spec = JobSpec(
                 recipe.program,
+                options,
+                plan,
                 recipe.warmth,
                 standard_observers(recipe.terminal),
-                keep=True,
-                sink=sink,
+                output=printed,
                 adapt=adapt,
-                logs=False,
+                must_return=True,
+                keep_template=True,
+                keep_logs=False,
+                environ=recipe.env,
+                cwd=recipe.cwd,
             )
-            job = session.start(
-                work._replace(must_return=True, environ=recipe.env, cwd=recipe.cwd), options, plan
-            )
+            # Each kind of preload plan needs a template of its own.
+            job = self._ranks.start(spec, key=recipe.warmth.data is None)
             return Team(job, settings, printed, held.pop_all().close)
 
     def close(self) -> None:
-        with ExitStack() as closing:
-            for session in self._sessions:
-                closing.callback(session.close)
-            self._sessions = []
-            self._idle = {False: [], True: []}
+        self._ranks.close()
 
 
 def _devices(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rankrun._driver.spec import Outcome
+from rankrun._driver.api import Outcome
 from rankrun._model.stack_groups import name_ranks
 from rankrun._testing.tally import FAILED, Tally
 

@@ -5,15 +5,16 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rankrun._driver.spec import Outcome
+from rankrun._driver.api import Outcome, OutputSink
 from rankrun._model.stacks import before_crash
 from rankrun._testing import measuring
 from rankrun._testing.round import Round
 from rankrun._testing.settings import Settings
 from rankrun._testing.tally import CALL, EXPECTED, FAILED, LOST, PASSED, SUBTEST, TEARDOWN
+from rankrun._testing.words import Words
 
 if TYPE_CHECKING:
-    from rankrun._driver.job import Job
+    from rankrun._driver.api import Job
 
 START_TIME = 600.0  # for imports, collection and the group, which are not on the test's clock
 _CHECK_TIME = 5.0
@@ -23,19 +24,20 @@ _AT_THE_STORE = {"group", "store"}  # waits that no closed connection ends
 IsExpected = Callable[[bytes], bool]  # of a failed step's payload, where only the caller can tell
 
 
-class Printed:
+class Printed(OutputSink):
     """Holds what the ranks print until the test is over."""
 
     def __init__(self, capturing: bool) -> None:
-        self._capturing = capturing
+        self.captures = capturing
         self._chunks: list[tuple[int, int, bytes]] = []
 
     @property
     def is_silent(self) -> bool:
-        return self._capturing and not self._chunks
+        return self.captures and not self._chunks
 
-    def add(self, rank: int, stream: int, data: bytes) -> None:
-        self._chunks.append((rank, stream, data))
+    def write(self, rank: int, stream: int, data: bytes) -> None:
+        if self.captures:
+            self._chunks.append((rank, stream, data))
 
     def take(self) -> dict[tuple[int, int], str]:
         count = len(self._chunks)  # the driver's thread may be adding more
@@ -72,7 +74,7 @@ class Team:
         try:
             self.job.limit(START_TIME if self._fresh else limit)
             round_.begun, self._fresh = not self._fresh, False
-            self.job.tell(["order", {**order, **common, "coverage": coverage}], payload)
+            self.job.tell(Words(["order", {**order, **common, "coverage": coverage}]), payload)
             harmless = _Follower(self.job, round_, is_expected, hurry=not order.get("debug")).follow()
             if last or len(round_.facts) < self.settings.n:
                 round_.accident = _accident(self._finish(), round_, harmless)
@@ -141,10 +143,10 @@ class _Follower:
         """Gives the statuses with which the job may now end by no fault of the test's."""
         round_, only_waiting = self._round, False
         while len(round_.facts) < round_.tally.size and (heard := self._job.next()):
-            said, payload = heard
-            self._hear(said.rank, payload, *said.data)
+            [words] = heard.body
+            self._hear(heard.rank, heard.payload, *words)
             self._end_vain_meetings()
-            waits = self._waits() if said.data[0] == "stranded" else set()
+            waits = self._waits() if words[0] == "stranded" else set()
             if waits and time.monotonic() - self._began < round_.limit:  # being stopped stirs them
                 only_waiting = all(waits)
             in_vain = waits == {"group"} or (waits and waits <= _AT_THE_STORE and round_.tally.excused)
@@ -152,7 +154,7 @@ class _Follower:
                 self._job.stop()
                 return _CUT_SHORT
             if waits == {"collective"}:  # kept ranks that have finished would stay connected for ever
-                self._job.tell(["part", list(round_.facts)])
+                self._job.tell(Words(["part", list(round_.facts)]))
             if self._hurry and (patience := round_.tally.patience()) != self._patience:
                 self._patience = patience
                 self._job.limit(patience or self._remaining())
@@ -174,7 +176,7 @@ class _Follower:
             ):
                 kind = EXPECTED
             if tally.add(rank, phase, point, kind, payload):
-                self._job.tell(["met", point])
+                self._job.tell(Words(["met", point]))
         elif word == "ended":
             if split := details[0]:
                 self._hear(rank, payload[:split], "step", TEARDOWN, TEARDOWN, PASSED)
@@ -182,7 +184,7 @@ class _Follower:
         elif word == "begun":
             self._begun += 1
             if tally.parted:  # it was not yet listening
-                self._job.tell(["watch", None])
+                self._job.tell(Words(["watch", None]))
             if self._begun == tally.size:
                 round_.begun, round_.start_up = True, time.monotonic() - self._began
                 self._restart(round_.limit)
@@ -192,15 +194,15 @@ class _Follower:
             self._restart(details[0])
         elif word == "parting":
             if not tally.parted:
-                self._job.tell(["watch", None])
+                self._job.tell(Words(["watch", None]))
             tally.parted.add(rank)
         elif word == "awaiting":
             self._awaiting[rank] = details[0]
-            self._job.tell(["watch", None])
+            self._job.tell(Words(["watch", None]))
         elif word == "stranded":
             self._stranded[rank] = details[0]
         elif word == "idle" and rank in round_.facts:
-            self._job.tell(["watch", None])
+            self._job.tell(Words(["watch", None]))
         elif word == "refused":
             round_.refusal = details[0], details[1]
 
@@ -209,7 +211,7 @@ class _Follower:
         for point in set(self._awaiting.values()):
             missing = self._round.tally.yet_to_reach(point)
             if all(self._stranded.get(rank) or rank in self._awaiting for rank in missing):
-                self._job.tell(["unmet", point])  # which means nothing after "met"
+                self._job.tell(Words(["unmet", point]))  # which means nothing after "met"
                 self._awaiting = {rank: at for rank, at in self._awaiting.items() if at != point}
 
     def _waits(self) -> set[str]:

@@ -4,9 +4,6 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from rankrun._driver.evidence import Blame
-from rankrun._driver.verdict import Ending
-from rankrun._driver.wording import failure_text
 from rankrun._model.stack_groups import name_ranks
 from rankrun._testing.round import Round
 from rankrun._testing.tally import CALL, EXPECTED, FAILED, LOST, TEARDOWN, Step, Tally
@@ -50,11 +47,10 @@ def accident_text(round_: Round) -> str:
     seconds = round_.limit if timed_out else round_.seconds
     cure = "If the test needs longer, give ranks() a timeout." if timed_out else ""
     blames = [
-        Blame(replace(cause, traceback=_RUNNER_FRAMES.sub("", cause.traceback)), predicate)
-        for cause, predicate in round_.accident.blames
+        blame._replace(cause=replace(blame.cause, traceback=_RUNNER_FRAMES.sub("", blame.cause.traceback)))
+        for blame in round_.accident.blames
     ]
-    ending = Ending(report.status, report.exit_code, blames)
-    return failure_text(ending, report.ranks, seconds, cure, "the test").strip()
+    return round_.accident._replace(blames=blames).describe(seconds, cure, "the test").strip()
 
 
 def _named(group: list[Failure]) -> str:

@@ -10,7 +10,7 @@ attempt number.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rankrun._model.frame import Frame
 from rankrun._model.program import PreloadPlan, Program
@@ -142,9 +142,9 @@ class AskUnwinding(NamedTuple):
 
 @message(DOWN, bulk=True)
 class ToRank(NamedTuple):
-    """Data and a payload for the entry function of every rank."""
+    """A front door's message, and a payload, for the entry function of every rank."""
 
-    data: Any
+    body: str  # encoded, since the agent does not know its type
 
 
 @message(DOWN | UP)
@@ -298,10 +298,10 @@ class Unwinding(NamedTuple):
 
 @message(UP)
 class FromRank(NamedTuple):
-    """Data and a payload from a rank's entry function."""
+    """An entry function's message, and a payload, for the front door."""
 
     rank: int
-    data: Any
+    body: str  # encoded, as in ToRank
 
 
 # Between an agent and its template or ranks

@@ -7,9 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from rankrun._base.errors import UsageError
-from rankrun._driver.output.logs import Logs
-from rankrun._driver.session import Session
-from rankrun._driver.spec import JobSpec, Outcome
+from rankrun._driver.api import JobSpec, Logs, Outcome, OutputSink, RankPool
 from rankrun._environ.gpus import visible_gpus
 from rankrun._model.options import Options
 from rankrun._model.program import Program
@@ -29,6 +27,31 @@ class _Refused(UsageError, RuntimeError):
     """Paddle's launcher would have failed on it, which its callers know as a RuntimeError."""
 
 
+class _WorkerLogs(OutputSink):
+    """Makes workerlog.N a link to each rank's log, and shows only the first worker, as Paddle does."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def open(self, logs: Logs) -> None:
+        self._logs = logs
+
+    def begin(self, rank: RankSpec, variables: dict[str, str]) -> None:
+        variables.update(
+            PADDLE_LOG_DIR=self._folder, PADDLE_AUTO_CLUSTER="0", POD_NAME=f"node{rank.node_rank}"
+        )
+        self._logs.disk.do(partial(self._link, rank))
+
+    def prefix(self, rank: RankSpec, stream: int, usual: str) -> str | None:
+        return None if rank.local_rank else ""
+
+    def _link(self, rank: RankSpec) -> None:
+        with contextlib.suppress(OSError):  # the driver warns of a folder that cannot be written
+            link = _worker_log(self._folder, rank.local_rank)
+            os.symlink(os.path.relpath(self._logs.path(rank.rank) or os.devnull, self._folder), f"{link}.new")
+            os.replace(f"{link}.new", link)
+
+
 def launch(model_file: str, env: Mapping[str, str], python: str, folder: str, limit: float) -> Outcome:
     # Callers put a worker's arguments in with its name.
     script, *args = [model_file] if os.path.exists(model_file) else model_file.split() or [""]
@@ -40,30 +63,11 @@ def launch(model_file: str, env: Mapping[str, str], python: str, folder: str, li
         warmth.check_program(program, options, os.getcwd())
     except UsageError as error:
         raise _Refused(f"test failed! {error}") from None
-
-    opened: list[Logs] = []
-
-    def adapt(rank_spec: RankSpec, _: list[str], variables: dict[str, str]) -> None:
-        variables.update(
-            PADDLE_LOG_DIR=folder, PADDLE_AUTO_CLUSTER="0", POD_NAME=f"node{rank_spec.node_rank}"
+    preload, _ = warmth.for_program(program, options, os.getcwd())
+    with RankPool() as pool:
+        return pool.run(
+            JobSpec(program, options, plan, preload, standard_observers(), _WorkerLogs(folder), environ={})
         )
-        opened[0].disk.do(partial(link_log, rank_spec))
-
-    def link_log(rank_spec: RankSpec) -> None:
-        with contextlib.suppress(OSError):  # the engine warns of a folder that cannot be written
-            link = _worker_log(folder, rank_spec.local_rank)
-            os.symlink(os.path.relpath(opened[0].path(rank_spec.rank) or os.devnull, folder), f"{link}.new")
-            os.replace(f"{link}.new", link)
-
-    def view(rank_spec: RankSpec, stream: int) -> str | None:
-        return None if rank_spec.local_rank else ""
-
-    warm, _ = warmth.for_program(program, options, os.getcwd())
-    work = JobSpec(
-        program, warm, standard_observers(), view=view, adapt=adapt, on_logs=opened.append, environ={}
-    )
-    with Session() as session:
-        return session.start(work, options, plan).wait()
 
 
 def tails(report: Report, folder: str) -> str:

@@ -13,23 +13,22 @@ from typing import Any, NoReturn
 
 from rankrun._base.errors import UsageError
 from rankrun._base.numbers import is_whole
-from rankrun._driver.session import Session
+from rankrun._driver.api import RankPool
 from rankrun._launcher import packing
-from rankrun._launcher.launcher import Launcher
+from rankrun._launcher.calls import Runs
 from rankrun._model.options import Options
 from rankrun._model.report import JobFailed, Report
 from rankrun._model.stack_groups import name_ranks
 from rankrun._plan.options import checked
 from rankrun.compat import _modelscope
-from rankrun.compat._commands import one_process, plain_command
+from rankrun.compat._commands import plain_command
 
 __all__ = ["DistributedTestCase"]
 
 _Function = Callable[..., Any]
 _Call = tuple[_Function, tuple[Any, ...], dict[str, Any], bool]
 
-# They keep the imports warm until the tests of their class are over.
-_launchers: dict[tuple[object, ...], Launcher] = {}
+_pool = RankPool()  # keeps the imports warm until the tests of a class are over
 
 
 class _RunFailed(JobFailed, AssertionError):
@@ -76,10 +75,13 @@ class DistributedTestCase(unittest.TestCase):
         if dist_start_cmd:
             results = _by_command(dist_start_cmd, call, num_gpus, env)
         else:
-            try:
-                results = self._launcher(num_gpus, env).run(_modelscope.call, *call)
-            except JobFailed as failure:
-                _fail(func, failure.report, str(failure), failure.__cause__)
+            self.addClassCleanup(_pool.close)
+            runs = Runs(
+                _pool, checked(Options(num_gpus, env=env)), keep_template=True, key=(num_gpus, *env.items())
+            )
+            outcome, results = runs.function(None, _modelscope.call, call, {})
+            if outcome.report.status != "ok":
+                _fail(func, outcome.report, outcome.text, packing.rebuilt(outcome.exception))
         result = results if save_all_ranks else results[0]
         if assert_callback:
             assert_callback(result)
@@ -90,13 +92,6 @@ class DistributedTestCase(unittest.TestCase):
         for path in tmp_file_list:
             with contextlib.suppress(FileNotFoundError):
                 (shutil.rmtree if os.path.isdir(path) and not os.path.islink(path) else os.unlink)(path)
-
-    def _launcher(self, count: int, env: dict[str, str]) -> Launcher:
-        key = (type(self), count, *env.items())
-        if key not in _launchers:
-            _launchers[key] = Launcher(count, backend=None, env=env).__enter__()
-            self.addClassCleanup(lambda: _launchers.pop(key).__exit__())
-        return _launchers[key]
 
 
 def _variables(func: _Function) -> dict[str, str]:
@@ -109,16 +104,14 @@ def _variables(func: _Function) -> dict[str, str]:
 def _by_command(command: str, call: _Call, count: int, env: Mapping[str, str]) -> list[Any]:
     func, all_ranks = call[0], call[3]
     payload, _ = packing.pack(_modelscope.call, call, {}, Options(cold=True), None)
-    with tempfile.TemporaryDirectory(prefix="rankrun-") as name, Session() as session:
+    with tempfile.TemporaryDirectory(prefix="rankrun-") as name, RankPool() as pool:
         folder = Path(name)
         (folder / _modelscope.CALL).write_bytes(payload)
         path = ascii([os.path.abspath(entry) for entry in sys.path])
         (folder / "run.py").write_text(_modelscope.SCRIPT.format(path=path), encoding="ascii")
         words = [str(folder / "run.py"), f"--save_all_ranks={all_ranks}", f"--save_file={folder / 'result'}"]
-        work = plain_command(["/bin/sh", "-c", f"{command.strip()} {shlex.join(words)}"])
-        outcome = session.start(
-            work, checked(Options(env=env, label=False, leftovers="kill")), one_process()
-        ).wait()
+        shell = ["/bin/sh", "-c", f"{command.strip()} {shlex.join(words)}"]
+        outcome = pool.run(plain_command(shell, Options(env=env, label=False, leftovers="kill")))
         heard = _modelscope.hear(folder)
     if heard.failures:
         failed, exception = heard.failures[0]

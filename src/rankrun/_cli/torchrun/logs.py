@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 from rankrun._base.files import Appender
 from rankrun._base.text import STREAMS, whole_lines
+from rankrun._driver.api import OutputSink
 from rankrun._model.ranks import RankSpec
 
 if TYPE_CHECKING:
-    from rankrun._driver.output.logs import Logs
+    from rankrun._driver.api import Logs
 
 _PREFIX_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
 
 
-class Layout:
+class Layout(OutputSink):
     """Its methods are a Work's hooks, and run on the driver's thread. The files are left to the disk's."""
 
     def __init__(self, values: Mapping[str, Any], environ: Mapping[str, str], *, here: bool) -> None:
@@ -34,43 +35,44 @@ class Layout:
         self._files: dict[tuple[int, int], str] = {}
         self._sieves: dict[tuple[int, int], _Sieve] = {}
         self._streams, self._filtered = Appender(self._lose), Appender(self._warn)
-
-    @property
-    def writes(self) -> bool:
-        """Whether any output goes to these files."""
-        return any(self._values.get(key) for key in ("redirects", "tee")) or any(map(self._filters, STREAMS))
+        self.captures = any(values.get(key) for key in ("redirects", "tee")) or any(
+            map(self._filters, STREAMS)
+        )
 
     def open(self, logs: "Logs") -> None:
         self._logs = logs
         logs.at_end.append(self._close)
 
-    def rank_spec(self, rank_spec: RankSpec, variables: dict[str, str]) -> None:
+    def begin(self, rank: RankSpec, variables: dict[str, str]) -> None:
         # Another machine may not see the folder, and its ranks' tracebacks reach the report anyway.
-        if not (self._logs.folder and (self._here or self.writes)):
+        if not (self._logs.folder and (self._here or self.captures)):
             return
         if self._attempt != (attempt := f"attempt_{variables['TORCHELASTIC_RESTART_COUNT']}"):
             self._end_attempt()
             self._attempt, self.error_files = attempt, {}
         name = f"{variables['TORCHELASTIC_RUN_ID'].replace(os.sep, '_')[:50]}_{os.urandom(4).hex()}"
-        root = self._roots.setdefault(0 if self._here else rank_spec.node_rank, name)
+        root = self._roots.setdefault(0 if self._here else rank.node_rank, name)
         shared = os.path.join(self._logs.folder, root, attempt)
-        own = os.path.join(shared, str(rank_spec.local_rank))
-        self._logs.disk.do(partial(self._make, rank_spec.rank, own, variables, self.error_files))
+        own = os.path.join(shared, str(rank.local_rank))
+        self._logs.disk.do(partial(self._make, rank.rank, own, variables, self.error_files))
         for stream in STREAMS:
-            self._add_stream(rank_spec, stream, own)
+            self._add_stream(rank, stream, own)
 
-    def view(self, rank_spec: RankSpec, stream: int) -> str | None:
-        if not self._shown(rank_spec):
+    def prefix(self, rank: RankSpec, stream: int, usual: str) -> str | None:
+        if not self._shown(rank):
             return None
-        if (rank_spec.rank, stream) in self._files:
-            return self._prefix(rank_spec) if self._asks("tee", rank_spec, stream) else None
-        return f"[rank {rank_spec.rank}] " if self._values.get("label", os.isatty(stream)) else ""
+        if (rank.rank, stream) in self._files:
+            return self._role_prefix(rank) if self._asks("tee", rank, stream) else None
+        return usual
 
     def write(self, rank: int, stream: int, data: bytes) -> None:
         if file := self._files.get((rank, stream)):
             self._logs.disk.feed(self._streams.append, file, data)
         if (sieve := self._sieves.get((rank, stream))) and (lines := sieve.feed(data)):
             self._logs.disk.feed(self._filtered.append, sieve.file, lines)
+
+    def traceback(self, rank: int, text: bytes) -> None:
+        self.write(rank, 2, text)
 
     def _make(self, rank: int, own: str, variables: dict[str, str], error_files: dict[int, str]) -> None:
         """On the disk's thread, which the rank's start waits for."""
@@ -83,7 +85,7 @@ class Layout:
 
     def _close(self) -> None:
         self._end_attempt()
-        if not self.writes:
+        if not self.captures:
             self._logs.disk.do(self._remove_folders)
 
     def _remove_folders(self) -> None:
@@ -91,36 +93,36 @@ class Layout:
             with contextlib.suppress(OSError):  # it holds an error file
                 os.rmdir(folder)
 
-    def _add_stream(self, rank_spec: RankSpec, stream: int, folder: str) -> None:
-        teed = self._asks("tee", rank_spec, stream)
-        if teed or self._asks("redirects", rank_spec, stream):
-            file = self._files[rank_spec.rank, stream] = os.path.join(folder, f"{STREAMS[stream]}.log")
+    def _add_stream(self, rank: RankSpec, stream: int, folder: str) -> None:
+        teed = self._asks("tee", rank, stream)
+        if teed or self._asks("redirects", rank, stream):
+            file = self._files[rank.rank, stream] = os.path.join(folder, f"{STREAMS[stream]}.log")
             self._logs.disk.feed(self._streams.append, file, b"")
         if filters := self._filters(stream):
             file = os.path.join(os.path.dirname(folder), f"filtered_{STREAMS[stream]}.log")
             self._logs.disk.feed(self._filtered.append, file, b"")
-            if teed and self._shown(rank_spec):
-                self._sieves[rank_spec.rank, stream] = _Sieve(file, self._prefix(rank_spec), filters)
+            if teed and self._shown(rank):
+                self._sieves[rank.rank, stream] = _Sieve(file, self._role_prefix(rank), filters)
 
-    def _asks(self, key: str, rank_spec: RankSpec, stream: int) -> bool:
+    def _asks(self, key: str, rank: RankSpec, stream: int) -> bool:
         """A stream's number is also its bit in --redirects and --tee."""
         given = self._values.get(key, 0)
-        return bool(stream & (given if isinstance(given, int) else given.get(rank_spec.local_rank, 0)))
+        return bool(stream & (given if isinstance(given, int) else given.get(rank.local_rank, 0)))
 
     def _filters(self, stream: int) -> list[str]:
         return list(self._values.get(f"duplicate_{STREAMS[stream]}_filters", ()))
 
-    def _shown(self, rank_spec: RankSpec) -> bool:
+    def _shown(self, rank: RankSpec) -> bool:
         chosen = self._values.get("local_ranks_filter")
-        return not chosen or rank_spec.local_rank in chosen
+        return not chosen or rank.local_rank in chosen
 
-    def _prefix(self, rank_spec: RankSpec) -> str:
+    def _role_prefix(self, rank: RankSpec) -> str:
         role = self._values.get("role", "default")
         if not self._template:
-            return f"[{role}{rank_spec.local_rank}]:"
+            return f"[{role}{rank.local_rank}]:"
         from string import Template
 
-        places = {"role_name": role, "rank": rank_spec.rank, "local_rank": rank_spec.local_rank}
+        places = {"role_name": role, "rank": rank.rank, "local_rank": rank.local_rank}
         return Template(self._template).safe_substitute(places)
 
     def _end_attempt(self) -> None:

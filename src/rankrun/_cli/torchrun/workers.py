@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from rankrun._base.errors import UsageError
 from rankrun._cli.parser import Command
+from rankrun._driver.api import RankCommand
 from rankrun._environ.gpus import showing
 from rankrun._model.plan import Plan
 from rankrun._model.program import Program
@@ -35,7 +36,8 @@ class Workers:
         if mode := self._values.get("numa_binding"):
             self._bind(mode, needed)
 
-    def adapt(self, rank_spec: RankSpec, args: list[str], variables: dict[str, str]) -> None:
+    def adapt(self, rank_spec: RankSpec, usual: RankCommand) -> RankCommand:
+        args, variables = usual.args, dict(usual.variables)
         values, index = (
             self._values,
             rank_spec.gpus[rank_spec.local_rank] if rank_spec.gpus else rank_spec.local_rank,
@@ -54,9 +56,10 @@ class Workers:
         if self._processors:
             listed = ",".join(map(str, sorted(self._processors[index % len(self._processors)])))
             if self.program.kind == "command":
-                args[1] = listed
+                args = ["-c", listed, *args]
             else:
                 variables["RANKRUN_CPUS"] = listed
+        return RankCommand(args, variables)
 
     def _share_gpus(self, needed: int) -> None:
         name = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in self._env else "CUDA_VISIBLE_DEVICES"
@@ -89,4 +92,4 @@ class Workers:
                 f"{len(self._processors)}. Run fewer ranks, or leave it out."
             )
         if self.program.kind == "command":  # it runs no code of rankrun's, which could bind it
-            self.program = Program("command", "taskset", ["-c", "", self.program.target, *self.program.args])
+            self.program = Program("command", "taskset", [self.program.target, *self.program.args])

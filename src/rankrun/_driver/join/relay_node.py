@@ -34,7 +34,7 @@ class RelayNode:
         if route_of(message).crosses:
             self.link.send(message)
 
-    def tell(self, data: object, payload: bytes) -> None:
+    def tell(self, data: str, payload: bytes) -> None:
         """Its ranks hear from their own front door."""
 
     def sync(self, done: Callback) -> None:

@@ -1,7 +1,7 @@
 """Watches an attempt for deadlocks, and for stalls that cannot be proven to be one."""
 
+from rankrun._base.text import duration
 from rankrun._driver.observing import JobView
-from rankrun._driver.wording import duration
 from rankrun._observers import poll
 from rankrun._observers.diagnosis import explain
 from rankrun._observers.diagnosis.deadlocks import Deadlocks

@@ -17,6 +17,7 @@ from rankrun._testing.pytest.forking import Collection
 from rankrun._testing.pytest.plugin import SEAT
 from rankrun._testing.pytest.replay import Replay
 from rankrun._testing.tally import CALL, EXPECTED, FAILED, LOST, PASSED, SETUP, SKIPPED, SUBTEST
+from rankrun._testing.words import Words
 
 _collected: list[tuple["_Runner", Collection]] = []
 
@@ -128,7 +129,7 @@ class _Runner:
     def pytest_timeout_set_timer(self, settings: Any) -> bool:
         """An alarm cannot interrupt a collective, so the caller keeps the time."""
         if settings.func_only and self._member.link.rank == 0:
-            self._member.link.say(["limit", settings.timeout])
+            self._member.link.say(Words(["limit", settings.timeout]))
         return True
 
     def _debug(self, report: pytest.TestReport, error: BaseException) -> None:

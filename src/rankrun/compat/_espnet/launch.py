@@ -10,13 +10,11 @@ from collections.abc import Callable, Mapping
 
 from rankrun._base.errors import UsageError
 from rankrun._cli.signals import Signals
-from rankrun._driver.session import Session
-from rankrun._driver.spec import JobSpec, Outcome
+from rankrun._driver.api import JobSpec, Outcome, OutputSink, RankCommand, RankPool
 from rankrun._model.options import Options
 from rankrun._model.plan import NodeSpec, Plan
 from rankrun._model.ranks import RankSpec
-from rankrun._plan.options import checked
-from rankrun.compat._commands import one_process, plain_command, replace
+from rankrun.compat._commands import plain_command
 from rankrun.compat._espnet.logs import Log, rotate, shown_log
 from rankrun.compat._espnet.modes import Request
 from rankrun.compat._tails import tail
@@ -52,18 +50,17 @@ def launch(request: Request) -> None:
 
 
 def _by_script(words: list[str]) -> Outcome:
-    work = plain_command(words)._replace(notice=_CANCEL_TIME)
-    return _run(work, Options(label=False), one_process(), _Cancelling)
+    return _run(plain_command(words, Options(label=False))._replace(notice=_CANCEL_TIME), _Cancelling)
 
 
 def _here(words: list[str], log: Log | None) -> Outcome:
     """Writes the log as run.pl does, since recipes read its first and last lines."""
-    work = plain_command(words)
+    spec = plain_command(words, Options(label=False))
     if not log:
-        return _run(work, Options(label=False), one_process())
+        return _run(spec)
     started = time.time()
     log.add("# " + shlex.join(words).replace("\n", "\n# "), f"# Started at {_date()}", "#")
-    outcome = _run(work._replace(sink=log.take, on_logs=log.attach), Options(), one_process())
+    outcome = _run(spec._replace(output=log))
     seconds, [rank] = int(time.time() - started), outcome.report.ranks
     if rank.pid is None:
         log.add(*(cause.message for cause in outcome.report.causes))
@@ -82,15 +79,13 @@ def _by_ssh(request: Request, log: Log | None, commands: dict[int, list[str]]) -
         ranks_on.setdefault(slot.host, []).append(rank)
     nodes = [NodeSpec(host, ranks, index) for index, (host, ranks) in enumerate(ranks_on.items())]
 
-    def adapt(rank_spec: RankSpec, args: list[str], variables: dict[str, str]) -> None:
-        commands[rank_spec.rank] = request.by_ssh(rank_spec.rank, int(variables["MASTER_PORT"]))
-        replace(args, commands[rank_spec.rank][1:], variables, {})
+    def adapt(rank: RankSpec, usual: RankCommand) -> RankCommand:
+        commands[rank.rank] = request.by_ssh(rank.rank, int(usual.variables["MASTER_PORT"]))
+        return RankCommand(commands[rank.rank][1:], {})
 
-    work = plain_command(request.child)._replace(adapt=adapt, stdin=False)
-    if log:
-        work = work._replace(sink=log.take, on_logs=log.attach)
-    options = Options(envfile=request.envfile, label=True)
-    return _run(work, options, Plan("ssh", "--host names the nodes", nodes))
+    spec = plain_command(request.child, Options(envfile=request.envfile, label=True))
+    plan = Plan("ssh", "--host names the nodes", nodes)
+    return _run(spec._replace(plan=plan, output=log or OutputSink(), adapt=adapt, stdin=False))
 
 
 class _Cancelling(Signals):
@@ -100,11 +95,9 @@ class _Cancelling(Signals):
         super()._handle(number if number in (signal.SIGINT, signal.SIGTSTP) else signal.SIGTERM, frame)
 
 
-def _run(work: JobSpec, options: Options, plan: Plan, relay: Callable[[], Signals] = Signals) -> Outcome:
-    with relay() as signals, Session() as session:
-        job = session.start(work, checked(options), plan)
-        signals.give_to(job)
-        return job.wait()
+def _run(spec: JobSpec, relay: Callable[[], Signals] = Signals) -> Outcome:
+    with relay() as signals, RankPool() as pool:
+        return pool.run(spec, follow=signals.give_to)
 
 
 def _conclude(

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from rankrun._base.errors import UsageError
 from rankrun._base.files import Appender, added_to, write_all
-from rankrun._driver.output.lines import LineMerger
-from rankrun._driver.output.logs import Logs
+from rankrun._driver.api import LineMerger, Logs, OutputSink
 
 _POLL = 0.1
 
@@ -42,8 +41,10 @@ def rotate(log: str, limit: int) -> None:
         raise _unwritable(log, error) from None
 
 
-class Log:
+class Log(OutputSink):
     """Takes the ranks' output as whole lines."""
+
+    captures = True
 
     def __init__(self, path: str, *, labelled: bool) -> None:
         self._path, self._labelled = path, labelled
@@ -56,7 +57,7 @@ class Log:
         except OSError as error:
             raise _unwritable(path, error) from None
 
-    def attach(self, logs: Logs) -> None:
+    def open(self, logs: Logs) -> None:
         """Until the job ends, its disk's thread does the writing."""
         self._logs, outside = logs, self._file
         self._file = Appender(partial(logs.lose, self._path))
@@ -68,7 +69,7 @@ class Log:
 
         logs.at_end.append(detach)
 
-    def take(self, rank: int, stream: int, data: bytes) -> None:
+    def write(self, rank: int, stream: int, data: bytes) -> None:
         label = b"[rank %d] " % rank if self._labelled else b""
         self._write(self._rows.feed((rank, stream), label, data))
         if b"\r" in data:  # a progress bar's line may never end

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rankrun._driver.evidence import Blame
-from rankrun._driver.verdict import Ending
-from rankrun._driver.wording import failure_text
-from rankrun._launcher.launcher import Launcher
-from rankrun._model.report import JobFailed
+from rankrun._driver.api import Outcome, RankPool
+from rankrun._launcher.calls import Runs, report_of
+from rankrun._model.options import Options
+from rankrun._plan.options import checked
 from rankrun.compat._fairseq.fields import Fields, Mismatch
 from rankrun.compat._outer import replace_job_variables
 
@@ -36,15 +35,11 @@ def spawn(cfg: Any, main: Callable[..., object], kwargs: dict[str, Any], *, infe
     store = {} if whole else {name: os.environ.get(name, "") for name in _STORE}
     # Ranks that wait for another node's may look deadlocked to an engine that sees only this one.
     verdict = "stop" if whole else "warn"
-    launcher = Launcher(
-        count, backend=None, standalone=True, preload="torch.distributed", on_deadlock=verdict
-    )
-    try:
-        launcher.run(_spawned, cfg, main, kwargs, "env://" if own_store else fields.method, store)
-    except JobFailed as failure:
-        if whole:
-            raise
-        raise _renumbered(failure, first) from failure.__cause__
+    options = checked(Options(count, standalone=True, preload="torch.distributed", on_deadlock=verdict))
+    args = cfg, main, kwargs, "env://" if own_store else fields.method, store
+    with RankPool() as pool:
+        outcome, _ = Runs(pool, options).function(None, _spawned, args, {})
+    report_of(outcome if whole or outcome.report.status == "ok" else _renumbered(outcome, first))
 
 
 def _spawned(
@@ -61,11 +56,13 @@ def _spawned(
     rank.run(cfg, main, kwargs, method)
 
 
-def _renumbered(failure: JobFailed, first: int) -> JobFailed:
-    """In the whole world's numbers."""
-    report = failure.report
-    causes = [replace(cause, ranks=[first + rank for rank in cause.ranks]) for cause in report.causes]
-    ranks = [replace(rank, rank=first + rank.rank) for rank in report.ranks]
-    seconds = max(rank.seconds or 0 for rank in ranks)
-    text = failure_text(Ending(report.status, report.exit_code, list(map(Blame, causes))), [], seconds, "")
-    return JobFailed(replace(report, causes=causes, ranks=ranks), text)
+def _renumbered(failed: Outcome, first: int) -> Outcome:
+    """Tells of the failure in the whole world's rank numbers."""
+    blames = [
+        blame._replace(cause=replace(blame.cause, ranks=[first + rank for rank in blame.cause.ranks]))
+        for blame in failed.blames
+    ]
+    ranks = [replace(rank, rank=first + rank.rank) for rank in failed.report.ranks]
+    report = replace(failed.report, causes=[blame.cause for blame in blames], ranks=ranks)
+    failed = failed._replace(report=report, blames=blames)
+    return failed._replace(text=failed.describe(max(rank.seconds or 0 for rank in ranks)))

@@ -7,13 +7,10 @@ import os
 import time
 import unittest
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rankrun._driver.job import Job
-from rankrun._driver.session import Session
-from rankrun._driver.spec import JobSpec, Outcome
+from rankrun._driver.api import Job, JobSpec, Outcome, RankPool
 from rankrun._launcher import packing
 from rankrun._model.options import Options
 from rankrun._model.program import Program
@@ -31,7 +28,8 @@ _FAILED = "Distributed call failed"
 _SKIPS = ("SkipTest", "Skipped")  # unittest's and pytest's
 _POLL = 0.01
 
-_idle: list[Session] = []  # they keep the imports warm from call to call
+_pool = RankPool()  # keeps the imports warm from call to call
+atexit.register(_pool.close)
 
 _Body = Callable[..., Any]
 _Kwargs = Mapping[str, Any]
@@ -42,8 +40,7 @@ def distributed(
 ) -> None:
     call = functools.partial(rank.in_group, group, bodies.travelling(body, args))
     if options.nnodes:
-        with _started(call, args, kwargs, options, None) as job:
-            outcome = job.wait()
+        outcome = _pool.run(_spec(call, args, kwargs, options, None))
         if outcome.report.status != "ok":
             _skip_if_asked(outcome)
             raise AssertionError(f"{_FAILED}: {outcome.text}") from packing.rebuilt(outcome.exception)
@@ -62,55 +59,53 @@ def distributed(
 
 def timed(body: _Body, args: Sequence[Any], kwargs: _Kwargs, limit: float, force_quit: bool) -> Any:
     name = getattr(body, "__qualname__", repr(body))
-    outer = job_variables()
-    result = None
-    with _started(
-        bodies.travelling(body, args), args, kwargs, Options(n=1, label=False, leftovers="kill"), outer
-    ) as job:
-        if job.next():
-            if force_quit:
+    results: list[tuple[float, bytes]] = []
+
+    def follow(job: Job) -> None:
+        while event := job.next():
+            if isinstance(event.body, rank.BodyReturned):
+                results.append((event.body.seconds, event.payload))
+            elif force_quit:
                 job.limit(limit)
             elif not _ends_within(job, limit):
-                warnings.warn(f"TimedCall: {name} is past its {limit:g} s, and is waited for.", stacklevel=3)
-            result = job.next()
-        outcome = job.wait()
+                warnings.warn(f"TimedCall: {name} is past its {limit:g} s, and is waited for.", stacklevel=5)
+
+    options = Options(n=1, label=False, leftovers="kill")
+    outcome = _pool.run(
+        _spec(bodies.travelling(body, args), args, kwargs, options, job_variables()), follow=follow
+    )
     late = f"{name} in {body.__module__} did not finish in {limit:g} s."
-    if outcome.report.status == "timeout" and not result:
+    if outcome.report.status == "timeout" and not results:
         raise multiprocessing.TimeoutError(f"{late}\n{outcome.text}")
-    if outcome.report.status not in ("ok", "timeout") or not result:
+    if outcome.report.status not in ("ok", "timeout") or not results:
         _skip_if_asked(outcome)
         raised = [cause.traceback for cause in outcome.report.causes if cause.kind == "exception"]
         raise RuntimeError(raised[0] if raised else outcome.text) from packing.rebuilt(outcome.exception)
-    if result[0].data > limit:
+    seconds, value = results[0]
+    if seconds > limit:
         raise multiprocessing.TimeoutError(late)
-    return packing.unpack(result[1])
+    return packing.unpack(value)
 
 
-@contextmanager
-def _started(
+def _spec(
     body: Any, args: Sequence[Any], kwargs: _Kwargs, options: Options, outer: dict[str, str] | None
-) -> Iterator[Job]:
+) -> JobSpec:
     options = checked(options)
     plan = make_plan(options, os.environ, stay_local=True)
     payload, warmth = case_pickle.pack(body, args, kwargs, options, None)
     program = Program.entry(f"{rank.__name__}:serve")
     warmth = warmth._replace(steps=[rank.__name__, *warmth.steps] if warmth.steps else [])
-    work = JobSpec(
-        program, warmth, standard_observers(), keep=True, tell=(outer, payload), logs=False, must_return=True
+    return JobSpec(
+        program,
+        options,
+        plan,
+        warmth,
+        standard_observers(),
+        first_message=(rank.CallBody(outer), payload),
+        must_return=True,
+        keep_template=True,
+        keep_logs=False,
     )
-    session = _idle.pop() if _idle else Session()
-    try:
-        yield session.start(work, options, plan)
-    except BaseException:
-        session.close()
-        raise
-    _idle.append(session)
-
-
-@atexit.register
-def _close() -> None:
-    while _idle:
-        _idle.pop().close()
 
 
 def _ends_within(job: Job, seconds: float) -> bool:

@@ -11,6 +11,7 @@ from rankrun._rank import pickles, timeouts
 from rankrun._rank.group import keep
 from rankrun._rank.link import AgentLink
 from rankrun._testing.unittest import bodies, case_pickle
+from rankrun._wire.codec import ASIDE, message
 from rankrun.compat._monai import DEFAULT_TIMEOUT
 from rankrun.compat._outer import replace_job_variables
 
@@ -20,6 +21,25 @@ class Group(NamedTuple):
     init_method: str | None
     timeout: float
     variables: dict[str, str]
+
+
+@message(ASIDE)
+class CallBody(NamedTuple):
+    """Its payload is the packed test or function."""
+
+    outer: dict[str, str] | None  # for TimedCall, the variables that an enclosing job gave the caller
+
+
+@message(ASIDE)
+class BodyBegan(NamedTuple):
+    """TimedCall's clock starts here, after the imports."""
+
+
+@message(ASIDE)
+class BodyReturned(NamedTuple):
+    """Its payload is the pickled value."""
+
+    seconds: float
 
 
 def in_group(group: Group, body: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -52,11 +72,12 @@ def in_group(group: Group, body: Callable[..., Any], /, *args: Any, **kwargs: An
 
 def serve(link: AgentLink) -> None:
     """The entry of a job from jobs.py. It says when the body begins, and then what it took and gave."""
-    outer, payload = link.hear()
+    order, payload = link.hear()
+    outer = order.outer
     if outer is not None:  # a mere child, which stands where its caller does
         replace_job_variables(outer)
     body, args, kwargs = case_pickle.unpack(payload)
-    link.say(None)
+    link.say(BodyBegan())
     began = time.monotonic()
     try:
         value = body(*args, **kwargs)
@@ -65,4 +86,4 @@ def serve(link: AgentLink) -> None:
         if (case := bodies.case_of(args)) is not None:
             for function, its_args, its_kwargs in reversed(vars(case)["_cleanups"]):
                 function(*its_args, **its_kwargs)
-    link.say(seconds, pickles.pickle_value(None if outer is None else value))
+    link.say(BodyReturned(seconds), pickles.pickle_value(None if outer is None else value))
