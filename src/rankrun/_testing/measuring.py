@@ -7,6 +7,8 @@ import os
 import sys
 from typing import Any
 
+from rankrun._testing.shims import coverage_data
+
 _OPTIONS = ("source", "source_pkgs", "include", "omit", "branch")
 _EXPECTED_WARNINGS = ["already-imported", "module-not-imported", "module-not-measured", "no-data-collected"]
 
@@ -16,7 +18,7 @@ def wanted() -> dict[str, Any] | None:
     if (running := _running()) is None:
         return None
     options = {name: running.get_option(f"run:{name}") or None for name in _OPTIONS}
-    file = running.config.config_file
+    file = coverage_data.config_file_of(running)
     return {**options, "config_file": os.path.abspath(file) if file else False}
 
 
@@ -25,7 +27,7 @@ def merge(measured: dict[str, Any], context: str | None) -> None:
         return
     if context:
         running.switch_context(context)
-    data = running._data  # get_data() would search the whole source tree, and warn of what is still to run
+    data = coverage_data.data_of(running)
     if running.get_option("run:branch"):
         data.add_arcs({file: [tuple(arc) for arc in arcs] for file, arcs in measured["run"].items()})
     else:

@@ -13,9 +13,11 @@ import pytest
 
 from rankrun._base.errors import StartError, UsageError
 from rankrun._testing.pool import Pool, TooFewGpus
-from rankrun._testing.pytest import choices, identity, internals
-from rankrun._testing.pytest.merging import Merger, Reports, add_section, made_up, warnings_of
+from rankrun._testing.pytest import choices, identity
+from rankrun._testing.pytest.merging import Merger, Reports, made_up, warnings_of
 from rankrun._testing.pytest.recipes import Recipes
+from rankrun._testing.pytest.shims import builtin_plugins, marks, running
+from rankrun._testing.pytest.shims.reports import add_section
 from rankrun._testing.round import Round
 from rankrun._testing.settings import Settings
 from rankrun._testing.tally import LOST, SETUP, TEARDOWN, TEARDOWN_TIME
@@ -127,7 +129,7 @@ class Caller:
             "location": item.location,
             "parameters": identity.parameters_of(item),
             "following": identity.key_of(following),
-            "temp": os.path.join(internals.base_temp(self._config), f"{name}-{next(self._numbers)}"),
+            "temp": os.path.join(builtin_plugins.base_temp(self._config), f"{name}-{next(self._numbers)}"),
             "measure": not item.get_closest_marker("no_cover"),
             "context": f"{item.nodeid}|run" if in_context else None,
             "debug": self._config.getoption("usepdb", False),
@@ -163,8 +165,8 @@ class Caller:
         """This process, and kept ranks, may hold fixtures of earlier tests that end here."""
 
         def unwind() -> None:
-            with internals.capturing(item, TEARDOWN):
-                internals.unwind(self._session, following)
+            with builtin_plugins.capturing(item, TEARDOWN):
+                running.tear_down(self._session, following)
 
         own = pytest.TestReport.from_item_and_call(item, pytest.CallInfo.from_call(unwind, "teardown"))
         of_ranks.sections += own.sections
@@ -209,7 +211,7 @@ class Caller:
 
 def _skip_reason(item: pytest.Item) -> str | None:
     try:
-        return internals.skip_reason(item)
+        return marks.skip_reason(item)
     except (Exception, pytest.fail.Exception):
         return None  # the condition may make sense on the ranks, which otherwise report its error
 

@@ -8,6 +8,7 @@ from rankrun._base.errors import UsageError
 from rankrun._base.numbers import is_seconds
 from rankrun._model.options import Options, flag
 from rankrun._testing.pytest.plugin import TIMER
+from rankrun._testing.pytest.shims import running
 from rankrun._testing.settings import DEFAULT_TIMEOUT, Settings, read_settings
 from rankrun._transport.table import TRANSPORTS
 
@@ -39,15 +40,14 @@ def parametrize(metafunc: pytest.Metafunc, mark: pytest.Mark) -> None:
         counts = [settings.n for settings in read_settings(mark.args, mark.kwargs)]
     except UsageError:
         return  # raised here it would fail the whole module, so it is raised again when the test runs
-    metafunc.fixturenames.append(_PARAMETER)
-    metafunc.parametrize(_PARAMETER, counts, ids=[f"ranks{count}" for count in counts])
+    running.add_parameter(metafunc, _PARAMETER, counts, [f"ranks{count}" for count in counts])
 
 
 def settings_of(item: pytest.Item) -> list[Settings]:
     """Several only where pytest cannot parametrize, as in a unittest class. Raises UsageError."""
     mark = item.get_closest_marker("ranks")
     assert mark is not None
-    count = getattr(getattr(item, "callspec", None), "params", {}).get(_PARAMETER)
+    count = running.parameters(item).get(_PARAMETER)
     every = read_settings(mark.args, mark.kwargs)
     return [settings for settings in every if settings.n == count] or every
 

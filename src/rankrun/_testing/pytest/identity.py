@@ -7,6 +7,8 @@ from typing import Any
 
 import pytest
 
+from rankrun._testing.pytest.shims import running
+
 _DEEPEST = 8
 _LONGEST = 200
 _MOST_NAMED = 5
@@ -28,7 +30,7 @@ def key_of(item: pytest.Item | None) -> list[str] | None:
 
 def parameters_of(item: pytest.Item) -> str:
     """Ids such as case0 say nothing of the values, which a set's order can shuffle."""
-    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    parameters = running.parameters(item)
     text = ", ".join(f"{name}={_plain(value, 0)}" for name, value in sorted(parameters.items()))
     return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}... #{zlib.crc32(ascii(text).encode()):x}"
 

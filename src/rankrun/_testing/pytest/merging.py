@@ -11,7 +11,7 @@ import pytest
 from rankrun._base.text import STREAMS
 from rankrun._model.stack_groups import name_ranks
 from rankrun._model.symptoms import symptom_of
-from rankrun._testing.pytest import internals
+from rankrun._testing.pytest.shims import marks, reports
 from rankrun._testing.round import Round
 from rankrun._testing.tally import CALL, LOST, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN, Step
 from rankrun._testing.wording import Failure, accident_text, notes_on
@@ -31,14 +31,6 @@ def made_up(
     return pytest.TestReport(
         item.nodeid, item.location, keywords, outcome, reason, phase, start=now, stop=now
     )
-
-
-def add_section(report: pytest.TestReport, title: str, text: str) -> None:
-    """As part of the failure itself, which is shown even where captured output is not."""
-    if hasattr(report.longrepr, "addsection"):
-        report.longrepr.addsection(title, text)  # type: ignore[union-attr]
-    else:
-        report.longrepr = f"{report.longreprtext}\n\n{title}\n{text}".rstrip()
 
 
 def warnings_of(round_: Round) -> list[WarningMessage]:
@@ -125,7 +117,7 @@ class Merger:
             return made_up(self._item, phase, "passed")
         data = self._data
         return self._read(
-            max(steps, key=lambda it: (data[it]["outcome"] == "failed", "wasxfail" in data[it]))
+            max(steps, key=lambda it: (data[it]["outcome"] == "failed", reports.XFAIL_REASON in data[it]))
         )
 
     def _lead(self, steps: list[Step], *, whole: bool = True) -> pytest.TestReport:
@@ -133,14 +125,13 @@ class Merger:
         if whole and steps[0].phase == SUBTEST:  # it cut the test short
             part, report = report, made_up(self._item, CALL, "passed")
             report.outcome, report.longrepr = part.outcome, part.longrepr
-            if hasattr(part, "wasxfail"):
-                report.wasxfail = part.wasxfail
+            reports.set_xfail_reason(report, reports.xfail_reason(part))
         if steps[0].kind in (PASSED, SKIPPED):
             return report
         failures = [Failure(step, *_texts(self._read(step))) for step in steps]
         for title, text in notes_on(failures, self._tally):
-            add_section(report, title, text)
-        crash = getattr(report.longrepr, "reprcrash", None)
+            reports.add_section(report, title, text)
+        crash = reports.crash_of(report)
         alike = [failure.step.rank for failure in failures if failure.summary == failures[0].summary]
         if crash and len(alike) < self._tally.size:
             crash.message = f"{name_ranks(alike)}: {crash.message}"
@@ -149,13 +140,14 @@ class Merger:
     def _with_accident(self, lead: pytest.TestReport | None, phase: str) -> pytest.TestReport:
         text = accident_text(self._round)
         if lead is not None:
-            add_section(lead, "afterwards", text)
+            reports.add_section(lead, "afterwards", text)
             return lead
         report = made_up(self._item, phase, "failed", text)
         report.duration = self._round.seconds
         excusable = self._round.crashed and phase != TEARDOWN and self._round.begun
-        if excusable and (reason := internals.crash_excuse(self._item)) is not None:
-            report.outcome, report.wasxfail = "skipped", reason
+        if excusable and (reason := marks.crash_excuse(self._item)) is not None:
+            report.outcome = "skipped"
+            reports.set_xfail_reason(report, reason)
         return report
 
     def _complete(self, report: pytest.TestReport) -> None:
@@ -166,15 +158,7 @@ class Merger:
         report.user_properties = list(self._properties)
 
     def _read(self, step: Step) -> pytest.TestReport:
-        data = json.loads(step.payload)  # anew, since pytest builds its objects inside it
-        data.update(nodeid=self._item.nodeid, location=self._item.location)
-        if isinstance(data["longrepr"], list):
-            data["longrepr"] = tuple(data["longrepr"])
-        for name in ("sections", "user_properties"):
-            data[name] = [tuple(pair) for pair in data[name]]
-        config = self._item.config
-        report: pytest.TestReport = config.hook.pytest_report_from_serializable(config=config, data=data)
-        return report
+        return reports.load(self._item, step.payload)
 
 
 def _tidy(log: str) -> str:
@@ -186,6 +170,6 @@ def _tidy(log: str) -> str:
 
 def _texts(report: pytest.TestReport) -> tuple[str, str]:
     """In short and in full."""
-    crash = getattr(report.longrepr, "reprcrash", None)
+    crash = reports.crash_of(report)
     text = report.longreprtext
     return f"{crash.path}:{crash.lineno}: {crash.message}" if crash else text, text

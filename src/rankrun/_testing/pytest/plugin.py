@@ -101,7 +101,7 @@ def pytest_runtest_call(item: pytest.Item) -> None:
     """A test under rankrun.testing.ranks must know which of its ranks' errors an xfail mark excuses."""
     if "rankrun.testing" in sys.modules and item.get_closest_marker("xfail"):
         from rankrun._testing import expecting
-        from rankrun._testing.pytest.internals import xfail_expects
+        from rankrun._testing.pytest.shims.marks import xfail_expects
 
         expecting.marks.append(lambda error: xfail_expects(item, error))
         item.addfinalizer(expecting.marks.pop)
@@ -112,8 +112,11 @@ def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, An
     """An xfail mark does not excuse the time-out of a test under rankrun.testing.ranks either."""
     outcome = yield
     if call.excinfo and call.excinfo.type.__module__ == "rankrun._testing.unittest.methods":
+        from rankrun._testing.pytest.shims import reports
+
         report = outcome.get_result()
-        if vars(report).pop("wasxfail", None) is not None:
+        if reports.xfail_reason(report) is not None:
+            reports.set_xfail_reason(report, None)
             report.outcome = "failed"
 
 

@@ -12,10 +12,12 @@ import pytest
 
 from rankrun._rank.link import AgentLink
 from rankrun._testing.member import Member, kind_of
-from rankrun._testing.pytest import identity, internals
+from rankrun._testing.pytest import identity
 from rankrun._testing.pytest.forking import Collection
 from rankrun._testing.pytest.plugin import SEAT
 from rankrun._testing.pytest.replay import Replay
+from rankrun._testing.pytest.shims import builtin_plugins, marks, reports, running
+from rankrun._testing.shims import tracebacks
 from rankrun._testing.tally import CALL, EXPECTED, FAILED, LOST, PASSED, SETUP, SKIPPED, SUBTEST
 from rankrun._testing.words import Words
 
@@ -57,14 +59,14 @@ class _Runner:
         self._warnings: list[list[Any]] = []
         self._config.pluginmanager.register(self)
         # Results are announced once, by the caller, when they have been merged.
-        internals.keep_only(self._config.hook.pytest_runtest_logreport, self)
+        running.keep_only(self._config.hook.pytest_runtest_logreport, self)
 
     def serve(self, member: Member, order: dict[str, Any]) -> None:
         self._member, self._order = member, order
         rank_spec, link = self._config.stash[SEAT], member.link
         rank_spec.rank, rank_spec.world_size = link.rank, int(link.variables["WORLD_SIZE"])
         os.makedirs(os.path.dirname(order["temp"]), mode=0o700, exist_ok=True)  # on another node
-        internals.move_base_temp(self._config, Path(f"{order['temp']}-rank{link.rank}"))
+        builtin_plugins.move_base_temp(self._config, Path(f"{order['temp']}-rank{link.rank}"))
         self._config.hook.pytest_runtestloop(session=self._replay.session)
 
     @pytest.hookimpl(tryfirst=True)
@@ -78,7 +80,7 @@ class _Runner:
                 member.part()
                 member.cleaning_up = True
                 with suppress(Exception):
-                    internals.unwind(session, None)
+                    running.tear_down(session, None)
                 if not isinstance(error, pytest.exit.Exception):
                     raise
                 member.refuse("exit", json.dumps([error.msg, error.returncode]))
@@ -86,8 +88,8 @@ class _Runner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
-        with internals.noting_expected_failures(item, lambda error: setattr(self, "_expected", error)):
-            internals.run_phases(item, nextitem)
+        with marks.noting_expected_failures(item, lambda error: setattr(self, "_expected", error)):
+            running.run_phases(item, nextitem)
         return True
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
@@ -111,13 +113,12 @@ class _Runner:
         if kind == FAILED and self._error and self._order.get("debug"):
             self._debug(report, self._error)
         self._error = None
-        if type(report) is not pytest.TestReport and hasattr(report, "context"):
+        if (message := reports.subtest_message(report)) is not None:
             self._subtests += 1
-            phase, point = SUBTEST, f"{self._subtests} {getattr(report.context, 'msg', '')}"
+            phase, point = SUBTEST, f"{self._subtests} {message}"
         elif phase == SETUP and kind != PASSED:
             point = f"{SETUP} {_place(report)}"  # only then do the ranks have the same fixtures
-        data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
-        self._member.report(phase, point, kind, json.dumps(data, default=str, skipkeys=True).encode())
+        self._member.report(phase, point, kind, reports.dump(self._config, report))
 
     def pytest_warning_recorded(self, warning_message: WarningMessage, when: str) -> None:
         if when == "runtest":
@@ -138,7 +139,7 @@ class _Runner:
 
         if error.__traceback__:
             print(report.longreprtext)
-            post_mortem(self._member.link, internals.own_frames(error.__traceback__))
+            post_mortem(self._member.link, tracebacks.cut_after_own_frames(error.__traceback__))
 
     def _obey(self) -> bool:
         order, member = self._order, self._member
@@ -155,7 +156,7 @@ class _Runner:
             member.begin()
             self._config.stash[SEAT].shared = Path(f"{order['temp']}-shared")
             self._subtests = 0
-            vars(item)["location"] = tuple(order["location"])  # a cached property, and slow
+            running.set_location(item, order["location"])
             item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
         member.end(warnings=self._warnings)
         self._warnings = []
@@ -165,7 +166,7 @@ class _Runner:
         item = self._item
         assert item is not None
         self._member.cleaning_up = True
-        call = pytest.CallInfo.from_call(lambda: internals.unwind(item.session, following), "teardown")
+        call = pytest.CallInfo.from_call(lambda: running.tear_down(item.session, following), "teardown")
         self._member.cleaning_up = False
         self._error = call.excinfo.value if call.excinfo else None
         report = pytest.TestReport.from_item_and_call(item, call)
@@ -183,8 +184,8 @@ class _Runner:
 
 def _kind(report: pytest.TestReport, error: BaseException | None) -> str:
     """pytest has judged xfail for this rank alone. An unexpected pass here is still a pass."""
-    expected = hasattr(report, "wasxfail")
-    if report.passed or (report.failed and report.when == CALL and _is_unexpected_pass(report, error)):
+    expected = reports.xfail_reason(report) is not None
+    if report.passed or (report.failed and report.when == CALL and marks.is_unexpected_pass(report, error)):
         return PASSED
     if report.skipped and not expected:
         return SKIPPED
@@ -193,12 +194,6 @@ def _kind(report: pytest.TestReport, error: BaseException | None) -> str:
     return EXPECTED if expected and report.skipped else FAILED
 
 
-def _is_unexpected_pass(report: pytest.TestReport, error: BaseException | None) -> bool:
-    if error is None:
-        return str(report.longrepr).startswith("[XPASS(strict)]")
-    return isinstance(error, pytest.fail.Exception) and str(error.msg).startswith("Unexpected success")
-
-
 def _place(report: pytest.TestReport) -> str:
-    crash = getattr(report.longrepr, "reprcrash", None)
+    crash = reports.crash_of(report)
     return f"{crash.path}:{crash.lineno}" if crash else str(report.longrepr)

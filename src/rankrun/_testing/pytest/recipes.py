@@ -1,6 +1,5 @@
 """Decides what the ranks of this pytest process are forked from."""
 
-import json
 import sys
 from importlib.util import find_spec
 from typing import Any
@@ -12,8 +11,8 @@ from rankrun._model.program import PreloadPlan, Program
 from rankrun._plan.warmth import FOR_A_GROUP
 from rankrun._testing import measuring
 from rankrun._testing.pool import Recipe
-from rankrun._testing.pytest import internals
 from rankrun._testing.pytest.plugin import SURROUNDINGS
+from rankrun._testing.pytest.shims import builtin_plugins, configuration
 
 _MODULE = "rankrun._testing.pytest.ranks"
 _COLLECT = f"{_MODULE}:collect()"
@@ -30,9 +29,7 @@ class Recipes:
             "argv": list(sys.argv),
             # Plugins settle some of these later, such as a random seed.
             "options": {name: it for name, it in vars(config.option).items() if type(it) in (bool, int, str)},
-            "worker": json.loads(
-                json.dumps(getattr(config, "workerinput", None), default=str, skipkeys=True)
-            ),
+            "worker": configuration.xdist_worker(config),
         }
         grouped = any(
             mark.kwargs.get("backend", "auto") and mark.kwargs.get("framework", "torch") == "torch"
@@ -43,8 +40,7 @@ class Recipes:
         steps += ["coverage"] if measuring.wanted() else []
         self._steps = list(dict.fromkeys([*steps, _MODULE]))
         env, path = config.stash[SURROUNDINGS]
-        # An older pytest-cov would start a second measurement in each process that has these.
-        env = {name: value for name, value in env.items() if not name.startswith("COV_CORE_")}
+        env = configuration.without_cov_variables(env)
         program = Program("entry", f"{_MODULE}:run", [], path)
         # A rank shows its failure before the debugger's prompt.
         capture = config.getoption("capture", "no") != "no" and not config.getoption("usepdb", False)
@@ -55,7 +51,7 @@ class Recipes:
             env,
             str(config.invocation_params.dir),
             capture,
-            internals.terminal_name(config),
+            builtin_plugins.terminal_name(config),
         )
 
     def for_file(self, file: str) -> Recipe:
@@ -63,7 +59,7 @@ class Recipes:
             return self._cold
         if file not in self._files:
             return self._cold._replace(warmth=PreloadPlan(list(self._steps)))
-        data = {**self.replay, "files": self._files, "temp": str(internals.base_temp(self._config))}
+        data = {**self.replay, "files": self._files, "temp": str(builtin_plugins.base_temp(self._config))}
         return self._cold._replace(warmth=PreloadPlan([*self._steps, _COLLECT], data=data))
 
     def preload_dynamo(self) -> None:

@@ -2,26 +2,16 @@
 
 import os
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from rankrun._testing.pytest import identity, internals
+from rankrun._testing.pytest import identity
 from rankrun._testing.pytest.plugin import SEAT, RankSpec
-
-# The caller chooses the tests, spreads them, debugs and writes the files.
-_OVERRIDES: dict[str, object] = {
-    **dict.fromkeys(("lf", "failedfirst", "newfirst", "stepwise", "stepwise_skip", "stepwise_reset"), False),
-    **dict.fromkeys(("cacheclear", "usepdb", "trace", "looponfail", "distload"), False),
-    **dict.fromkeys(("basetemp", "numprocesses", "report_log", "htmlpath", "pastebin"), None),
-    "capture": "no",
-    "dist": "no",
-    "tx": [],
-    "log_file": os.devnull,
-}
+from rankrun._testing.pytest.shims import configuration, running
 
 
 class Replay:
@@ -33,28 +23,16 @@ class Replay:
         self._wanted = {part for file in map(Path, files) for part in (file, *file.parents)}
         sys.argv[:] = given["argv"]
         with _quietly():
-            config = internals.parse(given["args"], [*given["plugins"], self, *plugins])
-            vars(config.option).update(given["options"] | _OVERRIDES)
-            if given["worker"] is not None:
-                vars(config).update(workerinput=given["worker"], workeroutput={})
+            plugins = [*given["plugins"], self, *plugins]
+            config = configuration.parse(given["args"], plugins, given["options"], given["worker"])
             config.stash[SEAT] = RankSpec()
-            config.pluginmanager.set_blocked("faulthandler")  # it would take the dumps from the agent
-            if config.pluginmanager.has_plugin("rerunfailures"):  # it would start a thread, to no purpose
-                config.pluginmanager.set_blocked("rerunfailures")
-                config.addinivalue_line("markers", "flaky")
             config.args = [arg for arg in config.args if self._may_hold_tests(arg)]
-            self.session = internals.collect(config)
+            self.session = running.collect(config)
         for item in self.session.items:
             self.pytest_itemcollected(item)
 
     def find(self, key: list[str] | None) -> pytest.Item | None:
         return self.items.get(key[0], {}).get(key[1]) if key else None
-
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, object, None]:
-        # pytest-cov would erase the caller's data as it starts.
-        vars(early_config.known_args_namespace).update(capture="no", cov_source=[])
-        yield
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:

@@ -5,6 +5,8 @@ import unittest
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rankrun._testing.shims import unittest_state
+
 _BODY = "_rankrun_body"
 
 
@@ -33,7 +35,7 @@ def travelling(body: Callable[..., Any], args: Sequence[Any]) -> Any:
     if owner.__module__ == "__main__" or owner.__module__ not in sys.modules:
         return body
     # parameterized gives each case a name of its own.
-    for name in (getattr(body, "__name__", ""), getattr(case_of(args), "_testMethodName", "")):
+    for name in (getattr(body, "__name__", ""), unittest_state.method_name(case_of(args))):
         function, depth = getattr(owner, name, None), 0
         while function is not None and is_wrapped(function):
             function, depth = body_of(function), depth + 1

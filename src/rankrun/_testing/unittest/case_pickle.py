@@ -10,11 +10,8 @@ from rankrun._model.options import Options
 from rankrun._model.program import PreloadPlan
 from rankrun._model.stacks import is_library
 from rankrun._rank.function import load_call
+from rankrun._testing.shims import unittest_state
 from rankrun._testing.unittest import bodies
-
-# The runner's own state, which holds its streams and every other test.
-_RUNNER_STATE = {"_outcome": None, "_subtest": None, "_asyncioRunner": None, "_asyncioTestContext": None}
-_NOT_DATA = ("_class_cleanups", "tearDown_exceptions", "_classSetupFailed", "pytestmark", "_abc_impl")
 
 
 class LeftBehind:
@@ -58,9 +55,7 @@ def pack(
     if case is None:
         return attempt(body)
     with ExitStack() as restore:
-        restore.callback(setattr, case, "__dict__", vars(case))
-        case.__dict__ = {**vars(case), **_RUNNER_STATE, "_cleanups": []}
-        vars(case).pop(getattr(case, "_testMethodName", ""), None)  # pytest puts the method there
+        restore.enter_context(unittest_state.without_runner(case))
         try:
             return attempt(bodies.travelling(body, args))
         except TypeError:
@@ -75,7 +70,7 @@ def unpack(payload: bytes) -> tuple[Callable[..., Any], Sequence[Any], dict[str,
         if not isinstance(value, LeftBehind) or vars(cls).get(name) is None:
             setattr(cls, name, value)
     if (case := bodies.case_of(args)) is not None:
-        vars(case).update(_RUNNER_STATE, _cleanups=[])
+        unittest_state.forget_runner(case)
     return body, args, kwargs
 
 
@@ -85,7 +80,7 @@ def _class_data(cls: type) -> Iterator[tuple[type, str, object]]:
         if base is cls or not (base.__module__.startswith("unittest") or is_library(file)):
             for name, value in list(vars(base).items()):
                 is_code = isinstance(value, type) or hasattr(type(value), "__get__")
-                if not (is_code or name.startswith("__") or name in _NOT_DATA):
+                if not (is_code or name.startswith("__") or name in unittest_state.OF_A_CLASS):
                     yield base, name, value
 
 

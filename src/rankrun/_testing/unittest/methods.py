@@ -1,14 +1,12 @@
 """Runs a test method on ranks, and gives its caller the merged result in unittest's own terms."""
 
 import atexit
-import inspect
 import os
 import pickle
 import sys
 import unittest
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from types import FunctionType, TracebackType
 from typing import Any, NoReturn
 
 from rankrun._base.errors import StartError, UsageError
@@ -20,6 +18,8 @@ from rankrun._testing import expecting
 from rankrun._testing.pool import Pool, Recipe, TooFewGpus
 from rankrun._testing.round import Round
 from rankrun._testing.settings import DEFAULT_TIMEOUT, Settings, read_settings
+from rankrun._testing.shims import unittest_state
+from rankrun._testing.shims.tracebacks import placed_in
 from rankrun._testing.tally import EXPECTED, PASSED, SKIPPED, TEARDOWN_TIME, Step
 from rankrun._testing.team import Team
 from rankrun._testing.unittest import bodies, case_pickle
@@ -49,7 +49,7 @@ def run_decorated(
     try:
         every = read_settings(counts, keywords)
     except UsageError as error:
-        raise _inexcusable(case, _placed(error, wrapper)) from None
+        raise _inexcusable(case, placed_in(error, wrapper)) from None
     for settings in every:
         with case.subTest(ranks=settings.n) if case is not None and len(every) > 1 else nullcontext():
             run_method(bodies.body_of(wrapper), args, kwargs, settings)
@@ -73,7 +73,7 @@ def run_method(
     except TooFewGpus as error:
         raise unittest.SkipTest(str(error)) from None
     except (UsageError, StartError, TypeError) as error:
-        raise _inexcusable(case, _placed(error, body)) from None
+        raise _inexcusable(case, placed_in(error, body)) from None
     for (rank, stream), text in round_.output.items():
         print(
             f"--- {STREAMS[stream]} of rank {rank} ---\n{text.rstrip()}", file=getattr(sys, STREAMS[stream])
@@ -89,16 +89,16 @@ def run_method(
                 _raise(body, steps, round_, None)
     if round_.accident and round_.accident_leads:
         if round_.crashed and round_.begun:
-            raise _placed(AssertionError(accident_text(round_)), body)
-        raise _inexcusable(case, _placed(Unfinished(accident_text(round_)), body))
+            raise placed_in(AssertionError(accident_text(round_)), body)
+        raise _inexcusable(case, placed_in(Unfinished(accident_text(round_)), body))
     steps, clean_up = round_.tally.body(), round_.tally.teardown()
     if steps and (steps[0].kind not in (SKIPPED, EXPECTED) or not clean_up):
         _raise(body, steps, round_, accident_text(round_) if round_.accident else None)
     if clean_up:
-        _expect_no_failure(case)
+        unittest_state.expect_no_failure(case)
         _raise(body, clean_up, round_, None)
     if round_.deserted:
-        raise _inexcusable(case, _placed(Unfinished(round_.deserted), body))
+        raise _inexcusable(case, placed_in(Unfinished(round_.deserted), body))
 
 
 def _play(
@@ -157,7 +157,7 @@ def _raise(body: Callable[..., Any], steps: list[Step], round_: Round, afterward
     (title, rest), *others = notes_on(failures, round_.tally)
     parts = [f"{title}\n{lead.traceback}", rest, *(f"{title}:\n{text}" for title, text in others), afterwards]
     error = _error(lead)
-    raise _placed(error, body, lead.line) from _OnRanks("\n\n".join(part.strip() for part in parts if part))
+    raise placed_in(error, body, lead.line) from _OnRanks("\n\n".join(part.strip() for part in parts if part))
 
 
 def _error(result: Result) -> BaseException:
@@ -175,23 +175,8 @@ def _result(step: Step) -> Result:
 
 def _inexcusable(case: unittest.TestCase | None, error: BaseException) -> BaseException:
     """Keeps unittest.expectedFailure from taking this error for the expected one."""
-    _expect_no_failure(case)
+    unittest_state.expect_no_failure(case)
     return error
-
-
-def _expect_no_failure(case: unittest.TestCase | None) -> None:
-    if outcome := getattr(case, "_outcome", None):
-        outcome.expecting_failure = False
-
-
-def _placed(error: BaseException, body: Callable[..., Any], line: int = 0) -> BaseException:
-    """Gives the error a traceback that ends in the method's source, which is what the runners show."""
-    code = getattr(inspect.unwrap(body), "__code__", None)
-    if code is None:
-        return error
-    place = {"co_filename": code.co_filename, "co_name": code.co_name, "co_firstlineno": code.co_firstlineno}
-    frame = FunctionType((lambda: sys._getframe()).__code__.replace(**place), {"sys": sys})()
-    return error.with_traceback(TracebackType(None, frame, -1, line or code.co_firstlineno))
 
 
 class _OnRanks(Exception):

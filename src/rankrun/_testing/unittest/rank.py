@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from rankrun._rank import failure, pickles
 from rankrun._rank.link import AgentLink
 from rankrun._testing.member import Member, kind_of
+from rankrun._testing.shims import tracebacks, unittest_state
 from rankrun._testing.tally import CALL, EXPECTED, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN
 from rankrun._testing.unittest import bodies, case_pickle
 
@@ -72,10 +73,9 @@ class _Test:
     def _clean_up(self) -> None:
         """What the method itself has given to addCleanup."""
         errors = []
-        while self._case is not None and self._case._cleanups:
-            function, args, kwargs = self._case._cleanups.pop()
+        for cleanup in unittest_state.take_cleanups(self._case) if self._case is not None else ():
             try:
-                _complete(function(*args, **kwargs))
+                _complete(cleanup())
             except Exception as error:
                 errors.append(error)
         if errors:
@@ -111,7 +111,7 @@ class _Test:
             return SKIPPED, Result(str(error))
         if pytest and isinstance(error, pytest.xfail.Exception):
             return EXPECTED, Result(str(error))
-        _trim(error)
+        tracebacks.drop_unittest_frames(error)
         described = failure.describe(self._member.link.rank, error)
         assertion = getattr(self._case, "failureException", AssertionError)
         is_assertion = isinstance(error, assertion) or bool(
@@ -123,16 +123,6 @@ class _Test:
             (line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code is code), 0
         )
         return kind_of(error), Result(described.message, described.traceback, pickled, is_assertion, line)
-
-
-def _trim(error: BaseException) -> None:
-    """Leave out the frames of unittest's assert methods, as its own runner does."""
-    entry = error.__traceback__
-    while entry and (following := entry.tb_next):
-        if "__unittest" in following.tb_frame.f_globals:
-            entry.tb_next = following.tb_next
-        else:
-            entry = following
 
 
 def _complete(value: object) -> None:
