@@ -33,7 +33,7 @@ class _Kept:
         self.scope = scope  # they hold no fixture that a test of this class or module could not share
 
 
-class Caller:
+class CallerPlugin:
     """A plugin, from the first marked test on."""
 
     def __init__(self, session: pytest.Session) -> None:

@@ -7,7 +7,7 @@ import pytest
 from rankrun._base.errors import UsageError
 from rankrun._base.numbers import is_seconds
 from rankrun._model.options import Options, flag
-from rankrun._testing.pytest.plugin import TIMER
+from rankrun._testing.pytest import TIMER
 from rankrun._testing.pytest.shims import running
 from rankrun._testing.settings import DEFAULT_TIMEOUT, Settings, read_settings
 from rankrun._transport.table import TRANSPORTS

@@ -6,32 +6,16 @@ import os
 import sys
 from collections.abc import Generator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from rankrun._testing.pytest import ON_RANK, SURROUNDINGS, TIMER, RankFixtures, Surroundings
+
 if TYPE_CHECKING:
-    from rankrun._testing.pytest.caller import Caller
+    from rankrun._testing.pytest.caller import CallerPlugin
 
-
-class RankSpec:
-    """In a rank's configuration, what the fixtures give."""
-
-    rank = world_size = 0
-    shared: Path
-
-
-class Surroundings(NamedTuple):
-    """As they were after collection, before any test or fixture could change them."""
-
-    env: dict[str, str]
-    path: list[str]
-
-
-SEAT = pytest.StashKey[RankSpec]()
-SURROUNDINGS = pytest.StashKey[Surroundings]()
-TIMER = pytest.StashKey[float]()  # of pytest-timeout, on an item
-_CALLER: pytest.StashKey[Caller] = pytest.StashKey()
+_CALLER: pytest.StashKey[CallerPlugin] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -80,9 +64,9 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
         from rankrun._base.lazy import importing
 
         with importing():
-            from rankrun._testing.pytest.caller import Caller
+            from rankrun._testing.pytest.caller import CallerPlugin
 
-        config.stash[_CALLER] = Caller(item.session)
+        config.stash[_CALLER] = CallerPlugin(item.session)
         config.pluginmanager.register(config.stash[_CALLER])
     config.stash[_CALLER].run(item, nextitem)
     return True
@@ -132,32 +116,32 @@ def pytest_timeout_set_timer(item: pytest.Item, settings: Any) -> bool | None:
 @pytest.fixture(scope="session")
 def rank(request: pytest.FixtureRequest) -> int:
     """This rank's number, from 0. Needs the ranks marker."""
-    return _seat(request).rank
+    return _fixtures(request).rank
 
 
 @pytest.fixture(scope="session")
 def world_size(request: pytest.FixtureRequest) -> int:
     """How many ranks run the test. Needs the ranks marker."""
-    return _seat(request).world_size
+    return _fixtures(request).world_size
 
 
 @pytest.fixture
 def shared_tmp_path(request: pytest.FixtureRequest) -> Path:
     """A new folder that is the same for all ranks of the test. Needs the ranks marker."""
-    path = _seat(request).shared
+    path = _fixtures(request).shared
     path.mkdir(mode=0o700, exist_ok=True)
     return path
 
 
 def _goes_to_ranks(item: pytest.Item) -> bool:
-    return item.get_closest_marker("ranks") is not None and SEAT not in item.config.stash
+    return item.get_closest_marker("ranks") is not None and ON_RANK not in item.config.stash
 
 
-def _seat(request: pytest.FixtureRequest) -> RankSpec:
-    if SEAT not in request.config.stash:
+def _fixtures(request: pytest.FixtureRequest) -> RankFixtures:
+    if ON_RANK not in request.config.stash:
         pytest.fail(
             f"the fixture {request.fixturename!r} exists only on ranks. "
             "Mark the test with @pytest.mark.ranks(2), or another count.",
             pytrace=False,
         )
-    return request.config.stash[SEAT]
+    return request.config.stash[ON_RANK]

@@ -12,23 +12,22 @@ import pytest
 
 from rankrun._rank.link import AgentLink
 from rankrun._testing.member import Member, kind_of
-from rankrun._testing.pytest import identity
+from rankrun._testing.pytest import ON_RANK, identity
 from rankrun._testing.pytest.forking import Collection
-from rankrun._testing.pytest.plugin import SEAT
 from rankrun._testing.pytest.replay import Replay
 from rankrun._testing.pytest.shims import builtin_plugins, marks, reports, running
 from rankrun._testing.shims import tracebacks
 from rankrun._testing.tally import CALL, EXPECTED, FAILED, LOST, PASSED, SETUP, SKIPPED, SUBTEST
 from rankrun._testing.words import Words
 
-_collected: list[tuple["_Runner", Collection]] = []
+_collected: list[tuple["_RankPlugin", Collection]] = []
 
 
 def collect(given: dict[str, Any], serve: Callable[[], NoReturn]) -> NoReturn:
     """The template's last step. It runs no fixture."""
     with Collection(given["temp"]) as collection:
         replay = Replay(given, given["files"], [collection])
-    _collected.append((_Runner(replay), collection))
+    _collected.append((_RankPlugin(replay), collection))
     serve()
 
 
@@ -41,13 +40,13 @@ def run(link: AgentLink) -> None:
         collection.restore_seeds()
     else:
         try:
-            runner = _Runner(Replay(order["replay"], [order["test"][0]], []))
+            runner = _RankPlugin(Replay(order["replay"], [order["test"][0]], []))
         except pytest.UsageError as error:
             return member.refuse("error", f"pytest did not start on rank {link.rank}: {error}")
     runner.serve(member, order)
 
 
-class _Runner:
+class _RankPlugin:
     """A plugin that takes the place of pytest's loop and of its reporters."""
 
     def __init__(self, replay: Replay) -> None:
@@ -63,8 +62,8 @@ class _Runner:
 
     def serve(self, member: Member, order: dict[str, Any]) -> None:
         self._member, self._order = member, order
-        rank_spec, link = self._config.stash[SEAT], member.link
-        rank_spec.rank, rank_spec.world_size = link.rank, int(link.variables["WORLD_SIZE"])
+        fixtures, link = self._config.stash[ON_RANK], member.link
+        fixtures.rank, fixtures.world_size = link.rank, int(link.variables["WORLD_SIZE"])
         os.makedirs(os.path.dirname(order["temp"]), mode=0o700, exist_ok=True)  # on another node
         builtin_plugins.move_base_temp(self._config, Path(f"{order['temp']}-rank{link.rank}"))
         self._config.hook.pytest_runtestloop(session=self._replay.session)
@@ -154,7 +153,7 @@ class _Runner:
             if not member.join(order):
                 return False
             member.begin()
-            self._config.stash[SEAT].shared = Path(f"{order['temp']}-shared")
+            self._config.stash[ON_RANK].shared = Path(f"{order['temp']}-shared")
             self._subtests = 0
             running.set_location(item, order["location"])
             item.ihook.pytest_runtest_protocol(item=item, nextitem=following)

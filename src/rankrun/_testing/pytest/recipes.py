@@ -11,7 +11,7 @@ from rankrun._model.program import PreloadPlan, Program
 from rankrun._plan.warmth import FOR_A_GROUP
 from rankrun._testing import measuring
 from rankrun._testing.pool import Recipe
-from rankrun._testing.pytest.plugin import SURROUNDINGS
+from rankrun._testing.pytest import SURROUNDINGS
 from rankrun._testing.pytest.shims import builtin_plugins, configuration
 
 _MODULE = "rankrun._testing.pytest.ranks"

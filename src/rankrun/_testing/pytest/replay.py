@@ -9,8 +9,7 @@ from typing import Any
 
 import pytest
 
-from rankrun._testing.pytest import identity
-from rankrun._testing.pytest.plugin import SEAT, RankSpec
+from rankrun._testing.pytest import ON_RANK, RankFixtures, identity
 from rankrun._testing.pytest.shims import configuration, running
 
 
@@ -25,7 +24,7 @@ class Replay:
         with _quietly():
             plugins = [*given["plugins"], self, *plugins]
             config = configuration.parse(given["args"], plugins, given["options"], given["worker"])
-            config.stash[SEAT] = RankSpec()
+            config.stash[ON_RANK] = RankFixtures()
             config.args = [arg for arg in config.args if self._may_hold_tests(arg)]
             self.session = running.collect(config)
         for item in self.session.items:

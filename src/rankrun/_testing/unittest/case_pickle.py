@@ -87,14 +87,14 @@ def _class_data(cls: type) -> Iterator[tuple[type, str, object]]:
 def _leave_behind(case: unittest.TestCase, restore: ExitStack) -> None:
     import cloudpickle
 
-    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    class AttributePickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         def persistent_id(self, item: object) -> str | None:
             """Judges each attribute alone, even one that refers back to the test."""
             return "test" if item is case or any(item is base for base in type(case).__mro__) else None
 
     def stand_in(name: str, value: object) -> LeftBehind | None:
         try:
-            Pickler(_Nowhere()).dump(value)
+            AttributePickler(_Nowhere()).dump(value)
         except Exception as error:
             return LeftBehind(name, str(error))
         return None
