@@ -77,13 +77,15 @@ class TemplateCache:
             if isinstance(answer, int) and answer in _KILLED_FROM_OUTSIDE:
                 failed(_lost(answer))
                 return
-            done, problem = answer if isinstance(answer, Preloaded) else (0, "ended the interpreter")
+            done, problem, culprits = (
+                answer if isinstance(answer, Preloaded) else Preloaded(0, "ended the interpreter")
+            )
             if not problem:
                 template.steps += missing
                 ready(template, note)
                 return
             step = missing[done] if missing else steps[0]
-            why = NotPreloaded(step, problem, ended_template=isinstance(answer, int))
+            why = NotPreloaded(step, problem, ended_template=isinstance(answer, int), culprits=culprits)
             self._unfit.add(step)
             self.discard()
             TemplateCache.warm_up(self, prepare, env, ready, failed, why)

@@ -28,7 +28,8 @@ class PreloadPlan(NamedTuple):
     """What a template does before it forks. With no steps, ranks start cold."""
 
     # "module", "module:name" for a from-import, or last "module:name()" for a function that is
-    # given `data` and the template's serve function, and calls the latter instead of returning.
+    # given `data` and the template's serve function, and calls the latter. It returns only if the
+    # template is unfit to fork, with the culprits and the problem of each.
     steps: list[str]
     exact: bool = False  # the program changes its environment, so nothing more may be loaded
     data: Any = None

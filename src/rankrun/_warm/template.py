@@ -75,8 +75,8 @@ class _ForkServer:
         for done, step in enumerate(steps):
             try:
                 if step.endswith("()"):
-                    load(step[:-2])(request.warmth.data, finish_and_serve)
-                    self._check(done, "ended early")
+                    culprits = load(step[:-2])(request.warmth.data, finish_and_serve)
+                    self._check(done, "ended early", culprits)
                 loaded = len(sys.modules)
                 with quick.preloading(package_of(step)):
                     _import(step)
@@ -91,9 +91,9 @@ class _ForkServer:
             self._record.take(steps)
         self._finish(steps)
 
-    def _check(self, done: int, problem: str) -> None:
+    def _check(self, done: int, problem: str, culprits: dict[str, str] | None = None) -> None:
         if problem:
-            self._agent.send(Preloaded(done, problem))
+            self._agent.send(Preloaded(done, problem, culprits))
             os._exit(0)
 
     def _finish(self, steps: list[str]) -> None:

@@ -44,6 +44,7 @@ class NotPreloaded(NamedTuple):
     step: str
     problem: str  # a predicate, such as "started a thread"
     ended_template: bool = False  # so the fault may lie in a later step
+    culprits: dict[str, str] | None = None  # as in Preloaded
 
     @property
     def text(self) -> str:
@@ -320,6 +321,7 @@ class Preload(NamedTuple):
 class Preloaded(NamedTuple):
     steps: int  # how many were done and left the template fit to fork
     problem: str
+    culprits: dict[str, str] | None = None  # the parts of the step at fault, such as files, with each problem
 
 
 @message(ASIDE)

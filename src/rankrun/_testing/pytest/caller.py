@@ -44,7 +44,7 @@ class CallerPlugin:
         self._kept: dict[Settings, _Kept] = {}
         self._leftovers: Reports = []  # failed teardowns of kept ranks
         self._numbers = count()
-        self._noted: set[NotPreloaded] = set()
+        self._noted: list[NotPreloaded] = []
         self._config.add_cleanup(self._pool.close)
 
     def run(self, item: pytest.Item, following: pytest.Item | None) -> None:
@@ -139,9 +139,9 @@ class CallerPlugin:
         if any(facts["dynamo"] for facts in round_.facts.values()):
             self._recipes.preload_dynamo()
         warnings = warnings_of(round_)
-        for note in set(team.job.not_preloaded) - self._noted:
-            self._noted.add(note)
-            warning = pytest.PytestWarning(f"rankrun: {self._recipes.learn(note.text)}")
+        for note in [note for note in team.job.not_preloaded if note not in self._noted]:
+            self._noted.append(note)
+            warning = pytest.PytestWarning(f"rankrun: {self._recipes.learn(note)}")
             warnings.append(WarningMessage(warning, type(warning), str(item.path), 0))
         for message in warnings:
             recorded = {

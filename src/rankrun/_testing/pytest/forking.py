@@ -1,7 +1,11 @@
-"""Watches a template's collection, so that its forks can pass for ranks that collected by themselves."""
+"""Watches a template's collection, so that its forks can pass for ranks that collected by themselves.
 
-from collections.abc import Callable, Generator
-from contextlib import ExitStack
+A test module is imported once, before any rank exists. Some of its effects can be made right in each fork:
+a seed, a temporary folder. A module with any other kind is named, and its ranks collect it themselves.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 
 import pytest
 
@@ -10,42 +14,36 @@ from rankrun._rank.exit.finalizers import program_has_finalizers
 from rankrun._testing.pytest.shims import import_effects
 from rankrun._warm.safety import ImportWatch
 
-
-class Unfit(Exception):
-    """Its text names each file whose ranks must collect by themselves, and why."""
+_EXIT_WORK = "registers work for its exit"
 
 
-class Collection:
-    """A plugin, to be used around the whole of configuration and collection."""
+class CollectionWatch:
+    """A plugin that notes what each test file does as it is imported."""
 
-    def __init__(self, temp: str) -> None:
-        self._temp, self._patches = temp, ExitStack()
+    def __init__(self) -> None:
         self._exit_work = False
         self._problems: dict[str, str] = {}
         self._restorers: list[Callable[[], object]] = []
 
-    def __enter__(self) -> "Collection":
-        self._patches.enter_context(import_effects.saving_seeded(self._restorers))
-        self._patches.enter_context(import_effects.noting_exit_handlers(self._registering))
-        # A template is killed in the end, so its folders go where pytest will remove them.
-        self._patches.enter_context(import_effects.temporary_folders_in(self._temp))
-        return self
+    @contextmanager
+    def watching(self, temp: str) -> Iterator[None]:
+        """Goes around the whole of configuration and collection. `temp` is pytest's base folder."""
+        with (
+            import_effects.saving_seeded(self._restorers),
+            import_effects.noting_exit_handlers(self._note_exit_handler),
+            import_effects.temporary_folders_in(temp),  # a template is killed, so pytest must remove them
+        ):
+            yield
+        import_effects.disarm_finalizers()  # a module's TemporaryDirectory must outlast the first rank
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        self._patches.close()
-        if kind is not None:
-            return
+    def culprits(self) -> dict[str, str]:
+        """Returns each file that forks cannot share, or else a description of it, with its problem."""
         if program_has_finalizers():
-            raise Unfit("a test module or conftest file holds an object with a __del__ of its own")
-        if self._exit_work:
-            raise Unfit("a conftest file or plugin registers work for its exit")
-        if self._problems:
-            raise Unfit("; ".join(f"{file} {problem}" for file, problem in self._problems.items()))
-        # A module's TemporaryDirectory must outlast the first rank that ends.
-        import_effects.disarm_finalizers()
+            return {"a test module or conftest file": "holds an object with a __del__ of its own"}
+        return {"a conftest file or plugin": _EXIT_WORK} if self._exit_work else self._problems
 
     def restore_seeds(self) -> None:
-        """In a rank: what a module seeded as it was imported stays seeded."""
+        """Undoes, in a rank, the fork's reseeding of what a module seeded as it was imported."""
         for restore in self._restorers:
             restore()
 
@@ -60,9 +58,9 @@ class Collection:
         yield
         watch.stop()
         if (problem := watch.problem()) != before or self._exit_work:
-            self._problems[str(collector.path)] = problem or "registers work for its exit"
+            self._problems[str(collector.path)] = problem or _EXIT_WORK
         self._exit_work = earlier_exit_work
 
-    def _registering(self, file: str) -> None:
-        """Every rank would run it, on things that the ranks of later tests still need."""
+    def _note_exit_handler(self, file: str) -> None:
+        # Every rank would run it, on things that the ranks of later tests still need.
         self._exit_work |= not is_library(file)

@@ -13,21 +13,24 @@ import pytest
 from rankrun._rank.link import AgentLink
 from rankrun._testing.member import Member, kind_of
 from rankrun._testing.pytest import ON_RANK, identity
-from rankrun._testing.pytest.forking import Collection
+from rankrun._testing.pytest.forking import CollectionWatch
 from rankrun._testing.pytest.replay import Replay
 from rankrun._testing.pytest.shims import builtin_plugins, marks, reports, running
 from rankrun._testing.shims import tracebacks
 from rankrun._testing.tally import CALL, EXPECTED, FAILED, LOST, PASSED, SETUP, SKIPPED, SUBTEST
 from rankrun._testing.words import Words
 
-_collected: list[tuple["_RankPlugin", Collection]] = []
+_collected: list[tuple["_RankPlugin", CollectionWatch]] = []
 
 
-def collect(given: dict[str, Any], serve: Callable[[], NoReturn]) -> NoReturn:
-    """The template's last step. It runs no fixture."""
-    with Collection(given["temp"]) as collection:
-        replay = Replay(given, given["files"], [collection])
-    _collected.append((_RankPlugin(replay), collection))
+def collect(given: dict[str, Any], serve: Callable[[], NoReturn]) -> dict[str, str]:
+    """Collects as the template's last step, and serves forks. Returns only what forbids that."""
+    watch = CollectionWatch()
+    with watch.watching(given["temp"]):
+        replay = Replay(given, given["files"], [watch])
+    if culprits := watch.culprits():
+        return culprits
+    _collected.append((_RankPlugin(replay), watch))
     serve()
 
 
@@ -36,8 +39,8 @@ def run(link: AgentLink) -> None:
     member = Member(link)
     order, _ = member.next_order()
     if _collected:
-        runner, collection = _collected[0]
-        collection.restore_seeds()
+        runner, watch = _collected[0]
+        watch.restore_seeds()
     else:
         try:
             runner = _RankPlugin(Replay(order["replay"], [order["test"][0]], []))

@@ -13,6 +13,7 @@ from rankrun._testing import measuring
 from rankrun._testing.pool import Recipe
 from rankrun._testing.pytest import SURROUNDINGS
 from rankrun._testing.pytest.shims import builtin_plugins, configuration
+from rankrun._wire.messages import NotPreloaded
 
 _MODULE = "rankrun._testing.pytest.ranks"
 _COLLECT = f"{_MODULE}:collect()"
@@ -67,11 +68,12 @@ class Recipes:
         if "torch._dynamo" not in self._steps:
             self._steps.append("torch._dynamo")
 
-    def learn(self, note: str) -> str:
-        """From a node's word that it preloaded less. Returns what the user should know of it."""
-        if not note.startswith(_COLLECT):
-            return note
-        # The other files get a template without the unfit ones.
-        self._files = [file for file in self._files if f" {file} " not in note] or self._files
-        why = note.partition("Unfit: ")[2] or "collection" + note.partition(": it")[2]
+    def learn(self, left_out: NotPreloaded) -> str:
+        """Takes note that a node preloaded less. Returns what the user should know of it."""
+        if left_out.step != _COLLECT:
+            return left_out.text
+        culprits = left_out.culprits or {"collection": left_out.problem}
+        # The other files get a new template. With none left, the agents already know to skip this step.
+        self._files = [file for file in self._files if file not in culprits] or self._files
+        why = "; ".join(f"{culprit} {problem}" for culprit, problem in culprits.items())
         return f"each rank has to collect its test by itself, which is slower, because {why}"
