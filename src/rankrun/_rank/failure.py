@@ -1,10 +1,14 @@
-"""Turns an exception into what the driver needs to know of it."""
+"""Turns an exception into what the driver needs to know of it: its text, and whether it is only a symptom.
+
+A rank imports this only when it fails, since the traceback module is slow to load.
+"""
 
 import traceback
 from collections.abc import Iterator
 
 from rankrun._model import stacks
 from rankrun._model.symptoms import symptom_of
+from rankrun._rank.shims import c10d
 from rankrun._wire.messages import Failed
 
 _LONGEST_MESSAGE = 8 << 10
@@ -12,7 +16,7 @@ _LONGEST_TRACEBACK = 64 << 10
 
 
 def exit_code(error: BaseException) -> int:
-    """The status with which Python ends on this uncaught exception."""
+    """Returns the status with which Python ends on this uncaught exception."""
     if not isinstance(error, SystemExit):
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     if error.code is None:
@@ -32,7 +36,10 @@ def describe(rank: int, error: BaseException) -> Failed:
 
 
 def _symptom(error: BaseException) -> tuple[str, bool, list[list[int]] | None]:
-    """Look down the chain, oldest first, since programs wrap errors, and clean-up code meets new ones."""
+    """Returns the symptom, whether it displaced an earlier error, and the ranks that its call dealt with.
+
+    It searches the chain, oldest first, since programs wrap errors, and clean-up code meets new ones.
+    """
     for index, link in enumerate(reversed(list(_chain(error)))):
         if isinstance(link, RuntimeError) and (symptom := symptom_of(_summary(link))):
             return symptom, index > 0, _partners(link)
@@ -41,8 +48,6 @@ def _symptom(error: BaseException) -> tuple[str, bool, list[list[int]] | None]:
 
 def _partners(error: BaseException) -> list[list[int]] | None:
     try:
-        from rankrun._rank.shims import c10d
-
         innermost, _ = list(traceback.walk_tb(error.__traceback__))[-1]
         return c10d.partners_in(innermost)
     except Exception:  # the group has been destroyed since, or this is another version of torch
@@ -66,6 +71,7 @@ def _summary(error: BaseException) -> str:
 
 
 def _traceback(error: BaseException) -> str:
+    """Formats the whole chain without rankrun's frames."""
     whole = traceback.TracebackException.from_exception(error)
     parts = [whole]
     for part in parts:

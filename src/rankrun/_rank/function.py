@@ -1,23 +1,28 @@
-"""The entry of a rank that runs a function for Launcher.run."""
+"""Runs the function of Launcher.run in a rank, and sends its value back.
+
+The caller's own definitions arrive by value, since a notebook's or a script's cannot be imported here. The
+rank makes them look as if they had been, to pickle, to tracebacks and to the workers that it spawns.
+"""
 
 import contextlib
 import io
-import linecache
 import pickle
 import sys
-from multiprocessing import context, reduction
 from types import FunctionType
 from typing import Any
 
 from rankrun._rank import pickles
 from rankrun._rank.group import start_group
 from rankrun._rank.link import AgentLink
+from rankrun._rank.shims.forking_pickler import reduce_when_spawning
+from rankrun._rank.shims.python_frames import remember_source
 from rankrun._wire.calls import FunctionReturned
 
 _POOLS = ("multiprocessing.pool", "concurrent.futures.process")
 
 
 def call(link: AgentLink) -> None:
+    """Waits for the call, starts the group and runs the function. It is the rank's entry."""
     order, payload = link.hear()
     start_group(link, order.backend)
     try:
@@ -27,7 +32,7 @@ def call(link: AgentLink) -> None:
             f"the function or an argument cannot be unpickled in a rank ({type(error).__name__}: {error}). "
             "Pass plain data or tensors, and check that the ranks can import what the function uses."
         ) from error
-    del payload
+    del payload  # a second copy of the arguments
     value = function(*args, **kwargs)
     try:
         result = pickles.pickle_value(value)
@@ -40,19 +45,20 @@ def call(link: AgentLink) -> None:
 
 
 def load_call(payload: bytes) -> tuple[Any, Any, Any]:
-    """The function, arguments and keywords that _launcher/packing.py packed."""
+    """Returns the function, arguments and keywords that _launcher/packing.py packed."""
     unpickler = pickle.Unpickler(io.BytesIO(payload))
     function, args, kwargs = unpickler.load()
     by_value, sources = unpickler.load()
     _install(by_value)
     _pass_on_to_workers(by_value)
-    # For tracebacks and inspect.getsource: a notebook's cell has no file, and another node may lack one.
-    linecache.cache.update({file: (0, None, lines, file) for file, lines in sources.items() if lines})
+    for file, lines in sources.items():
+        if lines:  # a notebook's cell has no file, and another node may lack one
+            remember_source(file, lines)
     return function, args, kwargs
 
 
 def _install(by_value: dict[int, object]) -> None:
-    """Put the caller's definitions in __main__, where plain pickle, and so torch.save, looks."""
+    """Puts the caller's definitions in __main__, where plain pickle, and so torch.save, looks."""
     for key, item in by_value.items():
         if isinstance(item, type):
             pickles.sent_classes[key] = item
@@ -62,11 +68,11 @@ def _install(by_value: dict[int, object]) -> None:
 
 
 def _pass_on_to_workers(by_value: dict[int, object]) -> None:
-    """A spawned process, such as a DataLoader's, has nowhere to import these from either."""
+    """Sends these by value to a spawned process too, such as a DataLoader's, which cannot import them."""
     known = {id(item) for item in by_value.values()}
 
-    def reducer_override(pickler: object, item: Any) -> Any:
-        if context.get_spawning_popen() is None or id(item) in getattr(pickler, "sent", ()):
+    def reduce(pickler: object, item: Any) -> Any:
+        if id(item) in getattr(pickler, "sent", ()):
             return NotImplemented
         import cloudpickle
 
@@ -77,11 +83,11 @@ def _pass_on_to_workers(by_value: dict[int, object]) -> None:
                 data = cloudpickle.dumps((item, named))
                 vars(pickler)["sent"] = set(map(id, named))
                 return _arrive_in_worker, (data,)
-        return (
-            (_arrive_in_worker, (cloudpickle.dumps((item, [item])),)) if id(item) in known else NotImplemented
-        )
+        if id(item) in known:
+            return _arrive_in_worker, (cloudpickle.dumps((item, [item])),)
+        return NotImplemented
 
-    reduction.ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]
+    reduce_when_spawning(reduce)
 
 
 def _arrive_in_worker(data: bytes) -> object:

@@ -1,4 +1,8 @@
-"""A rank's connection to its agent, and the thread that answers on it while the program runs."""
+"""Connects a rank to its agent, and answers the agent on a thread of its own while the program runs.
+
+The main thread may be stuck in a collective just when the driver needs to know where. The link also holds
+the few facts that the parts of a rank share.
+"""
 
 import _thread
 import os
@@ -8,7 +12,8 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from rankrun._base import kernel, proc
+from rankrun._base import kernel
+from rankrun._rank.shims import python_frames, python_start
 from rankrun._rank.stack import stack_of
 from rankrun._wire.codec import decode, encode
 from rankrun._wire.messages import (
@@ -25,11 +30,11 @@ from rankrun._wire.messages import (
 from rankrun._wire.peer import THREAD_NAME, Peer
 
 _SET_THREAD_NAME = 15
-_FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
+SHORT_TIMEOUT = 300.0  # seconds; a longer one only guards against a hang
 
 
 class AgentLink:
-    """An entry function gets one, to talk with the front door that started it."""
+    """A rank's end of the connection. Each observer's rank part gets it, and so does an entry function."""
 
     current: "AgentLink | None" = None  # this process's, if it is a rank or was forked by one
 
@@ -40,18 +45,20 @@ class AgentLink:
         # Rank 0 gets the store's port, and a pipe that the agent closes when the store is to end.
         self.port_fd = store_fds[0] if store_fds else None
         self.end_fd = store_fds[1] if store_fds else None
+        # The pipes of the rank's output, which the program may have under other numbers too.
         self.streams = {(status.st_dev, status.st_ino) for status in map(os.fstat, (1, 2))}
         self.linger = 0.0  # how long to stay, after a good end, while other ranks run
         self.all_meet = False  # every rank is known to open the job's store itself, and not in a child
+        self.harness_timeouts: set[float] = set()  # those that a test harness has set, and not the program
         self.leaving = self.done = False  # its exit handlers have begun, and have ended
         self.main_thread = _thread.get_ident()
-        self.own_thread = 0
+        self.own_thread = 0  # the answering one
         # What the answering thread does with each type of message, and its payload. None may block. While
         # the job is healthy none may import: the program's own imports, forks and exit can trip over that.
         self.handlers: dict[type, Callable[[Any, bytes], object]] = {
             ToRank: lambda told, payload: self._told.put((told.body, payload)),
             Release: lambda *_: self._released.put(None),
-            GetStack: self._look,
+            GetStack: self._send_stack,
         }
         self.before_done: list[Callable[[], object]] = []  # may still send, ahead of Done
         self._peer = peer
@@ -59,11 +66,11 @@ class AgentLink:
         self._told: SimpleQueue[tuple[str, bytes]] = SimpleQueue()
         self._released: SimpleQueue[None] = SimpleQueue()
         AgentLink.current = self
-        os.register_at_fork(before=_excuse_thread, after_in_child=self._let_go)
+        os.register_at_fork(before=python_start.excuse_one_thread, after_in_child=self._close_in_child)
 
     def start(self) -> None:
-        """A bare thread, which the program's threading.enumerate() does not list. Raises RuntimeError."""
-        # With signals blocked, so that they always interrupt the main thread.
+        """Starts the answering thread, or raises RuntimeError. threading.enumerate() does not list it."""
+        # It inherits blocked signals, so that they always interrupt the main thread.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         begun: SimpleQueue[None] = SimpleQueue()
         self.own_thread = _thread.start_new_thread(self._answer, (begun,))
@@ -76,6 +83,7 @@ class AgentLink:
         return os.getpid() == self._pid
 
     def send(self, message: Message, payload: bytes = b"") -> None:
+        """Sends to the agent, from any thread. In a process that the program forked it does nothing."""
         if not self.in_rank:
             return
         if isinstance(message, Done):
@@ -89,21 +97,21 @@ class AgentLink:
         self.send(FromRank(self.rank, encode(body).decode()), payload)
 
     def hear(self, timeout: float | None = None) -> tuple[Any, bytes]:
-        """Wait for what the front door tells all ranks next. Raises queue.Empty after the time-out."""
+        """Waits for what the front door tells all ranks next. Raises queue.Empty after the time-out."""
         body, payload = self._told.get(timeout=timeout)
         return decode(body.encode()), payload  # only now, since the entry's module declares the type
 
     def fail(self, failure: Failed, pickled: bytes) -> bool:
-        """Report, then keep the connections open, so that no peer can fail because of this first.
+        """Reports, then waits with the connections open, so that no peer can fail because of this first.
 
-        False if the report could not be sent.
+        Returns False if the report could not be sent.
         """
         if sent := self._peer.send(failure, pickled):
             self.hold(None)
         return sent
 
     def hold(self, seconds: float | None) -> bool:
-        """Wait to be released. False if the time ran out first."""
+        """Waits until the agent releases this rank. Returns False if the time ran out first."""
         try:
             if self.in_rank:
                 self._released.put(self._released.get(timeout=seconds))
@@ -112,17 +120,22 @@ class AgentLink:
         return True
 
     def handled_error(self) -> BaseException | None:
-        """The exception that the main thread is handling."""
-        handled: Any = sys._current_exceptions().get(self.main_thread)
-        error: BaseException | None = handled[1] if isinstance(handled, tuple) else handled
-        return error
+        """Returns the exception that the main thread is handling."""
+        return python_frames.handled_error(self.main_thread)
+
+    def may_be_caught(self, timeout: float) -> bool:
+        """Whether a time-out is so short that the program may mean to meet it, and to go on."""
+        return timeout <= SHORT_TIMEOUT and timeout not in self.harness_timeouts
 
     def drop_handlers(self) -> None:
-        """They may lead to the program's objects, and Python never frees what a thread can reach."""
-        self.handlers = {GetStack: self._look}
+        """Forgets the handlers, before Python's exit.
 
-    def _let_go(self) -> None:
-        """In a forked child, which may outlive the job and must not keep the next one from its port."""
+        They may lead to the program's objects, and Python never frees what a thread can reach.
+        """
+        self.handlers = {GetStack: self._send_stack}
+
+    def _close_in_child(self) -> None:
+        """Closes a forked child's copies. It may outlive the job, and would keep the next from its port."""
         self._peer.close()
         if self.port_fd is not None:
             os.close(self.port_fd)
@@ -137,10 +150,10 @@ class AgentLink:
                 self.handlers[type(received[0])](*received)
             except Exception:
                 pass  # the program may have broken anything, even imports, and must still be released
-            del received
-        self._released.put(None)
+            del received  # or a large payload would stay in memory until the next message
+        self._released.put(None)  # the agent is gone
 
-    def _look(self, message: Message, payload: bytes) -> None:
+    def _send_stack(self, message: Message, payload: bytes) -> None:
         error = self.handled_error()
         seen = Stack(self.rank, "answered", stack_of(sys._current_frames().get(self.main_thread)))
         # Describing an exception runs the program's own code, which a healthy rank is spared.
@@ -149,23 +162,3 @@ class AgentLink:
 
             seen = seen._replace(handling=failure.describe(self.rank, error))
         self.send(seen)
-
-
-def _excuse_thread() -> None:
-    """Python 3.12 warns of a fork beside other threads. The program is not to blame for ours."""
-    if sys.version_info >= (3, 12):
-        import warnings
-
-        filters: Any = warnings.filters
-        filters[:] = [entry for entry in filters if getattr(entry[1], "pattern", "") != _FORK_WARNING]
-        if proc.stat_fields("self")[20:21] == [b"2"]:
-            warnings.filterwarnings("ignore", _FORK_WARNING, DeprecationWarning)
-
-
-def operations_begun() -> dict[str, int]:
-    """For each of this rank's groups in torch, by name. Sends and receives count too."""
-    try:
-        names = list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_names.items())
-        return {name: int(group._get_sequence_number_for_group()) for group, name in names}
-    except Exception:  # no torch, or another version of it
-        return {}

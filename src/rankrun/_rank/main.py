@@ -1,4 +1,7 @@
-"""The life of a Python rank, which is the same whether it was forked or started afresh."""
+"""Takes a Python rank from its agent's order to its exit, the same way whether it was forked or started cold.
+
+The process may exist before its job does, so its streams, folder and variables all come with the order.
+"""
 
 import faulthandler
 import os
@@ -15,6 +18,8 @@ from rankrun._rank import store
 from rankrun._rank.exit import flush_streams, leave, unwinding
 from rankrun._rank.link import AgentLink
 from rankrun._rank.program import importer, run_program
+from rankrun._rank.shims import python_start
+from rankrun._rank.stack import is_rankruns
 from rankrun._wire.messages import Failed, Refused, RunProgram
 from rankrun._wire.peer import Peer
 
@@ -26,11 +31,15 @@ def main(arguments: list[str]) -> NoReturn:
 
 
 def run_rank(control_fd: int, forked_by: int | None = None) -> NoReturn:
+    """Runs the program that the agent names on this descriptor, and ends the process.
+
+    `forked_by` is the pid of the parent that forked it, and that is about to hand it to the agent.
+    """
     link = _set_up(Peer(control_fd), forked_by)
     hook = sys.excepthook = _ExceptHook(silent=link.program.kind == "entry")
     code, returned = 0, False
     try:
-        if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
+        if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:  # as _boot.py set it, for rankrun's own start
             signal.signal(signal.SIGINT, signal.default_int_handler)
         run_program(link)
         returned = True
@@ -40,8 +49,9 @@ def run_rank(control_fd: int, forked_by: int | None = None) -> NoReturn:
 
 
 def _set_up(peer: Peer, forked_by: int | None) -> AgentLink:
+    """Waits for the order, and makes this process that rank."""
     peer.receive()
-    fds = peer.take_descriptors()
+    fds = peer.take_descriptors()  # the three standard streams, and for rank 0 those of the store
     received = peer.receive()
     if received is None or not isinstance(order := received[0], RunProgram):
         os._exit(1)  # the attempt was called off
@@ -50,8 +60,7 @@ def _set_up(peer: Peer, forked_by: int | None) -> AgentLink:
     kernel.die_with(order.agent)
     _adopt_streams(fds[:3])
     os.chdir(order.cwd)
-    if process := sys.modules.get("multiprocessing.process"):
-        vars(process)["ORIGINAL_DIR"] = os.getcwd()  # a kept template may have loaded it elsewhere
+    python_start.renew_original_dir()
     os.environ.update(order.variables)
     if cpus := order.variables.get("RANKRUN_CPUS"):
         os.sched_setaffinity(0, map(int, cpus.split(",")))
@@ -59,7 +68,7 @@ def _set_up(peer: Peer, forked_by: int | None) -> AgentLink:
         sys.orig_argv = order.program.command_line(sys.executable)
         kernel.set_command_line(sys.orig_argv)
     link = AgentLink(peer, order, fds[3:])
-    store.attend(link)
+    store.provide(link)
     for part in order.parts:
         import_module(part).serve(link)
     unwinding.serve(link)
@@ -68,27 +77,24 @@ def _set_up(peer: Peer, forked_by: int | None) -> AgentLink:
     except RuntimeError as error:
         peer.send(Refused(too_many_processes(str(error))))
         os._exit(1)
-    importer.enter(order.program)
+    importer.enter(order.program)  # last, or a file of the program's could stand in for a module above
     return link
 
 
 def _adopt_streams(fds: list[int]) -> None:
-    """sys.stdout and sys.stderr stay the same objects: preloaded logging handlers hold them."""
+    """Takes on the rank's standard streams.
+
+    sys.stdout and sys.stderr stay the same objects, since preloaded logging handlers hold them.
+    """
     for number, fd in enumerate(fds):
         os.dup2(fd, number)
     os.close(fds[0])
     os.close(fds[1])
-    # The old object remembers that the template's input could seek.
-    old = sys.__stdin__
-    assert old is not None
-    new = open(0, encoding=old.encoding, errors=old.errors, newline="\n", closefd=False)  # noqa: SIM115
-    new.buffer.raw.name = "<stdin>"  # type: ignore[attr-defined]
-    if sys.stdin is old:
-        sys.stdin = new
-    sys.__stdin__ = new  # type: ignore[misc]
+    python_start.reopen_stdin()
     # A descriptor of their own lets dumps reach the agent even if the program redirects number 2.
     faulthandler.enable(fds[2])
-    kernel.libc.signal(kernel.DUMP_SIGNAL, int(signal.SIG_IGN))  # comes back when Python finalizes
+    # faulthandler puts the former action back when Python finalizes, and the default would kill the rank.
+    kernel.libc.signal(kernel.DUMP_SIGNAL, int(signal.SIG_IGN))
     faulthandler.register(kernel.DUMP_SIGNAL, fds[2])
 
 
@@ -96,7 +102,7 @@ class _ExceptHook:
     """Keeps quiet about the exception that the driver will print, once for all ranks."""
 
     def __init__(self, *, silent: bool) -> None:
-        """Unless it is `silent`, a hook that the site or a library installed still hears of it."""
+        """Unless this is `silent`, a hook that the site or a library installed still gets that exception."""
         self.reported: BaseException | None = None
         self._previous = sys.excepthook
         self._silent = silent or self._previous is sys.__excepthook__
@@ -107,6 +113,7 @@ class _ExceptHook:
 
 
 def _report(link: AgentLink, error: BaseException, hook: _ExceptHook) -> int:
+    """Tells the driver of an uncaught exception, waits to be released, and returns the exit status."""
     given = error.code if isinstance(error, SystemExit) else 1
     code = given & 0xFF if isinstance(given, int) else int(given is not None)
     if code == 0:
@@ -128,6 +135,7 @@ def _report(link: AgentLink, error: BaseException, hook: _ExceptHook) -> int:
 
 
 def _describe(rank: int, error: BaseException, code: int) -> tuple[Failed, bytes]:
+    """Returns the failure's message and the pickled exception, or a plainer message if it must."""
     try:
         from rankrun._rank import failure, pickles
 
@@ -137,10 +145,9 @@ def _describe(rank: int, error: BaseException, code: int) -> tuple[Failed, bytes
     text, trace = "", error.__traceback__
     while trace:
         frame = trace.tb_frame
-        if not str(frame.f_globals.get("__name__")).startswith("rankrun._"):
-            text += (
-                f'  File "{frame.f_code.co_filename}", line {trace.tb_lineno}, in {frame.f_code.co_name}\n'
-            )
+        if not is_rankruns(frame):
+            file, function = frame.f_code.co_filename, frame.f_code.co_name
+            text += f'  File "{file}", line {trace.tb_lineno}, in {function}\n'
         trace = trace.tb_next
     summary = f"{type(error).__name__}: {error}".removesuffix(": ")[:_LONGEST_SUMMARY]
     return Failed(rank, "exception", code, summary, f"{text[-_LONGEST_SUMMARY:]}{summary}\n"), b""

@@ -1,4 +1,4 @@
-"""How values and exceptions travel back from a rank."""
+"""Pickles a rank's values and exceptions, so that they reach the caller as instances of its own classes."""
 
 import io
 import pickle
@@ -13,6 +13,7 @@ sent_classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictio
 
 
 def sent_class(key: int) -> type:
+    """Returns the original of a class. Pickles name this function, so it runs in the caller."""
     return sent_classes[key]
 
 
@@ -33,7 +34,7 @@ def pickle_value(value: object) -> bytes:
 
 
 def pickle_exception(error: BaseException) -> bytes:
-    """Nothing, if it is huge or would not come back as the same exception."""
+    """Returns no bytes if the exception is huge, or would not come back the same."""
     cls = type(error)
     sent = cls in sent_classes.values()
     if isinstance(error, SystemExit) or (cls.__module__ == "__main__" and not sent):

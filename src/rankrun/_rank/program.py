@@ -1,13 +1,12 @@
 """Runs a script, a module or a line of code as the interpreter itself would.
 
-Not through runpy: that frees the program's globals when it returns, and gloo's destructor can then
+It does not use runpy, which frees the program's globals when it returns, and gloo's destructor can then
 deadlock on the GIL. Spawned workers also need a lasting __main__ module.
 """
 
 import builtins
 import importlib
 import importlib.util
-import linecache
 import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader, SourcelessFileLoader
@@ -16,6 +15,7 @@ from typing import Any
 
 from rankrun._model.program import Program
 from rankrun._rank.link import AgentLink
+from rankrun._rank.shims.python_frames import remember_source
 
 _PLAIN_PATH = list(sys.path)
 # The interpreter has these loaded before any program, so no file of the program's can replace them.
@@ -30,6 +30,7 @@ class Importer:
         self._ours: frozenset[str] = frozenset()  # the modules that were loaded before any program's
 
     def enter(self, program: Program) -> None:
+        """Switches to this program's path. A template does so too, and then each rank that it forks."""
         self._ours = self._ours or frozenset(sys.modules)
         added = [entry for entry in sys.path if entry not in self._entered]
         self._entered = _search_path(program)
@@ -43,18 +44,20 @@ importer = Importer()
 
 
 def load(name: str) -> Any:
+    """Imports what "module:attribute" names."""
     module, _, attribute = name.partition(":")
     return getattr(importlib.import_module(module), attribute)
 
 
 def run_program(link: AgentLink) -> None:
+    """Runs the rank's program as __main__. An entry is a front door's function, which gets the link."""
     kind, target, args, _ = link.program
     namespace = _fresh_main()
     sys.argv[:] = [{"script": target, "module": "-m"}.get(kind, "-c"), *args]
     if kind == "entry":
         load(target)(link)
     elif kind == "code":
-        linecache.cache["<string>"] = (len(target), None, target.splitlines(True), "<string>")
+        remember_source("<string>", target.splitlines(True))
         exec(compile(target, "<string>", "exec", dont_inherit=True), namespace)
     elif kind == "module":
         spec = _runnable_module(target)
@@ -82,7 +85,7 @@ def _search_path(program: Program) -> list[str]:
 
 
 def _unshadow(folder: str, ours: frozenset[str]) -> None:
-    """Forget modules that only rankrun had loaded, where the program has a file of that name."""
+    """Forgets modules that only rankrun had loaded, where the program has a file of that name."""
     try:
         names = {name.removesuffix(".py") for name in os.listdir(folder or ".")}
     except OSError:
@@ -99,7 +102,7 @@ def _is_archive(script: str) -> bool:
 
 
 def _fresh_main() -> dict[str, Any]:
-    """Empty the real __main__, which preloaded libraries such as multiprocessing already refer to."""
+    """Empties the real __main__, which preloaded libraries such as multiprocessing already refer to."""
     namespace = vars(sys.modules["__main__"])
     namespace.clear()
     namespace.update(__name__="__main__", __doc__=None, __package__=None, __spec__=None)
@@ -124,6 +127,7 @@ def _runnable_module(name: str) -> ModuleSpec:
 
 
 def _adopt(spec: ModuleSpec, namespace: dict[str, Any]) -> CodeType:
+    """Gives __main__ the attributes of this module, and returns its code."""
     namespace.update(__file__=spec.origin, __cached__=spec.cached, __loader__=spec.loader)
     namespace.update(__package__=spec.parent, __spec__=spec)
     code: CodeType | None = spec.loader.get_code(spec.name)  # type: ignore[union-attr]

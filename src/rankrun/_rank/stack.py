@@ -1,25 +1,40 @@
-"""A live thread's stack. Imports nothing new, so that all ranks can answer a look at once."""
+"""Reads a live thread's frames. It imports nothing new, so that all ranks can give their stacks at once."""
 
-import sys
+from collections.abc import Iterator
 from types import FrameType
 
 from rankrun._model.frame import Frame
+from rankrun._rank.shims.python_frames import remembered_line
+
+_STARTERS = ("run_program", "run_rank")  # beyond these lie the frames of the boot file or of the template
 
 
-def stack_of(frame: FrameType | None) -> list[Frame]:
-    """The frames of the program, without those of whatever started it.
+def stack_of(innermost: FrameType | None) -> list[Frame]:
+    """Returns the program's frames, outermost first, without those of whatever started it.
 
-    The agent reads the source lines, once for all its ranks, except those that exist only here.
+    They have a source line only if it is in memory. The agent reads the rest, once for all its ranks.
     """
-    cache = getattr(sys.modules.get("linecache"), "cache", {})
     frames = []
-    while frame:
+    for frame in outwards(innermost):
         code = frame.f_code
-        if not str(frame.f_globals.get("__name__")).startswith("rankrun._"):
-            line, cached = frame.f_lineno or code.co_firstlineno, cache.get(code.co_filename, ())
-            source = "".join(cached[2][line - 1 : line]) if len(cached) > 2 else ""
-            frames.append(Frame(code.co_filename, line, code.co_name, source.strip()))
-        elif code.co_name in ("run_program", "run_rank"):
+        if not is_rankruns(frame):
+            file, line = code.co_filename, frame.f_lineno or code.co_firstlineno
+            frames.append(Frame(file, line, code.co_name, remembered_line(file, line).strip()))
+        elif code.co_name in _STARTERS:
             break
-        frame = frame.f_back
     return frames[::-1]
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yields a frame, and then each of its callers."""
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def module_of(frame: FrameType | None) -> str:
+    return str(frame and frame.f_globals.get("__name__"))
+
+
+def is_rankruns(frame: FrameType) -> bool:
+    return module_of(frame).startswith("rankrun._")

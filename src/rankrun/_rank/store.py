@@ -1,4 +1,4 @@
-"""The job's TCPStore, on the port that rank 0's agent reserved.
+"""Provides the job's TCPStore, on the port that rank 0's agent reserved.
 
 Left to itself, torch's store listens on every interface, ends with rank 0's group while peers may
 still need it, and makes a client that comes too early sleep for up to a second. So when a program
@@ -10,56 +10,54 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 from rankrun._environ.network import listen_everywhere
 from rankrun._rank.exit import quick
 from rankrun._rank.link import AgentLink
+from rankrun._rank.shims import tcp_store
 from rankrun._rank.shims.reducer import outlive_reducers
+from rankrun._rank.shims.tcp_store import make_store
 from rankrun._rank.store_host import StoreHost
-from rankrun._rank.timeouts import may_be_caught
 from rankrun._wire.messages import Joining
 
 # Under torchrun every rank takes a while to finalize. Programs rely on that without knowing it: gloo fails
 # a peer that is still connecting to a rank that has gone.
 _LINGER = 1.0
-_RENDEZVOUS = "torch.distributed.rendezvous"
-_PARAMETERS = ("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers", "multi_tenant")
 
 Address = tuple[object, str]
 
 
-def attend(link: AgentLink) -> None:
-    def wrap(module: ModuleType) -> None:
-        outlive_reducers()
-        if real := getattr(module, "TCPStore", None):
-            vars(module)["TCPStore"] = _Opener(link, real).open
-            quick.rule_out_by(module.FileStore, "__init__")  # its destructor removes the file
+def provide(link: AgentLink) -> None:
+    """Arranges to patch torch.distributed as soon as it is loaded, which in a warm rank it is already."""
 
-    if _RENDEZVOUS in sys.modules:
-        wrap(sys.modules[_RENDEZVOUS])
-    else:
-        sys.meta_path.insert(0, _AfterImport(_RENDEZVOUS, wrap))
+    def patch(rendezvous: ModuleType) -> None:
+        outlive_reducers()
+        tcp_store.replace(rendezvous, lambda real: _Opener(link, real).open)
+        tcp_store.on_file_store(rendezvous, quick.rule_out)  # its destructor removes the file
+
+    tcp_store.when_loaded(patch)
 
 
 class _Opener:
+    """Opens the stores that torch asks for. `real` is torch's own TCPStore."""
+
     def __init__(self, link: AgentLink, real: Any) -> None:
         self._link, self._real = link, real
-        self._chosen: Address | None = None  # by the program
-        self._meetings: dict[Address, int] = {}  # of all ranks, so far
-        self._served: dict[Address, object] = {}  # with the host, or the store itself
+        self._chosen: Address | None = None  # the first that the program put in the variables itself
+        self._meetings: dict[Address, int] = {}  # how often all ranks have met there
+        self._served: dict[Address, object] = {}  # by whom: the host, or a store in this process
         self._host: StoreHost | None = None
         if link.end_fd is not None and link.in_rank and link.variables["WORLD_SIZE"] != "1":
             with suppress(OSError):  # no more processes: the store then lasts as long as this one
                 self._host = StoreHost(partial(make_store, real), link.end_fd)
-                self._connect_to_host()
+                tcp_store.connect_instead(real, self._is_hosted)
 
     def open(self, *args: Any, **options: Any) -> Any:
+        """Stands in for TCPStore. It also tells the driver who is waiting for all ranks to come."""
         link, wanted = self._link, _address(options.get("host_name"), options.get("port"))
         jobs, named = (
             _address(env.get("MASTER_ADDR"), env.get("MASTER_PORT")) for env in (link.variables, os.environ)
@@ -68,7 +66,7 @@ class _Opener:
             return self._real(*args, **options)
         everyone = options.get("world_size") == int(link.variables["WORLD_SIZE"])
         timeout = options.get("timeout")
-        if everyone and not (timeout and may_be_caught(timeout.total_seconds())):
+        if everyone and not (timeout and link.may_be_caught(timeout.total_seconds())):
             link.send(Joining(link.rank, finished=False))
         if wanted == jobs:
             options["host_name"] = link.variables["MASTER_ADDR"]
@@ -82,6 +80,7 @@ class _Opener:
         return store
 
     def _join(self, address: Address, options: dict[str, Any], everyone: bool) -> Any:
+        """Serves the store at this address, or connects to it. `everyone` if it is for all of the ranks."""
         is_master, meeting = bool(options.get("is_master")), self._meetings.get(address, 0) * everyone
         if meets_here := everyone and (self._link.all_meet or meeting):
             options["wait_for_workers"] = False  # torch looks for them only every 10 ms
@@ -99,6 +98,7 @@ class _Opener:
         return store
 
     def _serve(self, address: Address, options: dict[str, Any]) -> Any:
+        """Has the host serve the store, or this process if there is no host or it has gone."""
         try:
             listener = self._listen(int(options["port"]))
         except OSError:  # torch explains, or shares a store that the program has there
@@ -115,6 +115,7 @@ class _Opener:
         return self._served[address]
 
     def _listen(self, port: int) -> socket.socket:
+        """Returns the socket that the agent reserved, if it is for this port, and else a new one."""
         link = self._link
         if link.port_fd is None or str(port) != link.variables["MASTER_PORT"]:
             return listen_everywhere(port)
@@ -123,35 +124,17 @@ class _Opener:
             reserved.listen(socket.SOMAXCONN)
             return reserved.dup()
 
-    def _connect_to_host(self) -> None:
-        """torch lets a process open again a store that it serves, which would now find its port taken."""
-        plain = self._real.__init__
-
-        def init(store: object, *args: Any, **options: Any) -> None:
-            given = dict(zip(_PARAMETERS, args, strict=False)) | options
-            hosted = [port for (_, port), server in self._served.items() if server is self._host]
-            if given.get("is_master") and str(given.get("port")) in hosted:
-                args, options = (), given | {"is_master": False}
-            plain(store, *args, **options)
-
-        self._real.__init__ = init
+    def _is_hosted(self, port: str) -> bool:
+        return any(served == port and server is self._host for (_, served), server in self._served.items())
 
 
 def _address(host: object, port: object) -> Address:
-    """Many programs set MASTER_ADDR to localhost, whatever their launcher said."""
+    """Makes an address comparable. Many programs say localhost, whatever their launcher said."""
     return "127.0.0.1" if host == "localhost" else host, str(port)
 
 
-def make_store(kind: Callable[..., Any], **options: Any) -> Any:
-    """Before torch 2.8 only the plain backend takes a listening socket, and the other logs an error."""
-    version = tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
-    if options.get("master_listen_fd") is not None and version < (2, 8):
-        options["use_libuv"] = False
-    return kind(**options)
-
-
 def meet(store: Any, name: str, size: int, *, wait: bool = True) -> None:
-    """A barrier that needs no group."""
+    """Counts this rank in at a barrier that needs no group, and may wait there for the rest."""
     if store.add(f"rankrun/{name}", 1) == size:
         store.set(f"rankrun/all-{name}", "")
     if wait:
@@ -159,7 +142,7 @@ def meet(store: Any, name: str, size: int, *, wait: bool = True) -> None:
 
 
 def await_listener(address: tuple[str, int], seconds: float) -> None:
-    """Leaves all errors but a refusal, and the end of the time-out, for the framework to report."""
+    """Waits while connections are refused. The framework reports any other error, and a longer wait."""
     deadline = time.monotonic() + seconds
     pause = 0.001
     while time.monotonic() < deadline:
@@ -172,27 +155,3 @@ def await_listener(address: tuple[str, int], seconds: float) -> None:
         except OSError:
             pass
         return
-
-
-class _AfterImport:
-    """A finder that calls back when one module has been imported, and then removes itself."""
-
-    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        self._name, self._callback = name, callback
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name != self._name:
-            return None
-        import importlib.util
-
-        sys.meta_path.remove(self)
-        spec = importlib.util.find_spec(name)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_then_call(module: ModuleType) -> None:
-                execute(module)
-                self._callback(module)
-
-            spec.loader.exec_module = execute_then_call  # type: ignore[method-assign]
-        return spec

@@ -1,4 +1,4 @@
-"""A process that serves the job's store, so that it lasts however rank 0 ends, as under torchrun.
+"""Serves the job's store from a process of its own, so that it lasts however rank 0 ends, as under torchrun.
 
 Rank 0 forks it as soon as torch is loaded: later it would hold on to a copy of the program's model or data.
 It is no child of the rank's, which the program could notice, and it ends when the agent closes a pipe.
@@ -22,8 +22,10 @@ _LONGEST_MESSAGE = 1 << 16
 
 
 class StoreHost:
+    """Rank 0's handle on that process."""
+
     def __init__(self, kind: Callable[..., Any], end_fd: int) -> None:
-        """`kind` makes a store. Raises OSError."""
+        """Forks the host, which will make its stores with `kind`. Raises OSError."""
         self._requests, theirs = socket.socketpair()
         for end in (self._requests, theirs):
             end.setblocking(True)  # whatever default the program has set
@@ -40,7 +42,7 @@ class StoreHost:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def serve(self, listener: socket.socket, options: dict[str, Any]) -> None:
-        """Returns when the store is made, which may include torch's wait for all ranks.
+        """Has the host make a store on this socket, and waits for that, which may take until all ranks come.
 
         Raises what torch raised, or OSError if the host is gone.
         """
@@ -52,6 +54,7 @@ class StoreHost:
 
 
 def _detach(kind: Callable[..., Any], requests: socket.socket, end_fd: int) -> NoReturn:
+    """Forks the host and exits, which leaves the host to the agent."""
     try:
         os.setsid()
         if os.fork() == 0:
@@ -71,11 +74,12 @@ def _close_all_but(*kept: int) -> None:
     for fd in set(map(int, os.listdir("/dev/fd"))).difference(kept):
         with suppress(OSError):  # the listing's own
             os.close(fd)
-    for _ in range(3):
+    for _ in range(3):  # or a client's socket would get the number of a standard stream
         os.open(os.devnull, os.O_RDWR)
 
 
 def _serve(kind: Callable[..., Any], requests: socket.socket, end_fd: int) -> None:
+    """Makes a store for each request, and answers with torch's error or None."""
     stores = []
     with suppress(OSError):  # rank 0 is gone
         while (request := socket.recv_fds(requests, _LONGEST_MESSAGE, 1))[1]:

@@ -1,4 +1,8 @@
-"""What the kernel knows of this process's threads, and of gloo's sockets. Linux only."""
+"""Reads from Linux what each thread of this process is waiting for, and what is under way on its sockets.
+
+gloo's threads are native, so Python knows nothing of them. The deadlock proof, the exit and the test ranks
+all need to know whether one of them can still act.
+"""
 
 import ctypes
 import os
@@ -39,7 +43,7 @@ class Traffic(NamedTuple):
 
 
 def threads() -> list[Thread]:
-    """Raises OSError where the kernel does not tell, or if a thread ends meanwhile."""
+    """Lists them all. Raises OSError where the kernel does not tell, or if a thread ends meanwhile."""
     return [thread(int(name)) for name in os.listdir("/proc/self/task")]
 
 
@@ -61,7 +65,7 @@ def thread(number: int) -> Thread:
 
 
 def time_left(waiter: Thread) -> float:
-    """The seconds after which a timed wait ends by itself, whoever set them and however."""
+    """Returns the seconds after which a timed wait ends by itself, whoever set them and however."""
     operation, address = waiter.limit
     seconds, nanoseconds = _TIMESPEC.unpack(_peek(address, _TIMESPEC.size))
     if not operation & _FUTEX_COMMAND:  # only the plain wait takes a duration
@@ -71,7 +75,7 @@ def time_left(waiter: Thread) -> float:
 
 
 def awaited_port(waiter: Thread) -> int | None:
-    """The port at the other end of the socket that a thread polls or reads, if it does."""
+    """Returns the port at the other end of the socket that a thread polls or reads, if it does."""
     if waiter.state != ASLEEP:
         return None
     # poll takes a list that begins with the descriptor, where read and recv take the descriptor.
@@ -84,7 +88,7 @@ def awaited_port(waiter: Thread) -> int | None:
 
 
 def traffic(poller: Thread) -> Traffic | None:
-    """On the sockets that a thread polls. None unless it is idle, and no bytes are under way."""
+    """Sums up the sockets of a thread that sleeps in epoll_wait. Returns None if any bytes are under way."""
     total = connections = 0
     for line in _read(f"fdinfo/{poller.argument}").splitlines():
         if line.startswith("tfd:"):
@@ -97,7 +101,7 @@ def traffic(poller: Thread) -> Traffic | None:
 def _traffic_on(fd: int) -> Traffic | None:
     if not stat.S_ISSOCK(os.fstat(fd).st_mode):
         return Traffic(0, 0)
-    # Not through a socket object, which may change the descriptor's blocking mode.
+    # A socket object would be simpler, but may change the descriptor's blocking mode.
     info, size = ctypes.create_string_buffer(_COUNTERS.size), ctypes.c_uint(_COUNTERS.size)
     if kernel.libc.getsockopt(fd, _TCP, _TCP_INFO, info, ctypes.byref(size)) or size.value < _COUNTERS.size:
         return None
@@ -110,7 +114,7 @@ def _traffic_on(fd: int) -> Traffic | None:
 
 
 def _peek(address: int, size: int) -> bytes:
-    """Through the kernel, which gives an error where the memory has been freed meanwhile."""
+    """Reads memory through the kernel, which gives an error and no crash if it has been freed meanwhile."""
     with open("/proc/self/mem", "rb", buffering=0) as memory:
         return os.pread(memory.fileno(), size, address)
 

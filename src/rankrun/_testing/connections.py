@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from rankrun._rank import threads
-from rankrun._rank.link import operations_begun
+from rankrun._rank.shims.c10d import operations_begun
 
 _UNUSED_TAG = 0x72616E00
 _FORMING = (

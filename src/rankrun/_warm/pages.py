@@ -12,7 +12,7 @@ _COLLAPSE = 25  # madvise, since Linux 6.1
 
 
 def heap() -> list[int]:
-    """The address of each piece of it that can become one huge page."""
+    """Returns the address of each piece of the heap that can become one huge page."""
     pieces: list[int] = []
     for span, access, _, _, _, *name in map(bytes.split, proc.read("self/maps").splitlines()):
         start, end = (int(address, 16) for address in span.split(b"-"))
@@ -22,5 +22,5 @@ def heap() -> list[int]:
 
 
 def collapse(piece: int) -> None:
-    """Where the kernel will."""
+    """Asks the kernel to make one huge page of a piece. A refusal only leaves the forks as slow as before."""
     kernel.libc.madvise(ctypes.c_void_p(piece), ctypes.c_size_t(_HUGE), _COLLAPSE)

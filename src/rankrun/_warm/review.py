@@ -1,4 +1,8 @@
-"""Whether a template that an earlier command left is still what a new one would be."""
+"""Tells whether a template that an earlier command left is still what a new one would be.
+
+With --keep-warm a template outlasts its command, and meanwhile the user may install a package or change a
+variable. So it records what its imports depended on, and compares that before each later command.
+"""
 
 import os
 import sys
@@ -22,6 +26,7 @@ _METADATA = (".dist-info", ".egg-info", ".egg-link", ".pth")
 
 
 def is_understood(step: str) -> bool:
+    """Whether the variables that this import may read unseen are known."""
     package = package_of(step)
     return package in _UNDERSTOOD or package in sys.stdlib_module_names
 
@@ -41,6 +46,7 @@ class ImportRecord:
         self._sought.add(name.partition(".")[0])
 
     def take(self, steps: Collection[str]) -> None:
+        """Records the files and packages as they are now that these steps have been imported."""
         self._understood &= all(map(is_understood, steps))
         files = {
             vars(module).get("__file__")
@@ -76,7 +82,7 @@ class ImportRecord:
         return ""
 
     def _find_providers(self) -> dict[str, str]:
-        """The first folder on the path that offers each name that was sought, and each installed package."""
+        """Finds the first folder on the path that offers each name that was sought, and each package."""
         providers: dict[str, str] = {}
         for folder in map(os.path.abspath, sys.path):
             try:

@@ -1,4 +1,11 @@
-"""Preloads what the agent asks for, and forks ranks that become the agent's own children."""
+"""Preloads what the agent asks for, and forks ranks that become the agent's own children.
+
+request    what the template does                                           its answer
+Preload    imports each step, and exits at one that makes forks unsafe      Preloaded
+Fork       forks ranks, or a branch: a template that goes on from here      Forked
+Review     says whether it is still fit for a new command                   Preloaded
+Streams    takes on other standard streams                                  none
+"""
 
 import gc
 import os
@@ -12,7 +19,7 @@ from rankrun._rank.program import importer, load
 from rankrun._warm import pages
 from rankrun._warm.review import ImportRecord
 from rankrun._warm.safety import ImportWatch, reseed_after_fork
-from rankrun._warm.shims import teardown
+from rankrun._warm.shims import import_spies, teardown
 from rankrun._wire.messages import Fork, Forked, Preload, Preloaded, Review, Streams
 from rankrun._wire.peer import Peer
 
@@ -23,7 +30,8 @@ _LULL = 0.25  # seconds
 def main(arguments: list[str]) -> NoReturn:
     # A collection would write to every object's page, in the template now and in each rank later.
     gc.disable()
-    quick.watch()
+    quick.begin()
+    import_spies.on_dlopen(quick.rule_out)  # such a library may save something as the process exits
     _ForkServer(Peer(int(arguments[0]))).serve()
 
 
@@ -66,6 +74,7 @@ class _ForkServer:
         serving = False
 
         def finish_and_serve() -> NoReturn:
+            """Serves from inside a step that is a call, so that each rank starts within that call."""
             nonlocal serving
             self._check(len(steps) - 1, self._watch.problem())
             self._finish(steps)
@@ -97,6 +106,7 @@ class _ForkServer:
             os._exit(0)
 
     def _finish(self, steps: list[str]) -> None:
+        """Makes the process ready to fork, and tells the agent."""
         self._watch.stop()
         teardown.spare_operators()
         # A look at every object takes a while, and these have none that matters.
@@ -109,7 +119,7 @@ class _ForkServer:
         self._agent.send(Preloaded(len(steps), ""))
 
     def _fork(self, controls: list[int], request: Fork) -> None:
-        """The ranks' parent ends at once, which hands them to the agent.
+        """Forks a rank for each descriptor, from a parent that ends at once and so hands them to the agent.
 
         The last time, that parent is the template itself. Otherwise it is a copy made for the purpose.
         """
@@ -132,7 +142,7 @@ class _ForkServer:
             self._collapse(while_idle=True)
 
     def _collapse(self, *, while_idle: bool) -> None:
-        """All of it can take half a second in a virtual machine."""
+        """Moves the heap into huge pages, piece by piece: all of it can take half a second in a VM."""
         if self._small_pages is None:
             self._small_pages = pages.heap()
         while self._small_pages and not (while_idle and self._agent.has_news()):
@@ -162,6 +172,7 @@ class _ForkServer:
 
 
 def _import(step: str) -> None:
+    """Imports "module", or "module:name" as a from-import would."""
     module, _, name = step.partition(":")
     try:
         __import__(module, fromlist=[name] if name else [])

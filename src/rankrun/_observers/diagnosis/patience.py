@@ -1,4 +1,4 @@
-"""Lets a program say that a section will take long."""
+"""Implements rankrun.patience(), by which a program says that a long silence is no stall."""
 
 import time
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from rankrun._observers.diagnosis.messages import Patience
 from rankrun._rank.link import AgentLink
 
 _LONGEST = 1e9
-_deadlines: list[float] = []
+_deadlines: list[float] = []  # one for each block that is open, in any thread
 
 
 @contextmanager
@@ -33,6 +33,7 @@ def patience(seconds: float) -> Iterator[None]:
 
 
 def _announce() -> None:
+    """Tells the driver how long the most patient of the open blocks has left."""
     if link := AgentLink.current:
         now = time.monotonic()
         link.send(Patience(link.rank, max([now, *_deadlines]) - now))

@@ -1,4 +1,4 @@
-"""Finds out whether this rank is truly blocked, and on what. Runs on the link's thread.
+"""Finds out whether this rank is truly blocked, and on what. It runs on the link's thread.
 
 A rank is blocked when some thread waits in torch.distributed and no other could move by itself: each
 is parked on a lock with no time-out, or is known to take no part. Whatever is not understood is a doubt.
@@ -13,23 +13,20 @@ import time
 from rankrun._observers.diagnosis import calls
 from rankrun._observers.diagnosis.calls import Call
 from rankrun._observers.diagnosis.messages import Circle, Probe, Probed, Pulse, Wait
-from rankrun._observers.diagnosis.shims import flight_recorder
+from rankrun._observers.diagnosis.shims import flight_recorder, gloo, python_threads
 from rankrun._rank import threads
-from rankrun._rank.link import AgentLink, operations_begun
+from rankrun._rank.link import SHORT_TIMEOUT, AgentLink
 from rankrun._rank.shims import c10d
 from rankrun._rank.stack import stack_of
 from rankrun._rank.threads import ASLEEP, PARKED, RUNNING, TIMED, Thread, Traffic
-from rankrun._rank.timeouts import SHORT_TIMEOUT, may_be_caught
 
-_POLLER, _WORKER = "gloo_tcp_loop", "pt_gloo_runloop"
-_NATIVE_BYSTANDERS = ("pt_tcpstore", "jemalloc_bg", "cuda")
 _POLLER_TRIES = 30  # it wakes a hundred times a second, and on a busy machine then waits for a core
 
 
 def serve(link: AgentLink) -> None:
     def farewell() -> None:
-        """Tells later whether a peer that still waits was left, or only has bytes yet to come."""
-        if begun := operations_begun():
+        """Sends the last counts, which tell whether a peer that waits was left, or has bytes yet to come."""
+        if begun := c10d.operations_begun():
             link.send(Probed(link.rank, entered=begun))
 
     prober = _Prober(link)
@@ -39,22 +36,26 @@ def serve(link: AgentLink) -> None:
 
 
 class _Prober:
+    """Answers the agent's two questions: a cheap pulse, and a probe once the pulse has stopped."""
+
     def __init__(self, link: AgentLink) -> None:
         self._link = link
-        self._recorded: tuple[list[int], flight_recorder.Record] | None = None
+        self._recorded: tuple[list[int], flight_recorder.Record] | None = None  # with the mark at that time
 
     def pulse(self) -> Pulse:
+        """Says whether the main thread has moved, and if not, in which call it waits for its peers."""
         frame = sys._current_frames().get(self._link.main_thread)
         if not frame or frame.f_code is AgentLink.hear.__code__:  # idle between two tasks
             return Pulse(True)
-        if calls.advanced():
+        if python_threads.main_has_advanced():
             return Pulse(True)
         call = calls.communication_in(frame)
         in_torch = not call and _has_group() and calls.call_in(frame).kind in ("torch", "wait")
-        del frame
+        del frame  # it keeps the program's objects alive
         return Pulse(False, "a collective" if in_torch and _is_waiting() else call)
 
     def probe(self, round: int) -> Probed:
+        """Says what this rank waits for, and how it might still move by itself."""
         nothing = Probed(self._link.rank, round)
         if not _has_group():
             return nothing
@@ -69,7 +70,7 @@ class _Prober:
         del in_call[_thread.get_ident()]
         if not (link.done or in_call[link.main_thread].kind in ("c10d", "torch", "wait", "join")):
             return nothing
-        dist = c10d.c10d()
+        dist = c10d.module()
         if (dist.get_rank(), dist.get_world_size()) != (link.rank, int(link.variables["WORLD_SIZE"])):
             return nothing._replace(doubt="has another rank in torch than in the job")
 
@@ -77,21 +78,23 @@ class _Prober:
         del native[_thread.get_native_id()]
         if native[os.getpid()].state == RUNNING:
             return nothing
-        names = calls.native_ids(link.main_thread)
+        names = python_threads.native_ids(link.main_thread)
         python = {ident: native.pop(names[ident][0]) for ident in in_call if ident in names}
-        polled = [_traffic(thread) for thread in native.values() if thread.name == _POLLER]
+        polled = [_traffic(thread) for thread in native.values() if thread.name == gloo.POLLER]
         idle = [one for one in polled if one]
         drained = bool(polled) and len(idle) == len(polled)
-        others = [one for one in native.values() if not one.name.startswith((_POLLER, *_NATIVE_BYSTANDERS))]
+        others = [one for one in native.values() if not one.name.startswith((gloo.POLLER, *gloo.BYSTANDERS))]
         taking_part = [thread for ident, thread in python.items() if in_call[ident].kind != "bystander"]
-        mark = [
+        mark = [  # it changes if any thread that matters has run, or any byte has moved
             sum(thread.id + thread.switches for thread in others + taking_part),
             sum(one.moved for one in idle),
         ]
         if self._recorded is None or self._recorded[0] != mark:
             self._recorded = mark, flight_recorder.read()
         record = self._recorded[1]
-        entered = {name: min(most, record.begun.get(name, most)) for name, most in operations_begun().items()}
+        entered = {
+            name: min(most, record.begun.get(name, most)) for name, most in c10d.operations_begun().items()
+        }
         found = nothing._replace(entered=entered, drained=drained, mark=mark)
         if link.done:
             return found
@@ -115,7 +118,7 @@ class _Prober:
         if timeout > SHORT_TIMEOUT:  # one operation may have less than its group
             timed = [one for one in (*others, *map(python.__getitem__, waiters)) if one.state == TIMED]
             timeout = min(map(threads.time_left, timed), default=timeout)
-        if may_be_caught(timeout):
+        if link.may_be_caught(timeout):
             doubts.append("has a time-out of 5 minutes or less, which it may mean to catch")
         if in_call[link.main_thread].kind == "join" and (name := _handled_signal()):
             doubts.append(f"has a handler for {name} that may still act")
@@ -123,10 +126,10 @@ class _Prober:
         if len(waits) == 1 and in_call[waiter].function == waits[0].operation and waits[0].peer is None:
             root = c10d.other_end(c10d.groups()[waits[0].group], in_call[waiter].variables)
             waits = [waits[0]._replace(peer=root)]
-        counted = drained and "TORCH_GLOO_LAZY_INIT" not in os.environ
+        counted = drained and not gloo.connects_lazily()
         circle = Circle(
-            c10d.meeting_place(),
-            [c10d.members_of(group) for group in c10d.gloo_backends()],
+            gloo.meeting_place(),
+            [c10d.members_of(group) for group in gloo.groups()],
             sum(one.connections for one in idle) if counted else None,
         )
         found = found._replace(waits=waits, circle=circle)
@@ -137,16 +140,19 @@ class _Prober:
 
 
 def _has_group() -> bool:
-    return bool(operations_begun())
+    return bool(c10d.operations_begun())
 
 
 def _can_be_woken(thread: Thread, call: Call) -> bool:
-    """By the user at a prompt, or by a signal's handler, unless the main thread only awaits other threads."""
+    """Whether the user at a prompt can wake a parked thread, or a signal's handler the main one.
+
+    A main thread that only awaits other threads is judged by _handled_signal instead.
+    """
     return call.kind == "debugger" or (thread.id == os.getpid() and call.kind != "join")
 
 
 def _handled_signal() -> str:
-    """One that the program handles. Any process or timer may send it, and it interrupts a join."""
+    """Names a signal that the program handles. Any process or timer may send it, and it interrupts a join."""
     for number in sorted(signal.valid_signals()):
         handler = signal.getsignal(number)
         is_pythons = number == signal.SIGINT and handler is signal.default_int_handler
@@ -157,15 +163,17 @@ def _handled_signal() -> str:
 
 
 def _outsider_doubts(waits: list[Wait], native: list[Thread]) -> list[str]:
-    """A request may be of any group, even one that torch.distributed does not list. Its workers show it."""
+    """Doubts a wait that a process outside the job might end.
+
+    A request may be of any group, even one that torch.distributed does not list. Its workers show it.
+    """
     groups = c10d.groups()
     names = {wait.group for wait in waits if wait.operation != "new_group"}
     unlisted = False
     if any(wait.operation == "wait" for wait in waits):
         names = set(groups)
-        listed = sum(backend.options._threads for backend in c10d.gloo_backends().values())
-        unlisted = sum(thread.name == _WORKER for thread in native) > listed
-    if unlisted or not all(c10d.is_the_jobs(groups[name]) for name in names):
+        unlisted = sum(thread.name == c10d.GLOO_WORKER for thread in native) > gloo.worker_count()
+    if unlisted or not all(gloo.is_the_jobs(groups[name]) for name in names):
         return ["has a group of its own making, whose members may be no ranks"]
     return []
 
@@ -173,33 +181,34 @@ def _outsider_doubts(waits: list[Wait], native: list[Thread]) -> list[str]:
 def _is_waiting() -> bool:
     """Whether the main thread sleeps while one of gloo's works."""
     try:
-        working = any(thread.name == _WORKER and thread.state == TIMED for thread in threads.threads())
+        working = any(
+            thread.name == c10d.GLOO_WORKER and thread.state == TIMED for thread in threads.threads()
+        )
         return working and threads.main().state == PARKED
     except OSError:
         return False
 
 
 def _direct_wait(call: Call, thread: Thread) -> tuple[Wait, float] | None:
-    """A wait that the calling thread does itself, with its time-out. The recorder has none of these."""
-    world, given = c10d.c10d().group.WORLD, call.variables
+    """Returns a wait that the thread does itself, and its time-out. The flight recorder has no such one."""
+    world, given = c10d.module().group.WORLD, call.variables
     if call.kind == "c10d" and call.function in ("send", "recv") and thread.state == TIMED:
         group = given["group"] or world
         peer = c10d.other_end(group, given)
         wait = Wait(call.function, group.group_name, c10d.members_of(group), given["tag"], peer)
-        return wait, c10d.timeout_of(group)
+        return wait, gloo.timeout_of(group)
     if call.kind == "wait" and thread.state == TIMED:
-        timeout = min(map(c10d.timeout_of, c10d.groups().values()))
+        timeout = min(map(gloo.timeout_of, c10d.groups().values()))
         return Wait("wait", world.group_name, c10d.members_of(world), 0), timeout
-    # Unless it connects lazily, gloo waits at the store for every member of a new group.
-    connects = given.get("backend_str") == "gloo" and "TORCH_GLOO_LAZY_INIT" not in os.environ
-    if connects and given["global_ranks_in_group"] and thread.state == ASLEEP:
-        wait = Wait("new_group", given["group_name"], c10d.ranges(given["global_ranks_in_group"]), 0)
-        return wait, given["timeout"].total_seconds()
+    if thread.state == ASLEEP and (forming := gloo.forming_group(given)):
+        name, ranks, timeout = forming
+        return Wait("new_group", name, c10d.ranges(ranks), 0), timeout
     return None
 
 
 def _native_doubts(others: list[Thread], pending: int) -> list[str]:
-    working = [thread for thread in others if thread.name == _WORKER and thread.state == TIMED]
+    """Doubts each native thread that is neither parked nor at work on one of the pending operations."""
+    working = [thread for thread in others if thread.name == c10d.GLOO_WORKER and thread.state == TIMED]
     awake = [thread for thread in others if thread.state != PARKED and thread not in working]
     if len(working) > pending:
         return ["has an operation that torch's flight recorder does not show"]
@@ -207,6 +216,7 @@ def _native_doubts(others: list[Thread], pending: int) -> list[str]:
 
 
 def _traffic(poller: Thread) -> Traffic | None:
+    """Returns the traffic of one of gloo's pollers, if it is caught asleep with no bytes under way."""
     for _ in range(_POLLER_TRIES):
         if poller.state != RUNNING:
             break

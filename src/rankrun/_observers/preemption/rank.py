@@ -1,7 +1,18 @@
-"""rankrun.preempted(), whose answer turns true at the same call on every rank.
+"""Implements rankrun.preempted(), whose answer turns true at the same call on every rank.
 
 The driver asks each rank for its count of calls, and names the call after the highest. A rank that has
 answered waits at its next call until it hears that number, so none can run past it.
+
+state      a call                                   until                        then
+unpolled   takes over the signals, sends Polling    that first call              polling
+polling    is false; it sends Warned if a signal    Count comes                  counted
+           has come to this process
+counted    waits                                    Decision comes               decided
+decided    is false                                 the call that was named      heeded, and sends Heeded
+heeded     is true
+
+In any state Halt gives SIGTERM back to the program, since rankrun's own is no warning. A lone process that
+rankrun did not start has no driver, so there the first call after a signal is true.
 """
 
 import atexit
@@ -17,6 +28,8 @@ from rankrun._rank.link import AgentLink
 
 
 class _Calls:
+    """The state, which the program's thread, the link's thread and a signal's handler share with no lock."""
+
     def __init__(self) -> None:
         self.calls = 0
         self.attention = True  # the next call has more to do than count
@@ -43,7 +56,7 @@ def preempted() -> bool:
 
 
 def serve(link: AgentLink) -> None:
-    """Answer the driver, also on a rank that has not made its first call yet."""
+    """Answers the driver, also on a rank that has not made its first call yet."""
     state = _state
 
     def count(*_: object) -> None:
@@ -64,6 +77,7 @@ def serve(link: AgentLink) -> None:
 
 
 def _attend(state: _Calls) -> bool:
+    """Does the work of a call that has more to do than count, and returns its answer."""
     link = AgentLink.current
     if not state.listening:
         state.listening = True
@@ -90,7 +104,10 @@ def _attend(state: _Calls) -> bool:
 
 
 def _ignore_warnings() -> None:
-    """Python drops its handlers as it finalizes, and this rank's copy of the signal may come only then."""
+    """Ignores the signals from now on.
+
+    Python drops its handlers as it finalizes, and this rank's copy of the signal may come only then.
+    """
     for number in p.WARNINGS:
         if signal.getsignal(number) is _warned and not _state.halted:
             signal.signal(number, signal.SIG_IGN)
@@ -106,7 +123,7 @@ def _warned(number: int, frame: object) -> None:
 
 
 def _listen(state: _Calls) -> None:
-    """A scheduler may signal every process of the job, and not only rankrun."""
+    """Takes over the warning signals, since a scheduler may send them to every process of the job."""
     masks: list[Iterable[int]] = []
 
     def before_fork() -> None:
@@ -116,7 +133,7 @@ def _listen(state: _Calls) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop())
 
     def in_child() -> None:
-        """A pool ends its workers with SIGTERM, perhaps before they have got this far."""
+        """Gives SIGTERM back. A pool ends its workers with it, perhaps before they have got this far."""
         if signal.getsignal(signal.SIGTERM) is _warned:
             signal.signal(signal.SIGTERM, state.own_handler)
         after_fork()

@@ -1,6 +1,23 @@
-"""Ends a rank as Python would, or more quickly where nothing can be lost by that."""
+"""Ends a rank as Python would, or more quickly where nothing can be lost by that.
 
-import atexit
+Python's own exit does not suit a rank with torch. It takes a few hundred milliseconds, it can abort or
+deadlock on gloo's threads, and it closes connections that peers still need. So the rank takes the first
+steps itself, and only then decides on the rest.
+
+state        what the rank does                             then
+joining      waits for the threads that are no daemons      leaving
+leaving      runs the atexit handlers                       saving; finalizing if it is a script without torch
+saving       calls __del__ methods, awaits its GPUs,        lingering if its status is 0, and else deciding
+             flushes, and sends Done
+lingering    stays for peers that still need it             deciding
+deciding     looks at what `quick` found before saving      gone, if nothing can be lost; else finalizing
+finalizing   goes through Python's exit, made safe by       gone
+             `groups`
+
+`finalizers` finds and orders the __del__ methods. `unwinding` tells the driver, when a peer has failed,
+whether this rank has clean-up to do before it is stopped.
+"""
+
 import gc
 import os
 import sys
@@ -12,14 +29,18 @@ from typing import NoReturn
 from rankrun._base import kernel
 from rankrun._rank.exit import finalizers, groups, quick
 from rankrun._rank.link import AgentLink
+from rankrun._rank.shims import python_exit
 from rankrun._wire.messages import Done
 
 
 def leave(link: AgentLink, code: int, returned: bool, report: Callable[[BaseException], int]) -> NoReturn:
-    """`report` tells the driver of an error in the exit work, and gives the status for it."""
-    _carefully(_join_threads)
+    """Ends the process with this status. `returned` if the program came to its end and did not raise.
+
+    `report` tells the driver of an error in the exit work, and gives the status for it.
+    """
+    _carefully(python_exit.join_threads)
     link.leaving = True  # not before: a program may do all its work in threads
-    _carefully(atexit._run_exitfuncs)
+    _carefully(python_exit.run_exit_handlers)
     if "torch" in sys.modules or link.program.kind == "entry":
         is_quick = quick.loses_nothing(link)
         everything = is_quick or finalizers.hold_threads_modules()
@@ -41,6 +62,7 @@ def leave(link: AgentLink, code: int, returned: bool, report: Callable[[BaseExce
 
 
 def flush_streams() -> None:
+    """Flushes Python's standard streams and C's, any of which the program may have closed or replaced."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         try:  # noqa: SIM105
             stream.flush()  # type: ignore[union-attr]
@@ -50,7 +72,7 @@ def flush_streams() -> None:
 
 
 def _linger(link: AgentLink) -> None:
-    """Stay for peers that are still connecting, or that have yet to come to a collective under way."""
+    """Stays for peers that are still connecting, or that have yet to come to a collective under way."""
     with suppress(BaseException):  # from a signal's handler
         released = link.hold(link.linger)
         while not released and groups.has_operations_under_way():  # as a group's destructor waits
@@ -60,20 +82,16 @@ def _linger(link: AgentLink) -> None:
 def _finalize(code: int) -> NoReturn:
     if code and "mpi4py.MPI" in sys.modules:
         # Python's very last step would be MPI_Finalize, which waits for peers that wait for this rank.
-        finalizers.call_last(gc.collect, partial(kernel.libc.exit, code))
+        python_exit.call_last(gc.collect, partial(kernel.libc.exit, code))
     gc.unfreeze()  # a cycle among the template's objects may hold the program's
     raise SystemExit(code)
 
 
 def _carefully(step: Callable[[], object]) -> None:
+    """Runs a step. As in Python's own exit, an error in it is printed, and the later steps still run."""
     try:
         step()
     except KeyboardInterrupt:
         pass
     except BaseException as error:
         sys.__excepthook__(type(error), error, error.__traceback__)
-
-
-def _join_threads() -> None:
-    if threading := sys.modules.get("threading"):
-        threading._shutdown()

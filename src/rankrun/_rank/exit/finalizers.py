@@ -1,29 +1,32 @@
-"""Runs finalizers where Python's exit is skipped or would miss them, and steers what that exit frees."""
+"""Calls __del__ methods where Python's exit is skipped, or would miss them or come too late.
+
+A __del__ may flush a file or join a collective. Python calls it once modules are being cleared, by when
+a rank has told the driver that it is done. So the rank finds these objects itself, and calls each owner
+before what it owns, as freeing them would.
+"""
 
 import _thread
-import ctypes
 import gc
 import io
 import sys
-from collections.abc import Callable
 from types import CodeType, CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from rankrun._rank.link import AgentLink
+from rankrun._rank.shims import python_exit
+from rankrun._rank.stack import module_of, outwards
 
 _OWNERSHIP_DEPTH = 8
 _MOST_SEARCHED = 1000
 
 
 def finalize_objects(young: object, *, everything: bool) -> None:
-    """Call each __del__ while it still finds its globals and its peers. `young` was made after the fork.
+    """Calls each __del__ while it still finds its globals and its peers. `young` was made after the fork.
 
     Unless it is to be `everything`, only the program's own run, after those of their owners. Files then stay
     open for the native objects that write to them.
     """
-    if threading := sys.modules.get("threading"):
-        # Python would halt daemon threads here. They may now trip over a closed file instead.
-        threading.excepthook = lambda _: None  # type: ignore[attr-defined]
+    python_exit.silence_daemon_threads()
     objects = gc.get_objects()
     if id(young) not in map(id, objects):  # the program has frozen its own objects along with the template's
         gc.unfreeze()
@@ -35,6 +38,7 @@ def finalize_objects(young: object, *, everything: bool) -> None:
     held = _held_by_other_threads()
     candidates = (item for item in objects if type(item) in kinds and id(item) not in held)
     pending = {id(item): item for item in candidates if not _may_be_busy(item)}
+    # A __del__ may print, so what is behind the standard streams goes last, and their own files never.
     streams = [sys.stdin, sys.stdout, sys.stderr, sys.__stdin__, sys.__stdout__, sys.__stderr__]
     in_use = _owners_first(streams, pending)
     last = [
@@ -42,7 +46,7 @@ def finalize_objects(young: object, *, everything: bool) -> None:
     ]
     order = _owners_first(list(pending.values()), pending)
     for item in [*order, *last] if everything else _with_owners(own, order):
-        ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(item))
+        python_exit.call_finalizer(item)
 
 
 def program_has_finalizers() -> bool:
@@ -51,49 +55,29 @@ def program_has_finalizers() -> bool:
 
 
 def finalized_kinds() -> list[type]:
-    """The classes with a __del__ of which there is an object that has not been frozen."""
+    """Returns the classes with a __del__ of which there is an object that has not been frozen."""
     return list(filter(_has_finalizer, set(map(type, gc.get_objects()))))
 
 
 def hold_threads_modules() -> bool:
-    """Whether a daemon thread runs the program's own code, whose globals Python would then never free.
+    """Holds the program's modules in which a daemon thread runs, and returns whether there are any.
 
-    It does clear those of a module that is still referred to.
+    Python would never free their globals, but it does clear those of a module that is still referred to.
     """
-    names = set()
-    for innermost in frames_of_other_threads():
-        frame: FrameType | None = innermost
-        while frame:
-            if _is_programs(frame.f_code):
-                names.add(frame.f_globals.get("__name__"))
-            frame = frame.f_back
-    never_free([module for name, module in sys.modules.copy().items() if name in names])
+    frames = (frame for innermost in frames_of_other_threads() for frame in outwards(innermost))
+    names = {module_of(frame) for frame in frames if _is_programs(frame.f_code)}
+    python_exit.never_free([module for name, module in sys.modules.copy().items() if name in names])
     return bool(names)
 
 
 def frames_of_other_threads() -> list[FrameType]:
-    """The innermost one of each of the program's."""
+    """Returns the innermost frame of each of the program's other threads."""
     ours = (_thread.get_ident(), AgentLink.current and AgentLink.current.own_thread)
     return [frame for thread, frame in sys._current_frames().items() if thread not in ours]
 
 
-def never_free(item: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
-
-
-def call_last(*steps: Callable[[], object]) -> None:
-    """When Python's exit has cleared every module but sys. The steps can use no global."""
-
-    class Last:
-        def __del__(self) -> None:
-            for step in steps:
-                step()
-
-    vars(sys)["_rankrun_last"] = Last()
-
-
 def _held_by_other_threads() -> dict[int, object]:
-    """Python never finalizes what a daemon thread is using. The rank's link to its agent is among that."""
+    """Returns by id what daemon threads are using, which Python never finalizes. The link is among it."""
     found: list[object] = []
     for thread, innermost in sys._current_frames().items():
         frame = None if thread == _thread.get_ident() else innermost
@@ -109,7 +93,7 @@ def _held_by_other_threads() -> dict[int, object]:
 
 
 def _leads_on(item: Any) -> bool:
-    """Not to a module's globals, which Python does clear."""
+    """Whether a search goes on through this. It stays out of a module's globals, which Python clears."""
     kind = type(item)
     if kind is dict:
         return "__builtins__" not in item and "__spec__" not in item
@@ -117,7 +101,10 @@ def _leads_on(item: Any) -> bool:
 
 
 def _may_be_busy(item: Any) -> bool:
-    """Closing a stream waits for a thread that is reading it, and it has nothing to save."""
+    """Whether another thread may be inside this object.
+
+    Closing a stream waits for a thread that is reading it, and such a stream has nothing to save.
+    """
     if type(item) is GeneratorType:
         return item.gi_running
     if type(item) is CoroutineType:
@@ -145,6 +132,7 @@ def _is_programs(code: CodeType) -> bool:
 
 
 def _with_owners(kinds: set[type], order: list[Any]) -> list[Any]:
+    """Keeps, in their order, the objects of these classes and whatever owns them."""
     chosen: set[int] = set()
     for item in reversed(order):
         if type(item) in kinds or (chosen and not chosen.isdisjoint(map(id, _near(item)))):
@@ -160,7 +148,7 @@ def _is_standard_file(item: Any) -> bool:
 
 
 def _owners_first(roots: list[Any], among: dict[int, Any]) -> list[Any]:
-    """The roots and what they own, ordered so that an archive is closed before the file under it."""
+    """Orders the roots and what they own, so that an archive is closed before the file under it."""
     order, seen = [], set()
     stack = [(root, False) for root in roots]
     while stack:
@@ -175,7 +163,7 @@ def _owners_first(roots: list[Any], among: dict[int, Any]) -> list[Any]:
 
 
 def _near(item: Any) -> list[Any]:
-    """What an object refers to, directly or through a few others. A data set is not searched."""
+    """Returns what an object refers to, directly or through a few others. A data set is not searched."""
     found = {id(item): item}
     level = [item]
     for depth in range(_OWNERSHIP_DEPTH):

@@ -1,33 +1,32 @@
 """Brings torch's groups, threads and GPUs to a state in which a rank can end. Nothing here imports torch."""
 
-import ctypes
 import gc
-import signal
 import sys
 import weakref
 from typing import Any
 
-from rankrun._base import kernel
 from rankrun._rank import threads
 from rankrun._rank.exit import finalizers
-
-_WORKER = "pt_gloo_runloop"
-_SET_TERMINATE = "_ZSt13set_terminatePFvvE"  # std::set_terminate
-_WAKE_EVERY = 10  # seconds
+from rankrun._rank.shims import c10d, torch_exit
+from rankrun._rank.shims.python_exit import never_free
+from rankrun._rank.stack import module_of
 
 made_here: weakref.WeakSet[Any] = weakref.WeakSet()  # groups that the program left to rankrun to start
 
 
 def finish_gpu_work() -> None:
-    """A kernel or a collective is only queued when its call returns, and an exit would drop it."""
+    """Waits for this rank's GPUs, and shuts down a group that rankrun started.
+
+    A kernel or a collective is only queued when its call returns, and an exit would drop it.
+    """
     if not _uses_gpus():
         return
     torch = sys.modules["torch"]
     for device in range(torch.cuda.device_count()):
-        if torch._C._cuda_hasPrimaryContext(device):  # to ask of any other would take memory there
+        if torch_exit.has_used_gpu(device):  # to wait for any other would take memory there
             torch.cuda.synchronize(device)
     if made_here and torch.distributed.group.WORLD in made_here:
-        finalizers.never_free(all_groups())  # a peer may still be connecting to one of gloo's
+        never_free(_all_groups())  # a peer may still be connecting to one of gloo's
         torch.distributed.destroy_process_group()
 
 
@@ -36,27 +35,28 @@ def has_operations_under_way() -> bool:
     return any(one.switches and one.state in (threads.TIMED, threads.RUNNING) for one in _workers() or ())
 
 
-def all_groups() -> list[Any]:
-    """Also those that were destroyed: they stay connected while a model, for one, refers to them."""
-    kind = getattr(sys.modules.get("torch._C._distributed_c10d"), "ProcessGroup", None)
+def _all_groups() -> list[Any]:
+    """Finds every group, even a destroyed one, which stays connected while a model, say, refers to it."""
+    kind = c10d.group_class()
     if kind is None:
         return []
     gc.unfreeze()
+    # The collector does not track a group itself, only what refers to one.
     everything = gc.get_referents(*gc.get_objects())
     kinds = {one for one in set(map(type, everything)) if kind in type.mro(one)}
     return list({id(item): item for item in everything if type(item) in kinds}.values())
 
 
 def allow_finalization(*, keep_groups: bool, failed: bool) -> None:
-    """Avert the abort and the deadlock that a thread in torch's code can cause while Python finalizes."""
-    if "torch._C" not in sys.modules:
+    """Averts the abort and the deadlock that a thread in torch's code can cause while Python finalizes."""
+    if not torch_exit.is_loaded():
         return
     restless = _may_want_the_gil()
     if restless:
-        _let_aborting_threads_sleep()
+        torch_exit.let_aborting_threads_sleep()
     # A group's destructor waits for its threads, and NCCL's for the GPU.
     if keep_groups or restless or (failed and _uses_gpus()):
-        finalizers.never_free(all_groups())
+        never_free(_all_groups())
 
 
 def _uses_gpus() -> bool:
@@ -65,29 +65,17 @@ def _uses_gpus() -> bool:
 
 
 def _workers() -> list[threads.Thread] | None:
-    """None where the kernel does not tell."""
+    """Returns gloo's threads, or None where the kernel does not tell."""
     try:
-        return [thread for thread in threads.threads() if thread.name == _WORKER]
+        return [thread for thread in threads.threads() if thread.name == c10d.GLOO_WORKER]
     except OSError:
         return None
 
 
 def _may_want_the_gil() -> bool:
+    """Whether one of gloo's threads may be awake, or one of Python's is outside the standard library."""
     workers = _workers()
     if workers is None or any(one.state != threads.PARKED for one in workers) or workers != _workers():
         return True
-    modules = (str(frame.f_globals.get("__name__")) for frame in finalizers.frames_of_other_threads())
+    modules = map(module_of, finalizers.frames_of_other_threads())
     return any(name.partition(".")[0] not in sys.stdlib_module_names for name in modules)
-
-
-def _let_aborting_threads_sleep() -> None:
-    """Python ends a thread that asks for the GIL too late, and C++ answers that with std::terminate.
-
-    The handler sleeps until a signal comes, and then the process aborts after all. The timer's signal goes
-    to the main thread, so a destructor that throws there still ends the rank as a crash.
-    """
-    libc = kernel.libc
-    signal.signal(signal.SIGALRM, signal.SIG_IGN)  # or Python would restore the default as it finalizes
-    libc.signal(signal.SIGALRM, libc.getpid)
-    signal.setitimer(signal.ITIMER_REAL, _WAKE_EVERY, _WAKE_EVERY)
-    ctypes.CDLL(sys.modules["torch._C"].__file__)[_SET_TERMINATE](libc.pause)

@@ -1,10 +1,9 @@
 """Tells whether a forked rank can end without Python's finalization, which takes longer than a short job.
 
-That frees every object and runs native destructors and exit handlers. Those of Python, torch and numpy
-save nothing unless a file is open, so a rank may skip them if it has met no other native code.
+Finalization frees every object and runs native destructors and exit handlers. Those of Python, torch and
+numpy save nothing unless a file is open, so a rank may skip them if it has met no other native code.
 """
 
-import ctypes
 import fcntl
 import os
 import stat
@@ -12,7 +11,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import EXTENSION_SUFFIXES
-from typing import Any
 
 from rankrun._base import proc
 from rankrun._rank.exit.finalizers import finalized_kinds
@@ -23,53 +21,49 @@ _KNOWN = {"torch", "numpy", "rankrun", *sys.stdlib_module_names}
 _INJECTORS = ("LD_PRELOAD", "LD_AUDIT", "CUDA_INJECTION64_PATH", "ROCP_TOOL_LIBRARIES", "HSA_TOOLS_LIB")
 
 
-class _State:
-    libraries: set[str] | None = None  # the template's
+class _Seen:
+    """What the template has met, which its ranks inherit and add to."""
+
+    libraries: set[str] | None = None  # the template's; a cold rank has none, and never ends quickly
     modules: set[str] = set()  # noqa: RUF012  (those that have been judged)
     ruled_out = False
 
 
-def watch() -> None:
-    """Call as a template begins."""
-    _State.ruled_out = any(map(os.environ.get, _INJECTORS))
-    rule_out_by(ctypes, "_dlopen")
+def begin() -> None:
+    """Starts the record, as a template begins."""
+    _Seen.ruled_out = any(map(os.environ.get, _INJECTORS))
+
+
+def rule_out() -> None:
+    """Gives this process, and any that it forks, Python's whole exit."""
+    _Seen.ruled_out = True
 
 
 @contextmanager
 def preloading(package: str) -> Iterator[None]:
-    """Around each of a template's imports. The native code that torch or numpy loads counts as their own."""
+    """Wraps one of a template's imports, so that what torch or numpy loads counts as their own code."""
     _judge_modules()
-    before = _State.ruled_out
+    before = _Seen.ruled_out
     yield
     if package in ("torch", "numpy"):
-        _State.ruled_out, _State.modules = before, set(sys.modules)
+        _Seen.ruled_out, _Seen.modules = before, set(sys.modules)
 
 
 def take_stock(*, has_other_packages: bool) -> None:
-    """Call when a template has loaded everything, before it freezes its objects."""
+    """Notes what a template has loaded. Call it after the last import, before the objects are frozen."""
     _judge_modules()
-    _State.libraries = set(proc.libraries("self"))
-    if has_other_packages and not _State.ruled_out:
-        _State.ruled_out = any(not _is_known(kind.__module__) for kind in finalized_kinds())
-
-
-def rule_out_by(owner: Any, name: str) -> None:
-    """A process in which this function has been called gets Python's whole exit."""
-    plain = getattr(owner, name)
-
-    def noting(*args: Any, **kwargs: Any) -> Any:
-        _State.ruled_out = True
-        return plain(*args, **kwargs)
-
-    setattr(owner, name, noting)
+    _Seen.libraries = set(proc.libraries("self"))
+    if has_other_packages and not _Seen.ruled_out:
+        _Seen.ruled_out = any(not _is_known(kind.__module__) for kind in finalized_kinds())
 
 
 def loses_nothing(link: AgentLink) -> bool:
-    if _State.libraries is None or _State.ruled_out:
+    """Whether this rank may skip finalization, once it has called every __del__."""
+    if _Seen.libraries is None or _Seen.ruled_out:
         return False
     try:
         # What the standard library's own extensions link to is new code like any other.
-        new = set(proc.libraries("self")) - _State.libraries
+        new = set(proc.libraries("self")) - _Seen.libraries
         return not _is_writing(link) and all("/lib-dynload/" in path for path in new)
     except OSError:
         return False
@@ -80,12 +74,13 @@ def _is_known(module: object) -> bool:
 
 
 def _judge_modules() -> None:
-    for name in sys.modules.keys() - _State.modules:
+    """Rules out the quick exit if a module that is new since the last call is an unknown extension."""
+    for name in sys.modules.keys() - _Seen.modules:
         module = sys.modules[name]
         file = vars(module).get("__file__") if type(module) is type(sys) else None
         if isinstance(file, str) and file.endswith(tuple(EXTENSION_SUFFIXES)) and not _is_known(name):
-            _State.ruled_out = True
-    _State.modules = set(sys.modules)
+            _Seen.ruled_out = True
+    _Seen.modules = set(sys.modules)
 
 
 def _is_writing(link: AgentLink) -> bool:

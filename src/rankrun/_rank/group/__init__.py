@@ -1,4 +1,8 @@
-"""Starts torch's process group for a rank."""
+"""Starts a rank's process group: `rankrun.init()`, which the front doors also call for a function or a test.
+
+It works under any launcher, or none. `meeting` finds the store at which the ranks meet, `backend` chooses
+between gloo and nccl, and `frameworks` starts JAX or Paddle in place of torch.
+"""
 
 import dataclasses
 import importlib.util
@@ -8,6 +12,7 @@ from rankrun._environ.placement import Placement, current
 from rankrun._rank.exit.groups import made_here
 from rankrun._rank.group.backend import agree_on_backend, select_gpu
 from rankrun._rank.link import AgentLink
+from rankrun._rank.shims import c10d
 from rankrun._rank.store import meet
 
 _OTHER_FRAMEWORKS = ("jax", "paddle", "tensorflow")
@@ -48,7 +53,7 @@ def init(backend: str = "auto", *, init_method: str | None = None) -> Placement:
 
 
 def start_group(link: AgentLink, backend: str | None) -> None:
-    """For an entry function. Returns when every rank has the group, so that any may leave at once."""
+    """Starts an entry function's group, and returns when every rank has it, so that any may leave at once."""
     if backend is None:
         return
     link.all_meet = True
@@ -58,11 +63,14 @@ def start_group(link: AgentLink, backend: str | None) -> None:
     import torch.distributed as dist
 
     keep(dist.group.WORLD)
-    meet(dist.distributed_c10d._get_default_store(), "joined", placement.world_size)
+    meet(c10d.default_store(), "joined", placement.world_size)
     if link.rank != 0:
         link.linger = 0
 
 
 def keep(group: object) -> None:
-    """If a DDP model held the last reference, freeing it would join gloo's threads with the GIL held."""
+    """Holds a group until the rank ends.
+
+    If a DDP model held the last reference, freeing the model would join gloo's threads with the GIL held.
+    """
     _kept.append(group)

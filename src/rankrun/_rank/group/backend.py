@@ -1,4 +1,7 @@
-"""What backend="auto" comes to: one choice for the whole job, from the GPUs that its ranks have."""
+"""Decides what backend="auto" comes to, from the GPUs that the job's ranks have.
+
+The ranks decide together, at the store, since a group hangs if its members choose differently.
+"""
 
 import os
 import sys
@@ -6,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rankrun._environ.placement import Placement
 
-_CLAIMS, _COUNT, _CHOICE = (f"rankrun/backend/{name}" for name in ("claims", "count", "choice"))
+_REPORTS, _COUNT, _CHOICE = (f"rankrun/backend/{name}" for name in ("reports", "count", "choice"))
 
 
 class _GpuReport(NamedTuple):
@@ -19,7 +22,7 @@ class _GpuReport(NamedTuple):
 
 
 def select_gpu(placement: Placement) -> int | None:
-    """Make this rank's GPU torch's current one. None if torch has none."""
+    """Makes this rank's GPU torch's current one, and returns its index, or None if torch has none."""
     cuda = sys.modules["torch"].cuda
     count = cuda.device_count()
     if not (count and cuda.is_available()):
@@ -30,21 +33,21 @@ def select_gpu(placement: Placement) -> int | None:
 
 
 def agree_on_backend(store: Any, placement: Placement, device: int | None) -> str:
-    """Return nccl if every rank has a GPU of its own, and else gloo. The last rank to come decides."""
-    claim = _claim(placement, device)
-    store.append(_CLAIMS, "\t".join(claim) + "\n")
+    """Returns nccl if every rank has a GPU of its own, and else gloo. The last rank to come decides."""
+    report = _own_report(placement, device)
+    store.append(_REPORTS, "\t".join(report) + "\n")
     if store.add(_COUNT, 1) == placement.world_size:
-        lines = store.get(_CLAIMS).decode().splitlines()
+        lines = store.get(_REPORTS).decode().splitlines()
         store.set(_CHOICE, "\t".join(_obstacle([_GpuReport(*line.split("\t")) for line in lines])))
-    if not (claim.gpu or claim.lack):
+    if not (report.gpu or report.lack):
         return "gloo"  # this rank alone settles that, so it need not wait
     teller, obstacle = store.get(_CHOICE).decode().split("\t")
-    if teller == claim.rank:
+    if teller == report.rank:
         print(f"rankrun: the job's backend is gloo, and not nccl on its GPUs: {obstacle}", file=sys.stderr)
     return "gloo" if obstacle else "nccl"
 
 
-def _claim(placement: Placement, device: int | None) -> _GpuReport:
+def _own_report(placement: Placement, device: int | None) -> _GpuReport:
     torch, gpu, lack = sys.modules["torch"], "", ""
     if device is not None and torch.distributed.is_nccl_available():
         gpu = str(torch.cuda.get_device_properties(device).uuid)
@@ -55,12 +58,12 @@ def _claim(placement: Placement, device: int | None) -> _GpuReport:
     return _GpuReport(str(placement.rank), os.uname().nodename, gpu, lack)
 
 
-def _obstacle(claims: list[_GpuReport]) -> tuple[str, str]:
-    """The rank that is to say why NCCL cannot serve, and the reason. Both are empty if it can."""
-    claims = sorted(claims, key=lambda claim: int(claim.rank))
-    teller = next((claim.rank for claim in claims if claim.gpu or claim.lack), "")
+def _obstacle(reports: list[_GpuReport]) -> tuple[str, str]:
+    """Returns the rank that is to say why NCCL cannot serve, and the reason. Both are empty if it can."""
+    reports = sorted(reports, key=lambda report: int(report.rank))
+    teller = next((report.rank for report in reports if report.gpu or report.lack), "")
     holders: dict[tuple[str, str], str] = {}
-    for rank, host, gpu, lack in claims:
+    for rank, host, gpu, lack in reports:
         if lack:
             return teller, f"the torch on {host} {lack}"
         if not gpu:

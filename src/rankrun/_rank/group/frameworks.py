@@ -11,7 +11,7 @@ _NO_PROXY = "no_grpc_proxy"
 
 
 def start(name: str, placement: Placement) -> None:
-    """Does nothing if the framework has been started already."""
+    """Starts the framework of this name, unless it has been started already."""
     if name not in _STARTERS:
         return  # TensorFlow starts with the program's own strategy, which reads TF_CONFIG
     starter, package = _STARTERS[name]
@@ -50,7 +50,7 @@ def _paddle(placement: Placement) -> None:
 
 
 def _await_rank_0(placement: Placement) -> None:
-    """A client that comes too early sleeps before it tries again: JAX's for 1 s, Paddle's for 3."""
+    """Waits until rank 0 listens. A client that comes too early sleeps: JAX's for 1 s, Paddle's for 3."""
     if placement.rank != 0 and placement.master_addr and placement.master_port:
         await_listener((placement.master_addr, placement.master_port), 10)
 

@@ -1,4 +1,7 @@
-"""Where the ranks of any launcher meet to form torch's group, and over which interface they then talk."""
+"""Finds where the ranks of any launcher meet to form torch's group, and over which interface they then talk.
+
+rankrun's driver settles both ahead of its ranks. Under srun or mpirun the ranks must do that themselves.
+"""
 
 import contextlib
 import os
@@ -11,13 +14,13 @@ from rankrun._base.errors import UsageError
 from rankrun._environ import master, network
 from rankrun._environ.job_variables import interface_variables
 from rankrun._environ.placement import Placement
-from rankrun._rank.store import make_store
+from rankrun._rank.shims.tcp_store import make_store
 
 _DEFAULT_PORT = 29500
 
 
 def arrange(placement: Placement, init_method: str | None) -> dict[str, Any]:
-    """The keywords that tell init_process_group where to meet."""
+    """Returns the keywords that tell init_process_group where to meet."""
     if init_method is not None and not init_method.startswith(("tcp://", "file://", "env://")):
         raise UsageError(f"init_method must be tcp://HOST:PORT, file:///PATH or env://, not {init_method!r}.")
     if placement.launcher == "rankrun":
@@ -37,7 +40,7 @@ def arrange(placement: Placement, init_method: str | None) -> dict[str, Any]:
 
 
 def store_at(place: dict[str, Any], placement: Placement) -> Any:
-    """The store that init_process_group would use, given these keywords."""
+    """Returns the store that init_process_group would use, given these keywords."""
     if "store" in place:
         return place["store"]
     store = next(dist.rendezvous(place["init_method"], placement.rank, placement.world_size))[0]
@@ -46,6 +49,7 @@ def store_at(place: dict[str, Any], placement: Placement) -> Any:
 
 
 def _open_store(placement: Placement) -> Any:
+    """Opens a store at the address that the variables give, or else at one that rank 0 picks and offers."""
     host, port, first = placement.master_addr, placement.master_port, placement.rank == 0
     timeout = dist.default_pg_timeout
     listener = None
@@ -74,7 +78,7 @@ def _open_store(placement: Placement) -> Any:
 
 
 def _interface(store: Any, placement: Placement) -> str:
-    """That of the network over which another machine has connected to rank 0's; empty if none has.
+    """Returns the interface toward the address at which another machine reached rank 0's, if one did.
 
     Left to itself gloo uses the address of the machine's name, which is often a loopback one.
     """

@@ -1,17 +1,20 @@
-"""Averts a deadlock in torch that the commonest DDP script meets, and forked ranks meet often.
+"""Wraps the constructor of torch's Reducer, to avert a deadlock that the commonest DDP script can meet.
 
 When main() returns after destroy_process_group(), the model's Reducer holds the last reference to the
 group. Its destructor joins gloo's threads without releasing the GIL, which one of them may be waiting
-for. The group's own Python object does release it, so here that object is made to outlive the Reducer.
+for. Forked ranks meet that often. The group's own Python object does release the GIL, so here that object
+is made to outlive the Reducer.
 """
 
 import sys
 import weakref
 from typing import Any
 
+APPLIES_TO = "torch 2.6 to 2.13"
+
 
 def outlive_reducers() -> None:
-    """Call once torch.distributed has loaded its native part."""
+    """Makes each group outlive the Reducers that use it. torch.distributed must be loaded."""
     native: Any = sys.modules.get("torch._C._distributed_c10d")
     if not hasattr(native, "Reducer"):
         return

@@ -137,7 +137,7 @@ class _RankPlugin:
 
     def _debug(self, report: pytest.TestReport, error: BaseException) -> None:
         """Before the rank parts, so that its peers are still where they were."""
-        from rankrun._observers.debugger.prompt import post_mortem
+        from rankrun._observers.debugger.shims.rank_pdb import post_mortem
 
         if error.__traceback__:
             print(report.longreprtext)

@@ -1,7 +1,8 @@
 """Lets imports ask torch whether there are GPUs, without starting a driver in the template.
 
 CUDA does not survive a fork, and NVML, which torch never shuts down, keeps the devices open. So while the
-template imports, each such question is put in a child that ends with its answer.
+template imports, the three private functions that ask a driver are replaced. Each question is then put in
+a child that ends with its answer.
 """
 
 import os
@@ -13,6 +14,8 @@ from types import ModuleType
 
 from rankrun._environ.gpus import LISTS
 
+APPLIES_TO = "torch 2.6 to 2.13"
+
 # All that torch.cuda.is_available() and device_count() ask of a driver.
 _QUESTIONS = (
     ("torch._C", "_cuda_getDeviceCount"),
@@ -22,7 +25,10 @@ _QUESTIONS = (
 
 
 class DeviceCounter:
-    """It is a finder only to learn that torch.cuda has loaded, which may be in the middle of a step."""
+    """Answers those questions between start() and stop().
+
+    It is a finder only to learn that torch.cuda has loaded, which may be in the middle of a step.
+    """
 
     def __init__(self) -> None:
         self._real: dict[tuple[ModuleType, str], Callable[[], int]] = {}
@@ -55,6 +61,7 @@ class DeviceCounter:
 
 
 def _in_child(question: Callable[[], int]) -> bytes:
+    """Returns the digits of the answer, or no bytes if the question raised."""
     ours, theirs = os.pipe()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of OpenBLAS's threads

@@ -1,14 +1,20 @@
-"""Keeps a forked rank's exit from taking apart what it shares with the template and the other ranks."""
+"""Keeps a forked rank's exit from taking apart what it shares with the template and the other ranks.
+
+It finds torch.library's `_del_library` in the private registry of `weakref.finalize`, and tempfile's
+`_TemporaryFileCloser` objects.
+"""
 
 import gc
 import sys
 import weakref
 
-from rankrun._rank.exit.finalizers import never_free
+from rankrun._rank.shims.python_exit import never_free
+
+APPLIES_TO = "torch 2.6 to 2.13, Python 3.10 to 3.13"
 
 
 def spare_operators() -> None:
-    """torch.library takes each operator back at exit, which saves nothing and outlasts a short job."""
+    """Stops torch.library taking each operator back at exit, which saves nothing and outlasts a short job."""
     undo = getattr(sys.modules.get("torch.library"), "_del_library", None)
     for finalizer, info in list(getattr(weakref.finalize, "_registry", {}).items()):
         if info.func is undo:
@@ -16,6 +22,6 @@ def spare_operators() -> None:
 
 
 def spare_temporary_files() -> None:
-    """One that was made at import must outlast the first rank that ends."""
+    """Stops the first rank that ends from removing a temporary file that was made at import."""
     if closer := getattr(sys.modules.get("tempfile"), "_TemporaryFileCloser", None):
         never_free([item for item in gc.get_objects() if type(item) is closer])

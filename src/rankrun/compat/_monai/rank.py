@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from rankrun._rank import pickles, timeouts
+from rankrun._rank import pickles
 from rankrun._rank.group import keep
 from rankrun._rank.link import AgentLink
 from rankrun._testing.unittest import bodies, case_pickle
@@ -55,8 +55,8 @@ def in_group(group: Group, body: Callable[..., Any], /, *args: Any, **kwargs: An
     if on_gpu := torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if group.init_method != "no_init":
-        if group.timeout == DEFAULT_TIMEOUT:
-            timeouts.harness_timeouts.add(group.timeout)
+        if link and group.timeout == DEFAULT_TIMEOUT:
+            link.harness_timeouts.add(group.timeout)
         dist.init_process_group(
             group.backend or ("nccl" if on_gpu and dist.is_nccl_available() else "gloo"),
             group.init_method,

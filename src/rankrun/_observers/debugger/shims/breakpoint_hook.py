@@ -1,4 +1,8 @@
-"""Points a rank's `breakpoint()` at the debugger, whose imports wait until one is reached."""
+"""Replaces `sys.breakpointhook`, since pdb's own prompt would find no terminal in a rank.
+
+This is the debugger's part in a rank. It leaves a hook that the user has chosen alone, and imports pdb only
+when a breakpoint is reached.
+"""
 
 import os
 import sys
@@ -6,13 +10,15 @@ from typing import Any
 
 from rankrun._rank.link import AgentLink
 
+APPLIES_TO = "Python 3.10 to 3.13"
+
 
 def serve(link: AgentLink) -> None:
     def stop_here(*args: Any, **options: Any) -> None:
         if os.environ.get("PYTHONBREAKPOINT") != "0":
-            from rankrun._observers.debugger import prompt
+            from rankrun._observers.debugger.shims import rank_pdb
 
-            prompt.set_trace(link, sys._getframe(1), options.get("header"))
+            rank_pdb.set_trace(link, sys._getframe(1), options.get("header"))
 
     if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = stop_here

@@ -1,4 +1,8 @@
-"""Reads the operations that a rank has begun from torch's flight recorder, which is private to torch."""
+"""Reads the collectives that a rank has begun, and those that are pending, from torch's flight recorder.
+
+Nothing else shows which collective each rank waits in. It calls the private `_dump_fr_trace_json`, and relies
+on the fields of its entries. torch 2.6 lacks it, so there no deadlock is proven.
+"""
 
 import json
 import sys
@@ -6,6 +10,8 @@ from typing import Any, NamedTuple
 
 from rankrun._observers.diagnosis.messages import Wait
 from rankrun._rank.shims.c10d import groups, members_of
+
+APPLIES_TO = "torch 2.13"
 
 # Sizes may rightly differ in gather, scatter and all_to_all.
 _SAME_SHAPE = ("all_reduce", "broadcast", "reduce", "all_gather")
@@ -19,7 +25,7 @@ class Record(NamedTuple):
 
 
 def read() -> Record:
-    """Holds the GIL for tens of milliseconds when the flight recorder is full."""
+    """Reads the recorder, which holds the GIL for tens of milliseconds when it is full."""
     pending, begun, timeouts, known = [], {}, [float("inf")], groups()
     records: list[int] = []  # the first one's number
     recording = False
@@ -50,6 +56,6 @@ def read() -> Record:
         Wait(operation, name, members[name], number, None, shape)
         for operation, name, number, shape in pending
     ]
-    if recording and not any(records):
+    if recording and not any(records):  # it has forgotten nothing, so a group with no entry has begun none
         begun = dict.fromkeys(known, 0) | begun
     return Record(waits, begun, min(timeouts))

@@ -1,0 +1,13 @@
+"""Corrects the kernel's id of the main thread after a fork, with the private `Thread._set_native_id`.
+
+Python leaves `threading.main_thread().native_id` as it was in the template.
+"""
+
+import sys
+
+APPLIES_TO = "Python 3.10 to 3.13"
+
+
+def renew() -> None:
+    if threading := sys.modules.get("threading"):
+        threading.main_thread()._set_native_id()
