@@ -13,7 +13,11 @@ from unittest import TestCase
 
 APPLIES_TO = "CPython 3.10 to 3.13"
 
-_OF_AN_INSTANCE = ("_outcome", "_subtest", "_asyncioRunner", "_asyncioTestContext")
+_OF_AN_INSTANCE = (
+    *("_outcome", "_subtest"),
+    *("_asyncioRunner", "_asyncioTestContext"),  # from 3.11
+    *("_asyncioTestLoop", "_asyncioCallsQueue", "_asyncioCallsTask"),  # before
+)
 # The last two are pytest's and abc's.
 OF_A_CLASS = ("_class_cleanups", "tearDown_exceptions", "_classSetupFailed", "pytestmark", "_abc_impl")
 

@@ -30,7 +30,7 @@ def check(suite):
 
 def test_every_overridden_option_of_an_installed_plugin_exists(pytester):
     pytest.importorskip("xdist")
-    known = vars(pytester.parseconfig("-p", "xdist").option)
+    known = vars(pytester.parseconfig("-p", "xdist", "-p", "xdist.looponfail").option)
     of_other_plugins, since_8_4 = {"report_log", "htmlpath"}, {"stepwise_reset"}
     assert set(configuration.OVERRIDES) - set(known) <= of_other_plugins | since_8_4
 
