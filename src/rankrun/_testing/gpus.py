@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 _POLL = 0.02
 
 
-class Claim:
+class GpuClaim:
     """Holds `count` of the devices, against every other process that gives the same `run`.
 
     A lock is a name in Linux's abstract socket space, which ends with its process and leaves no file.

@@ -13,9 +13,9 @@ from rankrun._model.ranks import RankSpec
 from rankrun._observers.standard import standard_observers
 from rankrun._plan.layout import make_plan
 from rankrun._plan.options import checked
-from rankrun._testing.gpus import Claim
+from rankrun._testing.gpus import GpuClaim
 from rankrun._testing.settings import Settings
-from rankrun._testing.team import START_TIME, Printed, Team
+from rankrun._testing.worker_job import START_TIME, CapturedOutput, WorkerJob
 from rankrun._transport.table import is_all_local
 
 _GRACE = 2.0  # for the teardown of a rank that is stopped
@@ -26,7 +26,7 @@ class TooFewGpus(Exception):
     """Its text is the reason to skip the test."""
 
 
-class Recipe(NamedTuple):
+class WorkerSpec(NamedTuple):
     """What a team runs, and where."""
 
     program: Program
@@ -38,11 +38,11 @@ class Recipe(NamedTuple):
     terminal: str | None = None  # for the debugger, if standard input is no longer that
 
 
-class Pool:
+class WorkerPool:
     def __init__(self) -> None:
         self._ranks = RankPool()
 
-    def start(self, settings: Settings, recipe: Recipe, make_room: Callable[[], object]) -> Team:
+    def start(self, settings: Settings, recipe: WorkerSpec, make_room: Callable[[], object]) -> WorkerJob:
         """Raises TooFewGpus or UsageError. `make_room` must stop this process's teams that hold GPUs."""
         options = recipe.options._replace(n=settings.n, framework=settings.framework, timeout=START_TIME)
         defaults = {name: value for name, value in _DEFAULTS.items() if name not in recipe.env}
@@ -52,7 +52,7 @@ class Pool:
             )
         )
         plan = make_plan(options, recipe.env, stay_local=True)
-        printed = Printed(recipe.capture)
+        printed = CapturedOutput(recipe.capture)
         with ExitStack() as held:
             env = {**recipe.env, **(options.env or {})}
             devices = _devices(settings, env, is_all_local(plan), make_room, held)
@@ -80,7 +80,7 @@ class Pool:
             )
             # Each kind of preload plan needs a template of its own.
             job = self._ranks.start(spec, key=recipe.warmth.data is None)
-            return Team(job, settings, printed, held.pop_all().close)
+            return WorkerJob(job, settings, printed, held.pop_all().close)
 
     def close(self) -> None:
         self._ranks.close()
@@ -95,7 +95,7 @@ def _devices(
     run = os.environ.get("PYTEST_XDIST_TESTRUNUID")
     if not local:
         if run and settings.gpus:  # the ranks count their nodes' GPUs, so such tests take turns
-            held.callback(Claim(["hosts"], 1, run, make_room).release)
+            held.callback(GpuClaim(["hosts"], 1, run, make_room).release)
         return None
     devices, count = visible_gpus(env), settings.gpus
     if count is None:
@@ -106,6 +106,6 @@ def _devices(
         raise TooFewGpus(f"needs {count} GPU{'s' * (count > 1)}, and this machine has {len(devices)}")
     if not run:
         return devices[:count]
-    claim = Claim(devices, count, run, make_room)
+    claim = GpuClaim(devices, count, run, make_room)
     held.callback(claim.release)
     return claim.devices

@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rankrun._model.stack_groups import name_ranks
-from rankrun._testing.round import Round
-from rankrun._testing.tally import CALL, EXPECTED, FAILED, LOST, TEARDOWN, Step, Tally
+from rankrun._testing.results import CALL, EXPECTED, FAILED, LOST, TEARDOWN, OrderResult, Step, StepResults
 
 _MOST_IN_FULL = 3
 # pytest's own, written out or folded.
@@ -16,56 +15,56 @@ _RUNNER_FRAMES = re.compile(
 )
 
 
-class Failure(NamedTuple):
+class StepFailure(NamedTuple):
     step: Step
     summary: str  # the same for ranks that failed alike
     text: str
 
 
-def notes_on(failures: list[Failure], tally: Tally) -> list[tuple[str, str]]:
+def notes_on(failures: list[StepFailure], results: StepResults) -> list[tuple[str, str]]:
     """Titles and texts, of which the first tells whose failure leads."""
     lead = failures[0].step
-    groups: dict[str, list[Failure]] = {}
+    groups: dict[str, list[StepFailure]] = {}
     for failure in failures:
         if failure.step.kind in (FAILED, EXPECTED) or failure.step is lead:
             groups.setdefault(failure.summary, []).append(failure)
     first, *others = groups.values()
-    notes = [(f"this failure is from {_named(first)} of {tally.size}", _of_the_rest(failures, tally))]
+    notes = [(f"this failure is from {_named(first)} of {results.size}", _of_the_rest(failures, results))]
     for index, group in enumerate(others):
         title = f"{_named(group)} {'then' if group[0].step.late else 'also'} failed"
         notes.append((title, group[0].text if index < _MOST_IN_FULL else group[0].summary))
     return notes
 
 
-def accident_text(round_: Round) -> str:
+def accident_text(order_result: OrderResult) -> str:
     """The job's own report, by the test's clock."""
-    assert round_.accident is not None
-    report = round_.accident.report
-    if not round_.begun:
-        return round_.accident.text.strip()
+    assert order_result.accident is not None
+    report = order_result.accident.report
+    if not order_result.begun:
+        return order_result.accident.text.strip()
     timed_out = report.status == "timeout"
-    seconds = round_.limit if timed_out else round_.seconds
+    seconds = order_result.limit if timed_out else order_result.seconds
     cure = "If the test needs longer, give ranks() a timeout." if timed_out else ""
     blames = [
         blame._replace(cause=replace(blame.cause, traceback=_RUNNER_FRAMES.sub("", blame.cause.traceback)))
-        for blame in round_.accident.blames
+        for blame in order_result.accident.blames
     ]
-    return round_.accident._replace(blames=blames).describe(seconds, cure, "the test").strip()
+    return order_result.accident._replace(blames=blames).describe(seconds, cure, "the test").strip()
 
 
-def _named(group: list[Failure]) -> str:
+def _named(group: list[StepFailure]) -> str:
     return name_ranks(failure.step.rank for failure in group)
 
 
-def _of_the_rest(failures: list[Failure], tally: Tally) -> str:
+def _of_the_rest(failures: list[StepFailure], results: StepResults) -> str:
     lead = failures[0].step
-    rest = set(range(tally.size)) - {it.step.rank for it in failures if it.step.kind in (FAILED, EXPECTED)}
-    lost = rest & {step.rank for step in tally.steps if step.kind == LOST and step.phase != TEARDOWN}
-    finished = rest & {step.rank for step in tally.of(CALL)} - lost
+    rest = set(range(results.size)) - {it.step.rank for it in failures if it.step.kind in (FAILED, EXPECTED)}
+    lost = rest & {step.rank for step in results.steps if step.kind == LOST and step.phase != TEARDOWN}
+    finished = rest & {step.rank for step in results.of(CALL)} - lost
     if lead.kind == LOST:
         why = f"{name_ranks(finished)} had finished the test" if finished else "no rank shows why"
         return f"It lost its connection or waited in vain: {why}. Do all ranks call the same collectives?"
-    stopped = rest - {step.rank for step in tally.steps if step.phase == TEARDOWN} - lost - finished
+    stopped = rest - {step.rank for step in results.steps if step.phase == TEARDOWN} - lost - finished
     fates = (
         (lost, "then lost the connection"),
         (finished, "got through the test"),

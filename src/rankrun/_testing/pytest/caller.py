@@ -12,24 +12,23 @@ from warnings import WarningMessage
 import pytest
 
 from rankrun._base.errors import StartError, UsageError
-from rankrun._testing.pool import Pool, TooFewGpus
+from rankrun._testing.pool import TooFewGpus, WorkerPool
 from rankrun._testing.pytest import choices, identity
-from rankrun._testing.pytest.merging import Merger, Reports, made_up, warnings_of
-from rankrun._testing.pytest.recipes import Recipes
+from rankrun._testing.pytest.merging import ReportMerger, Reports, made_up, warnings_of
+from rankrun._testing.pytest.preloading import Preloader
 from rankrun._testing.pytest.shims import builtin_plugins, marks, running
 from rankrun._testing.pytest.shims.reports import add_section
-from rankrun._testing.round import Round
+from rankrun._testing.results import LOST, SETUP, TEARDOWN, TEARDOWN_TIME, OrderResult
 from rankrun._testing.settings import Settings
-from rankrun._testing.tally import LOST, SETUP, TEARDOWN, TEARDOWN_TIME
-from rankrun._testing.team import Team
+from rankrun._testing.worker_job import WorkerJob
 from rankrun._wire.messages import NotPreloaded
 
 
 class _Kept:
     """Ranks that serve several tests of one module."""
 
-    def __init__(self, team: Team, item: pytest.Item, limit: float, scope: object) -> None:
-        self.team, self.item, self.limit = team, item, limit
+    def __init__(self, workers: WorkerJob, item: pytest.Item, limit: float, scope: object) -> None:
+        self.workers, self.item, self.limit = workers, item, limit
         self.scope = scope  # they hold no fixture that a test of this class or module could not share
 
 
@@ -39,8 +38,8 @@ class CallerPlugin:
     def __init__(self, session: pytest.Session) -> None:
         self._session, self._config = session, session.config
         self._choices = choices.read_choices(self._config)
-        self._recipes = Recipes(session, self._choices.options)
-        self._pool = Pool()
+        self._preloader = Preloader(session, self._choices.options)
+        self._pool = WorkerPool()
         self._kept: dict[Settings, _Kept] = {}
         self._leftovers: Reports = []  # failed teardowns of kept ranks
         self._numbers = count()
@@ -95,31 +94,33 @@ class CallerPlugin:
     def _on_ranks(self, item: pytest.Item, following: pytest.Item | None, settings: Settings) -> Reports:
         key = settings._replace(timeout=None)
         kept = self._kept.pop(key, None)
-        team = kept.team if kept and kept.team.is_waiting() else None
-        order = {"replay": None if team else self._recipes.replay}
+        workers = kept.workers if kept and kept.workers.is_waiting() else None
+        order = {"replay": None if workers else self._preloader.replay}
         # Where the next test is not in this module, the ranks tear down everything with this one.
         stays = settings.reuse and following is not None and following.path == item.path
         order |= self._order(item, following if stays else None)
-        team = team or self._pool.start(settings, self._recipes.for_file(str(item.path)), self._free_gpus)
+        workers = workers or self._pool.start(
+            settings, self._preloader.for_file(str(item.path)), self._free_gpus
+        )
         limit = choices.limit_of(item, settings, self._choices)
-        round_ = team.run(order, b"", limit, last=not stays)
-        if kept and round_.never_began:
+        order_result = workers.run(order, b"", limit, last=not stays)
+        if kept and order_result.never_began:
             return self._on_ranks(item, following, settings)
-        self._learn(item, team, round_)
-        if round_.accident and round_.accident.report.status == "interrupted":
+        self._learn(item, workers, order_result)
+        if order_result.accident and order_result.accident.report.status == "interrupted":
             pytest.exit("the ranks were stopped from outside, or by quitting the debugger")
-        if round_.refusal:
-            return self._refused(item, *round_.refusal)
-        if stays and team.alive:
-            kept = _Kept(team, item, limit, following and following.parent)
-            if team.in_step(round_):
+        if order_result.refusal:
+            return self._refused(item, *order_result.refusal)
+        if stays and workers.alive:
+            kept = _Kept(workers, item, limit, following and following.parent)
+            if workers.in_step(order_result):
                 self._kept[key] = kept
             else:
                 self._unwind(kept, None, spoiled=True)
         if self._config.getoption("capture", None) == "tee-sys":
-            for (_, stream), text in round_.output.items():
+            for (_, stream), text in order_result.output.items():
                 (sys.stdout if stream == 1 else sys.stderr).write(text)
-        return Merger(item, round_).test()
+        return ReportMerger(item, order_result).test()
 
     def _order(self, item: pytest.Item, following: pytest.Item | None) -> dict[str, Any]:
         name = re.sub(r"\W", "_", item.name)[:30]
@@ -135,13 +136,13 @@ class CallerPlugin:
             "debug": self._config.getoption("usepdb", False),
         }
 
-    def _learn(self, item: pytest.Item, team: Team, round_: Round) -> None:
-        if any(facts["dynamo"] for facts in round_.facts.values()):
-            self._recipes.preload_dynamo()
-        warnings = warnings_of(round_)
-        for note in [note for note in team.job.not_preloaded if note not in self._noted]:
+    def _learn(self, item: pytest.Item, workers: WorkerJob, order_result: OrderResult) -> None:
+        if any(facts["dynamo"] for facts in order_result.facts.values()):
+            self._preloader.preload_dynamo()
+        warnings = warnings_of(order_result)
+        for note in [note for note in workers.job.not_preloaded if note not in self._noted]:
             self._noted.append(note)
-            warning = pytest.PytestWarning(f"rankrun: {self._recipes.learn(note)}")
+            warning = pytest.PytestWarning(f"rankrun: {self._preloader.learn(note)}")
             warnings.append(WarningMessage(warning, type(warning), str(item.path), 0))
         for message in warnings:
             recorded = {
@@ -194,19 +195,19 @@ class CallerPlugin:
 
     def _unwind(self, kept: _Kept, following: pytest.Item | None, *, spoiled: bool = False) -> bool:
         """Whether the ranks can go on. Those out of step get little time, and may lose each other."""
-        if not kept.team.is_waiting():
+        if not kept.workers.is_waiting():
             return False
         order = {"test": None, "following": identity.key_of(following)}
         limit = min(kept.limit, TEARDOWN_TIME) if spoiled else kept.limit
-        round_ = kept.team.run(order, b"", limit, last=following is None)
-        report = Merger(kept.item, round_).unwinding()
-        own_failure = any(step.kind != LOST for step in round_.tally.teardown())
+        order_result = kept.workers.run(order, b"", limit, last=following is None)
+        report = ReportMerger(kept.item, order_result).unwinding()
+        own_failure = any(step.kind != LOST for step in order_result.results.teardown())
         if report.failed and (own_failure or not spoiled):
             self._leftovers.append(report)
         kept.scope = following and following.parent
-        if following is not None and not kept.team.in_step(round_):
+        if following is not None and not kept.workers.in_step(order_result):
             return self._unwind(kept, None, spoiled=True)
-        return kept.team.alive
+        return kept.workers.alive
 
 
 def _skip_reason(item: pytest.Item) -> str | None:

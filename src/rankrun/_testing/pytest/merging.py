@@ -12,9 +12,8 @@ from rankrun._base.text import STREAMS
 from rankrun._model.stack_groups import name_ranks
 from rankrun._model.symptoms import symptom_of
 from rankrun._testing.pytest.shims import marks, reports
-from rankrun._testing.round import Round
-from rankrun._testing.tally import CALL, LOST, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN, Step
-from rankrun._testing.wording import Failure, accident_text, notes_on
+from rankrun._testing.results import CALL, LOST, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN, OrderResult, Step
+from rankrun._testing.wording import StepFailure, accident_text, notes_on
 
 Reports = list[pytest.TestReport]
 
@@ -33,9 +32,11 @@ def made_up(
     )
 
 
-def warnings_of(round_: Round) -> list[WarningMessage]:
+def warnings_of(order_result: OrderResult) -> list[WarningMessage]:
     """Each once, however many ranks gave it."""
-    found = dict.fromkeys(tuple(it) for facts in round_.facts.values() for it in facts.get("warnings", ()))
+    found = dict.fromkeys(
+        tuple(it) for facts in order_result.facts.values() for it in facts.get("warnings", ())
+    )
     messages = []
     for module, name, text, file, line in found:
         try:
@@ -48,18 +49,19 @@ def warnings_of(round_: Round) -> list[WarningMessage]:
     return messages
 
 
-class Merger:
-    def __init__(self, item: pytest.Item, round_: Round) -> None:
-        self._item, self._round, self._tally = item, round_, round_.tally
-        self._data = {step: json.loads(step.payload) for step in self._tally.steps}
-        self._accident_phase = round_.accident_phase() if round_.accident else None
+class ReportMerger:
+    def __init__(self, item: pytest.Item, order_result: OrderResult) -> None:
+        self._item, self._result, self._steps = item, order_result, order_result.results
+        self._data = {step: json.loads(step.payload) for step in self._steps.steps}
+        self._accident_phase = order_result.accident_phase() if order_result.accident else None
         # A rank's last report holds the sections and properties of its earlier phases too.
-        last = {step.rank: self._data[step] for step in self._tally.steps if step.phase != SUBTEST}
+        last = {step.rank: self._data[step] for step in self._steps.steps if step.phase != SUBTEST}
         self._sections: list[tuple[str, str]] = []
         self._properties: list[Any] = []
-        for rank in range(self._tally.size):
+        for rank in range(self._steps.size):
             own = [
-                (f"Captured {name}", round_.output.get((rank, stream))) for stream, name in STREAMS.items()
+                (f"Captured {name}", order_result.output.get((rank, stream)))
+                for stream, name in STREAMS.items()
             ]
             data = last.get(rank, {})
             own += [(title, _tidy(text)) for title, text in data.get("sections", ())]
@@ -69,7 +71,7 @@ class Merger:
 
     def test(self) -> Reports:
         """In the order of a test that ran in this process, so with the teardown last."""
-        subtests = [self._lead(steps, whole=False) for steps in self._tally.subtests()]
+        subtests = [self._lead(steps, whole=False) for steps in self._steps.subtests()]
         setup, body = self._passed(SETUP), self._body()
         failed = sum(report.failed for report in subtests)
         if failed and (body is None or not body.failed):
@@ -81,11 +83,11 @@ class Merger:
         phases = [setup, *([body] if body else [])]
         for report in phases:
             self._complete(report)
-        setup.duration += self._round.start_up
+        setup.duration += self._result.start_up
         return [setup, *subtests, *phases[1:], self.teardown()]
 
     def teardown(self) -> pytest.TestReport:
-        steps = self._tally.teardown()
+        steps = self._steps.teardown()
         report = self._lead(steps) if steps else self._passed(TEARDOWN)
         if self._accident_phase == TEARDOWN:
             report = self._with_accident(
@@ -96,23 +98,23 @@ class Merger:
 
     def unwinding(self) -> pytest.TestReport:
         """For an order that ran no test."""
-        self._accident_phase = TEARDOWN if self._round.accident else None
+        self._accident_phase = TEARDOWN if self._result.accident else None
         return self.teardown()
 
     def _body(self) -> pytest.TestReport | None:
-        steps = self._tally.body()
+        steps = self._steps.body()
         if self._accident_phase in (SETUP, CALL):
-            lead = None if self._round.accident_leads else self._lead(steps)
+            lead = None if self._result.accident_leads else self._lead(steps)
             return self._with_accident(lead, self._accident_phase)
         if steps:
             return self._lead(steps)
-        if self._round.deserted:
-            return made_up(self._item, CALL, "failed", self._round.deserted)
-        return self._passed(CALL) if self._tally.of(CALL) else None
+        if self._result.deserted:
+            return made_up(self._item, CALL, "failed", self._result.deserted)
+        return self._passed(CALL) if self._steps.of(CALL) else None
 
     def _passed(self, phase: str) -> pytest.TestReport:
         """An xfail mark may hold on some ranks only, and their reports say what a pass means."""
-        steps = [step for step in self._tally.of(phase) if step.kind == PASSED]
+        steps = [step for step in self._steps.of(phase) if step.kind == PASSED]
         if not steps:
             return made_up(self._item, phase, "passed")
         data = self._data
@@ -128,30 +130,30 @@ class Merger:
             reports.set_xfail_reason(report, reports.xfail_reason(part))
         if steps[0].kind in (PASSED, SKIPPED):
             return report
-        failures = [Failure(step, *_texts(self._read(step))) for step in steps]
-        for title, text in notes_on(failures, self._tally):
+        failures = [StepFailure(step, *_texts(self._read(step))) for step in steps]
+        for title, text in notes_on(failures, self._steps):
             reports.add_section(report, title, text)
         crash = reports.crash_of(report)
         alike = [failure.step.rank for failure in failures if failure.summary == failures[0].summary]
-        if crash and len(alike) < self._tally.size:
+        if crash and len(alike) < self._steps.size:
             crash.message = f"{name_ranks(alike)}: {crash.message}"
         return report
 
     def _with_accident(self, lead: pytest.TestReport | None, phase: str) -> pytest.TestReport:
-        text = accident_text(self._round)
+        text = accident_text(self._result)
         if lead is not None:
             reports.add_section(lead, "afterwards", text)
             return lead
         report = made_up(self._item, phase, "failed", text)
-        report.duration = self._round.seconds
-        excusable = self._round.crashed and phase != TEARDOWN and self._round.begun
+        report.duration = self._result.seconds
+        excusable = self._result.crashed and phase != TEARDOWN and self._result.begun
         if excusable and (reason := marks.crash_excuse(self._item)) is not None:
             report.outcome = "skipped"
             reports.set_xfail_reason(report, reason)
         return report
 
     def _complete(self, report: pytest.TestReport) -> None:
-        durations = [self._data[step]["duration"] for step in self._tally.of(str(report.when))]
+        durations = [self._data[step]["duration"] for step in self._steps.of(str(report.when))]
         report.duration = max([report.duration, *durations])
         # pytest adds the teardown's own sections to a failure.
         report.sections = [it for it in self._sections if report.when == TEARDOWN or TEARDOWN not in it[0]]

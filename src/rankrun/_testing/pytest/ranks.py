@@ -11,14 +11,14 @@ from warnings import WarningMessage
 import pytest
 
 from rankrun._rank.link import AgentLink
-from rankrun._testing.member import Member, kind_of
+from rankrun._testing.protocol import Words
 from rankrun._testing.pytest import ON_RANK, identity
 from rankrun._testing.pytest.forking import CollectionWatch
 from rankrun._testing.pytest.replay import Replay
 from rankrun._testing.pytest.shims import builtin_plugins, marks, reports, running
+from rankrun._testing.results import CALL, EXPECTED, FAILED, LOST, PASSED, SETUP, SKIPPED, SUBTEST
 from rankrun._testing.shims import tracebacks
-from rankrun._testing.tally import CALL, EXPECTED, FAILED, LOST, PASSED, SETUP, SKIPPED, SUBTEST
-from rankrun._testing.words import Words
+from rankrun._testing.worker import Worker, kind_of
 
 _collected: list[tuple["_RankPlugin", CollectionWatch]] = []
 
@@ -36,8 +36,8 @@ def collect(given: dict[str, Any], serve: Callable[[], NoReturn]) -> dict[str, s
 
 def run(link: AgentLink) -> None:
     """The ranks' entry."""
-    member = Member(link)
-    order, _ = member.next_order()
+    worker = Worker(link)
+    order, _ = worker.next_order()
     if _collected:
         runner, watch = _collected[0]
         watch.restore_seeds()
@@ -45,8 +45,8 @@ def run(link: AgentLink) -> None:
         try:
             runner = _RankPlugin(Replay(order["replay"], [order["test"][0]], []))
         except pytest.UsageError as error:
-            return member.refuse("error", f"pytest did not start on rank {link.rank}: {error}")
-    runner.serve(member, order)
+            return worker.refuse("error", f"pytest did not start on rank {link.rank}: {error}")
+    runner.serve(worker, order)
 
 
 class _RankPlugin:
@@ -63,9 +63,9 @@ class _RankPlugin:
         # Results are announced once, by the caller, when they have been merged.
         running.keep_only(self._config.hook.pytest_runtest_logreport, self)
 
-    def serve(self, member: Member, order: dict[str, Any]) -> None:
-        self._member, self._order = member, order
-        fixtures, link = self._config.stash[ON_RANK], member.link
+    def serve(self, worker: Worker, order: dict[str, Any]) -> None:
+        self._worker, self._order = worker, order
+        fixtures, link = self._config.stash[ON_RANK], worker.link
         fixtures.rank, fixtures.world_size = link.rank, int(link.variables["WORLD_SIZE"])
         os.makedirs(os.path.dirname(order["temp"]), mode=0o700, exist_ok=True)  # on another node
         builtin_plugins.move_base_temp(self._config, Path(f"{order['temp']}-rank{link.rank}"))
@@ -73,19 +73,19 @@ class _RankPlugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        member = self._member
-        with member.stoppable():
+        worker = self._worker
+        with worker.stoppable():
             try:
                 while self._obey() and not self._order["last"]:
-                    self._order, _ = member.next_order()
+                    self._order, _ = worker.next_order()
             except BaseException as error:
-                member.part()
-                member.cleaning_up = True
+                worker.part()
+                worker.cleaning_up = True
                 with suppress(Exception):
                     running.tear_down(session, None)
                 if not isinstance(error, pytest.exit.Exception):
                     raise
-                member.refuse("exit", json.dumps([error.msg, error.returncode]))
+                worker.refuse("exit", json.dumps([error.msg, error.returncode]))
         return True
 
     @pytest.hookimpl(tryfirst=True)
@@ -96,14 +96,14 @@ class _RankPlugin:
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtest_teardown(self) -> Generator[None, object, None]:
-        self._member.cleaning_up = True
+        self._worker.cleaning_up = True
         yield
-        self._member.cleaning_up = False
+        self._worker.cleaning_up = False
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, object, None]:
         with pytest.MonkeyPatch.context() as patch:
-            if call.excinfo and self._member.raised(call.excinfo.value):
+            if call.excinfo and self._worker.raised(call.excinfo.value):
                 patch.setattr(self._config.option, "tbstyle", "native")  # any other parses torch's source
             yield
         self._error = self._expected or (call.excinfo.value if call.excinfo else None)
@@ -120,7 +120,7 @@ class _RankPlugin:
             phase, point = SUBTEST, f"{self._subtests} {message}"
         elif phase == SETUP and kind != PASSED:
             point = f"{SETUP} {_place(report)}"  # only then do the ranks have the same fixtures
-        self._member.report(phase, point, kind, reports.dump(self._config, report))
+        self._worker.report(phase, point, kind, reports.dump(self._config, report))
 
     def pytest_warning_recorded(self, warning_message: WarningMessage, when: str) -> None:
         if when == "runtest":
@@ -131,8 +131,8 @@ class _RankPlugin:
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, settings: Any) -> bool:
         """An alarm cannot interrupt a collective, so the caller keeps the time."""
-        if settings.func_only and self._member.link.rank == 0:
-            self._member.link.say(Words(["limit", settings.timeout]))
+        if settings.func_only and self._worker.link.rank == 0:
+            self._worker.link.say(Words(["limit", settings.timeout]))
         return True
 
     def _debug(self, report: pytest.TestReport, error: BaseException) -> None:
@@ -141,35 +141,35 @@ class _RankPlugin:
 
         if error.__traceback__:
             print(report.longreprtext)
-            post_mortem(self._member.link, tracebacks.cut_after_own_frames(error.__traceback__))
+            post_mortem(self._worker.link, tracebacks.cut_after_own_frames(error.__traceback__))
 
     def _obey(self) -> bool:
-        order, member = self._order, self._member
+        order, worker = self._order, self._worker
         following = self._replay.find(order["following"])
         if order["test"] is None:
             self._unwind(following)
         else:
             self._item = item = self._replay.find(order["test"])
             if item is None or identity.parameters_of(item) != order["parameters"]:
-                member.refuse("different", json.dumps(self._collection(item)))
+                worker.refuse("different", json.dumps(self._collection(item)))
                 return False
-            if not member.join(order):
+            if not worker.join(order):
                 return False
-            member.begin()
+            worker.begin()
             self._config.stash[ON_RANK].shared = Path(f"{order['temp']}-shared")
             self._subtests = 0
             running.set_location(item, order["location"])
             item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
-        member.end(warnings=self._warnings)
+        worker.end(warnings=self._warnings)
         self._warnings = []
         return True
 
     def _unwind(self, following: pytest.Item | None) -> None:
         item = self._item
         assert item is not None
-        self._member.cleaning_up = True
+        self._worker.cleaning_up = True
         call = pytest.CallInfo.from_call(lambda: running.tear_down(item.session, following), "teardown")
-        self._member.cleaning_up = False
+        self._worker.cleaning_up = False
         self._error = call.excinfo.value if call.excinfo else None
         report = pytest.TestReport.from_item_and_call(item, call)
         report.sections, report.user_properties = [], []  # they are an earlier test's
@@ -177,7 +177,7 @@ class _RankPlugin:
 
     def _collection(self, item: pytest.Item | None) -> dict[str, Any]:
         return {
-            "rank": self._member.link.rank,
+            "rank": self._worker.link.rank,
             "names": list(self._replay.items.get(self._order["test"][0], ())),
             "errors": self._replay.errors,
             "parameters": item and identity.parameters_of(item),

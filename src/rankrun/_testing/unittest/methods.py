@@ -15,22 +15,21 @@ from rankrun._model.options import Options
 from rankrun._model.program import Program
 from rankrun._plan.warmth import FOR_A_GROUP
 from rankrun._testing import expecting
-from rankrun._testing.pool import Pool, Recipe, TooFewGpus
-from rankrun._testing.round import Round
+from rankrun._testing.pool import TooFewGpus, WorkerPool, WorkerSpec
+from rankrun._testing.results import EXPECTED, PASSED, SKIPPED, TEARDOWN_TIME, OrderResult, Step
 from rankrun._testing.settings import DEFAULT_TIMEOUT, Settings, read_settings
 from rankrun._testing.shims import unittest_state
 from rankrun._testing.shims.tracebacks import placed_in
-from rankrun._testing.tally import EXPECTED, PASSED, SKIPPED, TEARDOWN_TIME, Step
-from rankrun._testing.team import Team
 from rankrun._testing.unittest import bodies, case_pickle
-from rankrun._testing.unittest.rank import Result
-from rankrun._testing.wording import Failure, accident_text, notes_on
+from rankrun._testing.unittest.rank import MethodResult
+from rankrun._testing.wording import StepFailure, accident_text, notes_on
+from rankrun._testing.worker_job import WorkerJob
 
 __unittest = __tracebackhide__ = True  # both runners hide this module's frames
 
 _ENTRY = "rankrun._testing.unittest.rank"
-_pool = Pool()
-_kept: dict[tuple[type, Settings], Team] = {}
+_pool = WorkerPool()
+_kept: dict[tuple[type, Settings], WorkerJob] = {}
 atexit.register(_pool.close)
 
 
@@ -69,36 +68,36 @@ def run_method(
     """
     case = bodies.case_of(args)
     try:
-        round_ = _play(body, args, kwargs, settings, options)
+        order_result = _play(body, args, kwargs, settings, options)
     except TooFewGpus as error:
         raise unittest.SkipTest(str(error)) from None
     except (UsageError, StartError, TypeError) as error:
         raise _inexcusable(case, placed_in(error, body)) from None
-    for (rank, stream), text in round_.output.items():
+    for (rank, stream), text in order_result.output.items():
         print(
             f"--- {STREAMS[stream]} of rank {rank} ---\n{text.rstrip()}", file=getattr(sys, STREAMS[stream])
         )
-    if round_.refusal:
-        raise unittest.SkipTest(round_.refusal[1])
-    for steps in round_.tally.subtests():
+    if order_result.refusal:
+        raise unittest.SkipTest(order_result.refusal[1])
+    for steps in order_result.results.subtests():
         assert case is not None
         message, parameters = _result(steps[0]).subtest or (None, {})
         shown = {name: _Shown(text) for name, text in parameters.items()}
         with case.subTest(*([] if message is None else [message]), **shown):
             if steps[0].kind != PASSED:
-                _raise(body, steps, round_, None)
-    if round_.accident and round_.accident_leads:
-        if round_.crashed and round_.begun:
-            raise placed_in(AssertionError(accident_text(round_)), body)
-        raise _inexcusable(case, placed_in(Unfinished(accident_text(round_)), body))
-    steps, clean_up = round_.tally.body(), round_.tally.teardown()
+                _raise(body, steps, order_result, None)
+    if order_result.accident and order_result.accident_leads:
+        if order_result.crashed and order_result.begun:
+            raise placed_in(AssertionError(accident_text(order_result)), body)
+        raise _inexcusable(case, placed_in(Unfinished(accident_text(order_result)), body))
+    steps, clean_up = order_result.results.body(), order_result.results.teardown()
     if steps and (steps[0].kind not in (SKIPPED, EXPECTED) or not clean_up):
-        _raise(body, steps, round_, accident_text(round_) if round_.accident else None)
+        _raise(body, steps, order_result, accident_text(order_result) if order_result.accident else None)
     if clean_up:
         unittest_state.expect_no_failure(case)
-        _raise(body, clean_up, round_, None)
-    if round_.deserted:
-        raise _inexcusable(case, placed_in(Unfinished(round_.deserted), body))
+        _raise(body, clean_up, order_result, None)
+    if order_result.deserted:
+        raise _inexcusable(case, placed_in(Unfinished(order_result.deserted), body))
 
 
 def _play(
@@ -107,45 +106,47 @@ def _play(
     kwargs: Mapping[str, Any],
     settings: Settings,
     options: Options,
-) -> Round:
+) -> OrderResult:
     case = bodies.case_of(args)
     payload, warmth = case_pickle.pack(body, args, kwargs, options, settings.backend)
     key = type(case), settings._replace(timeout=None)
-    team = kept = _kept.pop(key, None)
-    if team is None or not team.is_waiting():
+    workers = kept = _kept.pop(key, None)
+    if workers is None or not workers.is_waiting():
         program = Program.entry(f"{_ENTRY}:run")
         if warmth.steps:
             steps = [_ENTRY, *warmth.steps, *FOR_A_GROUP * ("torch.distributed" in warmth.steps)]
             warmth = warmth._replace(steps=list(dict.fromkeys(steps)))
-        team = _pool.start(
-            settings, Recipe(program, warmth, options, os.environ, os.getcwd(), True), _dismiss
+        workers = _pool.start(
+            settings, WorkerSpec(program, warmth, options, os.environ, os.getcwd(), True), _dismiss
         )
     stays = settings.reuse and case is not None
-    round_ = team.run(
+    order_result = workers.run(
         {},
         payload,
         settings.timeout or DEFAULT_TIMEOUT,
         last=not stays,
         is_expected=lambda result: expecting.is_expected(case, _error(pickle.loads(result))),
     )
-    if kept and round_.never_began:
+    if kept and order_result.never_began:
         return _play(body, args, kwargs, settings, options)
-    if case is not None and stays and team.in_step(round_):
-        _kept[key] = team
+    if case is not None and stays and workers.in_step(order_result):
+        _kept[key] = workers
         case.addClassCleanup(_dismiss)
     else:
-        team.stop()
-    return round_
+        workers.stop()
+    return order_result
 
 
 def _dismiss() -> None:
     while _kept:
-        team = _kept.popitem()[1]
-        if team.is_waiting():
-            team.run({}, b"", TEARDOWN_TIME, last=True)
+        workers = _kept.popitem()[1]
+        if workers.is_waiting():
+            workers.run({}, b"", TEARDOWN_TIME, last=True)
 
 
-def _raise(body: Callable[..., Any], steps: list[Step], round_: Round, afterwards: str | None) -> NoReturn:
+def _raise(
+    body: Callable[..., Any], steps: list[Step], order_result: OrderResult, afterwards: str | None
+) -> NoReturn:
     lead = _result(steps[0])
     if steps[0].kind == SKIPPED:
         raise unittest.SkipTest(lead.summary)
@@ -153,14 +154,14 @@ def _raise(body: Callable[..., Any], steps: list[Step], round_: Round, afterward
         import pytest
 
         pytest.xfail(lead.summary)
-    failures = [Failure(step, _result(step).summary, _result(step).traceback) for step in steps]
-    (title, rest), *others = notes_on(failures, round_.tally)
+    failures = [StepFailure(step, _result(step).summary, _result(step).traceback) for step in steps]
+    (title, rest), *others = notes_on(failures, order_result.results)
     parts = [f"{title}\n{lead.traceback}", rest, *(f"{title}:\n{text}" for title, text in others), afterwards]
     error = _error(lead)
     raise placed_in(error, body, lead.line) from _OnRanks("\n\n".join(part.strip() for part in parts if part))
 
 
-def _error(result: Result) -> BaseException:
+def _error(result: MethodResult) -> BaseException:
     try:
         error: BaseException = pickle.loads(result.exception)
     except Exception:
@@ -168,8 +169,8 @@ def _error(result: Result) -> BaseException:
     return error
 
 
-def _result(step: Step) -> Result:
-    result: Result = pickle.loads(step.payload)
+def _result(step: Step) -> MethodResult:
+    result: MethodResult = pickle.loads(step.payload)
     return result
 
 

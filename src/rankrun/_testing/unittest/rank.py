@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 from rankrun._rank import failure, pickles
 from rankrun._rank.link import AgentLink
-from rankrun._testing.member import Member, kind_of
+from rankrun._testing.results import CALL, EXPECTED, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN
 from rankrun._testing.shims import tracebacks, unittest_state
-from rankrun._testing.tally import CALL, EXPECTED, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN
 from rankrun._testing.unittest import bodies, case_pickle
+from rankrun._testing.worker import Worker, kind_of
 
 _Subtest = tuple[str | None, dict[str, str]]  # its message, and its parameters as they are shown
 
 
-class Result(NamedTuple):
+class MethodResult(NamedTuple):
     """The payload of a step."""
 
     summary: str = ""  # or the reason to skip
@@ -33,22 +33,22 @@ class Result(NamedTuple):
 
 
 def run(link: AgentLink) -> None:
-    member = Member(link)
-    with member.stoppable():
+    worker = Worker(link)
+    with worker.stoppable():
         while True:
-            order, payload = member.next_order()
+            order, payload = worker.next_order()
             if payload:
-                if not member.join(order):
+                if not worker.join(order):
                     return
-                _Test(member, *case_pickle.unpack(payload)).run()
-            member.end()
+                _Test(worker, *case_pickle.unpack(payload)).run()
+            worker.end()
             if order["last"]:
                 return
 
 
 class _Test:
-    def __init__(self, member: Member, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-        self._member, self._body, self._args, self._kwargs = member, body, args, kwargs
+    def __init__(self, worker: Worker, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        self._worker, self._body, self._args, self._kwargs = worker, body, args, kwargs
         self._case: Any = bodies.case_of(args)
         self._numbers = count(1)
         self._parameters: dict[str, str] = {}
@@ -56,19 +56,19 @@ class _Test:
             vars(self._case)["subTest"] = self._subtest
 
     def run(self) -> None:
-        self._member.begin()
-        self._member.report(SETUP, SETUP, PASSED, b"")
+        self._worker.begin()
+        self._worker.report(SETUP, SETUP, PASSED, b"")
         try:
             with self._reporting(CALL):
                 _complete(self._body(*self._args, **self._kwargs))
         except KeyboardInterrupt:
-            self._member.part()
+            self._worker.part()
             raise
         finally:
-            self._member.cleaning_up = True
+            self._worker.cleaning_up = True
             with self._reporting(TEARDOWN):
                 self._clean_up()
-            self._member.cleaning_up = False
+            self._worker.cleaning_up = False
 
     def _clean_up(self) -> None:
         """What the method itself has given to addCleanup."""
@@ -93,26 +93,26 @@ class _Test:
 
     @contextmanager
     def _reporting(self, phase: str, subtest: _Subtest | None = None) -> Iterator[None]:
-        kind, result = PASSED, Result()
+        kind, result = PASSED, MethodResult()
         try:
             yield
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            if not self._member.link.in_rank:
+            if not self._worker.link.in_rank:
                 raise
             kind, result = self._judge(error)
         point = f"{phase} {next(self._numbers)}" if subtest else phase
-        self._member.report(phase, point, kind, pickle.dumps(result._replace(subtest=subtest)))
+        self._worker.report(phase, point, kind, pickle.dumps(result._replace(subtest=subtest)))
 
-    def _judge(self, error: BaseException) -> tuple[str, Result]:
+    def _judge(self, error: BaseException) -> tuple[str, MethodResult]:
         pytest = sys.modules.get("pytest")
         if isinstance(error, unittest.SkipTest) or (pytest and isinstance(error, pytest.skip.Exception)):
-            return SKIPPED, Result(str(error))
+            return SKIPPED, MethodResult(str(error))
         if pytest and isinstance(error, pytest.xfail.Exception):
-            return EXPECTED, Result(str(error))
+            return EXPECTED, MethodResult(str(error))
         tracebacks.drop_unittest_frames(error)
-        described = failure.describe(self._member.link.rank, error)
+        described = failure.describe(self._worker.link.rank, error)
         assertion = getattr(self._case, "failureException", AssertionError)
         is_assertion = isinstance(error, assertion) or bool(
             pytest and isinstance(error, pytest.fail.Exception)
@@ -122,7 +122,9 @@ class _Test:
         line = next(
             (line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code is code), 0
         )
-        return kind_of(error), Result(described.message, described.traceback, pickled, is_assertion, line)
+        return kind_of(error), MethodResult(
+            described.message, described.traceback, pickled, is_assertion, line
+        )
 
 
 def _complete(value: object) -> None:

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 from rankrun._driver.api import Outcome, OutputSink
 from rankrun._model.stacks import before_crash
 from rankrun._testing import measuring
-from rankrun._testing.round import Round
+from rankrun._testing.protocol import Words
+from rankrun._testing.results import CALL, EXPECTED, FAILED, LOST, PASSED, SUBTEST, TEARDOWN, OrderResult
 from rankrun._testing.settings import Settings
-from rankrun._testing.tally import CALL, EXPECTED, FAILED, LOST, PASSED, SUBTEST, TEARDOWN
-from rankrun._testing.words import Words
 
 if TYPE_CHECKING:
     from rankrun._driver.api import Job
@@ -24,7 +23,7 @@ _AT_THE_STORE = {"group", "store"}  # waits that no closed connection ends
 IsExpected = Callable[[bytes], bool]  # of a failed step's payload, where only the caller can tell
 
 
-class Printed(OutputSink):
+class CapturedOutput(OutputSink):
     """Holds what the ranks print until the test is over."""
 
     def __init__(self, capturing: bool) -> None:
@@ -48,9 +47,9 @@ class Printed(OutputSink):
         return {key: streams[key].decode(errors="replace") for key in sorted(streams)}
 
 
-class Team:
+class WorkerJob:
     def __init__(
-        self, job: "Job", settings: Settings, printed: Printed, on_end: Callable[[], object]
+        self, job: "Job", settings: Settings, printed: CapturedOutput, on_end: Callable[[], object]
     ) -> None:
         self.job, self.settings = job, settings
         self.alive = True
@@ -65,42 +64,46 @@ class Team:
         *,
         last: bool,
         is_expected: IsExpected | None = None,
-    ) -> Round:
+    ) -> OrderResult:
         """With `last` the ranks leave afterwards. They also go if the order ends badly."""
-        round_ = Round(self.settings.n, limit)
+        order_result = OrderResult(self.settings.n, limit)
         common = {"backend": self.settings.backend, "gpus": self.settings.gpus or 0, "last": last}
         coverage = measuring.wanted() if order.get("measure", True) else None
         started = time.monotonic()
         try:
             self.job.limit(START_TIME if self._fresh else limit)
-            round_.begun, self._fresh = not self._fresh, False
+            order_result.begun, self._fresh = not self._fresh, False
             self.job.tell(Words(["order", {**order, **common, "coverage": coverage}]), payload)
-            harmless = _Follower(self.job, round_, is_expected, hurry=not order.get("debug")).follow()
-            if last or len(round_.facts) < self.settings.n:
-                round_.accident = _accident(self._finish(), round_, harmless)
+            harmless = _Follower(self.job, order_result, is_expected, hurry=not order.get("debug")).follow()
+            if last or len(order_result.facts) < self.settings.n:
+                order_result.accident = _accident(self._finish(), order_result, harmless)
             else:
                 self.job.limit(None)
                 # Output that the agents have read can lag only behind other output.
-                if not self._printed.is_silent or any(facts["unread"] for facts in round_.facts.values()):
+                if not self._printed.is_silent or any(
+                    facts["unread"] for facts in order_result.facts.values()
+                ):
                     self.job.sync()
         except BaseException:
             self.stop()
             raise
-        round_.seconds = time.monotonic() - started - round_.start_up
-        round_.output = self._printed.take()
-        for cause in round_.accident.report.causes if round_.accident else ():
+        order_result.seconds = time.monotonic() - started - order_result.start_up
+        order_result.output = self._printed.take()
+        for cause in order_result.accident.report.causes if order_result.accident else ():
             for key in [(rank, 2) for rank in cause.ranks if cause.kind == "signal" and cause.traceback]:
-                round_.output[key] = before_crash(round_.output.get(key, ""))  # the report has the stack
-        round_.output = {key: text for key, text in round_.output.items() if text}
-        for facts in round_.facts.values():
+                order_result.output[key] = before_crash(
+                    order_result.output.get(key, "")
+                )  # the report has the stack
+        order_result.output = {key: text for key, text in order_result.output.items() if text}
+        for facts in order_result.facts.values():
             if "coverage" in facts:
                 measuring.merge(facts.pop("coverage"), order.get("context"))
-        return round_
+        return order_result
 
-    def in_step(self, after: Round) -> bool:
+    def in_step(self, after: OrderResult) -> bool:
         """Whether the ranks are fit for another test."""
         counts = {facts["operations"] for facts in after.facts.values()}
-        if not self.alive or not after.tally.harmless or None in counts:
+        if not self.alive or not after.results.harmless or None in counts:
             return False
         if len(counts) == 1:
             return True
@@ -130,8 +133,10 @@ class Team:
 class _Follower:
     """Answers what the ranks say during one round, and keeps its time limit."""
 
-    def __init__(self, job: "Job", round_: Round, is_expected: IsExpected | None, *, hurry: bool) -> None:
-        self._job, self._round, self._hurry = job, round_, hurry
+    def __init__(
+        self, job: "Job", order_result: OrderResult, is_expected: IsExpected | None, *, hurry: bool
+    ) -> None:
+        self._job, self._result, self._hurry = job, order_result, hurry
         self._is_expected = is_expected
         self._began = time.monotonic()
         self._begun = 0
@@ -141,29 +146,31 @@ class _Follower:
 
     def follow(self) -> tuple[str, ...]:
         """Gives the statuses with which the job may now end by no fault of the test's."""
-        round_, only_waiting = self._round, False
-        while len(round_.facts) < round_.tally.size and (heard := self._job.next()):
+        order_result, only_waiting = self._result, False
+        while len(order_result.facts) < order_result.results.size and (heard := self._job.next()):
             [words] = heard.body
             self._hear(heard.rank, heard.payload, *words)
             self._end_vain_meetings()
             waits = self._waits() if words[0] == "stranded" else set()
-            if waits and time.monotonic() - self._began < round_.limit:  # being stopped stirs them
+            if waits and time.monotonic() - self._began < order_result.limit:  # being stopped stirs them
                 only_waiting = all(waits)
-            in_vain = waits == {"group"} or (waits and waits <= _AT_THE_STORE and round_.tally.excused)
-            if round_.refusal or in_vain:
+            in_vain = waits == {"group"} or (
+                waits and waits <= _AT_THE_STORE and order_result.results.excused
+            )
+            if order_result.refusal or in_vain:
                 self._job.stop()
                 return _CUT_SHORT
             if waits == {"collective"}:  # kept ranks that have finished would stay connected for ever
-                self._job.tell(Words(["part", list(round_.facts)]))
-            if self._hurry and (patience := round_.tally.patience()) != self._patience:
+                self._job.tell(Words(["part", list(order_result.facts)]))
+            if self._hurry and (patience := order_result.results.patience()) != self._patience:
                 self._patience = patience
                 self._job.limit(patience or self._remaining())
         if self._patience is not None:
             return _CUT_SHORT
-        return ("timeout",) if only_waiting and round_.tally.excused else ()
+        return ("timeout",) if only_waiting and order_result.results.excused else ()
 
     def _hear(self, rank: int, payload: bytes, word: str, *details: Any) -> None:
-        round_, tally = self._round, self._round.tally
+        order_result, results = self._result, self._result.results
         if word == "step":
             phase, point, kind = details
             if phase == SUBTEST:
@@ -175,65 +182,67 @@ class _Follower:
                 and self._is_expected(payload)
             ):
                 kind = EXPECTED
-            if tally.add(rank, phase, point, kind, payload):
+            if results.add(rank, phase, point, kind, payload):
                 self._job.tell(Words(["met", point]))
         elif word == "ended":
             if split := details[0]:
                 self._hear(rank, payload[:split], "step", TEARDOWN, TEARDOWN, PASSED)
-            round_.facts[rank] = json.loads(payload[split:])
+            order_result.facts[rank] = json.loads(payload[split:])
         elif word == "begun":
             self._begun += 1
-            if tally.parted:  # it was not yet listening
+            if results.parted:  # it was not yet listening
                 self._job.tell(Words(["watch", None]))
-            if self._begun == tally.size:
-                round_.begun, round_.start_up = True, time.monotonic() - self._began
-                self._restart(round_.limit)
+            if self._begun == results.size:
+                order_result.begun, order_result.start_up = True, time.monotonic() - self._began
+                self._restart(order_result.limit)
         elif word == "raised":
-            tally.raised.add(rank)
+            results.raised.add(rank)
         elif word == "limit":
             self._restart(details[0])
         elif word == "parting":
-            if not tally.parted:
+            if not results.parted:
                 self._job.tell(Words(["watch", None]))
-            tally.parted.add(rank)
+            results.parted.add(rank)
         elif word == "awaiting":
             self._awaiting[rank] = details[0]
             self._job.tell(Words(["watch", None]))
         elif word == "stranded":
             self._stranded[rank] = details[0]
-        elif word == "idle" and rank in round_.facts:
+        elif word == "idle" and rank in order_result.facts:
             self._job.tell(Words(["watch", None]))
         elif word == "refused":
-            round_.refusal = details[0], details[1]
+            order_result.refusal = details[0], details[1]
 
     def _end_vain_meetings(self) -> None:
         """A rank need not wait at a point if all who might still come are waiting themselves."""
         for point in set(self._awaiting.values()):
-            missing = self._round.tally.yet_to_reach(point)
+            missing = self._result.results.yet_to_reach(point)
             if all(self._stranded.get(rank) or rank in self._awaiting for rank in missing):
                 self._job.tell(Words(["unmet", point]))  # which means nothing after "met"
                 self._awaiting = {rank: at for rank, at in self._awaiting.items() if at != point}
 
     def _waits(self) -> set[str]:
         """Of the ranks that have not finished, once some have."""
-        rest = set(range(self._round.tally.size)) - set(self._round.facts)
-        return {self._stranded.get(rank, "") for rank in rest} if self._round.facts else set()
+        rest = set(range(self._result.results.size)) - set(self._result.facts)
+        return {self._stranded.get(rank, "") for rank in rest} if self._result.facts else set()
 
     def _restart(self, seconds: float) -> None:
-        self._began, self._round.limit = time.monotonic(), seconds
+        self._began, self._result.limit = time.monotonic(), seconds
         if self._patience is None:
             self._job.limit(seconds)
 
     def _remaining(self) -> float:
-        return max(self._round.limit - (time.monotonic() - self._began), 0.1)
+        return max(self._result.limit - (time.monotonic() - self._began), 0.1)
 
 
-def _accident(outcome: Outcome, round_: Round, harmless: tuple[str, ...]) -> Outcome | None:
+def _accident(outcome: Outcome, order_result: OrderResult, harmless: tuple[str, ...]) -> Outcome | None:
     """None if the job's end tells nothing that the ranks' own reports do not."""
     status, causes = outcome.report.status, outcome.report.causes
     if status == "ok" or status in harmless:
         return None
-    excused = {step.rank for step in round_.tally.body() if step.kind != LOST} & set(round_.facts)
+    excused = {step.rank for step in order_result.results.body() if step.kind != LOST} & set(
+        order_result.facts
+    )
     if causes and all(cause.kind == "left_early" and excused & set(cause.ranks) for cause in causes):
         return None
     return outcome

@@ -19,9 +19,10 @@ from rankrun._environ.placement import current
 from rankrun._rank import failure
 from rankrun._rank.group import start_group
 from rankrun._rank.link import AgentLink
-from rankrun._testing import connections, measuring
-from rankrun._testing.tally import EXPECTED, FAILED, LOST, PASSED, SKIPPED, SUBTEST, TEARDOWN
-from rankrun._testing.words import Words
+from rankrun._testing import measuring
+from rankrun._testing.protocol import Words
+from rankrun._testing.results import EXPECTED, FAILED, LOST, PASSED, SKIPPED, SUBTEST, TEARDOWN
+from rankrun._testing.shims import process_groups
 from rankrun._wire.codec import decode, encode
 from rankrun._wire.messages import ToRank
 
@@ -43,7 +44,7 @@ def kind_of(error: BaseException) -> str:
     return LOST if described.symptom and not described.displaced else FAILED
 
 
-class Member:
+class Worker:
     def __init__(self, link: AgentLink) -> None:
         self.link = link
         self.cleaning_up = False  # SIGTERM lets that finish
@@ -60,9 +61,9 @@ class Member:
     def next_order(self) -> tuple[dict[str, Any], bytes]:
         order, payload = self._await_order()
         while order.get("check") or order.get("part"):
-            self.part() if order.get("part") else self.end(in_step=connections.in_step())
+            self.part() if order.get("part") else self.end(in_step=process_groups.in_step())
             order, payload = self._await_order()
-        self._operations = connections.operations(self._group)
+        self._operations = process_groups.operations(self._group)
         if order.get("coverage"):
             self._meter = measuring.Meter(order["coverage"])
         return order, payload
@@ -80,7 +81,7 @@ class Member:
                 self.refuse("skip", f"needs {need} GPUs on {os.uname().nodename}, which has {have}")
                 return False
             start_group(self.link, order["backend"])
-            self._joined, self._group = True, connections.default_group()
+            self._joined, self._group = True, process_groups.default_group()
             self.link.linger = max(self.link.linger, _LINGER)
         return True
 
@@ -115,7 +116,7 @@ class Member:
         if not self._parted:
             self._parted = True
             self.link.say(Words(["parting"]))
-            connections.close_all()
+            process_groups.close_all()
 
     def end(self, **facts: Any) -> None:
         """The order is carried out."""
@@ -123,8 +124,8 @@ class Member:
             raise Stopped
         if self._meter:
             facts["coverage"], self._meter = self._meter.stop(), None
-        intact = connections.default_group() is self._group
-        facts["operations"] = connections.operations(self._group) - self._operations if intact else None
+        intact = process_groups.default_group() is self._group
+        facts["operations"] = process_groups.operations(self._group) - self._operations if intact else None
         facts["dynamo"] = "torch._dynamo" in sys.modules
         facts["unread"] = _has_unread_output()
         teardown, self._teardown = self._teardown, None
@@ -195,7 +196,7 @@ class Member:
         port = int(self.link.variables["MASTER_PORT"])
         before: tuple[str, object] = "", None
         while self._watching is turn:
-            now = connections.waiting_for(sys._current_frames().get(self.link.main_thread), port)
+            now = process_groups.waiting_for(sys._current_frames().get(self.link.main_thread), port)
             if before[0]:
                 self.link.say(Words(["stranded", now[0] if now == before else ""]))
             before = now

@@ -1,7 +1,12 @@
 """What the ranks have reported of one test, and what follows from it. No I/O and no clock."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rankrun._model.stack_groups import name_ranks
+
+if TYPE_CHECKING:
+    from rankrun._driver.api import Outcome
 
 SETUP, SUBTEST, CALL, TEARDOWN = "setup", "subtest", "call", "teardown"
 
@@ -24,7 +29,7 @@ class Step(NamedTuple):
     payload: bytes
 
 
-class Tally:
+class StepResults:
     def __init__(self, size: int) -> None:
         self.size = size
         self.steps: list[Step] = []
@@ -117,6 +122,45 @@ class Tally:
             if step.phase in (SETUP, CALL)
             or (step.phase == SUBTEST and (step.rank in self.parted or step.kind == LOST))
         ]
+
+
+class OrderResult:
+    def __init__(self, size: int, limit: float) -> None:
+        self.results = StepResults(size)
+        self.output: dict[tuple[int, int], str] = {}  # by rank and stream
+        self.facts: dict[int, dict[str, Any]] = {}  # of the ranks that carried it out
+        self.refusal: tuple[str, str] | None = None  # its kind, such as skip or error, and the details
+        self.accident: Outcome | None = None  # a crash, a time-out, a deadlock or a job that did not start
+        self.begun = False  # by all ranks
+        self.limit = limit  # seconds
+        self.start_up = self.seconds = 0.0  # until then, and from then on
+
+    @property
+    def deserted(self) -> str:
+        """Why the test did not come to its end, where no report and no accident says."""
+        if self.accident or len(self.facts) == self.results.size or self.results.all_past_call:
+            return ""
+        return f"{name_ranks(self.facts)} left the test while the others waited to form a group"
+
+    @property
+    def never_began(self) -> bool:
+        """For kept ranks: whether one was killed from outside before it reported anything of this test."""
+        heard = {step.rank for step in self.results.steps}
+        causes = self.accident.report.causes if self.accident else []
+        return any(it.kind == "signal" and not it.traceback and not heard & set(it.ranks) for it in causes)
+
+    @property
+    def crashed(self) -> bool:
+        return self.accident is not None and self.accident.report.status == "failed"
+
+    @property
+    def accident_leads(self) -> bool:
+        return self.accident is not None and all(step.kind != FAILED for step in self.results.body())
+
+    def accident_phase(self) -> str:
+        assert self.accident is not None
+        blamed = [rank for cause in self.accident.report.causes for rank in cause.ranks]
+        return self.results.reached(blamed if self.crashed and blamed else range(self.results.size))
 
 
 def _ranked(steps: Iterable[Step]) -> list[Step]:

@@ -10,7 +10,7 @@ from rankrun._model.options import Options
 from rankrun._model.program import PreloadPlan, Program
 from rankrun._plan.warmth import FOR_A_GROUP
 from rankrun._testing import measuring
-from rankrun._testing.pool import Recipe
+from rankrun._testing.pool import WorkerSpec
 from rankrun._testing.pytest import SURROUNDINGS
 from rankrun._testing.pytest.shims import builtin_plugins, configuration
 from rankrun._wire.messages import NotPreloaded
@@ -19,7 +19,7 @@ _MODULE = "rankrun._testing.pytest.ranks"
 _COLLECT = f"{_MODULE}:collect()"
 
 
-class Recipes:
+class Preloader:
     def __init__(self, session: pytest.Session, options: Options) -> None:
         config = self._config = session.config
         marked = [(item, mark) for item in session.items if (mark := item.get_closest_marker("ranks"))]
@@ -45,7 +45,7 @@ class Recipes:
         program = Program("entry", f"{_MODULE}:run", [], path)
         # A rank shows its failure before the debugger's prompt.
         capture = config.getoption("capture", "no") != "no" and not config.getoption("usepdb", False)
-        self._cold = Recipe(
+        self._cold = WorkerSpec(
             program,
             PreloadPlan([]),
             options,
@@ -55,7 +55,7 @@ class Recipes:
             builtin_plugins.terminal_name(config),
         )
 
-    def for_file(self, file: str) -> Recipe:
+    def for_file(self, file: str) -> WorkerSpec:
         if sys.platform != "linux":
             return self._cold
         if file not in self._files:
