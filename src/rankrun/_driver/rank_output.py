@@ -16,7 +16,7 @@ class RankOutput:
         self._noticed: set[str] = set()
 
     def columns(self, rank: RankSpec) -> list[int]:
-        """The width of each stream's terminal, or 0 for a pipe.
+        """Gives the width of each stream's terminal, or 0 for a pipe.
 
         The label is taken off, or a bar of the full width would wrap and take a new row at each update.
         """
@@ -41,7 +41,7 @@ class RankOutput:
             context.console.show(rank, stream, label, data)
 
     def failed(self, failure: Failed) -> None:
-        """The console gets a traceback once, in the report. The rank's own log should still be whole."""
+        """Adds the traceback to the rank's files. The console gets it only once, in the report."""
         context, text = self._context, failure.traceback.encode(errors="backslashreplace")
         context.logs.write(failure.rank, text)
         if failure.kind == "exception":
@@ -53,7 +53,7 @@ class RankOutput:
             self._context.note(f"{host}: {text}")
 
     def not_preloaded(self, left_out: NotPreloaded) -> None:
-        """Only a module that the user named is worth a note."""
+        """Records a module that the template left out. Only one that the user named is worth a note."""
         if left_out not in self._context.not_preloaded:
             self._context.not_preloaded.append(left_out)
             if left_out.step in self._context.options.preload:

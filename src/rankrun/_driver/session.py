@@ -1,4 +1,7 @@
-"""The driver's thread and its agents, which serve one job after another."""
+"""Holds the driver's thread and its agents, which serve one job after another.
+
+The thread keeps the heartbeats going between jobs, and keeps Ctrl-C out of the driver's state.
+"""
 
 import threading
 from collections.abc import Callable
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Session:
-    """A thread keeps the heartbeats going between jobs, and keeps Ctrl-C out of the driver's state."""
+    """Runs one job at a time. It opens when it is first needed, and again after `close`."""
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
@@ -29,13 +32,13 @@ class Session:
         return bool(self._job and not self._job.ended)
 
     def prestart(self, options: Options, plan: Plan) -> None:
-        """Start a local agent now, so that it boots while the caller works out the rest."""
+        """Starts a local agent now, so that it boots while the caller works out the rest."""
         if is_all_local(plan) and not self._thread:
             _check_size(plan.world_size)
             self._open(lambda: self._agents.reach(plan.via, [plan.nodes[0].host], options))
 
     def start(self, spec: "JobSpec") -> "Job":
-        from rankrun._driver.job import Job
+        from rankrun._driver.job import Job  # most of the driver, which loads while the agent boots
 
         if not (self._thread and self._thread.is_alive()):
             self._open(lambda: None)
@@ -49,16 +52,23 @@ class Session:
         return self._job
 
     def close(self) -> None:
-        """Returns when the agents, and all below them, are gone."""
+        """Ends the job and the agents, and returns when all below them are gone."""
         thread, self._thread = self._thread, None
         if thread:
             self._loop.post(self._loop.stop)
             thread.join()
 
+    def disown(self) -> None:
+        """Lets go, in a forked child, of the parent's agents and job."""
+        if self._thread:
+            self._agents.disown()
+        self._thread = self._job = None
+
     def _open(self, first: Callable[[], object]) -> None:
         loop = self._loop = Loop()
         agents = self._agents = AgentPool(loop)
-        claim = threading.Lock()  # an interrupted start() leaves it open whether the thread will run
+        # After a Ctrl-C in start(), the thread may or may not run. Whoever gets this lock cleans up.
+        claim = threading.Lock()
         thread = threading.Thread(
             target=self._serve, args=(loop, agents, claim), name="rankrun driver", daemon=True
         )
@@ -92,14 +102,9 @@ class Session:
             if self._job:
                 self._job.abandon(ending)
 
-    def disown(self) -> None:
-        if self._thread:
-            self._agents.disown()
-        self._thread = self._job = None
-
 
 def _check_size(ranks: int) -> None:
-    """The agent would refuse too, but only after a log had been made for each of a million ranks."""
+    """Refuses too many ranks early. The agent would too, but only after each had been given a log."""
     try:
         resources.check_limits(ranks, resources.descriptor_limit())
     except UsageError as error:

@@ -4,7 +4,6 @@ import atexit
 import functools
 import multiprocessing
 import os
-import time
 import unittest
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +25,6 @@ __unittest = __tracebackhide__ = True  # both runners hide this module's frames
 
 _FAILED = "Distributed call failed"
 _SKIPS = ("SkipTest", "Skipped")  # unittest's and pytest's
-_POLL = 0.01
 
 _pool = RankPool()  # keeps the imports warm from call to call
 atexit.register(_pool.close)
@@ -67,7 +65,7 @@ def timed(body: _Body, args: Sequence[Any], kwargs: _Kwargs, limit: float, force
                 results.append((event.body.seconds, event.payload))
             elif force_quit:
                 job.limit(limit)
-            elif not _ends_within(job, limit):
+            elif not job.ends_within(limit):
                 warnings.warn(f"TimedCall: {name} is past its {limit:g} s, and is waited for.", stacklevel=5)
 
     options = Options(n=1, label=False, leftovers="kill")
@@ -106,13 +104,6 @@ def _spec(
         keep_template=True,
         keep_logs=False,
     )
-
-
-def _ends_within(job: Job, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not job.ended and time.monotonic() < deadline:
-        time.sleep(_POLL)
-    return job.ended
 
 
 def _skip_if_asked(outcome: Outcome) -> None:
