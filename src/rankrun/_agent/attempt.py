@@ -11,7 +11,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from rankrun._agent import environment, resources, tree
+from rankrun._agent import resources, runtime, tree
 from rankrun._agent.children import Children
 from rankrun._agent.rank_process import RankProcess
 from rankrun._agent.streams import InputPipe
@@ -44,7 +44,7 @@ class NodeAttempt:
     ) -> None:
         self._loop, self._driver, self._children, self._templates = loop, driver, children, templates
         self._prepare, self._on_closed = prepare, on_closed
-        self._env: dict[str, str] = {}
+        self._runtime: runtime.NodeRuntime  # set before the driver hears Ready
         self._late_env: dict[str, str] = {}
         self._template: Template | None = None
         self._ports: list[socket.socket] = []
@@ -61,19 +61,14 @@ class NodeAttempt:
         prepare = self._prepare
         try:
             self._attachments = _load(prepare.observers)
-            if not os.path.isdir(prepare.cwd):
-                raise UsageError(
-                    f"the working folder {prepare.cwd} does not exist here. "
-                    "Create it, or run from a folder that every node has."
-                )
             resources.check_limits(len(prepare.ranks), self._children.limit)
             for port in prepare.ports:
                 self._ports.append(resources.reserve_port(prepare.address, port))
         except UsageError as error:
             return self._refuse(str(error))
-        environment.compose(
-            prepare.environment, prepare.cwd, self._loop, self._children, self._warm_up, self._refuse,
-            lambda text: self._driver.send(m.Notice(text)),
+        runtime.resolve(
+            prepare.runtime, prepare.program, self._loop, self._children,
+            done=self._warm_up, failed=self._refuse, note=lambda text: self._driver.send(m.Notice(text)),
         )  # fmt: skip
 
     def handle(self, message: m.Message, payload: bytes) -> None:
@@ -125,11 +120,11 @@ class NodeAttempt:
         if not self._sweep:
             self._driver.send(m.Refused(why))
 
-    def _warm_up(self, env: dict[str, str]) -> None:
+    def _warm_up(self, resolved: runtime.NodeRuntime) -> None:
         if not self._sweep:
+            self._runtime, env = resolved, resolved.env
             self._late_env = {_PER_TEST: env.pop(_PER_TEST)} if _PER_TEST in env else {}
-            self._env = env
-            self._templates.warm_up(self._prepare, env, self._ready, self._refuse)
+            self._templates.warm_up(self._prepare, resolved, self._ready, self._refuse)
 
     def _ready(self, template: Template | None, not_preloaded: m.NotPreloaded | None) -> None:
         self._template = template
@@ -139,7 +134,7 @@ class NodeAttempt:
         if self._sweep:
             return  # the order waited for the driver's disk, and Stop has overtaken it
         prepare = self._prepare
-        defaults = {name: value for name, value in start.defaults.items() if name not in self._env}
+        defaults = {name: value for name, value in start.defaults.items() if name not in self._runtime.env}
         try:
             for number, args, own in zip(prepare.ranks, start.args, start.variables, strict=True):
                 self._start_rank(number, args, {**defaults, **self._late_env, **own})
@@ -150,9 +145,10 @@ class NodeAttempt:
             self._templates.fork(self._template, controls, prepare, self._born, self._refuse)
 
     def _start_rank(self, number: int, args: list[str], variables: dict[str, str]) -> None:
-        prepare, env = self._prepare, {**self._env, **variables}
-        program = prepare.program._replace(args=args)
-        words = program.command_line(prepare.python)
+        prepare, python, folder = self._prepare, self._runtime.python, self._runtime.folder
+        env = {**self._runtime.env, **variables}
+        program = self._runtime.program._replace(args=args)
+        words = program.command_line(python)
         rank = RankProcess(number, self._loop, prepare.terminals, self._driver.send, self._output)
         self._ranks[number] = rank
         rank.from_driver[m.GetStack] = partial(_first_look, rank)
@@ -161,13 +157,13 @@ class NodeAttempt:
         stdio = [self._stdin(number), *(pipe.child_end for pipe in rank.pipes)]
         try:
             if program.kind == "command":
-                return self._started(rank, self._children.spawn(words, env, prepare.cwd, stdio))
+                return self._started(rank, self._children.spawn(words, env, folder, stdio))
             control = rank.connect(stdio, self._ports[0].fileno() if number == 0 else None)
-            order = m.RunProgram(number, program, prepare.cwd, variables, os.getpid(), prepare.rank_parts)
+            order = m.RunProgram(number, program, folder, variables, os.getpid(), prepare.rank_parts)
             self._unborn.append((rank, order, control))
             if not self._template:
                 spawn = self._children.spawn_helper
-                self._born(spawn(prepare.python, "rank", env, prepare.cwd, stdio, control.fileno(), words))
+                self._born(spawn(python, "rank", env, folder, stdio, control.fileno(), words))
         finally:
             for fd in stdio:
                 os.close(fd)
@@ -205,8 +201,8 @@ class NodeAttempt:
     def _explain(self, error: OSError) -> str:
         if error.errno in (errno.EAGAIN, errno.ENOMEM):
             return too_many_processes(str(error.strerror))
-        program = self._prepare.program
-        name = program.target if program.kind == "command" else self._prepare.python
+        program = self._runtime.program
+        name = program.target if program.kind == "command" else self._runtime.python
         cure = {
             errno.ENOENT: "Check the name, PATH and any #! line.",
             errno.EACCES: "Make it executable with chmod +x.",

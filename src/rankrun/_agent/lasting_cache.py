@@ -1,6 +1,7 @@
 """Keeps the libraries from one command to the next, and nothing of the user's own."""
 
 from rankrun._agent.children import Children
+from rankrun._agent.runtime import NodeRuntime
 from rankrun._agent.template_cache import OnFailure, OnReady, TemplateCache
 from rankrun._agent.template_process import Template
 from rankrun._model.program import PreloadPlan
@@ -26,7 +27,7 @@ class LastingCache(TemplateCache):
     def warm_up(
         self,
         prepare: Prepare,
-        env: dict[str, str],
+        runtime: NodeRuntime,
         ready: OnReady,
         failed: OnFailure,
         note: NotPreloaded | None = None,
@@ -41,7 +42,7 @@ class LastingCache(TemplateCache):
             else:
                 usable = [*(trunk.steps if trunk else ()), steps[-1]]
                 whole = prepare._replace(warmth=prepare.warmth._replace(steps=usable))
-                TemplateCache.warm_up(self, whole, env, ready, failed, note)
+                TemplateCache.warm_up(self, whole, runtime, ready, failed, note)
 
         def go_on(answer: Message | int | None) -> None:
             if answer is not None and answer != Preloaded(0, ""):
@@ -51,9 +52,9 @@ class LastingCache(TemplateCache):
             if not all(step in steps or is_understood(step) for step in kept):
                 self.libraries.forget()
             plain = prepare._replace(warmth=PreloadPlan(steps[:-1] if hosted else steps, exact))
-            self.libraries.warm_up(plain, env, branch if hosted else ready, failed)
+            self.libraries.warm_up(plain, runtime, branch if hosted else ready, failed)
 
-        review = Review(prepare.program._replace(args=[]), prepare.cwd, env)
+        review = Review(runtime.program._replace(args=[]), runtime.folder, runtime.env)
         if steps and review != self._reviewed:
             self._reviewed = review
             if self.libraries.template:

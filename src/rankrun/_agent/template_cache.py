@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable
 
 from rankrun._agent.children import Children
+from rankrun._agent.runtime import NodeRuntime
 from rankrun._agent.template_process import Template
 from rankrun._base.errors import too_many_processes
 from rankrun._wire.loop import Loop
@@ -41,15 +42,15 @@ class TemplateCache:
     def warm_up(
         self,
         prepare: Prepare,
-        env: dict[str, str],
+        runtime: NodeRuntime,
         ready: OnReady,
         failed: OnFailure,
         note: NotPreloaded | None = None,
     ) -> None:
         warmth = prepare.warmth
         setting = (
-            prepare.python,
-            None if self.lasting else env,
+            runtime.python,
+            None if self.lasting else runtime.env,
             [*map(bool, prepare.terminals)],
             warmth.data,
         )
@@ -67,7 +68,9 @@ class TemplateCache:
             template = self.template
         else:
             try:
-                template = self._template = Template(self._loop, self._children, prepare, env, self._parent())
+                template = self._template = Template(
+                    self._loop, self._children, prepare, runtime, self._parent()
+                )
             except OSError:
                 ready(None, note)  # a cold start meets the same error, and explains it
                 return
@@ -88,14 +91,14 @@ class TemplateCache:
             why = NotPreloaded(step, problem, ended_template=isinstance(answer, int), culprits=culprits)
             self._unfit.add(step)
             self.discard()
-            TemplateCache.warm_up(self, prepare, env, ready, failed, why)
+            TemplateCache.warm_up(self, prepare, runtime, ready, failed, why)
 
         if missing or not template.pid:
             template.ask(
                 Preload(
                     warmth._replace(steps=missing),
-                    prepare.program,
-                    prepare.cwd,
+                    runtime.program,
+                    runtime.folder,
                     prepare.rank_parts,
                     self.lasting,
                 ),

@@ -8,6 +8,7 @@ from functools import partial
 
 from rankrun._agent import tree
 from rankrun._agent.children import Children
+from rankrun._agent.runtime import NodeRuntime
 from rankrun._agent.streams import OutputPipe
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
@@ -22,7 +23,12 @@ OnAnswer = Callable[[Message | int], object]
 
 class Template:
     def __init__(
-        self, loop: Loop, children: Children, prepare: Prepare, env: dict[str, str], parent: "Template | None"
+        self,
+        loop: Loop,
+        children: Children,
+        prepare: Prepare,
+        runtime: NodeRuntime,
+        parent: "Template | None",
     ) -> None:
         """A branch of its parent, or else a new interpreter. Raises OSError."""
         self.pid = 0
@@ -47,9 +53,13 @@ class Template:
                 send_descriptors(self._socket, Streams(), stdio)
                 parent.fork([theirs.fileno()], Fork(last=False, branch=True), self._branched)
             else:
-                title = prepare.program.command_line(prepare.python)
+                title = runtime.program.command_line(runtime.python)
                 spawn = children.spawn_helper
-                self._born(spawn(prepare.python, "template", env, prepare.cwd, stdio, theirs.fileno(), title))
+                self._born(
+                    spawn(
+                        runtime.python, "template", runtime.env, runtime.folder, stdio, theirs.fileno(), title
+                    )
+                )
         except OSError:
             self._close()
             raise

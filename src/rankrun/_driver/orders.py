@@ -15,7 +15,7 @@ from rankrun._model.program import PreloadPlan
 from rankrun._model.ranks import RankSpec, World, rank_variables
 from rankrun._transport.table import is_all_local, traits_of
 from rankrun._wire import messages as m
-from rankrun._wire.runtime import Environment
+from rankrun._wire.runtime import Runtime, VariablePolicy
 
 _ON_THE_LOOPBACK = (None, "127.0.0.1", "localhost")
 _ALL_WINDOWS = 32 << 20
@@ -48,31 +48,11 @@ class Orders:
 
     def prepare(self, link: Link, ranks: Sequence[RankSpec], terms: Terms, terminals: list[int]) -> m.Prepare:
         context, spec, options = self._context, self._context.spec, self._context.options
-        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-        # Ranks that iterate over a set must meet its members in one order.
-        defaults["PYTHONHASHSEED"] = str(terms.hash_seed)
-        if ranks[0].local_size > 1:
-            defaults["OMP_NUM_THREADS"] = "1"
-        if spec.program.kind == "command":
-            defaults["PYTHONUNBUFFERED"] = "1"  # as -u does for a script
-        defaults |= self._framework.defaults(link.hello.gpus if link.hello else 0)
-        forwarded = self._forwarded
-        if self._traits.is_slurm_step:
-            forwarded = job_variables.beyond_srun(forwarded, link.started_with)
         has_rank_0 = ranks[0].rank == 0
         return m.Prepare(
             ranks=[rank.rank for rank in ranks],
-            program=spec.program,
-            python=options.python or sys.executable,
-            cwd=context.cwd,
-            environment=Environment(
-                defaults,
-                self._inherit,
-                forwarded,
-                options.envfile,
-                dict(options.env or {}),
-                list(ranks[0].gpus),
-            ),
+            program=spec.program._replace(path=None),
+            runtime=self._runtime(link, ranks, terms),
             warmth=PreloadPlan([]) if options.mpi_ranks else spec.preload,
             keep=terms.restarts or spec.keep_template or bool(options.keep_warm),
             address="127.0.0.1" if self._alone else "",
@@ -108,6 +88,26 @@ class Orders:
             interface = ""  # a master was named, so the ranks may have peers that the driver does not know
         defaults = job_variables.interface_variables(interface) if interface else {}
         return m.Start(all_args, all_variables, defaults)
+
+    def _runtime(self, link: Link, ranks: Sequence[RankSpec], terms: Terms) -> Runtime:
+        context, spec, options = self._context, self._context.spec, self._context.options
+        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+        # Ranks that iterate over a set must meet its members in one order.
+        defaults["PYTHONHASHSEED"] = str(terms.hash_seed)
+        if ranks[0].local_size > 1:
+            defaults["OMP_NUM_THREADS"] = "1"
+        if spec.program.kind == "command":
+            defaults["PYTHONUNBUFFERED"] = "1"  # as -u does for a script
+        defaults |= self._framework.defaults(link.hello.gpus if link.hello else 0)
+        forwarded = self._forwarded
+        if self._traits.is_slurm_step:
+            forwarded = job_variables.beyond_srun(forwarded, link.started_with)
+        variables = VariablePolicy(
+            defaults, self._inherit, forwarded, options.envfile, dict(options.env or {}), list(ranks[0].gpus)
+        )
+        # A local agent runs with -S, and so misses the hook by which Nix and its like set sys.executable.
+        python = options.python or (sys.executable if self._traits.is_local else None)
+        return Runtime(python, context.cwd, spec.program.path, variables)
 
     def _as_slurm_tasks(self, ranks: Sequence[RankSpec]) -> dict[int, dict[str, str]]:
         traits, environ, options = self._traits, self._context.environ, self._context.options

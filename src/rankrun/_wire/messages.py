@@ -17,7 +17,7 @@ from rankrun._model.program import PreloadPlan, Program
 from rankrun._wire import presence
 from rankrun._wire.codec import ASIDE, DOWN, UP, digest, message
 from rankrun._wire.codec import Message as Message
-from rankrun._wire.runtime import Environment
+from rankrun._wire.runtime import Runtime
 
 
 @functools.cache
@@ -76,10 +76,8 @@ class Left(NamedTuple):
 @message(DOWN)
 class Prepare(NamedTuple):
     ranks: list[int]
-    program: Program
-    python: str
-    cwd: str
-    environment: Environment
+    program: Program  # without its sys.path, which is the runtime's
+    runtime: Runtime
     warmth: PreloadPlan
     keep: bool  # keep the template for a later attempt or job
     address: str  # where ports are reserved; empty for every interface

@@ -1,14 +1,24 @@
-"""What the ranks of a node run in."""
+"""Declares what a driver wishes its ranks to run in: a Python, a folder, a sys.path and variables.
+
+It is only a wish, since the driver cannot see the node. _agent/runtime.py resolves it there.
+"""
 
 from typing import NamedTuple
 
 
-class Environment(NamedTuple):
-    """A rank's variables, from the weakest source to the strongest."""
+class VariablePolicy(NamedTuple):
+    """The sources of a rank's variables, from the weakest to the strongest."""
 
     defaults: dict[str, str]
     inherit: str  # how much of the node's own environment counts: all, minimal or none
-    forwarded: dict[str, str]
+    forwarded: dict[str, str]  # from the driver's environment
     envfile: str | None
-    overrides: dict[str, str]
+    overrides: dict[str, str]  # --env
     gpus: list[int]  # the only ones to show, by their places among those that the above leaves visible
+
+
+class Runtime(NamedTuple):
+    python: str | None  # None: the agent's own
+    folder: str
+    path: list[str] | None  # the whole of sys.path. None: what the interpreter would give the program
+    variables: VariablePolicy
