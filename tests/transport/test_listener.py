@@ -8,7 +8,8 @@ import pytest
 from support.waiting import until
 
 from rankrun._agent.remote import dial_back
-from rankrun._transport import listener as door_module
+from rankrun._base.errors import StartError
+from rankrun._transport import listener
 from rankrun._transport.listener import DialBackListener
 from rankrun._wire import secret, tls
 from rankrun._wire.frames import MAX_PAYLOAD, Decoder, frames
@@ -18,12 +19,12 @@ from rankrun._wire.presence import Beat
 
 
 class Host:
-    """A door for two agents, with its loop in a thread."""
+    """A listener for two agents, with its loop in a thread."""
 
     def __init__(self):
         self.loop, self.heard, self.closed = Loop(), [], threading.Event()
         self.channels = {}
-        self.door = DialBackListener(self.loop, 2, ["127.0.0.1"], self.admit)
+        self.listener = DialBackListener(self.loop, 2, ["127.0.0.1"], self.admit)
         self.thread = threading.Thread(target=self.loop.run)
         self.thread.start()
 
@@ -36,11 +37,11 @@ class Host:
         self.closed.set()
 
     def call(self):
-        return socket.create_connection(("127.0.0.1", self.door.ticket.port), timeout=10)
+        return socket.create_connection(("127.0.0.1", self.listener.ticket.port), timeout=10)
 
     def enter(self, node, key=None):
-        """The socket and its TLS, which is None if the door was shut."""
-        sock, handshake = self.call(), secret.Handshake(key or self.door.ticket.secret, node)
+        """The socket and its TLS, which is None if it was turned away."""
+        sock, handshake = self.call(), secret.Handshake(key or self.listener.ticket.secret, node)
         sock.sendall(handshake.step(b""))
         while not handshake.proven and (data := sock.recv(4096)):
             sock.sendall(handshake.step(data))
@@ -77,7 +78,7 @@ def host():
     yield running
     running.loop.post(running.loop.stop)
     running.thread.join(10)
-    for part in (running.door, *running.channels.values(), running.loop):
+    for part in (running.listener, *running.channels.values(), running.loop):
         part.close()
 
 
@@ -103,14 +104,14 @@ def test_garbage_is_dropped_and_told_nothing(host):
 
 
 def test_a_stalled_caller_is_dropped_at_the_deadline(host, monkeypatch):
-    monkeypatch.setattr(door_module, "PROOF_TIME", 0.1)
+    monkeypatch.setattr(listener, "PROOF_TIME", 0.1)
     with host.call() as sock:
         sock.sendall(tls.Tls(server=False).shake(b"")[:20])
         assert sock.recv(1) == b""
 
 
 def test_many_stalled_callers_do_not_keep_an_agent_out(host):
-    stalled = [host.call() for _ in range(door_module.MAX_STRANGERS + 20)]
+    stalled = [host.call() for _ in range(listener.MAX_STRANGERS + 20)]
     assert host.admits(0)
     assert stalled[0].recv(1) == b""
     for sock in stalled:
@@ -149,7 +150,7 @@ def test_an_agent_leaves_a_driver_that_lacks_the_secret(monkeypatch):
         with tls.context(server=True).wrap_socket(sock, server_side=True) as inner:
             inner.sendall(inner.recv(4096))
 
-    with answering(monkeypatch, b"key", echo), pytest.raises(SystemExit, match="did not prove the job's"):
+    with answering(monkeypatch, b"key", echo), pytest.raises(StartError, match="did not prove the job's"):
         dial_back(0)
 
 
@@ -165,9 +166,12 @@ def test_a_relay_that_ends_tls_on_both_sides_is_refused(host, monkeypatch):
             driver.sendall(relayed[0])
             relayed.append(driver.recv(4096))
 
-    with answering(monkeypatch, host.door.ticket.secret, relay), pytest.raises(SystemExit, match="could not"):
+    with (
+        answering(monkeypatch, host.listener.ticket.secret, relay),
+        pytest.raises(StartError, match="could not"),
+    ):
         dial_back(0)
     claim, answer = relayed
-    assert claim and host.door.ticket.secret not in claim
+    assert claim and host.listener.ticket.secret not in claim
     assert (answer, host.channels) == (b"", {})
     assert host.admits(0)

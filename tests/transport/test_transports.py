@@ -226,7 +226,7 @@ def test_a_launcher_that_ends_the_job_for_mpi_abort_is_named(cli, lab):
 
 def test_logins_past_the_bound_wait_their_turn(cli, monkeypatch):
     monkeypatch.chdir(cli.folder)
-    monkeypatch.setattr("rankrun._transport.ssh.MAX_LOGINS", 1)
+    monkeypatch.setattr("rankrun._transport.stdio.MAX_LOGINS", 1)
     cli.write('mkdir busy || exit 255; sleep 0.2; rmdir busy; exec sh -c "$7"', "ssh.sh")
     launcher = rankrun.Launcher(hosts="n[1-3]", cmd="sh ssh.sh", timeout=60)
     assert [rank.host for rank in launcher.run_script(cli.write("")).ranks] == ["n1", "n2", "n3"]

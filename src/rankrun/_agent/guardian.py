@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from rankrun._agent import tree
 from rankrun._base import kernel
-from rankrun._base.errors import too_many_processes
+from rankrun._base.errors import StartError, too_many_processes
 
 # A scheduler sends these to every process of a job. The agent and the driver decide what they mean.
 JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -24,7 +24,7 @@ def split(agent_fds: Collection[int]) -> int:
     try:
         agent = os.fork()
     except OSError as error:
-        raise SystemExit(too_many_processes(str(error.strerror))) from None
+        raise StartError(too_many_processes(str(error.strerror))) from None
     if agent == 0:
         os.close(alive)
         os.setpgid(0, 0)

@@ -1,4 +1,4 @@
-"""Starts a guardian and its agent, connected to the driver in the way that the transport chose.
+"""Starts a guardian and its agent, connected to the driver in the way that the arguments name.
 
 FD                     a socket to a driver on this machine
 login READ WRITE       the standard streams of a remote login
@@ -12,11 +12,21 @@ from typing import NoReturn
 
 from rankrun._agent import guardian
 from rankrun._agent.agent import Agent, hello_at
+from rankrun._base.errors import AGENT_EXPLAINED, StartError
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 
 
 def main(arguments: list[str]) -> NoReturn:
+    try:
+        _serve(arguments)
+    except StartError as error:
+        print(error, file=sys.stderr)
+        sys.exit(AGENT_EXPLAINED)
+    os._exit(0)
+
+
+def _serve(arguments: list[str]) -> None:
     if arguments[0].isdigit():
         fd = int(arguments[0])
         guardian_gone = _split(fd)
@@ -36,7 +46,6 @@ def main(arguments: list[str]) -> NoReturn:
         driver = Channel(loop, *line.fds, tls=line.tls)
         place = remote.find_address(loop, driver, line)
     Agent(loop, driver).serve(hello_at(*place), guardian_gone)
-    os._exit(0)
 
 
 def _split(*fds: int) -> int:
@@ -46,7 +55,7 @@ def _split(*fds: int) -> int:
 
 
 def _leave_mpi() -> None:
-    """The launcher started one task here, and several ranks must not each believe that they are it."""
+    """Drops the variables of the launcher's one task here, or each rank would take itself for that task."""
     from rankrun._environ.job_variables import of_mpi_task
 
     for name in of_mpi_task(os.environ):

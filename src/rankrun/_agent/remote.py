@@ -1,13 +1,15 @@
-"""What an agent on another machine does before its Hello: reach the driver, and find its own address."""
+"""Reaches the driver from another machine, and finds this node's address, before the agent says Hello.
+
+What fails here cannot be told over a channel. It raises StartError, which becomes the agent's last words.
+"""
 
 import contextlib
 import os
-import selectors
 import socket
 import sys
-import time
 from typing import TYPE_CHECKING, NamedTuple
 
+from rankrun._base.errors import StartError
 from rankrun._environ import network
 from rankrun._wire import survey
 from rankrun._wire.channel import Channel
@@ -41,10 +43,12 @@ def dial_back(node: int) -> Line:
     from rankrun._wire import secret
 
     if secret.TICKET_VARIABLE not in os.environ:
-        sys.exit(f"the launcher did not pass on {secret.TICKET_VARIABLE}. Let it export that variable.")
+        raise StartError(
+            f"the launcher did not pass on {secret.TICKET_VARIABLE}. Let it export that variable."
+        )
     ticket = secret.Ticket.read(os.environ.pop(secret.TICKET_VARIABLE))
     if lack := secret.why_no_encryption():
-        sys.exit(
+        raise StartError(
             f"it cannot encrypt its connection, since {sys.executable} there {lack}. "
             "Name another build of Python with --python, or use --via ssh."
         )
@@ -63,7 +67,7 @@ def dial_back(node: int) -> Line:
                 continue
             ends = sock.getsockname()[0], sock.getpeername()[0]
             return Line((sock.detach(),), ends, handshake.tls)
-    sys.exit(
+    raise StartError(
         f"it could not connect back to rankrun at port {ticket.port} of {', '.join(ticket.addresses)}. "
         f"{refusal}Start rankrun on a machine that the nodes can reach, "
         "or give its address with --local-addr."
@@ -76,7 +80,7 @@ def find_address(loop: Loop, driver: Channel, line: Line) -> tuple[str, str]:
     settled: list[survey.Settle] = []
 
     def turn_away() -> None:
-        """That a connection can be made is all that a probe asks, so nothing is read."""
+        """Reads nothing, since a probe only asks whether a connection can be made."""
         with contextlib.suppress(OSError):
             beacon.accept()[0].close()
 
@@ -88,28 +92,24 @@ def find_address(loop: Loop, driver: Channel, line: Line) -> tuple[str, str]:
             driver.send(survey.Reached(*network.probe(message.addresses, message.port)))
         elif isinstance(message, survey.Settle):
             settled.append(message)
-            driver.hold()
+            driver.hold()  # what follows is for the Agent
+            loop.stop()
 
     driver.listen(on_message, lambda _: os._exit(0))
-    deadline = time.monotonic() + _SURVEY_TIME
-    # The loop is not run yet, since it can run only once.
-    with selectors.DefaultSelector() as selector:
-        selector.register(line.fds[0], selectors.EVENT_READ, driver.drain)
-        selector.register(beacon, selectors.EVENT_READ, turn_away)
-        while not settled:
-            if time.monotonic() > deadline:
-                sys.exit(f"it heard nothing from rankrun for {_SURVEY_TIME:g} s. Check the network.")
-            for key, _ in selector.select(deadline - time.monotonic()):
-                key.data()
+    loop.on_readable(beacon.fileno(), turn_away)
+    deadline = loop.later(_SURVEY_TIME, loop.stop)
+    loop.run()
+    deadline.cancel()
+    if not settled:
+        raise StartError(f"it heard nothing from rankrun for {_SURVEY_TIME:g} s. Check the network.")
     [(address, hub)] = settled
-    if hub:
-        loop.on_readable(beacon.fileno(), turn_away)
-    else:
-        beacon.close()
+    if not hub:  # later nodes probe the hub while its job runs
+        loop.close_fd(beacon.detach())
     return address, network.interface_of(address)
 
 
 def _likeliest_first(request: survey.Survey, own_end: str, drivers_end: str) -> list[str]:
+    """Orders this machine's addresses. One that leads to the job's other nodes, or the driver, is first."""
     outer = network.outer_addresses()
 
     def toward(host: str) -> str:

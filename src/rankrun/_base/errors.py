@@ -5,6 +5,9 @@ The command prints either one without a traceback. It exits with 2 for UsageErro
 
 import os
 
+# The exit status of an agent that could not start, and whose last words give the cause and the cure.
+AGENT_EXPLAINED = 69
+
 
 class UsageError(ValueError):
     """The request cannot be carried out as given. The text names the cause and the cure."""

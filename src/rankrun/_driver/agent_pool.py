@@ -1,4 +1,4 @@
-"""The agents of a session, which outlive a job so that their imports stay warm."""
+"""Holds the agents of a session, which outlive a job so that their imports stay warm."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 
 _SPARE_DESCRIPTORS = 128  # half of them for logs
-_HEADROOM = 384  # taken too where the limit allows, for the callers at a door and the program's own files
+_HEADROOM = 384  # where the limit allows: for strangers at the dial-back port, and the program's files
 
 
 class AgentPool:
@@ -32,7 +32,7 @@ class AgentPool:
         return list(self._links.values())
 
     def reach(self, via: str, hosts: Sequence[str], options: Options) -> list[Link]:
-        """A link for each entry, starting agents for those that have none or have lost theirs."""
+        """Returns a link for each entry, and starts agents for those that have none or have lost theirs."""
         setting = (
             via,
             options.python,
@@ -46,7 +46,7 @@ class AgentPool:
         if setting != self._made_for:
             self.close()
             self._made_for = setting
-        mentions: Counter[str] = Counter()
+        mentions: Counter[str] = Counter()  # a host has several agents under --mpi-ranks
         keys = []
         for host in hosts:
             keys.append((host, mentions[host]))
@@ -61,7 +61,7 @@ class AgentPool:
         return [self._links[key] for key in keys]
 
     def shell_on(self, link: Link) -> list[str]:
-        """The words that run one more word as a command on that node. Empty if its transport has none."""
+        """Returns the words that run one more word as a command on that node, if its transport has any."""
         group = next(group for group in self._groups if link in group.links)
         return group.transport.shell(group.links.index(link))
 
@@ -73,7 +73,7 @@ class AgentPool:
             self._groups.pop().transport.close()
 
     def disown(self) -> None:
-        """In a forked copy of the driver, whose descriptors would hide the driver's end from the agents."""
+        """Lets go of the channels in a fork of the driver, where they would hide its end from the agents."""
         nothing = os.open(os.devnull, os.O_RDWR)
         for link in self._links.values():
             for fd in link.channel.descriptors if link.channel else ():
@@ -90,11 +90,11 @@ class AgentPool:
         group = _LaunchGroup(self, self._loop, via, [host for host, _ in keys], options, peer)
         self._groups.append(group)
         self._links.update(zip(keys, group.links, strict=True))
-        group.transport.start(group)
+        group.transport.start()
 
 
 class _LaunchGroup:
-    """Agents that one transport started together."""
+    """Listens to one transport, for the links of the agents that it starts together."""
 
     def __init__(
         self, agents: AgentPool, loop: Loop, via: str, hosts: list[str], options: Options, peer: str
@@ -103,7 +103,7 @@ class _LaunchGroup:
         # On one machine an end is never missed, and a silence may be a debugger or heavy swapping.
         lease = 0 if TRANSPORTS[via].is_local else options.node_timeout
         self.links = [Link(loop, host, lease) for host in hosts]
-        self.transport = transport_for(via, loop, hosts, options, peer)
+        self.transport = transport_for(via, loop, self, hosts, options, peer)
         environ = dict(os.environ)
         for index, link in enumerate(self.links):
             link.started_with = environ
@@ -126,7 +126,7 @@ class _LaunchGroup:
 
 
 def _make_room(nodes: int) -> None:
-    """A node takes up to two descriptors, and most logins may open only 1,024 until they ask for more."""
+    """Raises the limit on descriptors: a node takes up to two, and most logins begin with 1,024."""
     import resource
 
     needed = 2 * nodes + _SPARE_DESCRIPTORS

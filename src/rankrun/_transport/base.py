@@ -1,34 +1,49 @@
-"""What the driver and a transport expect of each other."""
+"""Declares what the driver and a transport expect of each other. Both call a node by its place in `hosts`."""
 
-from typing import Protocol
+from contextlib import ExitStack
+from typing import NamedTuple, Protocol
 
+from rankrun._model.options import Options
 from rankrun._wire.channel import Channel
+from rankrun._wire.loop import Loop
 
 
-class Listener(Protocol):
+class TransportListener(Protocol):
     def connected(self, node: int, channel: Channel) -> None:
-        """The node's agent is at the other end, or soon will be."""
+        """Takes the channel at whose other end the node's agent is, or soon will be."""
 
     def lost(self, node: int, why: str) -> None:
-        """The node's agent did not start, or is gone. `why` is a clause that may end in a cure."""
+        """Hears that the node's agent did not start, or is gone. `why` is a clause that may end in a cure."""
 
     def warn(self, text: str) -> None:
-        """The user should know this, but the job goes on."""
+        """Tells the user something, while the job goes on."""
+
+
+class Request(NamedTuple):
+    """Asks a transport for one agent on each entry of `hosts`."""
+
+    loop: Loop
+    listener: TransportListener
+    hosts: list[str]
+    options: Options
+    launcher: list[str]  # the words of --cmd, or else the launcher in the transport's row
+    peer: str  # the address of a node that the job has already, and that these must reach; or empty
+    cleanup: ExitStack  # a connector closes it last, so it can take a builder's temporary files
 
 
 class Transport(Protocol):
-    """Used from the driver's loop."""
+    """Starts, explains and ends the agents of one Request. It is used from the driver's loop."""
 
-    def start(self, listener: Listener) -> None: ...
+    def start(self) -> None: ...
 
     def awaiting(self, node: int) -> str:
-        """A clause that says how far a node has come which has not connected yet."""
+        """Says in a clause how far a node has come that has not connected yet."""
 
     def explain(self, node: int) -> None:
-        """The node's channel has closed: find out why, and call the listener's `lost` soon."""
+        """Finds out why the node's channel has closed, and soon calls the listener's `lost`."""
 
     def shell(self, node: int) -> list[str]:
-        """The words that run one more word as a command on the node, after the job too. Empty if none do."""
+        """Gives the words that run one more word as a command on the node, after the job too; or none."""
 
     def close(self) -> None:
-        """All channels are closed, which ends the agents. Wait for that briefly, then cancel them."""
+        """Waits briefly for the agents, which end since their channels are closed, and then cancels them."""

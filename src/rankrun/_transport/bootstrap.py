@@ -1,4 +1,4 @@
-"""The shell script that starts an agent on a node, and what its last line means.
+"""Writes the shell script that starts an agent on a node, and reads the line that tells how it ended.
 
 The shell stays as the agent's parent and always ends well, so that one agent's end never makes srun or
 mpirun kill the rest. It reports that end on one line, which names the node, since launchers mix
@@ -11,43 +11,63 @@ import shlex
 import sys
 from typing import NamedTuple
 
+from rankrun import _boot
 from rankrun._base import install
+from rankrun._base.errors import AGENT_EXPLAINED
 from rankrun._base.version import __version__
 from rankrun._environ.gpus import LISTS
 from rankrun._model.options import Options
 
 _ENDED = re.compile(r"rankrun-agent-ended (\d{1,9}) (\d{1,3})(.*)")
-_OTHER_VERSION = re.compile(r"^rankrun-version (\S+)$", re.MULTILINE)
+_NO_RANKRUN = re.compile(r"No module named 'rankrun|cannot import name '__version__' from 'rankrun'")
+_OTHER_RANKRUN = 76  # the exit status of _CHECK, whose last word is then the node's version
 
 # The empty entry is the login's folder. What is added is where the driver has rankrun from.
 _IMPORT = (
-    "import sys; sys.path[:] = filter(None, [*sys.path, sys.argv.pop(1)]); import rankrun._base.version as v"
+    "import sys; sys.path[:] = filter(None, [*sys.path, sys.argv.pop(1)]); "
+    "from rankrun import __version__ as version"
 )
-_CHECK = f'{_IMPORT}; v.__version__ == "{__version__}" or sys.exit("rankrun-version " + v.__version__); '
+# Any release may run this, so it relies on no private name before the version has matched.
+_CHECK = (
+    'version == "{version}" and getattr(__import__("rankrun._boot")._boot, "build", str)() == "{build}" '
+    'or sys.exit(print("", version) or {status}); '
+)
 _START = "from rankrun._boot import main; main()"
 
 
 class Ended(NamedTuple):
     node: int
     status: int
-    words: str
+    words: str  # the last that the agent printed
 
 
-def script(options: Options, node: str, way: str) -> str:
-    """`node` and `way` are shell text: the node's number, and the agent's arguments."""
-    code = _CHECK + _counting(options) + _START
-    words = [interpreter(options), "-c", code, "" if options.python else install.HOME, "agent"]
+def over_stdio(options: Options) -> str:
+    """Returns the script for an agent whose line to the driver is the script's standard streams."""
+    # They move to 3 and 4 first, so that nothing else can read or write them.
+    return "exec 3<&0 4>&1 </dev/null; " + _script(options, "0", "login 3 4")
+
+
+def dialling_back(options: Options, node: str) -> str:
+    """Returns the script for an agent that has a ticket. `node` is shell text for its number, such as $1."""
+    return _script(options, node, 'dial "$node"' + " mpi" * options.mpi_ranks)
+
+
+def _script(options: Options, node: str, arguments: str) -> str:
+    check = _CHECK.format(version=__version__, build=_boot.build(), status=_OTHER_RANKRUN)
+    code = f"{_IMPORT}; {check}{_counting(options)}{_START}"
+    words = [_interpreter(options), "-c", code, "" if options.python else install.HOME, "agent"]
     if options.envfile:
         words = [*_sourcing_if_needed(os.path.abspath(options.envfile)), *words]
     return (
         f"trap : HUP INT QUIT TERM USR1 USR2; node={node}; "
-        f"said=$(exec 2>&1; exec {shlex.join(words)} {way}); "
+        f"said=$(exec 2>&1; exec {shlex.join(words)} {arguments}); "
         r'status=$?; [ $status = 0 ] || printf "\nrankrun-agent-ended %s %s %s\n" "$node" $status '
         r'"$(printf %s "$said" | tail -c 2000 | tr "\n" "\037")" >&2; exit 0'
     )
 
 
 def _counting(options: Options) -> str:
+    """Returns the code that counts the node's devices for --nproc-per-node, if it asks for that."""
     if not isinstance(kind := options.nproc_per_node, str) or kind == "cpu":
         return ""
     lists = {name: value for name, value in (options.env or {}).items() if name in LISTS}
@@ -57,7 +77,10 @@ def _counting(options: Options) -> str:
 
 
 def _sourcing_if_needed(file: str) -> list[str]:
-    """The words before the agent's. It sources the file again, from the same variables, and judges it."""
+    """Returns words to put before the agent's, which source the file if rankrun cannot be imported without.
+
+    The agent sources it again for the ranks, from the login's variables, and judges its complaints then.
+    """
     from rankrun._agent import envfile
 
     text = (
@@ -69,7 +92,7 @@ def _sourcing_if_needed(file: str) -> list[str]:
     return ["bash", "-c", text, envfile.own_name(file), os.getcwd()]
 
 
-def interpreter(options: Options) -> str:
+def _interpreter(options: Options) -> str:
     python = options.python or sys.executable
     return os.path.abspath(python) if os.sep in python else python
 
@@ -80,17 +103,25 @@ def ended_in(text: str) -> Ended | None:
 
 
 def diagnosis(ended: Ended, options: Options) -> str:
-    python = interpreter(options)
+    """Says in a clause why the agent ended, with the cure."""
+    python = _interpreter(options)
     if options.envfile:
         from rankrun._agent import envfile
 
         ended = ended._replace(words=envfile.readable(ended.words, os.path.abspath(options.envfile)))
-    if match := _OTHER_VERSION.search(ended.words):
+    if ended.status == AGENT_EXPLAINED and ended.words:
+        return ended.words
+    if ended.status == _OTHER_RANKRUN and ended.words:
+        if (version := ended.words.split()[-1]) == __version__:
+            return (
+                f"its rankrun is another build of {__version__}, with other messages. "
+                f"Install the same one there, for {python}."
+            )
         return (
-            f"it has rankrun {match[1]}, and this machine has {__version__}. "
+            f"it has rankrun {version}, and this machine has {__version__}. "
             f"Install the same version there, for {python}."
         )
-    if "No module named 'rankrun" in ended.words:
+    if _NO_RANKRUN.search(ended.words):
         return (
             f"{python} cannot import rankrun there. Install it for that interpreter, "
             "name another with --python, or set up the environment with --envfile."
@@ -103,6 +134,4 @@ def diagnosis(ended: Ended, options: Options) -> str:
         )
     if ended.status > 128:
         return f"rankrun's agent there was killed by signal {ended.status - 128}."
-    if ended.words.startswith(("it ", "the ")):
-        return ended.words  # the agent's own explanation
     return f"rankrun's agent there ended with status {ended.status}.\n{ended.words}".strip()

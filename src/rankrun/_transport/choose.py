@@ -1,27 +1,38 @@
-"""The transport for each value of --via."""
+"""Makes the transport that a value of --via names, and imports its file only then."""
 
 import sys
+from contextlib import ExitStack
 
+from rankrun._base.errors import UsageError
 from rankrun._model.options import Options
-from rankrun._transport.base import Transport
-from rankrun._transport.local import Local
+from rankrun._transport.base import Request, Transport, TransportListener
 from rankrun._transport.table import TRANSPORTS
 from rankrun._wire.loop import Loop
 
 
-def transport_for(via: str, loop: Loop, hosts: list[str], options: Options, peer: str = "") -> Transport:
-    """It is to start one agent for each entry of `hosts`, and calls them by their places in that list.
-
-    `peer` is the address of a node that the job has already, and that these must reach. Raises UsageError.
-    """
+def transport_for(
+    via: str, loop: Loop, listener: TransportListener, hosts: list[str], options: Options, peer: str
+) -> Transport:
+    """Calls `transport` in the file of that name. Raises UsageError."""
     traits = TRANSPORTS[via]
-    if traits.is_local and options.keep_warm and sys.platform == "linux":
-        from rankrun._transport.daemon import DaemonTransport
+    launcher = [] if traits.is_local else _launcher_words(options.cmd, traits.launcher)
+    file = "daemon" if traits.is_local and options.keep_warm and sys.platform == "linux" else via
+    module = __import__(f"rankrun._transport.{file}", fromlist=["transport"])
+    made: Transport = module.transport(Request(loop, listener, hosts, options, launcher, peer, ExitStack()))
+    return made
 
-        return DaemonTransport(loop, options)
-    if traits.is_local:
-        return Local(loop, options)
-    file, _, name = traits.builder.partition(".")
-    module = __import__(f"rankrun._transport.{file}", fromlist=[name])
-    transport: Transport = getattr(module, name)(loop, hosts, options, peer)
-    return transport
+
+def _launcher_words(cmd: str | None, default: str) -> list[str]:
+    import shlex  # a local job does without
+
+    try:
+        words = shlex.split(default if cmd is None else cmd)
+    except ValueError as error:
+        raise UsageError(
+            f"--cmd is split like a shell's words, which failed ({error}). Check its quotes."
+        ) from None
+    if not words:
+        raise UsageError(
+            f'--cmd must name the command that starts a job, as in --cmd "{default or "slurm.pl"}".'
+        )
+    return words

@@ -1,4 +1,4 @@
-"""Reaches the local agent that an earlier command kept warm, or starts one that will stay."""
+"""Reaches the local agent that an earlier command kept warm, or starts one that will stay: --keep-warm."""
 
 import contextlib
 import hashlib
@@ -11,12 +11,17 @@ import subprocess
 from rankrun._base import install, proc
 from rankrun._base.version import __version__
 from rankrun._records import registry
+from rankrun._transport.base import Request, Transport
 from rankrun._transport.local import CLEAN_UP_TIME, Local, has_stdin
 from rankrun._wire.messages import Attach
 from rankrun._wire.peer import send_descriptors
 
 _ANSWER_TIME = 1.0
 _INHERITED_STATUS = ("Umask", "Uid", "Gid", "Groups", "CapEff", "NoNewPrivs", "Seccomp", "Cpus_", "Mems_")
+
+
+def transport(request: Request) -> Transport:
+    return DaemonTransport(request)
 
 
 class DaemonTransport(Local):
@@ -36,20 +41,20 @@ class DaemonTransport(Local):
     def _connect(self) -> socket.socket:
         family = f"warm-{_inheritance(self._python)}"
         waiting = (entry.id for entry in registry.entries() if entry.id.startswith(family))
-        return next(filter(None, map(self._revisit, waiting)), None) or self._found(family)
+        return next(filter(None, map(self._attach_to, waiting)), None) or self._start_daemon(family)
 
-    def _revisit(self, name: str) -> socket.socket | None:
-        """None if that agent is gone, is stopped, or has just been taken by another command."""
+    def _attach_to(self, name: str) -> socket.socket | None:
+        """Returns None if that agent is gone, is stopped, or has just been taken by another command."""
         with contextlib.suppress(OSError), registry.connect(name, _ANSWER_TIME) as sock:
-            self._visit(sock)
+            self._attach(sock)
             if sock.recv(1, socket.MSG_PEEK):
                 return sock.dup()
         return None
 
-    def _found(self, family: str) -> socket.socket:
+    def _start_daemon(self, family: str) -> socket.socket:
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            self._visit(ours)
+            self._attach(ours)
             argv = [*self._command("daemon", theirs), family]
             # With none of this command's streams, or whoever reads them would wait for the agent's end.
             none = subprocess.DEVNULL
@@ -58,20 +63,20 @@ class DaemonTransport(Local):
             )
             return ours.dup()
 
-    def _visit(self, sock: socket.socket) -> None:
+    def _attach(self, sock: socket.socket) -> None:
         if self._tidy >= 0:
             os.close(self._tidy)
         self._tidy, theirs = os.pipe()
         try:
             with open(os.devnull, "rb") as nothing:
-                visit = Attach(self._options.keep_warm or 0)
-                send_descriptors(sock, visit, [0 if has_stdin() else nothing.fileno(), theirs])
+                attach = Attach(self._options.keep_warm or 0)
+                send_descriptors(sock, attach, [0 if has_stdin() else nothing.fileno(), theirs])
         finally:
             os.close(theirs)
 
 
 def _inheritance(python: str) -> str:
-    """A digest of all that ranks take over from the process that starts them, but for its variables.
+    """Digests all that ranks take over from the process that starts them, but for its variables.
 
     An agent serves only commands with the digest that it was started with.
     """

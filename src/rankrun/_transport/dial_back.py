@@ -1,137 +1,182 @@
-"""Transports whose launcher gives no line to the agents, which therefore connect back to the driver."""
+"""Connects to agents whose launcher gives no line to them: they get a ticket, and dial back with it."""
 
 import os
+import re
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from rankrun._base.errors import UsageError
+from rankrun._base.errors import StartError, UsageError
 from rankrun._environ import network
-from rankrun._model.options import Options
 from rankrun._transport import bootstrap
-from rankrun._transport.launcher_process import LauncherProcess
+from rankrun._transport.base import Request
+from rankrun._transport.launcher_process import LauncherProcess, did_not_start, excerpt, last_lines
 from rankrun._transport.listener import DialBackListener
-from rankrun._transport.remote import Remote, did_not_start, excerpt, last_lines, launcher_words
-from rankrun._wire.loop import Loop
+from rankrun._transport.remote_agents import IS_UP, RemoteAgents
 from rankrun._wire.secret import TICKET_VARIABLE, why_no_encryption
 
 _POLL = 0.05
 _EXPLAIN_TIME = 1.0
+_LOG_TAIL = 8192
 
 
-class DialBack(Remote):
-    """A subclass names its launcher, and calls `_carry` in `_submit`."""
+class Launch(NamedTuple):
+    """A command that has each of these nodes run `bootstrap.dialling_back`, and lasts as long as they do."""
 
-    launcher: str
-    cure: str
+    nodes: Sequence[int]
+    argv: list[str]
+    env: Mapping[str, str] | None = None  # None: this process's
+    log: str = ""  # a file that gets what the nodes print, if the command does not
 
-    def __init__(self, loop: Loop, hosts: list[str], options: Options, peer: str) -> None:
-        super().__init__(loop, hosts, options, peer)
-        self._words = launcher_words(options, self.launcher)
-        self._name = os.path.basename(self._words[0])
-        self._addresses = (
-            network.resolve(options.local_addr) if options.local_addr else network.outer_addresses()
-        )
+
+class DialBack:
+    def __init__(
+        self,
+        request: Request,
+        launches: Callable[[Request, dict[str, str]], Iterable[Launch]],
+        *,
+        cure: str,
+        noise: str = "",
+        failure: Callable[[str], tuple[str, str] | None] = lambda line: None,
+    ) -> None:
+        """Takes a builder's parts. Raises UsageError.
+
+        launches  gives the commands. Its second argument is the ticket: variables that every agent must get,
+                  and no command line may show. It raises StartError, with a clause, if it cannot.
+        cure      is the advice for a command that ends before its agents have come
+        noise     is a pattern for the lines of the command's output that explain nothing
+        failure   gives a host, and the cause and cure, for a line which says that its agent will never come
+        """
+        self._request, self._launches = request, launches
+        self._cure, self._noise, self._failure = cure, noise, failure
+        self._name = os.path.basename(request.launcher[0])
+        given = request.options.local_addr
+        self._addresses = network.resolve(given) if given else network.outer_addresses()
         if not self._addresses:
-            raise UsageError(f"--local-addr {options.local_addr} has no address. Give one of this machine's.")
+            raise UsageError(f"--local-addr {given} has no address. Give one of this machine's.")
         if lack := why_no_encryption():
             raise UsageError(
                 f"the connections to the nodes cannot be encrypted, since {sys.executable} {lack}. "
                 "Use another build of Python, or --via ssh."
             )
-        self._carrier_of: dict[int, LauncherProcess] = {}
+        self._agents = RemoteAgents(request, self.explain)
+        self._logs: dict[int, str] = {}
         self._ended: dict[int, bootstrap.Ended] = {}
         self._unexplained: dict[int, float] = {}  # until when to wait for a reason
         self._watching = False
 
+    def start(self) -> None:
+        loop, count = self._request.loop, len(self._request.hosts)
+        self._listener = DialBackListener(loop, count, self._addresses, self._agents.arrive)
+        try:
+            launches = list(self._launches(self._request, {TICKET_VARIABLE: self._listener.ticket.written()}))
+        except StartError as error:
+            return self._lose(range(count), str(error))
+        for nodes, argv, env, log in launches:
+            try:
+                process = LauncherProcess(loop, argv, env=env, on_line=self._on_line)
+            except OSError as error:
+                self._lose(nodes, did_not_start(argv[0], error))
+            else:
+                self._agents.launchers.update(dict.fromkeys(nodes, process))
+                self._logs.update(dict.fromkeys(nodes, log))
+        self._watch()
+
+    def awaiting(self, node: int) -> str:
+        if node in self._agents.channels:
+            return IS_UP
+        _, port, addresses = self._listener.ticket
+        said = last_lines(self._said(node), 1) if node in self._agents.launchers else ""
+        return f"its agent has not connected to port {port} of {', '.join(addresses)}" + (
+            said and f"; {self._name} said: {said}"
+        )
+
     def explain(self, node: int) -> None:
-        if node not in self._lost:
+        if node not in self._agents.lost:
             self._unexplained[node] = time.monotonic() + _EXPLAIN_TIME
             self._watch()
 
+    def shell(self, node: int) -> list[str]:
+        return []
+
     def close(self) -> None:
-        self._door.close()
-        super().close()
+        self._listener.close()
+        self._agents.close()
 
-    def _launch(self) -> None:
-        self._door = DialBackListener(self._loop, len(self._hosts), self._addresses, self._arrived)
-        self._submit()
-        self._watch()
-
-    def _submit(self) -> None:
-        raise NotImplementedError
-
-    def _script(self, node: str) -> str:
-        return bootstrap.script(self._options, node, 'dial "$node"' + " mpi" * self._options.mpi_ranks)
-
-    def _with_ticket(self, env: Mapping[str, str]) -> dict[str, str]:
-        return {**env, TICKET_VARIABLE: self._door.ticket.written()}
-
-    def _carry(self, nodes: Sequence[int], argv: list[str], env: Mapping[str, str] | None = None) -> None:
-        try:
-            carrier = LauncherProcess(self._loop, argv, env=env, on_line=self._on_line)
-        except OSError as error:
-            return self._lose_all(nodes, did_not_start(argv[0], error))
-        self._carriers.append(carrier)
-        self._carrier_of.update(dict.fromkeys(nodes, carrier))
-
-    def _lose(self, node: int, why: str) -> None:
-        self._door.forget(node)
-        self._unexplained.pop(node, None)
-        super()._lose(node, why)
-
-    def _lose_all(self, nodes: Iterable[int], why: str) -> None:
+    def _lose(self, nodes: Iterable[int], why: str) -> None:
         for node in nodes:
-            self._lose(node, why)
+            self._listener.forget(node)
+            self._unexplained.pop(node, None)
+            self._agents.lose([node], why)
 
     def _said(self, node: int) -> str:
-        """What the node's launcher has printed."""
-        return self._carrier_of[node].last_words()
-
-    def _progress(self, node: int) -> str:
-        _, port, addresses = self._door.ticket
-        said = last_lines(self._said(node), 1) if node in self._carrier_of else ""
-        return f"its agent has not connected to port {port} of {', '.join(addresses)}" + (
-            f"; {self._name} said: {said}" if said else ""
-        )
+        """Returns the end of what the node's launcher has printed and logged."""
+        try:
+            with open(self._logs[node], "rb") as file:
+                logged = file.read()[-_LOG_TAIL:].decode(errors="replace")
+        except OSError:  # it has none, or none yet
+            logged = ""
+        lines = f"{logged}\n{self._agents.launchers[node].last_words()}".split("\n")
+        return "\n".join(line for line in lines if not (self._noise and re.search(self._noise, line)))
 
     def _on_line(self, line: str) -> None:
         if ended := bootstrap.ended_in(line):
             self._ended[ended.node] = ended
+        elif failure := self._failure(line):
+            (host, why), hosts = failure, self._request.hosts
+            awaited = sorted(self._listener.awaited)
+            self._lose([node for node in awaited if hosts[node].rpartition("@")[2] == host], why)
 
     def _watch(self) -> None:
         if not self._watching:
             self._watching = True
-            self._loop.later(_POLL, self._look)
+            self._request.loop.later(_POLL, self._poll)
 
-    def _look(self) -> None:
-        """A launcher's end is polled for, since its children may hold its output open."""
+    def _poll(self) -> None:
+        """Looks for launchers that have ended. No end of file tells, since their children hold the pipe."""
         self._watching = False
-        if self._closed:
+        if self._agents.closed:
             return
-        now = time.monotonic()
-        statuses = {carrier: carrier.status for carrier in self._carriers}
+        now, launchers = time.monotonic(), self._agents.launchers
+        statuses = {process: process.status for process in set(launchers.values())}
         # A launcher that gives up over one node takes the rest along, and they must not be blamed first.
-        excused = {self._carrier_of.get(node) for node in self._lost}
-        for node in sorted({*self._door.awaited, *self._unexplained}):
-            carrier = self._carrier_of[node]
-            if statuses[carrier] is not None:
+        excused = {launchers.get(node) for node in self._agents.lost}
+        for node in sorted({*self._listener.awaited, *self._unexplained}):
+            status = statuses[launchers[node]]
+            if status is not None:
                 self._unexplained.setdefault(node, now + _EXPLAIN_TIME)
-            given_up = statuses[carrier] is not None and carrier not in excused
+            given_up = status is not None and launchers[node] not in excused
             if given_up or node in self._ended or now > self._unexplained.get(node, now):
-                self._lose(node, self._reason(node, statuses[carrier]))
-        if self._door.awaited or self._unexplained:
+                self._lose([node], self._reason(node, status))
+        if self._listener.awaited or self._unexplained:
             self._watch()
 
     def _reason(self, node: int, status: int | None) -> str:
-        lines = self._said(node).split("\n")
+        lines, options = self._said(node).split("\n"), self._request.options
         self._ended.update({ended.node: ended for ended in map(bootstrap.ended_in, lines) if ended})
         if node in self._ended:
-            return bootstrap.diagnosis(self._ended[node], self._options)
+            return bootstrap.diagnosis(self._ended[node], options)
         said = excerpt("\n".join(line for line in lines if not bootstrap.ended_in(line)))
-        if node in self._channels and status:
-            guess = ", as it does when a rank calls MPI_Abort" if self._options.mpi_ranks else ""
+        if node in self._agents.channels and status:
+            guess = ", as it does when a rank calls MPI_Abort" if options.mpi_ranks else ""
             return f"{self._name} ended with status {status} and took rankrun's agents along{guess}.\n{said}"
-        if node in self._channels:
+        if node in self._agents.channels:
             return f"rankrun's agent there ended.\n{said}"
-        return f"{self._name} ended with status {status} before the agent had started. {self.cure}\n{said}"
+        return f"{self._name} ended with status {status} before the agent had started. {self._cure}\n{said}"
+
+
+def host_file(request: Request, hosts: Iterable[str]) -> str:
+    """Lists hosts in a file that lasts as long as the transport, and returns its path. Raises StartError."""
+    import tempfile
+
+    try:
+        fd, path = tempfile.mkstemp(prefix="rankrun-hosts-")
+        request.cleanup.callback(os.unlink, path)
+        with open(fd, "w", encoding="utf-8") as file:
+            file.writelines(f"{host}\n" for host in hosts)
+    except OSError as error:
+        raise StartError(
+            f"the list of hosts cannot be written ({error.strerror}). Set TMPDIR to a folder with room."
+        ) from None
+    return path

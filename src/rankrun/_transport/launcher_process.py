@@ -1,4 +1,7 @@
-"""A local process that carries agents, or is one: what it printed, how it ended, and how to end it."""
+"""Runs a local process that starts agents, such as ssh or srun, or that is one.
+
+When an agent is lost, what this process printed and how it ended is all there is to explain that with.
+"""
 
 import contextlib
 import os
@@ -80,7 +83,7 @@ class LauncherProcess:
             self._fd = -1
 
     def _read(self) -> bool:
-        """Whether more may be waiting."""
+        """Reads once, and says whether more may be waiting."""
         if self._fd < 0:
             return False
         try:
@@ -99,34 +102,55 @@ class LauncherProcess:
         return len(data) == _READ_SIZE
 
 
-def end_all(carriers: Collection[LauncherProcess], patience: float, first: int = signal.SIGKILL) -> None:
-    """Wait for them to end by themselves, then send `first`, then SIGKILL."""
-    if left := _wait(carriers, patience):
-        for carrier in left:
-            carrier.signal(first)
+def end_all(processes: Collection[LauncherProcess], seconds: float, first: int = signal.SIGKILL) -> None:
+    """Gives them so long to end by themselves, then sends `first`, then SIGKILL."""
+    if left := _wait(processes, seconds):
+        for process in left:
+            process.signal(first)
         if first != signal.SIGKILL:
-            for carrier in _wait(left, _TIME_TO_END):
-                carrier.signal(signal.SIGKILL)
-            _kill_sessions({carrier.pid for carrier in left})
+            for process in _wait(left, _TIME_TO_END):
+                process.signal(signal.SIGKILL)
+            _kill_sessions({process.pid for process in left})
         _wait(left, _TIME_TO_END)
-    for carrier in carriers:
-        carrier.close()
+    for process in processes:
+        process.close()
 
 
 def _kill_sessions(sessions: Collection[int]) -> None:
-    """Open MPI gives each of its ssh clients a process group, and leaves behind those of lost nodes."""
+    """Kills what is left of these sessions. Open MPI leaves the ssh of a lost node in a group of its own."""
     for pid in proc.processes():
         if (fields := proc.stat_fields(pid)) and int(fields[6]) in sessions:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
 
 
-def _wait(carriers: Collection[LauncherProcess], seconds: float) -> list[LauncherProcess]:
-    """Gives those that still run. Popen's wait sleeps in doubling steps, which a short job would notice."""
+def _wait(processes: Collection[LauncherProcess], seconds: float) -> list[LauncherProcess]:
+    """Returns those that still run. Popen's wait sleeps in doubling steps, which a short job would notice."""
     began = time.monotonic()
-    while left := [carrier for carrier in carriers if carrier.status is None]:
+    while left := [process for process in processes if process.status is None]:
         waited = time.monotonic() - began
         if waited >= seconds:
             break
         time.sleep(0.0003 + waited / 20)
     return left
+
+
+def did_not_start(program: str, error: OSError) -> str:
+    missing = isinstance(error, FileNotFoundError | PermissionError)
+    cure = "Install it, or give its path with --cmd." if missing else "Raise the limits (ulimit -a)."
+    return f"{program} did not start on this machine ({error.strerror}). {cure}"
+
+
+def last_lines(text: str, count: int) -> str:
+    return "\n".join(_lines(text)[-count:])
+
+
+def excerpt(text: str) -> str:
+    """Keeps a launcher's first words, which mostly hold the cause, and its last, which hold the outcome."""
+    lines = _lines(text)
+    return "\n".join(lines if len(lines) <= 9 else [*lines[:5], "...", *lines[-3:]])
+
+
+def _lines(text: str) -> list[str]:
+    """Leaves out the blank lines and rules that launchers put around their messages."""
+    return [line.rstrip() for line in text.splitlines() if line.strip("-= \t")]

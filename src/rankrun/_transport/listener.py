@@ -1,4 +1,7 @@
-"""The socket at which agents dial back. Only those that prove the job's secret get any further."""
+"""Listens for the agents that dial back, and lets through only those that prove the job's secret.
+
+Anyone on the network can reach the port, so strangers are limited in time and in number.
+"""
 
 import contextlib
 import os
@@ -18,7 +21,7 @@ MAX_STRANGERS = 128  # unproven connections, besides one for each agent that is 
 _READ_SIZE = 4096
 
 
-class _Caller(NamedTuple):
+class _Stranger(NamedTuple):
     sock: socket.socket
     handshake: secret.Handshake
     deadline: Timer
@@ -32,10 +35,10 @@ class DialBackListener:
     ) -> None:
         self._loop, self._on_agent = loop, on_agent
         self._socket = network.listen_everywhere()
-        self._callers: dict[int, _Caller] = {}  # oldest first
+        self._strangers: dict[int, _Stranger] = {}  # oldest first
         self.awaited = set(range(nodes))
         self.ticket = secret.Ticket(os.urandom(secret.SIZE), self._socket.getsockname()[1], addresses)
-        self._open()
+        self._listen()
 
     def forget(self, node: int) -> None:
         self.awaited.discard(node)
@@ -44,38 +47,38 @@ class DialBackListener:
 
     def close(self) -> None:
         self.awaited.clear()
-        for fd in list(self._callers):
+        for fd in list(self._strangers):
             self._dismiss(fd)
         if self._socket.fileno() >= 0:
             self._loop.close_fd(self._socket.detach())
 
-    def _open(self) -> None:
+    def _listen(self) -> None:
         if self.awaited:
             self._loop.on_readable(self._socket.fileno(), self._accept)
 
     def _accept(self) -> None:
-        if len(self._callers) >= len(self.awaited) + MAX_STRANGERS:
-            self._dismiss(next(iter(self._callers)))
+        if len(self._strangers) >= len(self.awaited) + MAX_STRANGERS:
+            self._dismiss(next(iter(self._strangers)))
         try:
             sock, _ = self._socket.accept()
         except (BlockingIOError, ConnectionError):
             return
         except OSError:  # out of descriptors
-            if self._callers:
-                return self._dismiss(next(iter(self._callers)))
+            if self._strangers:
+                return self._dismiss(next(iter(self._strangers)))
             self._loop.on_readable(self._socket.fileno(), None)
-            self._loop.later(0.5, self._open)
+            self._loop.later(0.5, self._listen)
             return
         fd = sock.fileno()
         deadline = self._loop.later(PROOF_TIME, partial(self._dismiss, fd))
-        self._callers[fd] = _Caller(sock, secret.Handshake(self.ticket.secret), deadline)
+        self._strangers[fd] = _Stranger(sock, secret.Handshake(self.ticket.secret), deadline)
         self._loop.on_readable(fd, partial(self._hear, fd))
         with contextlib.suppress(OSError):  # the next read tells
             sock.setblocking(False)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
     def _hear(self, fd: int) -> None:
-        sock, handshake, _ = self._callers[fd]
+        sock, handshake, _ = self._strangers[fd]
         try:
             if not (data := sock.recv(_READ_SIZE)):
                 return self._dismiss(fd)
@@ -94,10 +97,10 @@ class DialBackListener:
         self._on_agent(handshake.node, channel)
 
     def _release(self, fd: int) -> int:
-        caller = self._callers.pop(fd)
-        caller.deadline.cancel()
+        stranger = self._strangers.pop(fd)
+        stranger.deadline.cancel()
         self._loop.on_readable(fd, None)
-        return caller.sock.detach()
+        return stranger.sock.detach()
 
     def _dismiss(self, fd: int) -> None:
         os.close(self._release(fd))

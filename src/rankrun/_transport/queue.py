@@ -8,41 +8,34 @@ import os
 import shlex
 import shutil
 import tempfile
+from collections.abc import Iterator
 
-from rankrun._transport.dial_back import DialBack
-from rankrun._wire.secret import TICKET_VARIABLE
+from rankrun._base.errors import StartError
+from rankrun._transport import bootstrap
+from rankrun._transport.base import Request, Transport
+from rankrun._transport.dial_back import DialBack, Launch
 
 
-class Queue(DialBack):
-    launcher = ""
+def transport(request: Request) -> Transport:
     cure = "Check --cmd, and that the nodes share the working folder."
+    return DialBack(request, _launches, cure=cure, noise="^#")  # Kaldi's logs have a head and a foot
 
-    _folder = ""
 
-    def close(self) -> None:
-        super().close()
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _submit(self) -> None:
-        ticket = f"export {TICKET_VARIABLE}={shlex.quote(self._door.ticket.written())}"
-        try:
-            self._folder = tempfile.mkdtemp(prefix=".rankrun-", dir=os.getcwd())
-            fd = os.open(os.path.join(self._folder, "agent.sh"), os.O_WRONLY | os.O_CREAT, 0o600)
-            with open(fd, "wb") as file:
-                file.write(os.fsencode(f"{ticket}\n{self._script('$1')}\n"))
-        except OSError as error:
-            why = f"its job script cannot be written in the working folder ({error.strerror})."
-            return self._lose_all(range(len(self._hosts)), f"{why} Run from a folder that you can write in.")
-        folder = os.path.basename(self._folder)
-        # Not one array job, whose command would tell of a failure only when all its jobs have ended.
-        for node in range(len(self._hosts)):
-            self._carry([node], [*self._words, f"{folder}/{node}.log", "sh", f"{folder}/agent.sh", str(node)])
-
-    def _said(self, node: int) -> str:
-        try:
-            with open(os.path.join(self._folder, f"{node}.log"), "rb") as file:
-                log = file.read()[-8192:].decode(errors="replace")
-        except OSError:
-            log = ""
-        return "\n".join(line for line in f"{log}\n{super()._said(node)}".split("\n") if line[:1] != "#")
+def _launches(request: Request, ticket: dict[str, str]) -> Iterator[Launch]:
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in ticket.items()]
+    script = "\n".join([*exports, bootstrap.dialling_back(request.options, "$1"), ""])
+    try:
+        folder = tempfile.mkdtemp(prefix=".rankrun-", dir=os.getcwd())
+        request.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        with open(os.open(os.path.join(folder, "agent.sh"), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.write(os.fsencode(script))
+    except OSError as error:
+        raise StartError(
+            f"its job script cannot be written in the working folder ({error.strerror}). "
+            "Run from a folder that you can write in."
+        ) from None
+    name = os.path.basename(folder)
+    # Not one array job, whose command would tell of a failure only when all its jobs have ended.
+    for node in range(len(request.hosts)):
+        argv = [*request.launcher, f"{name}/{node}.log", "sh", f"{name}/agent.sh", str(node)]
+        yield Launch([node], argv, log=os.path.join(folder, f"{node}.log"))

@@ -6,7 +6,11 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from rankrun._environ import slurm, slurm_gpus
-from rankrun._transport.dial_back import DialBack
+from rankrun._transport import bootstrap
+from rankrun._transport.base import Request, Transport
+from rankrun._transport.dial_back import DialBack, Launch, host_file
+
+LONGEST_LIST = 100_000  # Linux refuses to pass an argument of 128 KiB
 
 # srun takes these for options. They describe the ranks, and would give an agent one rank's share.
 _PER_RANK = re.compile(
@@ -29,63 +33,72 @@ _STEP = (
 )
 
 
-class Slurm(DialBack):
-    launcher = "srun"
+def transport(request: Request) -> Transport:
     cure = "Check that the nodes are in the job's allocation, and up (sinfo)."
+    return DialBack(request, _launches, cure=cure, noise="lacks support for cpu binding")
 
-    def _submit(self) -> None:
-        env, flags = dict(os.environ), list(_STEP)
-        if "SLURM_JOB_ID" in env:
-            env = {name: value for name, value in env.items() if not _PER_RANK.match(name)}
-            flags += ["--overlap", "--whole"]
-        if not self._options.mpi_ranks:
-            flags += ["--mpi=none", "--cpu-bind=none"]
-        for nodes, wanted, job in self._steps():
-            hosts = ",".join(self._hosts[node] for node in nodes)
-            # The user's options come last, and so win.
-            srun = [self._words[0], *flags, f"--ntasks={len(nodes)}", f"--nodelist={hosts}", *wanted]
-            script = f'shift "$SLURM_PROCID"; {_restoring(job)}; {self._script("$1")}'
-            task = ["/bin/sh", "-c", script, "sh", *map(str, nodes)]
-            self._carry(nodes, [*srun, *self._words[1:], *task], self._with_ticket(env))
 
-    def _steps(self) -> Iterator[tuple[list[int], list[str], Mapping[str, str]]]:
-        """The nodes of each step, the options that ask for their share, and the job's variables for them."""
-        everyone = list(range(len(self._hosts)))
-        components = slurm.components(os.environ)
-        if not components:
-            yield from ((nodes, gpus, os.environ) for nodes, gpus in self._by_gpus(everyone, os.environ))
-            return
-        hosts_of = [slurm.hosts_in(component, "SLURM_JOB_NODELIST") for component in components]
-        group_of = {host: group for group, hosts in enumerate(hosts_of) for host in hosts}
-        listed = ",".join(component["SLURM_JOB_NODELIST"] for component in components)
-        whole = {
-            **{name: value for name, value in os.environ.items() if "_HET_GROUP_" in name},
-            **dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST"), listed),
-            **dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), os.environ["SLURM_JOB_ID"]),
-            "SLURM_JOB_NUM_NODES": str(len(group_of)),
-        }
-        for group, component in enumerate(components):
-            if own := [node for node in everyone if group_of.get(self._hosts[node], 0) == group]:
-                for nodes, gpus in self._by_gpus(own, component):
-                    yield nodes, [f"--het-group={group}", *gpus], component | whole
+def _launches(request: Request, ticket: dict[str, str]) -> Iterator[Launch]:
+    env, flags = dict(os.environ), list(_STEP)
+    if "SLURM_JOB_ID" in env:
+        env = {name: value for name, value in env.items() if not _PER_RANK.match(name)}
+        flags += ["--overlap", "--whole"]
+    if not request.options.mpi_ranks:
+        flags += ["--mpi=none", "--cpu-bind=none"]
+    srun, *users_flags = request.launcher  # which come last, and so win
+    agent = bootstrap.dialling_back(request.options, "$1")
+    for nodes, share, job in _steps(request):
+        placement = [f"--ntasks={len(nodes)}", f"--nodelist={_node_list(request, nodes)}", *share]
+        task = ["/bin/sh", "-c", f'shift "$SLURM_PROCID"; {_restoring(job)}; {agent}', "sh", *map(str, nodes)]
+        yield Launch(nodes, [srun, *flags, *placement, *users_flags, *task], env | ticket)
 
-    def _by_gpus(self, nodes: list[int], job: Mapping[str, str]) -> list[tuple[list[int], list[str]]]:
-        """If the job asked for GPUs by the task or in all, a step of one task a node gets only some."""
-        counted = "SLURM_GPUS" in job or slurm_gpus.per_task(job)
-        if not counted or "SLURM_JOB_ID" not in job or self._options.mpi_ranks:
-            return [(nodes, [])]
-        gpus = slurm_gpus.by_host(job["SLURM_JOB_ID"])
-        if len(counts := set(gpus.values())) == 1:
-            return [(nodes, [f"--gres=gpu:{count}" for count in counts if count])]
-        # No step may ask for more GPUs a node than the job's poorest node has, but it may for more in all.
-        return [([node], [f"--gpus={gpus.get(self._hosts[node], 0)}"]) for node in nodes]
 
-    def _said(self, node: int) -> str:
-        return re.sub(r".*lacks support for cpu binding\n?", "", super()._said(node))
+def _node_list(request: Request, nodes: list[int]) -> str:
+    """Lists the nodes' hosts, in a file if need be: srun takes a list that has a slash for a file's name."""
+    hosts = [request.hosts[node] for node in nodes]
+    listed = ",".join(hosts)
+    return listed if len(listed) <= LONGEST_LIST else host_file(request, hosts)
+
+
+def _steps(request: Request) -> Iterator[tuple[list[int], list[str], Mapping[str, str]]]:
+    """Yields each step's nodes, the options that ask for their share, and the job's variables for them."""
+    everyone = list(range(len(request.hosts)))
+    components = slurm.components(os.environ)
+    if not components:
+        yield from ((nodes, gpus, os.environ) for nodes, gpus in _by_gpus(request, everyone, os.environ))
+        return
+    hosts_of = [slurm.hosts_in(component, "SLURM_JOB_NODELIST") for component in components]
+    group_of = {host: group for group, hosts in enumerate(hosts_of) for host in hosts}
+    listed = ",".join(component["SLURM_JOB_NODELIST"] for component in components)
+    whole = {
+        **{name: value for name, value in os.environ.items() if "_HET_GROUP_" in name},
+        **dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST"), listed),
+        **dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), os.environ["SLURM_JOB_ID"]),
+        "SLURM_JOB_NUM_NODES": str(len(group_of)),
+    }
+    for group, component in enumerate(components):
+        if own := [node for node in everyone if group_of.get(request.hosts[node], 0) == group]:
+            for nodes, gpus in _by_gpus(request, own, component):
+                yield nodes, [f"--het-group={group}", *gpus], component | whole
+
+
+def _by_gpus(request: Request, nodes: list[int], job: Mapping[str, str]) -> list[tuple[list[int], list[str]]]:
+    """Splits nodes into steps that ask for all their GPUs.
+
+    If the job asked for GPUs by the task or in all, a plain step of one task a node would get only some.
+    """
+    counted = "SLURM_GPUS" in job or slurm_gpus.per_task(job)
+    if not counted or "SLURM_JOB_ID" not in job or request.options.mpi_ranks:
+        return [(nodes, [])]
+    gpus = slurm_gpus.by_host(job["SLURM_JOB_ID"])
+    if len(counts := set(gpus.values())) == 1:
+        return [(nodes, [f"--gres=gpu:{count}" for count in counts if count])]
+    # No step may ask for more GPUs a node than the job's poorest node has, but it may for more in all.
+    return [([node], [f"--gpus={gpus.get(request.hosts[node], 0)}"]) for node in nodes]
 
 
 def _restoring(job: Mapping[str, str]) -> str:
-    """Shell text that gives an agent the job's variables back, in place of those of its own step."""
+    """Writes shell text that gives an agent the job's variables back, in place of those of its own step."""
     settings = [
         f"export {name}={shlex.quote(value)}"
         for name, value in job.items()

@@ -1,7 +1,7 @@
 """Lists the transports: one row for each value of --via, with all that the rest of rankrun asks about it.
 
-No other code compares a transport's name. A row names its class as a string, so that a local job, which
-reads this table too, does not pay for importing the remote transports.
+No other code compares a transport's name. Each row has a file of its name in this folder, which is imported
+only when a job uses it, since every job reads this table.
 """
 
 from typing import Literal, NamedTuple
@@ -10,7 +10,6 @@ from rankrun._model.plan import Plan
 
 
 class Traits(NamedTuple):
-    builder: str  # "module.Class" in this folder
     # Where the nodes may come from, of which the plan takes the first that is at hand:
     # hosts       --hosts or --hostfile
     # allocation  the Slurm job around this process
@@ -37,11 +36,10 @@ class Traits(NamedTuple):
 
 
 TRANSPORTS = {
-    "local": Traits("local.Local", ("here",), is_local=True, scheduler_job="driver's"),
-    "ssh": Traits("ssh.Ssh", launcher="ssh"),
+    "local": Traits(nodes_from=("here",), is_local=True, scheduler_job="driver's"),
+    "ssh": Traits(launcher="ssh"),
     "slurm": Traits(
-        "slurm.Slurm",
-        ("hosts", "allocation"),
+        nodes_from=("hosts", "allocation"),
         launcher="srun",
         start_limit=600.0,
         scheduler_job="driver's",
@@ -49,13 +47,12 @@ TRANSPORTS = {
         starts_mpi_tasks=True,
     ),
     "mpi": Traits(
-        "mpi.Mpi",
-        ("hosts", "allocation", "here"),
+        nodes_from=("hosts", "allocation", "here"),
         launcher="mpirun",
         scheduler_job="driver's",
         starts_mpi_tasks=True,
     ),
-    "queue": Traits("queue.Queue", ("queue",), start_limit=86400.0, scheduler_job="own"),
+    "queue": Traits(nodes_from=("queue",), start_limit=86400.0, scheduler_job="own"),
 }
 
 # What the plan takes without --via.

@@ -86,6 +86,7 @@ class Loop:
             pass  # the loop has ended
 
     def run(self) -> None:
+        """Runs until `stop`. It may then be run again, with the watches and timers that are left."""
         while self._running:
             wait = min(max(self._timers[0].when - self.now(), 0), _TIMED_WAIT) if self._timers else _IDLE_WAIT
             self._begin_step(wait)
@@ -101,6 +102,7 @@ class Loop:
                 if callback := heapq.heappop(self._timers).callback:
                     self._begin_step()
                     callback()
+        self._running = True
 
     def stop(self) -> None:
         self._running = False

@@ -1,7 +1,11 @@
-"""How an agent that dials back and its driver prove the job's secret to each other, with no I/O.
+"""Proves the job's secret between an agent that dials back and its driver, both ways. It does no I/O.
 
-    driver   TLS handshake                  proof
-    agent    TLS handshake    node, proof
+    state    event                         an agent replies   the driver replies   next state
+    shaking  part of TLS's handshake       its next part      its next part        shaking
+             the handshake's end           node and proof     its last part        proving
+    proving  part of a proof                                                       proving
+             the right proof                                  node and proof       proven
+    any      anything else                 raises WireError
 
 A proof holds for one TLS connection alone, so a relay that ends TLS on both sides cannot pass it on. It has
 a fixed size, and nothing of the job is parsed or sent before it. The secret itself never crosses.
@@ -18,7 +22,7 @@ _NODE_SIZE = 4
 
 
 class Ticket(NamedTuple):
-    """All that an agent needs in order to dial back."""
+    """Holds all that an agent needs in order to dial back."""
 
     secret: bytes
     port: int
@@ -50,7 +54,10 @@ def why_no_encryption() -> str:
 
 
 class Handshake:
-    """An agent's end of one connection or, without a node, the driver's. It is over once `proven`."""
+    """Plays an agent's end of one connection or, without a node, the driver's.
+
+    It is shaking until `tls` has a binding, and then proving until it is `proven`.
+    """
 
     def __init__(self, secret: bytes, node: int | None = None) -> None:
         from rankrun._wire.tls import Tls

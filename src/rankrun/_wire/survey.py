@@ -1,4 +1,4 @@
-"""The messages by which a transport finds the network that its nodes share. They come before Hello.
+"""Declares the messages by which a transport finds the network that its nodes share. They come before Hello.
 
 transport   Survey              Reach             Settle
 agent                Addresses         Reached              Hello

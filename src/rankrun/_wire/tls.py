@@ -1,4 +1,4 @@
-"""One end of a TLS connection, with no I/O. It does not tell who is at the other end: secret.py does.
+"""Runs one end of a TLS connection, with no I/O. Only secret.py can tell who is at the other end.
 
 The standard library cannot make a certificate, and has pre-shared keys only from Python 3.13. So the key
 exchange is anonymous, which TLS offers up to version 1.2, and with elliptic curves only beside AES-CBC.
@@ -79,6 +79,6 @@ class Tls:
 
 
 def _pieces(data: bytes) -> Iterator[memoryview]:
-    """Cuts it up, since a MemoryBIO never shrinks and a driver has two for each node."""
+    """Cuts the data up, since a MemoryBIO never shrinks and a driver has two for each node."""
     view = memoryview(data)
     return (view[at : at + _RECORD_SIZE] for at in range(0, len(view), _RECORD_SIZE))
