@@ -3,9 +3,11 @@
 import ast
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
+from cluster.ways import WAYS
 
 import rankrun
 from rankrun._transport.table import TRANSPORTS
@@ -60,3 +62,9 @@ def test_reading_the_table_imports_no_transport():
     code = "import sys, rankrun._transport.table; print(*(m for m in sys.modules if '_transport.' in m))"
     said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stdout
     assert said.split() == ["rankrun._transport.table"]
+
+
+@pytest.mark.parametrize("name", TRANSPORTS)
+def test_each_row_has_its_file_and_a_way_in_the_test_cluster(name):
+    assert callable(import_module(f"rankrun._transport.{name}").transport)
+    assert TRANSPORTS[name].is_local or any(way.endswith(name) for way in WAYS)

@@ -258,3 +258,27 @@ def test_strangers_at_the_port_do_not_disturb_the_job(cli):
         assert (ticket.stat().st_mode & 0o777, ticket.parent.stat().st_mode & 0o777) == (0o600, 0o700)
         cli.write("", "submit")
         assert job.wait().ok().lines == ["ran", "ran"]
+
+
+def test_srun_takes_a_long_list_of_nodes_from_a_file_in_its_order(cli, lab):
+    script = """
+        import socket, rankrun
+        from rankrun._transport import slurm
+
+        slurm.LONGEST_LIST = 0
+        print(*rankrun.Launcher(via="slurm", hosts="node3,node1,node2", backend=None).run(socket.gethostname))
+    """
+    (cli.folder / "tmp").mkdir()
+    login = lab.command("login", ["salloc", "-Q", "-N3"], {"TMPDIR": str(cli.folder / "tmp")})
+    assert cli.python(cli.write(script), prefix=login).ok().stdout == "node3 node1 node2\n"
+    assert not list(cli.folder.glob("tmp/rankrun-hosts-*"))
+
+
+def test_a_list_of_nodes_may_be_longer_than_an_argument_can(cli):
+    hosts = [f"{number}-{'x' * 200}" for number in range(700)]
+    srun = '#!/bin/sh\nfor word; do case $word in --nodelist=*) cp "${word#*=}" listed;; esac; done; exit 1'
+    (cli.folder / cli.write(srun, "stand-in")).chmod(0o755)
+    words = ["--via=slurm", "--cmd=./stand-in", "--local-addr=127.0.0.1"]
+    result = cli.run(*words, "--hostfile", cli.write("\n".join(hosts), "hosts"), "--no-python", "true")
+    assert "stand-in ended with status 1" in result.stderr, result
+    assert (cli.folder / "listed").read_text().split() == hosts
