@@ -15,6 +15,7 @@ from rankrun._model.program import Program
 from rankrun._model.report import JobFailed, Report
 from rankrun._plan import warmth
 from rankrun._plan.layout import make_plan
+from rankrun._transport.table import is_all_local
 
 if TYPE_CHECKING:
     from rankrun._driver.api import Job
@@ -76,7 +77,7 @@ class Runs(NamedTuple):
             preload,
             standard_observers(),
             keep_template=self.keep_template,
-            stdin=plan.via == "local",
+            stdin=is_all_local(plan),
         )
         return self.pool.run(spec, self.key)
 
