@@ -187,8 +187,11 @@ def test_signals_reach_the_run_that_they_are_meant_for(shell, number, stays):
 
 def test_only_its_owner_can_reach_it(shell, cli):
     shell.run("pass")
-    [door] = (cli.folder / "state").glob("**/warm-*.sock")
-    assert stat.S_IMODE(door.stat().st_mode) == 0o600 and stat.S_IMODE(door.parent.stat().st_mode) == 0o700
+    [socket_file] = (cli.folder / "state").glob("**/warm-*.sock")
+    assert (
+        stat.S_IMODE(socket_file.stat().st_mode) == 0o600
+        and stat.S_IMODE(socket_file.parent.stat().st_mode) == 0o700
+    )
 
 
 def test_a_launcher_can_keep_it_too(shell, cli):

@@ -10,8 +10,7 @@ from rankrun._agent.attempt import NodeAttempt
 from rankrun._agent.children import Children
 from rankrun._agent.template_cache import TemplateCache
 from rankrun._base.version import PYTHON, __version__
-from rankrun._environ import accelerators
-from rankrun._environ.cpus import usable_cpus
+from rankrun._environ import devices
 from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop, Timer
@@ -28,7 +27,7 @@ _SLURM_TIME = 0.5  # for Slurm's signal to reach this node too
 
 
 def hello_at(address: str = "127.0.0.1", interface: str = "") -> Hello:
-    gpus = accelerators.offered()
+    gpus = devices.offered()
     return Hello(
         __version__,
         os.uname().nodename,
@@ -36,7 +35,7 @@ def hello_at(address: str = "127.0.0.1", interface: str = "") -> Hello:
         address,
         interface,
         gpus,
-        usable_cpus(),
+        devices.usable_cpus(),
         _HASH_SEED,
         m.protocol(),
     )

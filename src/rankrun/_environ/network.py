@@ -18,7 +18,7 @@ _UP = 1
 _LAYOUTS: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
 
 
-class _Entry(ctypes.Structure):
+class _InterfaceAddress(ctypes.Structure):
     _fields_ = (
         ("next", ctypes.c_void_p),
         ("name", ctypes.c_char_p),
@@ -34,7 +34,7 @@ def interfaces() -> dict[str, str]:
         return {}
     found, pointer = {}, first.value
     while pointer:
-        entry = _Entry.from_address(pointer)
+        entry = _InterfaceAddress.from_address(pointer)
         if entry.flags & _UP and entry.address and (address := _address_at(entry.address)):
             found[address] = entry.name.decode(errors="replace")
         pointer = entry.next

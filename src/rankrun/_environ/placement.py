@@ -9,8 +9,8 @@ from typing import NamedTuple
 from rankrun._base.errors import UsageError
 from rankrun._environ import ancestry, slurm
 from rankrun._environ.gpus import visible_gpus
+from rankrun._environ.job_variables import contradiction, first_set, number, show
 from rankrun._environ.launchers import Convention, innermost, told_node
-from rankrun._environ.variables import contradiction, first_set, number, show
 
 _LOOPBACK = "127.0.0.1"
 
@@ -38,7 +38,7 @@ class Placement:
     """Such as "rankrun", "torchrun", "slurm", "openmpi" or "mpich"; None for a plain process."""
 
 
-class _Layout(NamedTuple):
+class _Position(NamedTuple):
     rank: int
     world_size: int
     local_rank: int
@@ -60,33 +60,33 @@ def placement_from(env: Mapping[str, str], ancestors: Iterable[ancestry.Ancestor
     row = innermost(env, ancestors)
     launcher = row.launcher if row else None
     if row is None:
-        layout = _Layout(0, 1, 0, 1, 0, 1)
+        position = _Position(0, 1, 0, 1, 0, 1)
     elif launcher == "slurm" and (step := slurm.step(env)):
-        layout = _from_step(step)
+        position = _from_step(step)
     elif launcher == "sagemaker":
-        layout = _from_sagemaker(env)
+        position = _from_sagemaker(env)
     else:
-        layout = _from_convention(env, row)
+        position = _from_convention(env, row)
         node = told_node(row, env, again)
-        if node is not None and node < (layout.node_count or layout.world_size):
-            layout = layout._replace(node_rank=node)
+        if node is not None and node < (position.node_count or position.world_size):
+            position = position._replace(node_rank=node)
     address, port = _stated_master(env, launcher)
     return Placement(
-        *layout[:6],
-        device=_device(env, layout.local_rank),
-        master_addr=address or (_LOOPBACK if layout.node_count == 1 else layout.master_addr),
-        master_port=port or layout.master_port,
+        *position[:6],
+        device=_device(env, position.local_rank),
+        master_addr=address or (_LOOPBACK if position.node_count == 1 else position.master_addr),
+        master_port=port or position.master_port,
         launcher=launcher,
     )
 
 
-def _from_step(step: slurm.SlurmStep) -> _Layout:
+def _from_step(step: slurm.SlurmStep) -> _Position:
     local = step.local_rank, len(step.node_ranks)
     nodes = step.node_index, len(step.hosts)
-    return _Layout(step.rank, sum(step.tasks), *local, *nodes, step.master_host, step.master_port)
+    return _Position(step.rank, sum(step.tasks), *local, *nodes, step.master_host, step.master_port)
 
 
-def _from_sagemaker(env: Mapping[str, str]) -> _Layout:
+def _from_sagemaker(env: Mapping[str, str]) -> _Position:
     import json  # Nothing else on the start-up path needs it.
 
     try:
@@ -98,10 +98,10 @@ def _from_sagemaker(env: Mapping[str, str]) -> _Layout:
     if env["SM_CURRENT_HOST"] not in hosts:
         raise contradiction(env, "this host is not in the list", "SM_CURRENT_HOST", "SM_HOSTS")
     rank = hosts.index(env["SM_CURRENT_HOST"])
-    return _Layout(rank, len(hosts), 0, 1, rank, len(hosts), hosts[0])
+    return _Position(rank, len(hosts), 0, 1, rank, len(hosts), hosts[0])
 
 
-def _from_convention(env: Mapping[str, str], row: Convention) -> _Layout:
+def _from_convention(env: Mapping[str, str], row: Convention) -> _Position:
     def read(name: str, lowest: int) -> int | None:
         return number(env, name, lowest) if name and env.get(name) else None
 
@@ -141,7 +141,7 @@ def _from_convention(env: Mapping[str, str], row: Convention) -> _Layout:
         node_count = even_count
     if node_rank is None:
         node_rank = 0 if rank == local_rank else even_rank if node_count == even_count else None
-    return _Layout(rank, world_size, local_rank, local_size, node_rank, node_count)
+    return _Position(rank, world_size, local_rank, local_size, node_rank, node_count)
 
 
 def _even_nodes(

@@ -19,7 +19,7 @@ _NO_ITEMS = (None, c_size_t(0))
 _owed: dict[int, list[ctypes.CDLL]] = {}
 
 
-class _Process(ctypes.Structure):
+class _ProcessName(ctypes.Structure):
     _fields_ = (("namespace", c_char * 256), ("rank", c_uint32))
 
 
@@ -69,7 +69,7 @@ def _share(library: ctypes.CDLL, key: bytes, value: str | None) -> str:
             library.PMIx_Error_string.restype = c_char_p
             raise ConnectionError(f"{name} failed with {library.PMIx_Error_string(status).decode()}")
 
-    process = _Process()
+    process = _ProcessName()
     call("PMIx_Init", byref(process), *_NO_ITEMS)
     if value is not None:
         call("PMIx_Put", c_uint8(_SCOPE_GLOBAL), key, byref(_Value(_STRING, _Data(string=value.encode()))))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from rankrun._base.errors import UsageError
 from rankrun._base.numbers import whole_number
 from rankrun._environ import ancestry, hostlist
-from rankrun._environ.variables import contradiction, first_set, number, show
+from rankrun._environ.job_variables import contradiction, first_set, number, show
 
 MAX_TASKS = 1_000_000
 

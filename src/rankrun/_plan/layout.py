@@ -91,8 +91,7 @@ def _from_surroundings(options: Options, env: Mapping[str, str], via: str) -> Pl
 def _local(options: Options, env: Mapping[str, str], why: str) -> Plan:
     host, count = os.uname().nodename, options.nproc_per_node
     if isinstance(count, str):
-        from rankrun._environ.accelerators import count_devices
-        from rankrun._environ.cpus import usable_cpus
+        from rankrun._environ.devices import count_devices, usable_cpus
 
         devices = count_devices(count, {**env, **(options.env or {})}, options.python)
         count = count_for(count, devices, usable_cpus(), host)

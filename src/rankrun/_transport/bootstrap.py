@@ -71,9 +71,7 @@ def _counting(options: Options) -> str:
     if not isinstance(kind := options.nproc_per_node, str) or kind == "cpu":
         return ""
     lists = {name: value for name, value in (options.env or {}).items() if name in LISTS}
-    return (
-        f"from rankrun._environ.accelerators import count_for_driver as count; count({kind!a}, {lists!a}); "
-    )
+    return f"from rankrun._environ.devices import count_for_driver as count; count({kind!a}, {lists!a}); "
 
 
 def _sourcing_if_needed(file: str) -> list[str]:

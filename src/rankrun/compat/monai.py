@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from rankrun._base.errors import UsageError
 from rankrun._base.lazy import importing
 from rankrun._environ.gpus import visible_gpus
-from rankrun._environ.variables import number
+from rankrun._environ.job_variables import number
 from rankrun._model.options import Options
 from rankrun._plan.options import checked
 from rankrun._testing.unittest import bodies as _bodies

@@ -7,7 +7,7 @@ from typing import Any
 from rankrun._base.errors import UsageError
 from rankrun._base.numbers import whole_number
 from rankrun._environ.gpus import visible_gpus
-from rankrun._environ.variables import number
+from rankrun._environ.job_variables import number
 
 
 class Mismatch(UsageError, AssertionError):

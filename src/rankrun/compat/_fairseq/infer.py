@@ -8,7 +8,7 @@ import warnings
 
 from rankrun._agent.resources import reserve_port
 from rankrun._base.errors import UsageError
-from rankrun._environ.variables import number
+from rankrun._environ.job_variables import number
 from rankrun.compat._fairseq.fields import Fields, Mismatch
 from rankrun.compat._fairseq.tasks import NODE_MAP, Task, launched, node_map
 

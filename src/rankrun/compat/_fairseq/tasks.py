@@ -7,9 +7,9 @@ from typing import NamedTuple
 from rankrun._base.errors import UsageError
 from rankrun._base.text import shorten
 from rankrun._environ import slurm
+from rankrun._environ.job_variables import contradiction, first_set, number, show
 from rankrun._environ.launchers import CONVENTIONS
 from rankrun._environ.placement import Placement, placement_from
-from rankrun._environ.variables import contradiction, first_set, number, show
 from rankrun.compat._fairseq.fields import Mismatch
 
 NODE_MAP = "node_to_rank.json"

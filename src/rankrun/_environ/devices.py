@@ -17,6 +17,10 @@ _ASK = (
 _counted: int | None = None
 
 
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def count_devices(kind: str, env: Mapping[str, str], python: str | None = None) -> int:
     """Where no GPU is in sight, torch is asked, as torchrun does: only it knows the other makers' devices."""
     if kind not in _IN_TORCH:

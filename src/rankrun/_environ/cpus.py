@@ -1,8 +1,0 @@
-"""How many processors this process may use."""
-
-import os
-import sys
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
