@@ -21,9 +21,13 @@ class Way(NamedTuple):
         return cli.run(*self.words, *words, prefix=cluster.command("login", self.around, env), **options)
 
 
+class StdioWay(Way):
+    """Its agents do not dial back, and so have no ticket."""
+
+
 _HOSTS = ("--hosts", "node1:2,node2")
 WAYS = {
-    "ssh": Way(_HOSTS),
+    "ssh": StdioWay(_HOSTS),
     "slurm": Way((), ("salloc", "--quiet", "--no-kill", "--nodelist=node[1-2]", "--ntasks=3")),
     "openmpi": Way((*_HOSTS, "--via", "mpi", "--cmd", "mpirun.openmpi")),
     "mpich": Way((*_HOSTS, "--via", "mpi", "--cmd", "mpirun.mpich")),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from cluster.ways import WAYS
+from support.running import ROOT
 
 import rankrun
 from rankrun._transport.table import TRANSPORTS
@@ -68,3 +69,9 @@ def test_reading_the_table_imports_no_transport():
 def test_each_row_has_its_file_and_a_way_in_the_test_cluster(name):
     assert callable(import_module(f"rankrun._transport.{name}").transport)
     assert TRANSPORTS[name].is_local or any(way.endswith(name) for way in WAYS)
+
+
+def test_the_reference_names_every_transport():
+    lines = (ROOT / "docs/reference.md").read_text().splitlines()
+    [row] = (line for line in lines if line.startswith("| `--via "))
+    assert [name for name in TRANSPORTS if f"`{name}`" not in row] == []

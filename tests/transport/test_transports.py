@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 from cluster import MPI4PY_ON_MPICH, MPI4PY_ON_OPENMPI
-from cluster.ways import SSH, WAITER, WAYS, Way, each_way, hosts_of_waiters
+from cluster.ways import SSH, WAITER, WAYS, StdioWay, Way, each_way, hosts_of_waiters
 from support.waiting import until
 
 import rankrun
@@ -73,7 +73,7 @@ def test_no_command_line_shows_an_argument_a_variable_or_the_secret(cli, lab, wa
             except psutil.NoSuchProcess:
                 continue
     secrets = tickets - {""}
-    assert len(secrets) == (way is not SSH)
+    assert len(secrets) == (not isinstance(way, StdioWay))
     assert not [line for line in lines if any(text in line for text in ("private-value", *secrets))]
     # The ranks' own, and what the user typed.
     assert sum("private-argument" in line for line in lines) == 3 + 1 + bool(way.around)

@@ -143,7 +143,7 @@ def _with_carriage_return(env: dict[str, str], base: dict[str, str]) -> str:
 
 
 def own_name(file: str) -> str:
-    """Spells the path otherwise for $0, which scripts compare with BASH_SOURCE to see if they are sourced."""
+    """Spells the path otherwise for $0, which a script compares with BASH_SOURCE to see if it is sourced."""
     return "//".join(file.rsplit("/", 1))
 
 

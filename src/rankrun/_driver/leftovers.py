@@ -1,4 +1,4 @@
-"""The driver's part in what a successful job leaves running: the terms, and telling the user."""
+"""Sets the terms for what a successful job leaves running, and tells the user how to end that."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ def hand_over(context: JobContext, link: Link, ranks: Sequence[int], left: Left)
 
 
 def _announce(context: JobContext, link: Link, ranks: Sequence[int], left: Left) -> None:
-    """Also lets the node's agent go, which has stayed for them."""
+    """Tells the user of the processes, and lets go of the node's agent, which stays with them."""
     link.send(LaterOutput([context.logs.path(rank) for rank in ranks]))
     link.close("its agent stayed with what the job left running")
     shell = context.agents.shell_on(link)
@@ -52,7 +52,7 @@ def _will_be_ended(context: JobContext) -> bool:
 
 
 def _list_here(context: JobContext, host: str, shell: Sequence[str], left: Left) -> None:
-    """For `ps` and `stop` on this machine. The start time tells the agent from a later process."""
+    """Registers them for `ps` and `stop` on this machine. A start time tells the agent from a later pid."""
     from rankrun._records import registry
 
     alive = f'[ "$(cut -d" " -f22 /proc/{int(left.pid)}/stat 2>/dev/null)" = {int(left.birth or 0)} ]'

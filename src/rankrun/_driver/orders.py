@@ -23,7 +23,7 @@ _WINDOW_RANGE = (32 << 10, 1 << 20)
 
 
 def hash_seed_of(context: JobContext, first: Link) -> int:
-    """The user's, or else a random one that lasts as long as the templates that are made with it."""
+    """Returns the user's seed, or else a random one that lasts as long as the templates made with it."""
     assert first.hello
     agents = context.agents
     agents.hash_seed = agents.hash_seed or first.hello.hash_seed
@@ -32,7 +32,7 @@ def hash_seed_of(context: JobContext, first: Link) -> int:
 
 
 class Orders:
-    """For the nodes of one attempt."""
+    """Writes them for the nodes of one attempt, and works out only once what those share."""
 
     def __init__(self, context: JobContext) -> None:
         self._context = context

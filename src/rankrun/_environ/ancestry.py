@@ -1,4 +1,4 @@
-"""This process and those above it, as they were when each was started."""
+"""Reads this process and those above it, as they were started. Variables alone cannot tell who set them."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ class Ancestor(NamedTuple):
 
 
 def ancestors() -> Iterator[Ancestor]:
-    """This process, its parent and so on. Nothing where there is no /proc."""
+    """Yields this process, its parent and so on, or nothing where there is no /proc."""
     pid = "self"
     while fields := proc.stat_fields(pid):
         env = dict(entry.partition("=")[::2] for entry in _words(f"{pid}/environ"))
@@ -24,13 +24,13 @@ def ancestors() -> Iterator[Ancestor]:
 
 
 def parent_title(pid: int) -> str:
-    """The command line of the parent of `pid`; empty where /proc does not tell."""
+    """Returns the command line of the parent of `pid`; empty where /proc does not tell."""
     fields = proc.stat_fields(pid)
     return " ".join(_words(f"{int(fields[4])}/cmdline")).strip() if fields else ""
 
 
 def from_prompt(session: int) -> bool:
-    """Whether this process was started by hand, from the program that leads `session` on a terminal."""
+    """Says whether this process was started by hand, from the program that leads `session` on a terminal."""
     own, leader = proc.stat_fields("self"), proc.stat_fields(session)
     # Only an interactive shell hands the terminal to a process group other than its own.
     if own and own[5] == own[8] != own[6]:

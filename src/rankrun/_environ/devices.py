@@ -1,4 +1,4 @@
-"""How many devices --nproc-per-node gpu, xpu or auto finds on this machine."""
+"""Counts this machine's processors and accelerators, for --nproc-per-node cpu, gpu, xpu or auto."""
 
 import functools
 import os
@@ -22,7 +22,7 @@ def usable_cpus() -> int:
 
 
 def count_devices(kind: str, env: Mapping[str, str], python: str | None = None) -> int:
-    """Where no GPU is in sight, torch is asked, as torchrun does: only it knows the other makers' devices."""
+    """Counts the visible GPUs. With none it asks torch, which alone knows the other makers' devices."""
     if kind not in _IN_TORCH:
         return 0
     if kind != "xpu" and (gpus := visible_gpus(env)):
@@ -44,11 +44,11 @@ def _ask_torch(kind: str, python: str, variables: frozenset[tuple[str, str]]) ->
 
 
 def count_for_driver(kind: str, lists: Mapping[str, str]) -> None:
-    """Count before an agent connects, since a slow import of torch would outlast its lease."""
+    """Counts before an agent connects, since a slow import of torch would outlast its lease."""
     global _counted
     _counted = count_devices(kind, {**os.environ, **lists})
 
 
 def offered() -> int:
-    """The count that an agent tells its driver."""
+    """Returns the count that an agent tells its driver."""
     return len(visible_gpus(os.environ)) if _counted is None else _counted

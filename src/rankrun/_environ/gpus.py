@@ -1,4 +1,4 @@
-"""Which GPUs a process can see, found without loading a driver: a started CUDA does not survive a fork."""
+"""Finds which GPUs a process can see, without loading a driver: a started CUDA does not survive a fork."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ _wsl_counts: dict[str, int] = {}
 
 
 def visible_gpus(env: Mapping[str, str], root: str = "/") -> list[str]:
-    """The ids, as CUDA_VISIBLE_DEVICES would hold them, of the GPUs that a process with `env` can see.
+    """Lists the GPUs that a process with `env` can see, by their ids in CUDA_VISIBLE_DEVICES.
 
     A list ends at the first card that the machine lacks. Where no card is found, the list is believed.
     """
@@ -26,13 +26,13 @@ def visible_gpus(env: Mapping[str, str], root: str = "/") -> list[str]:
 
 
 def showing(ids: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
-    """The variables with which a process that has `env` sees only these of its `visible_gpus`."""
+    """Returns the variables with which a process that has `env` sees only these of its `visible_gpus`."""
     # Beside ROCm's own lists, torch takes no notice of CUDA's.
     return dict.fromkeys([_CUDA, _HIP] if _HIP in env or _ROCR in env else [_CUDA], ",".join(ids))
 
 
 def narrowed(env: Mapping[str, str], chosen: Sequence[int], root: str = "/") -> dict[str, str]:
-    """As `showing`, for the GPUs at these places among the visible ones. Raises LookupError."""
+    """Does as `showing`, for the GPUs at these places among the visible ones. Raises LookupError."""
     ids = visible_gpus(env, root)
     name = _list_in_force(env, root) or (_ROCR if _ROCR in env else "")
     if not ids and not name:  # the device files may appear only when CUDA first starts
@@ -53,7 +53,7 @@ def _list_in_force(env: Mapping[str, str], root: str) -> str:
 
 
 def _listed(text: str) -> list[str]:
-    """CUDA reads a number's leading digits, stops at an invalid entry, and shows nothing after a repeat."""
+    """Reads a list as CUDA does: leading digits count, an invalid entry ends it, a repeat empties it."""
     ids: list[str] = []
     for word in map(str.strip, text.split(",")):
         if not word.startswith(("GPU-", "MIG-")):
@@ -75,7 +75,7 @@ def _within(ids: list[str], cards: int) -> list[str]:
 
 
 def _count_wsl(root: str) -> int:
-    """WSL has one device file however many cards there are, and of whichever maker."""
+    """Asks nvidia-smi, since WSL has one device file however many cards there are, and of whichever maker."""
     if root not in _wsl_counts and _usable(os.path.join(root, "dev/dxg")):
         import subprocess
 

@@ -1,4 +1,4 @@
-"""Slurm's hostlist syntax, such as `node[01-04,7],login`, without scontrol."""
+"""Expands Slurm's lists of hosts, such as `node[01-04,7],login`, which --hosts takes where no Slurm is."""
 
 import itertools
 import math
@@ -20,14 +20,14 @@ _Span = tuple[range, int]
 
 
 def split(text: str) -> list[str]:
-    """The items of a list: commas and white space separate them, except inside brackets."""
+    """Splits a list at commas and white space, except inside brackets."""
     if len(text) > MAX_TEXT:
         raise UsageError(f"A list of hosts may have {MAX_TEXT:,} characters at most. Write it with ranges.")
     return _ITEM.findall(text)
 
 
 def count(text: str) -> int:
-    """How many names `expand` would give, found without making them."""
+    """Counts the names that `expand` would give, without making them."""
     total = 0
     for item in split(text):
         _, groups = _parse(item)
@@ -41,7 +41,7 @@ def count(text: str) -> int:
 
 
 def expand(text: str) -> list[str]:
-    """Every name in the list, in order, repeats included."""
+    """Returns every name in the list, in order, repeats included."""
     count(text)
     names = []
     for item in split(text):
@@ -54,7 +54,7 @@ def expand(text: str) -> list[str]:
 
 
 def _parse(item: str) -> tuple[list[str], list[list[_Span]]]:
-    """The plain texts of an item, and the bracket groups that lie between them."""
+    """Returns the plain texts of an item, and the bracket groups that lie between them."""
     pieces = _BRACKETS.split(item)
     texts = pieces[::2]
     if any("[" in text or "]" in text for text in texts):

@@ -1,4 +1,7 @@
-"""Which environment variables belong to one rank, which to one machine, and which a bare login needs."""
+"""Sorts a job's environment variables, and reads them with errors that name the variable.
+
+Some belong to one rank and some to one machine. Passed on to a nested job or another node, they would lie.
+"""
 
 from collections.abc import Mapping
 
@@ -55,7 +58,7 @@ _MACHINE_PREFIXES = ("SSH_", "XDG_", "DBUS_", "SLURM", "SRUN_", "PBS_", "SGE_", 
 
 
 def environment_for(env: Mapping[str, str], *, is_local: bool, clean: bool) -> tuple[str, dict[str, str]]:
-    """How much of a node's own environment its ranks inherit, and which of `env` is laid over that."""
+    """Returns how much of a node's own environment its ranks inherit, and which of `env` is laid over it."""
     given = minimal(env) if clean else without_outer_job(env)
     if is_local:
         return "none", given
@@ -68,7 +71,7 @@ def environment_for(env: Mapping[str, str], *, is_local: bool, clean: bool) -> t
 
 
 def beyond_srun(forwarded: Mapping[str, str], passed: Mapping[str, str]) -> dict[str, str]:
-    """Those that did not reach an agent through srun, which was started with `passed`.
+    """Picks those that did not reach an agent through srun, which was started with `passed`.
 
     The others stay as they arrived, since a container or a task prolog may have replaced them on purpose.
     The shell that starts the agent drops names that it cannot spell, and has a `node` of its own.
@@ -89,7 +92,7 @@ def is_rank_variable(name: str) -> bool:
 
 
 def without_outer_job(env: Mapping[str, str]) -> dict[str, str]:
-    """Drop what an enclosing job set for its own rank, so that jobs can nest."""
+    """Drops what an enclosing job set for its own rank, so that jobs can nest."""
     chosen = env.get("RANKRUN_INTERFACE")
     return {
         name: value
@@ -99,7 +102,7 @@ def without_outer_job(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def interface_variables(interface: str) -> dict[str, str]:
-    """Point gloo at an interface. NCCL finds its own, and a variable would overrule the site's nccl.conf."""
+    """Points gloo at an interface. NCCL finds its own, and a variable would overrule the site's nccl.conf."""
     return {"GLOO_SOCKET_IFNAME": interface, "RANKRUN_INTERFACE": interface}
 
 
@@ -108,13 +111,13 @@ def minimal(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def show(env: Mapping[str, str], name: str) -> str:
-    """`NAME=value`, fit for one line of a message."""
+    """Returns `NAME=value`, fit for one line of a message."""
     value = shorten(env.get(name, ""))
     return f"{name}={value if value.isprintable() else repr(value)}"
 
 
 def first_set(env: Mapping[str, str], *names: str) -> str | None:
-    """The first of `names` that has a value. An empty one, as `export X=$UNSET` leaves, does not count."""
+    """Returns the first of `names` that has a value. An empty one, as from `X=$UNSET`, does not count."""
     return next((name for name in names if env.get(name)), None)
 
 

@@ -1,4 +1,4 @@
-"""The variables that each launcher gives its ranks, and which launcher started this process."""
+"""Lists the variables that each launcher gives its ranks, and finds which launcher started this process."""
 
 import itertools
 import os
@@ -11,7 +11,7 @@ from rankrun._environ.ancestry import Ancestor
 
 
 class Convention(NamedTuple):
-    """One launcher's variable for each fact; empty where it has none."""
+    """Names one launcher's variable for each fact; empty where it has none."""
 
     launcher: str
     rank: str
@@ -120,7 +120,7 @@ CONVENTIONS = (
 
 
 def innermost(env: Mapping[str, str], ancestors: Iterable[Ancestor]) -> Convention | None:
-    """The launcher nearest to a process with `env`.
+    """Finds the launcher nearest to a process with `env`.
 
     Variables are inherited, so torchrun inside srun and srun inside torchrun leave the same ones. The inner
     launcher is the one whose variables are the first to be missing on the way up through the ancestors.
@@ -139,7 +139,7 @@ def innermost(env: Mapping[str, str], ancestors: Iterable[Ancestor]) -> Conventi
 
 
 def told_node(row: Convention, env: Mapping[str, str], ancestors: Iterable[Ancestor]) -> int | None:
-    """The node's number under an mpirun, which has no variable for it.
+    """Finds the node's number under an mpirun, which has no variable for it.
 
     The ranks' numbers alone cannot tell nodes that were filled one by one from nodes filled in turns.
     """
@@ -155,7 +155,7 @@ def told_node(row: Convention, env: Mapping[str, str], ancestors: Iterable[Ances
 
 
 def _nodes_in_turns(row: Convention, env: Mapping[str, str]) -> int | None:
-    """How many nodes Open MPI dealt the ranks to in turns; None if it did not."""
+    """Counts the nodes that Open MPI dealt the ranks to in turns. Returns None if it did not."""
     if env.get("OMPI_MCA_rmaps_base_mapping_policy", "").startswith("node"):
         return whole_number(env.get(row.node_count, ""))
     # Open MPI 5 has neither variable. Before any rank starts it makes a folder for each of this node's.

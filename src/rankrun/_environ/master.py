@@ -1,4 +1,4 @@
-"""Telling every rank where rank 0 listens, through the MPI launcher that gave them no master address."""
+"""Tells every rank where rank 0 listens, through the MPI launcher that gave them no master address."""
 
 import itertools
 from collections.abc import Mapping
@@ -19,13 +19,13 @@ _rounds = itertools.count()
 
 
 def offer_of(*words: object) -> str:
-    """As many of the words as fit."""
+    """Joins as many of the words as fit."""
     text = " ".join(map(str, words))
     return text if len(text) <= MAX_OFFER_BYTES else text[: MAX_OFFER_BYTES + 1].rpartition(" ")[0]
 
 
 def exchange(placement: Placement, env: Mapping[str, str], offer: str | None, timeout: float) -> str:
-    """Rank 0's `offer`, on every rank. All ranks must call this, and the others' offers are ignored.
+    """Returns rank 0's `offer` on every rank. All ranks must call this, and the others' offers are ignored.
 
     MPI may be started before or after it. Raises TimeoutError when a rank does not come, and UsageError
     when the launcher has no way to carry the offer.

@@ -1,4 +1,7 @@
-"""This machine's addresses and interfaces, and which of another machine's addresses answer."""
+"""Finds this machine's addresses and interfaces, and which of another machine's addresses answer.
+
+The standard library cannot list an interface's addresses, so that goes through the C library.
+"""
 
 import contextlib
 import ctypes
@@ -28,7 +31,7 @@ class _InterfaceAddress(ctypes.Structure):
 
 
 def interfaces() -> dict[str, str]:
-    """The interface of each address that is up, IPv4 first. Link-local IPv6 addresses are left out."""
+    """Maps each address that is up to its interface, IPv4 first. Link-local IPv6 addresses are left out."""
     libc, first = ctypes.CDLL(None), ctypes.c_void_p()
     if libc.getifaddrs(ctypes.byref(first)):
         return {}
@@ -43,12 +46,12 @@ def interfaces() -> dict[str, str]:
 
 
 def interface_for(host: str) -> str:
-    """The interface that has this address or name of this machine; empty if it is neither."""
+    """Returns the interface that has this address or name of this machine; empty if it is neither."""
     return next(filter(None, map(interface_of, resolve(host))), "")
 
 
 def interface_of(address: str) -> str:
-    """Empty if the address is not this machine's."""
+    """Returns the interface that has this address; empty if it is not this machine's."""
     return interfaces().get(LOOPBACK if is_loopback(address) else plain(address), "")
 
 
@@ -57,17 +60,17 @@ def is_loopback(address: str) -> bool:
 
 
 def plain(address: str) -> str:
-    """An IPv4 address as such, which a socket of both families reports in IPv6's form."""
+    """Unwraps an IPv4 address, which a socket of both families reports in IPv6's form."""
     return address.removeprefix("::ffff:") if "." in address else address
 
 
 def outer_addresses() -> list[str]:
-    """Those at which another machine might reach this one; loopback only if there is no other."""
+    """Lists those at which another machine might reach this one; loopback only if there is no other."""
     return [address for address in interfaces() if not is_loopback(address)] or [LOOPBACK]
 
 
 def own_addresses() -> list[str]:
-    """The outer addresses, likeliest first: that of the machine's name, then those of the default route."""
+    """Orders the outer addresses: first that of the machine's name, then those of the default route."""
     named, routed, table = resolve(socket.gethostname()), _default_interface(), interfaces()
     return sorted(outer_addresses(), key=lambda address: (address not in named, table.get(address) != routed))
 
@@ -80,7 +83,7 @@ def resolve(host: str) -> list[str]:
 
 
 def source_toward(host: str) -> str:
-    """The address from which this machine would connect to `host`; empty with no route. Sends nothing."""
+    """Returns the address from which this machine would connect to `host`, if any. Sends nothing."""
     for address in resolve(host):
         try:
             with socket.socket(_family(address), socket.SOCK_DGRAM) as sock:
@@ -92,7 +95,7 @@ def source_toward(host: str) -> str:
 
 
 def listen_everywhere(port: int = 0) -> socket.socket:
-    """By default on a free port. The socket does not block."""
+    """Opens a socket that does not block, on all addresses and by default on a free port."""
     dual = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if dual else socket.AF_INET
     sock = socket.create_server(("", port), family=family, backlog=4096, dualstack_ipv6=dual)
@@ -101,7 +104,7 @@ def listen_everywhere(port: int = 0) -> socket.socket:
 
 
 def probe(addresses: Sequence[str], port: int) -> tuple[str, str]:
-    """This machine's end and the other's, of a connection to the first address that answers; or nothing."""
+    """Connects to the first address that answers, and returns this end and that. Both are empty if none."""
     own = interfaces()  # many machines have the same private address for their containers
     foreign = [address for address in addresses if address not in own]
     for sock in connections(foreign, port, _PROBE_TIME, _PREFERENCE_TIME):

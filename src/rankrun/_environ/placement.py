@@ -1,4 +1,4 @@
-"""Where this process stands in its job, under any launcher or none."""
+"""Finds where this process stands in its job, under any launcher or none: rankrun.current()."""
 
 import itertools
 import os
@@ -50,12 +50,12 @@ class _Position(NamedTuple):
 
 
 def current() -> Placement:
-    """This process's place in its job: rank 0 of 1 when no launcher started it. Contacts nobody."""
+    """Returns this process's place in its job: rank 0 of 1 when no launcher started it. Contacts nobody."""
     return placement_from(os.environ, ancestry.ancestors())
 
 
 def placement_from(env: Mapping[str, str], ancestors: Iterable[ancestry.Ancestor] = ()) -> Placement:
-    """The place of a process with `env`. With no `ancestors`, launchers nest in their usual order."""
+    """Finds the place of a process with `env`. With no `ancestors`, launchers nest in their usual order."""
     ancestors, again = itertools.tee(ancestors)
     row = innermost(env, ancestors)
     launcher = row.launcher if row else None
@@ -147,7 +147,7 @@ def _from_convention(env: Mapping[str, str], row: Convention) -> _Position:
 def _even_nodes(
     rank: int, world_size: int, local_rank: int, local_size: int | None
 ) -> tuple[int, int] | tuple[None, None]:
-    """The node rank and count if every node is like this one, filled one by one or in turns."""
+    """Returns the node rank and count if every node is like this one, filled one by one or in turns."""
     if local_size is not None and world_size % local_size == 0:
         nodes = world_size // local_size
         if rank % local_size == local_rank:

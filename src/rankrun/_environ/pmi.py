@@ -1,4 +1,4 @@
-"""A client for PMI-1, the line protocol of the store that Hydra serves on the descriptor PMI_FD.
+"""Speaks PMI-1, the line protocol of the store that Hydra serves on the descriptor PMI_FD.
 
 Hydra ends the job when a process that spoke to it exits without `finalize`, and hangs up after that word.
 So it is sent only at exit, and only if no MPI library has taken over the conversation.
@@ -20,7 +20,7 @@ _owed: dict[int, int] = {}
 
 
 def share(env: Mapping[str, str], key: str, value: str | None, timeout: float) -> str:
-    """Store `value` if there is one, wait for all ranks, and return what is under `key`."""
+    """Stores `value` if there is one, waits for all ranks, and returns what is under `key`."""
     deadline = time.monotonic() + timeout
     descriptor = whole_number(env.get("PMI_FD", ""))
     if descriptor is None or not _is_socket(descriptor):

@@ -1,4 +1,4 @@
-"""A client for PMIx, the store that Open MPI serves, through the launcher's own library.
+"""Speaks to PMIx, the store that Open MPI serves, through the launcher's own library.
 
 Open MPI fails a process that connected and exits without PMIx_Finalize, and MPI_Init fails after that call.
 So it is made only at exit. The library counts these calls, so MPI's own pair is not disturbed.
@@ -36,7 +36,7 @@ class _Info(ctypes.Structure):
 
 
 def share(key: str, value: str | None, timeout: float) -> str:
-    """Store `value` if there is one, wait for all ranks, and return what rank 0 has under `key`."""
+    """Stores `value` if there is one, waits for all ranks, and returns what rank 0 has under `key`."""
     library = _load()
     outcome: list[str | Exception] = []
 

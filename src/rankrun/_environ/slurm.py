@@ -1,4 +1,4 @@
-"""What Slurm's variables say: the allocation around this process, and the step that it is a task of.
+"""Reads Slurm's variables: the allocation around this process, and the step that it is a task of.
 
 An sbatch script has SLURM_PROCID and SLURM_NTASKS, yet is one process. Only the SLURM_STEP_ variables
 show a task of srun, and only they describe the step whatever options srun was given. Slurm never clears
@@ -48,7 +48,7 @@ class SlurmStep(NamedTuple):
 
 
 def in_step(env: Mapping[str, str]) -> bool:
-    """Whether the variables are those of a task of srun. They are not checked."""
+    """Says whether the variables are those of a task of srun. They are not checked."""
     name = first_set(env, "SLURM_STEP_ID", "SLURM_STEPID")
     if name is None or first_set(env, "SLURM_PROCID") is None:
         return False
@@ -59,20 +59,20 @@ def in_step(env: Mapping[str, str]) -> bool:
 
 
 def _is_pty_shell(env: Mapping[str, str]) -> bool:
-    """Whether this comes from the prompt of `srun --pty bash`. The step's other tasks have ended, then."""
+    """Says whether this comes from the prompt of `srun --pty bash`, whose step's other tasks have ended."""
     first_of_several = env.get("SLURM_PROCID") == "0" and env.get("SLURM_STEP_NUM_TASKS", "1") != "1"
     pid = whole_number(env.get("SLURM_TASK_PID", "")) or 0
     return "SLURM_PTY_PORT" in env and first_of_several and ancestry.from_prompt(pid)
 
 
 def _is_batch_script(env: Mapping[str, str]) -> bool:
-    """Whether Slurm's daemon calls this task the job's script. No variable says so."""
+    """Says whether Slurm's daemon calls this task the job's script. No variable says so."""
     pid = whole_number(env.get("SLURM_TASK_PID", ""))
     return pid is not None and ancestry.parent_title(pid) == f"slurmstepd: [{env.get('SLURM_JOB_ID')}.batch]"
 
 
 def allocation(env: Mapping[str, str]) -> Allocation | None:
-    """The allocation around this process. In a task of srun, `hosts` and `tasks` are the step's."""
+    """Returns the allocation around this process. In a task of srun, `hosts` and `tasks` are the step's."""
     if (parts := components(env)) and not in_step(env):
         return _joined([part for part in map(allocation, parts) if part])
     job = first_set(env, "SLURM_JOB_ID", "SLURM_JOBID")
@@ -103,7 +103,7 @@ def allocation(env: Mapping[str, str]) -> Allocation | None:
 
 
 def _spread(env: Mapping[str, str], total: str, tasks: tuple[int, ...]) -> tuple[int, ...]:
-    """With `-n 3 --ntasks-per-node 2` Slurm lists 2 for each node, and srun then deals out the 3."""
+    """Deals out the tasks as srun does, where `-n 3 --ntasks-per-node 2` has Slurm list 2 for each node."""
     each, more = divmod(count := number(env, total, 1), len(tasks))
     if not len(tasks) <= count < sum(tasks):
         raise contradiction(env, f"the layout has {sum(tasks)} tasks", "SLURM_TASKS_PER_NODE", total)
@@ -111,7 +111,7 @@ def _spread(env: Mapping[str, str], total: str, tasks: tuple[int, ...]) -> tuple
 
 
 def _room(env: Mapping[str, str], job_id: str, hosts: Sequence[str], total: int) -> list[int]:
-    """The most tasks that srun would put on each host. SLURM_TASKS_PER_NODE counts only processors."""
+    """Returns the most tasks that srun would put on each host. SLURM_TASKS_PER_NODE counts only CPUs."""
     from rankrun._environ import slurm_gpus
 
     limit = whole_number(env.get("SLURM_NTASKS_PER_NODE", "")) or MAX_TASKS
@@ -137,7 +137,7 @@ def _within(tasks: tuple[int, ...], room: Sequence[int], *, exact: bool) -> tupl
 
 
 def components(env: Mapping[str, str]) -> list[dict[str, str]]:
-    """Of a heterogeneous job: each one's variables, under the names of a plain job's. Otherwise none."""
+    """Returns the variables of each component of a heterogeneous job, named as a plain job's; or none."""
     job = env.get("SLURM_JOB_ID")
     if not job or env.get("SLURM_JOB_ID_HET_GROUP_0") != job:
         return []
@@ -166,12 +166,12 @@ def _joined(parts: Sequence[Allocation]) -> Allocation:
 
 
 def distribution(env: Mapping[str, str]) -> str:
-    """How the job asked for its tasks to be dealt to nodes, such as "cyclic"; empty if it did not."""
+    """Says how the job asked for its tasks to be dealt to nodes, such as "cyclic"; empty if it did not."""
     return re.split("[:,=]", env.get("SLURM_DISTRIBUTION", "").lower())[0]
 
 
 def ranks_by_host(env: Mapping[str, str], tasks: Sequence[int]) -> list[list[int]]:
-    """As srun would number them: in blocks, or dealt out in turn if the job's --distribution says so."""
+    """Numbers the tasks as srun would: in blocks, or in turns if the job's --distribution says so."""
     plane = whole_number(env.get("SLURM_DIST_PLANESIZE", ""))
     at_a_time = {"cyclic": 1, "plane": plane}.get(distribution(env)) or MAX_TASKS
     turns = sorted((task // at_a_time, host) for host, count in enumerate(tasks) for task in range(count))
@@ -182,7 +182,7 @@ def ranks_by_host(env: Mapping[str, str], tasks: Sequence[int]) -> list[list[int
 
 
 def step(env: Mapping[str, str]) -> SlurmStep | None:
-    """The step that this process is a task of; None in an sbatch script, an salloc shell or outside Slurm.
+    """Returns the step that this process is a task of; None in an sbatch script, under salloc or elsewhere.
 
     A launcher inside the step passes on these variables, and Hydra mixes them with the batch script's, so
     ask only when Slurm is the innermost launcher.

@@ -1,4 +1,4 @@
-"""The GPUs that a Slurm job holds on each node, which only the controller knows."""
+"""Finds the GPUs that a Slurm job holds on each node, which only the controller knows."""
 
 import functools
 import re
@@ -16,7 +16,7 @@ _OF_A_TYPE = re.compile(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=[(,]|$)")
 
 
 def per_task(env: Mapping[str, str]) -> int:
-    """How many GPUs the job asked for with each task; 0 if it did not ask in that way."""
+    """Says how many GPUs the job asked for with each task; 0 if it did not ask in that way."""
     counts = [item.rpartition(":")[2] for item in env.get("SLURM_GPUS_PER_TASK", "").split(",")]
     counts = list(filter(None, counts)) or _IN_TRES.findall(env.get("SLURM_TRES_PER_TASK", ""))
     return sum(whole_number(count) or 0 for count in counts)
@@ -24,7 +24,7 @@ def per_task(env: Mapping[str, str]) -> int:
 
 @functools.cache
 def by_host(job_id: str) -> Mapping[str, int]:
-    """The count for each of the job's nodes, all types together."""
+    """Asks scontrol for the count on each of the job's nodes, all types together."""
     argv = ["scontrol", "--details", "show", "job", job_id]
     try:
         done = subprocess.run(

@@ -1,4 +1,4 @@
-"""What each framework looks for in a rank's environment, beside torchrun's variables."""
+"""Lists what each framework looks for in a rank's environment, beside torchrun's variables."""
 
 import json
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Which rank runs where."""
+"""Describes which rank runs where, and how the nodes are reached, as _plan/ has decided for the driver."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -49,7 +49,7 @@ class Plan(NamedTuple):
 
 
 def numbered(shares: Iterable[tuple[str, int | None, Sequence[int]]]) -> list[NodeSpec]:
-    """Nodes with consecutive ranks, from each one's host, count of ranks and GPUs."""
+    """Makes nodes with consecutive ranks, from each one's host, count of ranks and GPUs."""
     nodes: list[NodeSpec] = []
     first = 0
     for host, slots, gpus in shares:
@@ -62,7 +62,7 @@ def numbered(shares: Iterable[tuple[str, int | None, Sequence[int]]]) -> list[No
 
 
 def count_for(kind: str, devices: int, cpus: int, host: str) -> int:
-    """What --nproc-per-node gpu, xpu, cpu or auto comes to on a node."""
+    """Returns what --nproc-per-node gpu, xpu, cpu or auto comes to on a node."""
     if not devices and kind in ("gpu", "xpu"):
         raise UsageError(
             f"--nproc-per-node {kind} finds no {kind.upper()} on {host}. Give a number, or cpu or auto."

@@ -1,4 +1,4 @@
-"""Each rank's place in one attempt, and the variables that tell it so."""
+"""Describes each rank's place in one attempt, and makes the variables that tell it so."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class RankSpec(NamedTuple):
 
 
 def rank_specs_of(nodes: Sequence[NodeSpec]) -> list[RankSpec]:
-    """In rank order."""
+    """Gives every rank its place, in rank order. Agents with one node rank share a machine's local ranks."""
     machines: dict[int, list[NodeSpec]] = {}
     for node in nodes:
         machines.setdefault(node.node_rank, []).append(node)
@@ -44,7 +44,7 @@ def rank_specs_of(nodes: Sequence[NodeSpec]) -> list[RankSpec]:
 
 
 def rank_variables(rank_spec: RankSpec, world: World) -> dict[str, str]:
-    """torchrun's, so that a script written for it runs unchanged."""
+    """Returns torchrun's variables, so that a script written for it runs unchanged."""
     values = {
         "RANK": rank_spec.rank,
         "LOCAL_RANK": rank_spec.local_rank,

@@ -1,4 +1,8 @@
-"""Plans for a rankrun that runs only its own node's ranks, and joins the other nodes' rankruns."""
+"""Makes the plan of a rankrun that runs only its own node's ranks, and joins the other nodes' rankruns.
+
+That is how torchrun is started, and how srun or mpirun start rankrun. The plan has the local transport,
+and a Rendezvous.
+"""
 
 import os
 from collections.abc import Callable, Mapping
@@ -53,7 +57,7 @@ def with_limits(plan: Plan, options: Options) -> Plan:
 
 
 def by_flags(options: Options, here: Plan) -> Plan:
-    """As torchrun's flags say. `here` has this node's ranks."""
+    """Adds the rendezvous that torchrun's flags ask for to `here`, which has this node's ranks."""
     least, most = node_range(options)
     backend = options.rdzv_backend or "static"
     if backend not in ("static", "c10d"):
@@ -88,7 +92,7 @@ def by_flags(options: Options, here: Plan) -> Plan:
 def by_launcher(
     options: Options, env: Mapping[str, str], local: Callable[[Options, Mapping[str, str], str], Plan]
 ) -> Plan | None:
-    """If srun or mpirun started this process: its task is a rank, or with --nproc-per-node a node."""
+    """Plans for a task of srun or mpirun, if this is one. It is a rank, or with --nproc-per-node a node."""
     if not any(name in env for name in _TASK_MARKS):
         return None
     from rankrun._environ import ancestry
@@ -123,7 +127,7 @@ def by_launcher(
 
 
 def master_of(options: Options) -> tuple[str | None, int]:
-    """The ranks' MASTER_ADDR and MASTER_PORT, as far as the flags fix them."""
+    """Returns the ranks' MASTER_ADDR and MASTER_PORT, as far as the flags fix them."""
     if options.rdzv_backend == "c10d":
         return options.local_addr, 0
     if options.rdzv_endpoint:

@@ -1,4 +1,7 @@
-"""Turns options and a scheduler's variables into a plan. Contacts no host."""
+"""Turns options and a scheduler's variables into a Plan: a transport, and which rank runs on which node.
+
+It contacts no host, so that --dry-run shows the very plan that a job would follow.
+"""
 
 import os
 from collections.abc import Mapping
@@ -12,7 +15,7 @@ from rankrun._transport.table import TRANSPORTS, traits_of
 
 
 def make_plan(options: Options, env: Mapping[str, str], *, stay_local: bool = False) -> Plan:
-    """With `stay_local`, only the options can take the job off this machine."""
+    """Makes the plan, or raises UsageError. With `stay_local`, a scheduler's variables do not count."""
     if options.standalone and not joining.is_alone(options):
         raise UsageError(
             f"--standalone means one node, and --nnodes is {options.nnodes}. Leave out one of them."
@@ -171,7 +174,7 @@ def _allocated(options: Options, env: Mapping[str, str], via: str) -> Plan | Non
 
 
 def _per_node(options: Options) -> tuple[int | None, str | None]:
-    """The count for each node, or else what each node is to count."""
+    """Returns the ranks on each node, or else the kind of device that each node is to count."""
     if not isinstance(options.nproc_per_node, str):
         return options.nproc_per_node, None
     if options.n is not None:

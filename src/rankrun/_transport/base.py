@@ -19,7 +19,7 @@ class TransportListener(Protocol):
         """Tells the user something, while the job goes on."""
 
 
-class Request(NamedTuple):
+class AgentRequest(NamedTuple):
     """Asks a transport for one agent on each entry of `hosts`."""
 
     loop: Loop
@@ -32,7 +32,7 @@ class Request(NamedTuple):
 
 
 class Transport(Protocol):
-    """Starts, explains and ends the agents of one Request. It is used from the driver's loop."""
+    """Starts, explains and ends the agents of one AgentRequest. It is used from the driver's loop."""
 
     def start(self) -> None: ...
 

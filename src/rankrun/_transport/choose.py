@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from rankrun._base.errors import UsageError
 from rankrun._model.options import Options
-from rankrun._transport.base import Request, Transport, TransportListener
+from rankrun._transport.base import AgentRequest, Transport, TransportListener
 from rankrun._transport.table import TRANSPORTS
 from rankrun._wire.loop import Loop
 
@@ -18,7 +18,9 @@ def transport_for(
     launcher = [] if traits.is_local else _launcher_words(options.cmd, traits.launcher)
     file = "daemon" if traits.is_local and options.keep_warm and sys.platform == "linux" else via
     module = __import__(f"rankrun._transport.{file}", fromlist=["transport"])
-    made: Transport = module.transport(Request(loop, listener, hosts, options, launcher, peer, ExitStack()))
+    made: Transport = module.transport(
+        AgentRequest(loop, listener, hosts, options, launcher, peer, ExitStack())
+    )
     return made
 
 

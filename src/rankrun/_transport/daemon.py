@@ -11,7 +11,7 @@ import subprocess
 from rankrun._base import install, proc
 from rankrun._base.version import __version__
 from rankrun._records import registry
-from rankrun._transport.base import Request, Transport
+from rankrun._transport.base import AgentRequest, Transport
 from rankrun._transport.local import CLEAN_UP_TIME, Local, has_stdin
 from rankrun._wire.messages import Attach
 from rankrun._wire.peer import send_descriptors
@@ -20,7 +20,7 @@ _ANSWER_TIME = 1.0
 _INHERITED_STATUS = ("Umask", "Uid", "Gid", "Groups", "CapEff", "NoNewPrivs", "Seccomp", "Cpus_", "Mems_")
 
 
-def transport(request: Request) -> Transport:
+def transport(request: AgentRequest) -> Transport:
     return DaemonTransport(request)
 
 

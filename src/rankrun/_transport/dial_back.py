@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rankrun._base.errors import StartError, UsageError
 from rankrun._environ import network
 from rankrun._transport import bootstrap
-from rankrun._transport.base import Request
+from rankrun._transport.base import AgentRequest
 from rankrun._transport.launcher_process import LauncherProcess, did_not_start, excerpt, last_lines
 from rankrun._transport.listener import DialBackListener
 from rankrun._transport.remote_agents import IS_UP, RemoteAgents
@@ -33,8 +33,8 @@ class Launch(NamedTuple):
 class DialBack:
     def __init__(
         self,
-        request: Request,
-        launches: Callable[[Request, dict[str, str]], Iterable[Launch]],
+        request: AgentRequest,
+        launches: Callable[[AgentRequest, dict[str, str]], Iterable[Launch]],
         *,
         cure: str,
         noise: str = "",
@@ -166,7 +166,7 @@ class DialBack:
         return f"{self._name} ended with status {status} before the agent had started. {self._cure}\n{said}"
 
 
-def host_file(request: Request, hosts: Iterable[str]) -> str:
+def host_file(request: AgentRequest, hosts: Iterable[str]) -> str:
     """Lists hosts in a file that lasts as long as the transport, and returns its path. Raises StartError."""
     import tempfile
 

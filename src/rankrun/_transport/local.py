@@ -6,19 +6,19 @@ import subprocess
 import sys
 
 from rankrun._base import install
-from rankrun._transport.base import Request, Transport
+from rankrun._transport.base import AgentRequest, Transport
 from rankrun._transport.launcher_process import LauncherProcess, end_all
 from rankrun._wire.channel import Channel
 
 CLEAN_UP_TIME = 12.0  # longer than an agent goes on killing
 
 
-def transport(request: Request) -> Transport:
+def transport(request: AgentRequest) -> Transport:
     return Local(request)
 
 
 class Local:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: AgentRequest) -> None:
         self._loop, self._listener, self._options = request.loop, request.listener, request.options
         self._python = request.options.python or sys.executable
         self._process: LauncherProcess | None = None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rankrun._base.errors import StartError
 from rankrun._transport import bootstrap
-from rankrun._transport.base import Request, Transport
+from rankrun._transport.base import AgentRequest, Transport
 from rankrun._transport.dial_back import DialBack, Launch, host_file
 from rankrun._transport.launcher_process import did_not_start
 from rankrun._transport.ssh import login_failure
@@ -17,12 +17,12 @@ _SSH_NAMES_HOST = re.compile(
 )
 
 
-def transport(request: Request) -> Transport:
+def transport(request: AgentRequest) -> Transport:
     cure = "Check that it can run `hostname` on these hosts."
     return DialBack(request, _launches, cure=cure, failure=_failure)
 
 
-def _launches(request: Request, ticket: dict[str, str]) -> Iterator[Launch]:
+def _launches(request: AgentRequest, ticket: dict[str, str]) -> Iterator[Launch]:
     is_open_mpi, hosts = _is_open_mpi(request.launcher[0]), host_file(request, request.hosts)
     if is_open_mpi:
         # Only this mapper keeps the file's order. Left to itself, Open MPI pins a task to one core.

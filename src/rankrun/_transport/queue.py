@@ -12,16 +12,16 @@ from collections.abc import Iterator
 
 from rankrun._base.errors import StartError
 from rankrun._transport import bootstrap
-from rankrun._transport.base import Request, Transport
+from rankrun._transport.base import AgentRequest, Transport
 from rankrun._transport.dial_back import DialBack, Launch
 
 
-def transport(request: Request) -> Transport:
+def transport(request: AgentRequest) -> Transport:
     cure = "Check --cmd, and that the nodes share the working folder."
     return DialBack(request, _launches, cure=cure, noise="^#")  # Kaldi's logs have a head and a foot
 
 
-def _launches(request: Request, ticket: dict[str, str]) -> Iterator[Launch]:
+def _launches(request: AgentRequest, ticket: dict[str, str]) -> Iterator[Launch]:
     exports = [f"export {name}={shlex.quote(value)}" for name, value in ticket.items()]
     script = "\n".join([*exports, bootstrap.dialling_back(request.options, "$1"), ""])
     try:

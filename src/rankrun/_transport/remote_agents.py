@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from rankrun._transport.addresses import AddressDiscovery
-from rankrun._transport.base import Request
+from rankrun._transport.base import AgentRequest
 from rankrun._transport.launcher_process import LauncherProcess, end_all
 from rankrun._wire.channel import Channel
 from rankrun._wire.codec import Message
@@ -21,7 +21,7 @@ _TROUBLED_CLEAN_UP_TIME = 0.5
 
 
 class RemoteAgents:
-    def __init__(self, request: Request, on_close: Callable[[int], object]) -> None:
+    def __init__(self, request: AgentRequest, on_close: Callable[[int], object]) -> None:
         """`on_close` is told of a node whose channel closes before the driver has it."""
         self.launchers: dict[int, LauncherProcess] = {}  # several nodes may share one
         self.channels: dict[int, Channel] = {}

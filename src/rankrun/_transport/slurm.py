@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from rankrun._environ import slurm, slurm_gpus
 from rankrun._transport import bootstrap
-from rankrun._transport.base import Request, Transport
+from rankrun._transport.base import AgentRequest, Transport
 from rankrun._transport.dial_back import DialBack, Launch, host_file
 
 LONGEST_LIST = 100_000  # Linux refuses to pass an argument of 128 KiB
@@ -33,12 +33,12 @@ _STEP = (
 )
 
 
-def transport(request: Request) -> Transport:
+def transport(request: AgentRequest) -> Transport:
     cure = "Check that the nodes are in the job's allocation, and up (sinfo)."
     return DialBack(request, _launches, cure=cure, noise="lacks support for cpu binding")
 
 
-def _launches(request: Request, ticket: dict[str, str]) -> Iterator[Launch]:
+def _launches(request: AgentRequest, ticket: dict[str, str]) -> Iterator[Launch]:
     env, flags = dict(os.environ), list(_STEP)
     if "SLURM_JOB_ID" in env:
         env = {name: value for name, value in env.items() if not _PER_RANK.match(name)}
@@ -53,14 +53,14 @@ def _launches(request: Request, ticket: dict[str, str]) -> Iterator[Launch]:
         yield Launch(nodes, [srun, *flags, *placement, *users_flags, *task], env | ticket)
 
 
-def _node_list(request: Request, nodes: list[int]) -> str:
+def _node_list(request: AgentRequest, nodes: list[int]) -> str:
     """Lists the nodes' hosts, in a file if need be: srun takes a list that has a slash for a file's name."""
     hosts = [request.hosts[node] for node in nodes]
     listed = ",".join(hosts)
     return listed if len(listed) <= LONGEST_LIST else host_file(request, hosts)
 
 
-def _steps(request: Request) -> Iterator[tuple[list[int], list[str], Mapping[str, str]]]:
+def _steps(request: AgentRequest) -> Iterator[tuple[list[int], list[str], Mapping[str, str]]]:
     """Yields each step's nodes, the options that ask for their share, and the job's variables for them."""
     everyone = list(range(len(request.hosts)))
     components = slurm.components(os.environ)
@@ -82,7 +82,9 @@ def _steps(request: Request) -> Iterator[tuple[list[int], list[str], Mapping[str
                 yield nodes, [f"--het-group={group}", *gpus], component | whole
 
 
-def _by_gpus(request: Request, nodes: list[int], job: Mapping[str, str]) -> list[tuple[list[int], list[str]]]:
+def _by_gpus(
+    request: AgentRequest, nodes: list[int], job: Mapping[str, str]
+) -> list[tuple[list[int], list[str]]]:
     """Splits nodes into steps that ask for all their GPUs.
 
     If the job asked for GPUs by the task or in all, a plain step of one task a node would get only some.

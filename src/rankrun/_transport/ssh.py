@@ -2,7 +2,7 @@
 
 import math
 
-from rankrun._transport.base import Request, Transport
+from rankrun._transport.base import AgentRequest, Transport
 from rankrun._transport.stdio import Stdio
 
 _OWN_FAILURE = 255  # any other status is the remote command's
@@ -37,11 +37,11 @@ _FAILURES = (
 )
 
 
-def transport(request: Request) -> Transport:
+def transport(request: AgentRequest) -> Transport:
     return Stdio(request, _shell, name="ssh", failure=_failure)
 
 
-def _shell(request: Request, host: str) -> list[str]:
+def _shell(request: AgentRequest, host: str) -> list[str]:
     if host == "localhost" and not request.options.via:
         return []  # it needs no sshd, unless ssh was asked for by name
     # The first value of an option counts, so those given with --cmd win.

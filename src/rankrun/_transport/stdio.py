@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from rankrun._transport import bootstrap
-from rankrun._transport.base import Request
+from rankrun._transport.base import AgentRequest
 from rankrun._transport.launcher_process import LauncherProcess, did_not_start, last_lines
 from rankrun._transport.remote_agents import IS_UP, RemoteAgents
 from rankrun._wire.channel import Channel
@@ -21,8 +21,8 @@ _EXPLAIN_TIME = 2.0
 class Stdio:
     def __init__(
         self,
-        request: Request,
-        shell: Callable[[Request, str], list[str]],
+        request: AgentRequest,
+        shell: Callable[[AgentRequest, str], list[str]],
         *,
         name: str,
         failure: Callable[[str, int | None, str], str | None] = lambda host, status, said: None,
