@@ -1,3 +1,5 @@
+"""Lets `python -m rankrun` stand for the command."""
+
 from rankrun._cli.main import main
 
 main()

@@ -95,20 +95,20 @@ class Agent:
         elif self._attempt and not (isinstance(message, m.Signal) and self._is_echo(message.signal)):
             self._attempt.handle(message, payload)
 
-    def _signal_once(self, attempt: NodeAttempt, order: m.Stop | m.Signal, patience: float) -> None:
-        """A second signal would break into a handler that is saving."""
+    def _signal_once(self, attempt: NodeAttempt, order: m.Stop | m.Signal, wait: float) -> None:
+        """Passes a signal on unless the scheduler's own comes too: a second would break into a handler."""
         if attempt is not self._attempt:
             return
         if self._is_echo(order.signal):
             if isinstance(order, m.Stop):
                 attempt.handle(order._replace(signal=signal.SIGCONT), b"")
-        elif patience:
-            self._loop.later(patience, lambda: self._signal_once(attempt, order, 0))
+        elif wait:
+            self._loop.later(wait, lambda: self._signal_once(attempt, order, 0))
         else:
             attempt.handle(order, b"")
 
     def _is_echo(self, number: int) -> bool:
-        """A signal that reached the agent too was sent to the whole job, so the ranks have had it."""
+        """Whether this signal has just reached the agent too, and so the whole job with its ranks."""
         return number in self._signalled and time.monotonic() - self._signalled.pop(number) < _ECHO_TIME
 
     def _closed(self, leftovers: "Leftovers | None") -> None:

@@ -1,4 +1,11 @@
-"""One attempt at a job on one node, from Prepare to Closed."""
+"""Runs one attempt at a job on one node.
+
+state       begins with                           and is left by
+preparing   Prepare: ports, variables, template   sending Ready, or Refused
+ready       that Ready                            Start
+running     Start, which forks or spawns          Stop, which also ends the two above
+sweeping    Stop: see sweep.py                    sending Closed, after which nothing is sent
+"""
 
 import contextlib
 import errno
@@ -106,7 +113,7 @@ class NodeAttempt:
             self._sweep.child_ended()
 
     def give_notice(self, done: Callable[[], object]) -> bool:
-        """The driver is gone. False unless the ranks need SIGTERM first, as a queue's script does."""
+        """Sends SIGTERM now that the driver is gone, if the job asked for that. Returns whether it did."""
         if self._prepare.notice:
             self._on_closed = lambda _: done()
             self._stop(m.Stop(signal.SIGTERM, self._prepare.notice))
@@ -216,7 +223,7 @@ class NodeAttempt:
         self._change_credit(-len(data))
 
     def _change_credit(self, change: int) -> None:
-        """Without credit the pipes fill up and the ranks wait, as they would for any slow reader."""
+        """Stops reading the pipes without credit, so that ranks wait as they would for a slow reader."""
         had = self._credit > 0
         self._credit += change
         if had != (self._credit > 0):
@@ -272,7 +279,7 @@ def _load(observers: list[m.ObserverParts]) -> list[Callable[[RankProcess], obje
 
 
 def _first_look(rank: RankProcess, question: m.GetStack) -> None:
-    """Most ranks are never looked at, and their agent is spared the import."""
+    """Makes the rank's sampler at the first question, since most ranks are never looked at."""
     from rankrun._agent.stack_sampler import StackSampler
 
     StackSampler(rank).look(question)

@@ -24,7 +24,7 @@ class Children:
     def spawn(
         self, argv: Sequence[str], env: Mapping[str, str], cwd: str, stdio: Sequence[int], keep: int = -1
     ) -> int:
-        """Start a process in a session of its own, which dies with the agent. Raises OSError."""
+        """Starts a process in a session of its own, which dies with the agent. Raises OSError."""
         agent = os.getpid()
         failure, report = os.pipe()
         with open(failure, "rb", buffering=0) as reader:
@@ -49,7 +49,7 @@ class Children:
         self, python: str, role: str, env: Mapping[str, str], cwd: str, stdio: Sequence[int], control: int,
         title: Sequence[str],
     ) -> int:  # fmt: skip
-        """Start a template or a cold rank, with room on its command line for the rank's own."""
+        """Starts a template or a cold rank, with room on its command line for the rank's own."""
         argv = [python, "-u", install.BOOT_FILE, role, str(control)]
         room = min(_length(title), 100_000) - _length(argv) - 1
         return self.spawn([*argv, " " * room] if room >= 0 else argv, env, cwd, stdio, control)
@@ -61,7 +61,7 @@ class Children:
             self._watchers[pid] = on_exit
 
     def expect_adoptions(self, expecting: bool) -> None:
-        """A forked rank can end before its pid is known. At other times, strangers are just reaped."""
+        """Keeps unknown children's statuses meanwhile: a forked rank can end before its pid is known."""
         self._unclaimed = {} if expecting else None
 
     def reap(self) -> None:

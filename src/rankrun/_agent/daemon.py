@@ -1,6 +1,7 @@
-"""Serves one driver after another, and ends when none has come for a while.
+"""The agent that --keep-warm leaves behind. It serves one driver after another, so that its template stays.
 
-Arguments: a socket to the first driver, and the name under which later ones find this agent.
+It ends when none has come for a while. Its arguments are a socket to the first driver, and the name under
+which later ones find it.
 """
 
 import contextlib

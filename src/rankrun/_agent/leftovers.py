@@ -27,7 +27,7 @@ _GRACE = 10.0  # well within the time for which `rankrun stop` waits
 
 
 class Leftovers:
-    """`done` is called when the last of them has ended."""
+    """Keeps their output and obeys `rankrun stop`. `done` is called when the last has ended."""
 
     def __init__(
         self,
@@ -91,14 +91,14 @@ class Leftovers:
 
 
 def _keep(fd: int | None, data: bytes) -> None:
-    """A log that fails must not stop them from being read, or they would block."""
+    """Writes to the log if it can. They must be read even if it fails, or they would block."""
     if fd is not None:
         with contextlib.suppress(OSError):
             write_all(fd, data)
 
 
 def _names(processes: list[tree.Process]) -> str:
-    """Without their arguments, which may hold a secret."""
+    """Lists the processes without their arguments, which may hold a secret."""
     names = [f"{process.name} (pid {process.pid})" for process in processes[:_NAMED]]
     more = len(processes) - _NAMED
     return ", ".join(names) + (f" and {more} more" if more > 0 else "")

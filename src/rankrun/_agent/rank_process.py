@@ -60,7 +60,7 @@ class RankProcess:
         self.on_close: list[Callable[[], object]] = []  # nothing may be reported after these
 
     def connect(self, fds: list[int], port: int | None) -> socket.socket:
-        """For a Python rank: the other end of a control socket on which these descriptors wait.
+        """Makes a Python rank's control socket, and returns the rank's end, at which these descriptors wait.
 
         With the store's port comes a pipe, whose closing ends the process that serves the store.
         """
@@ -98,7 +98,7 @@ class RankProcess:
             tree.send(-self.pid if number in (signal.SIGSTOP, signal.SIGCONT) else self.pid, number)
 
     def stop(self, number: int) -> None:
-        """A Python rank is signalled alone, since its handler may need its workers to save.
+        """Signals a Python rank alone, since its handler may need its workers to save.
 
         Any other may be a shell, which would not pass the signal on, so its whole group gets it.
         """
@@ -120,7 +120,7 @@ class RankProcess:
             self._store_fd = None
 
     def handle(self, message: Message, payload: bytes) -> None:
-        """A message from the driver for this rank, or for every rank."""
+        """Deals with a message from the driver for this rank, or for every rank."""
         if handler := self.from_driver.get(type(message)):
             handler(message)
         else:
@@ -132,7 +132,7 @@ class RankProcess:
         return any(pipe.is_open for pipe in self.pipes)
 
     def divert(self, keep: Callable[[bytes], object]) -> None:
-        """What the rank's descendants print from now on goes there, and waits for no credit."""
+        """Sends what the rank's descendants print to `keep` from now on, without waiting for credit."""
         self._output = lambda rank, stream, data: keep(data)
         while self.on_close:
             self.on_close.pop()()
@@ -140,14 +140,14 @@ class RankProcess:
             pipe.flow(True)
 
     def begin_dump(self) -> None:
-        """The rank prints its threads without needing the GIL, which can crash a busy process."""
+        """Has the rank print its threads. That needs no GIL, and so can crash a busy process."""
         self.pipes[1].drain()
         self._dump = bytearray()
         self.signal(kernel.DUMP_SIGNAL)
         self.signal(signal.SIGCONT)
 
     def end_dump(self) -> list[Frame]:
-        """The main thread's stack. All else that the rank printed meanwhile is passed on."""
+        """Returns the main thread's stack, and passes on all else that the rank printed meanwhile."""
         if self._dump is None:
             return []
         from rankrun._model import stacks
@@ -194,7 +194,7 @@ class RankProcess:
 
     @property
     def is_python(self) -> bool:
-        """No longer true of a rank that has replaced itself with another program."""
+        """Whether it runs rankrun's code. It no longer does once it has replaced itself by exec."""
         return self._control is not None and not self._control.closed
 
     def _ask_unwinding(self, question: AskUnwinding) -> None:
@@ -204,7 +204,7 @@ class RankProcess:
             self.report(Unwinding(self.rank))
 
     def _serve_handler(self, answer: Unwinding) -> None:
-        """A rank that saves on SIGTERM gets it ahead of the rest, before its next collective can end it.
+        """Sends SIGTERM early to a rank that saves on it, before its next collective can end it.
 
         Only a second answer shows that no error was on its way to the rank already.
         """

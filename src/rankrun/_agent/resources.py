@@ -11,7 +11,7 @@ _DESCRIPTORS_SPARE = 24
 
 
 def reserve_port(address: str, port: int) -> socket.socket:
-    """Bound but not listening: nobody else is given the port, and torch's store can still bind it."""
+    """Binds a port without listening: nobody else is given it, and torch's store can still bind it."""
     dual = not address and socket.has_dualstack_ipv6()
     sock = socket.socket(socket.AF_INET6 if dual or ":" in address else socket.AF_INET)
     try:
@@ -29,7 +29,7 @@ def reserve_port(address: str, port: int) -> socket.socket:
 
 
 def descriptor_limit() -> int:
-    """The most that an agent can raise its own to."""
+    """The most open files that an agent can allow itself."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     return max(soft, 10240) if hard == resource.RLIM_INFINITY else hard
 

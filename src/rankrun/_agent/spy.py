@@ -53,7 +53,7 @@ class Spy:
 def start(
     loop: Loop, pid: int, native: bool, limit: float, done: Callable[[list[Frame]], object]
 ) -> Spy | None:
-    """None without py-spy. Only for native frames does it pause the rank."""
+    """Runs py-spy, or returns None without it. It pauses the rank only for native frames."""
     folders = [os.path.dirname(sys.executable), *os.get_exec_path()]
     program = find_program("py-spy", filter(os.path.isabs, folders))
     options = ["dump", "--json", "--pid", str(pid), "--native" if native else "--nonblocking"]
@@ -64,7 +64,7 @@ def start(
 
 
 def _main_thread(text: bytes, pid: int) -> list[Frame]:
-    """Its Python frames, and with no line number the native ones below the innermost of them."""
+    """Returns its Python frames, then the native ones below the innermost, which have no line."""
     try:
         threads = json.loads(text)
         main = next((thread for thread in threads if thread["os_thread_id"] == pid), threads[-1])

@@ -1,4 +1,10 @@
-"""Gets one rank's stack, by the gentlest means that works. Every look ends in a Stack."""
+"""Gets one rank's stack, by the gentlest means that works. Every look ends in one Stack message.
+
+step      is taken if                                       and gives the state
+asking    it is a Python rank, and is not stopped           answered
+spying    it gave no answer, or native frames are wanted    stopped, busy, silent or foreign
+dumping   py-spy found nothing, and the look is forced      the same, with faulthandler's frames
+"""
 
 import linecache
 from collections.abc import Callable
@@ -57,7 +63,7 @@ class StackSampler:
             self._end(seen)
 
     def hurry(self) -> None:
-        """Take a dump that is under way as it is."""
+        """Takes a dump that is under way as it is."""
         if self._dumping:
             self.close()
             state, self._dumping = self._dumping, ""
@@ -69,7 +75,7 @@ class StackSampler:
                 pending.cancel()
 
     def _wait(self, waits: int, switches: int | None) -> None:
-        """The first half of the time is for the usual quick answer, the second shows why none has come."""
+        """Waits half the answer time: the first half allows an answer, the second shows why none came."""
         self._asked = self._loop.later(_ANSWER_TIME / 2, lambda: self._unanswered(waits, switches))
 
     def _unanswered(self, waits: int, before: int | None) -> None:
@@ -123,7 +129,7 @@ def _native_part(frames: list[Frame]) -> list[Frame]:
 
 
 def _link_switches(pid: int) -> int:
-    """Of the thread that answers, or of all but the main one if it never had the GIL to name itself."""
+    """Counts the answering thread's sleeps, or all other threads' if it never got to name itself."""
     statuses = [proc.read(f"{pid}/task/{thread}/status") for thread in proc.threads(pid) if thread != pid]
     named = [status for status in statuses if THREAD_NAME in status.partition(b"\n")[0]]
     counts = (

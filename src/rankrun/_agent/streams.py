@@ -61,7 +61,7 @@ class InputPipe:
         os.set_blocking(self._fd, False)
 
     def feed(self, data: bytes) -> None:
-        """No data is the end."""
+        """Queues data for the child. Empty data is the end of the file."""
         if self._fd >= 0:
             self._pending += data
             self._ended = not data
@@ -88,7 +88,7 @@ class InputPipe:
 
 
 def _terminal(columns: int) -> tuple[int, int]:
-    """So that a rank draws its colours and progress bars as it would on the user's terminal."""
+    """Opens a pseudo-terminal, on which a rank draws colours and progress bars as on the user's."""
     import fcntl
     import struct
     import termios

@@ -1,4 +1,12 @@
-"""Ends whatever an attempt still has running: politely until the deadline, then by force."""
+"""Ends whatever an attempt still has running, so that no process outlives its job unannounced.
+
+    state     begins with        at each pass                                 at the deadline
+    waiting   `wait`             nothing                                      what is left is let go
+    asking    `stop`, any time   SIGTERM to each process that lost its rank   killing
+    killing   that deadline      SIGKILL to all                               the survivors are reported
+
+Each state ends as soon as nothing is left.
+"""
 
 import signal
 from collections.abc import Callable
@@ -30,12 +38,12 @@ class Sweep:
         self._let_go: Callable[[list[tree.Process]], object] | None = None
 
     def wait(self, seconds: float, let_go: Callable[[list[tree.Process]], object]) -> None:
-        """Signal nothing. Unless `stop` comes first, what outlasts the time is given to `let_go`."""
+        """Signals nothing. Unless `stop` comes first, what outlasts the time is given to `let_go`."""
         self._let_go, self._deadline = let_go, self._loop.now() + seconds
         self._again(0)
 
     def stop(self, order: Stop) -> None:
-        """A later order can only bring the deadline forward."""
+        """Signals the ranks, once. A later order can only bring the deadline forward."""
         if self._let_go:
             self._let_go, self._deadline = None, float("inf")
         self._deadline = min(self._deadline, self._loop.now() + order.grace)
@@ -74,7 +82,7 @@ class Sweep:
         if self._let_go and left and overdue >= 0:
             self._let_go(left)
             return
-        if not (left or living) or overdue > tree.KILL_PATIENCE:
+        if not (left or living) or overdue > tree.KILL_TIME:
             self._done([process.pid for process in left])
             return
         if overdue >= 0:
@@ -86,7 +94,7 @@ class Sweep:
         self._again(min(_POLL, -overdue) if overdue < 0 else _POLL)
 
     def _ask(self, processes: list[tree.Process]) -> None:
-        """One signal for each: a second could break into the handler that the first one started."""
+        """Sends each one signal: a second could break into the handler that the first one started."""
         groups = {rank.pid for rank in self._ranks if rank.signalled_group}
         for process in processes:
             got_one = process.group in groups and not process.ignores >> (self._signal - 1) & 1

@@ -36,7 +36,7 @@ class TemplateCache:
 
     @property
     def pids(self) -> set[int]:
-        """Of the processes that outlast an attempt."""
+        """The processes that outlast an attempt, and that its sweep must spare."""
         return {self.template.pid} if self.template else set()
 
     def warm_up(
@@ -145,12 +145,12 @@ class TemplateCache:
             self._template = None
 
     def forget(self) -> None:
-        """Also which steps failed, since they may not do so again."""
+        """Discards the template, and forgets which steps failed, since they may not do so again."""
         self.discard()
         self._unfit = set()
 
     def forget_all(self) -> None:
-        """No attempt will follow."""
+        """Discards every template, since no attempt will follow."""
         self.forget()
 
     def _parent(self) -> Template | None:

@@ -30,7 +30,7 @@ class Template:
         runtime: NodeRuntime,
         parent: "Template | None",
     ) -> None:
-        """A branch of its parent, or else a new interpreter. Raises OSError."""
+        """Starts a branch of the parent, or else a new interpreter. Raises OSError."""
         self.pid = 0
         self.alive = True
         self.steps: list[str] = list(parent.steps) if parent else []

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rankrun._base import proc
 
-KILL_PATIENCE = 10.0  # a process stuck in a driver outlives SIGKILL
+KILL_TIME = 10.0  # a process stuck in a driver outlives SIGKILL
 # These remove a job's shared memory, which nothing else would, and then end by themselves. torch's begins
 # 2 s after its last client has gone. They are not asked to end, and are killed only so long after the rest.
 _CLEANERS = (b"torch_shm_manager\0", b"\0from multiprocessing.resource_tracker import main;")
@@ -50,7 +50,7 @@ def handles(pid: int, number: int) -> bool:
 
 
 def send(pid: int, *signals: int) -> None:
-    """A negative pid stands for a process group."""
+    """Signals a process that may be gone already. A negative pid stands for a process group."""
     try:
         for number in signals:
             os.kill(pid, number)
@@ -61,13 +61,13 @@ def send(pid: int, *signals: int) -> None:
 def kill_all() -> None:
     """Returns when this process has no child left, which for a subreaper means no descendant."""
     began = time.monotonic()
-    while _reap() and (overdue := time.monotonic() - began) < KILL_PATIENCE and (left := descendants()):
+    while _reap() and (overdue := time.monotonic() - began) < KILL_TIME and (left := descendants()):
         kill(left, overdue)
         time.sleep(0.002 + overdue / 50)
 
 
 def kill(processes: list[Process], overdue: float) -> None:
-    """`overdue` is the time since the first of these calls."""
+    """Kills them, but cleaners only later. `overdue` is the time since the first of these calls."""
     for process in processes:
         if overdue > CLEANER_TIME or not process.is_cleaner:
             send(process.pid, signal.SIGKILL)
@@ -94,7 +94,7 @@ def _children_reader() -> Callable[[int], list[int]]:
 
 
 def _listed_children(parent: int) -> list[int]:
-    """Much quicker than a scan on a busy machine, but not every kernel has these files."""
+    """Reads the kernel's own list, which is much quicker than a scan but not always built in."""
     listings = (proc.read(f"{parent}/task/{thread}/children") for thread in proc.threads(parent))
     return [int(pid) for listing in listings for pid in listing.split()]
 

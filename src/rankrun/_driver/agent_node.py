@@ -68,7 +68,7 @@ class AgentNode:
             self._stdin.pause(paused)
 
     def announce(self, text: str) -> None:
-        """Its console is this rankrun's."""
+        """Does nothing, since its console is this rankrun's."""
 
     def log_of(self, rank: int) -> str | None:
         return self._context.logs.path(rank)
@@ -109,7 +109,7 @@ class AgentNode:
             self._listener(self, message, payload)
 
     def _give_credit(self, size: int) -> None:
-        """The agent gets it back only when console and disk have room, so a slow reader slows the ranks."""
+        """Returns credit once console and disk have room, so that a slow reader slows the ranks."""
         self._owed += size
         if self._owed >= self._prepare.window // 4:
             credit, self._owed = partial(self.link.send, m.Credit(self._owed)), 0

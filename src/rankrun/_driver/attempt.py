@@ -201,7 +201,7 @@ class Attempt:
             self._finish(verdict.ending)
 
     def _decided(self, order: m.Stop) -> None:
-        """Only a failure gives peers an error to act on. Any other end needs the signal at once."""
+        """Winds down after a failure, which gives peers an error to act on. Any other end stops at once."""
         ending, now = self._verdict.ending, self._clock.now()
         assert ending
         is_first = self._signalled is None and not self._wind_down

@@ -67,7 +67,7 @@ def reported(failed: Failed) -> Failure:
 
 
 def of_exit(exited: Exited) -> Failure:
-    """For a rank that ended badly without a word to its agent."""
+    """Makes the Failure of a rank that ended badly without a word to its agent."""
     words = _last_lines(exited.stderr)
     if exited.signal is None:
         code = exited.code or 1
@@ -100,7 +100,7 @@ def is_a_broken_connection(failure: Failure) -> bool:
 
 
 def blames_of(failures: Iterable[Failure], ranks: list[RankState]) -> list[Blame]:
-    """Identical failures become one cause."""
+    """Makes one cause of each group of identical failures."""
     groups: dict[tuple[str, str, str], tuple[Failure, list[int]]] = {}
     for failure in failures:
         # The last words of a process that exits are whatever it happened to print.
@@ -126,7 +126,7 @@ def blames_of(failures: Iterable[Failure], ranks: list[RankState]) -> list[Blame
 
 
 def hanging(seen: Iterable[Stack]) -> list[Failure]:
-    """Where the ranks were, with the minority first."""
+    """Makes a Failure of where each rank was, with the minority first."""
     from rankrun._model import stack_groups
 
     failures = []
@@ -137,12 +137,12 @@ def hanging(seen: Iterable[Stack]) -> list[Failure]:
 
 
 def still(rank: int, state: str, stack: str = "") -> Failure:
-    """For a rank that was in this state when time ran out."""
+    """Makes the Failure of a rank that was in this state when time ran out."""
     return Failure(rank, "hang", 124, f"was {state}", stack, predicates=being(state))
 
 
 def needed_by(symptoms: list[Failure], finishers: list[int]) -> list[int]:
-    """Those that the failed calls dealt with. All, unless the first call is known, which the rest follow."""
+    """Picks the finishers that the failed calls dealt with: all, unless the first call is known."""
     if symptoms[0].partners is None:
         return finishers
     spans = {range(*run) for symptom in symptoms for run in symptom.partners or ()}
@@ -150,7 +150,7 @@ def needed_by(symptoms: list[Failure], finishers: list[int]) -> list[int]:
 
 
 def explain(symptoms: list[Failure], leavers: list[int], seen: list[Stack]) -> list[Failure]:
-    """The cause, when ranks have only lost their connections or timed out, and nobody has owned up."""
+    """Finds the cause when ranks have only lost connections or timed out, and nobody has owned up."""
     first = symptoms[0]
     handling = [
         one.handling for one in seen if one.handling and not one.handling.symptom and one.handling.code
@@ -189,7 +189,7 @@ def _last_lines(stderr: str) -> str:
 
 
 def _before_clean_up(stderr: str) -> str:
-    """Up to the rank's own exception, if the symptom came only from a finally or an exit handler."""
+    """Cuts after the rank's own exception, if the symptom came only from its clean-up code."""
     for words in _CLEAN_UP:
         before, found, _ = stderr.partition(words)
         before = before.rpartition("\n")[0]  # torch prefixes each line
@@ -199,7 +199,7 @@ def _before_clean_up(stderr: str) -> str:
 
 
 def _last_error(stderr: str) -> str:
-    """The end of the last traceback, or else the last lines: an earlier warning is no evidence."""
+    """Picks the end of the last traceback, or else the last lines: an earlier warning is no evidence."""
     lines = stderr.rstrip().splitlines()
     frames = [index for index, line in enumerate(lines) if '  File "' in line]
     return "\n".join(lines[frames[-1] + 2 : frames[-1] + 6] if frames else lines[-3:])

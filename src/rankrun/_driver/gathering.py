@@ -127,7 +127,7 @@ class LaunchedNodes:
         return list(self._stop().values())
 
     def freeze(self, frozen: bool) -> None:
-        """The agents' links belong to the pool, which the job suspends."""
+        """Does nothing: the agents' links belong to the pool, which the job suspends."""
 
     def announce(self, report: Report, text: str, then: Callback, *, last: bool) -> None:
         then()
@@ -221,7 +221,7 @@ class LaunchedNodes:
         return len(spec.ranks)
 
     def _placed(self, spec: NodeSpec, link: Link) -> NodeSpec:
-        """Only the agent knows where a queue has put it."""
+        """Names the node after its real host, where only the agent knows that."""
         return spec._replace(host=link.hello.host) if link.hello and self._traits.agent_names_host else spec
 
     def _give_up(self) -> None:

@@ -1,4 +1,12 @@
-"""The driver's line to one node, kept under watch by heartbeats."""
+"""The driver's line to one node. Heartbeats tell a node that is gone or frozen from one that is only quiet.
+
+state       begins with                             then
+awaited     its transport's start                   up, at the node's Hello
+up          a Hello, or `resume`                    lost, if it is silent for the lease
+excused     the other end says it is suspended      up, at its next beat; no silence counts meanwhile
+suspended   `suspend`, before this end is stopped   it sends no beats, and has told the other end so
+lost        `lose` or `close`, in any state         for good; only `lose` tells the listener
+"""
 
 import time
 from collections.abc import Callable, Mapping
@@ -22,7 +30,7 @@ Listener = Callable[["Link", Message, bytes], object]
 
 
 def deaf(link: "Link", message: Message, payload: bytes) -> None:
-    """The listener of a link that nobody is using."""
+    """Listens to a link that nobody is using."""
 
 
 class Link:
@@ -89,7 +97,7 @@ class Link:
             self.channel.close()
 
     def suspend(self) -> None:
-        """This process is about to be stopped, for any length of time."""
+        """Tells the other end that this process is about to be stopped, for any length of time."""
         if self._timer:
             self._timer.cancel()
             self._beat_at = 0.0

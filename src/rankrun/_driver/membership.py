@@ -20,7 +20,7 @@ _FIRST_REMINDER = 5.0
 _GATHER_TIME = 0.3  # hosts that fail for one reason fail at about one time
 _RETRY_TIME = 2.0
 
-Phase = Enum("Phase", "WAITING LAST_CALL FAILING COMPLETE SHORT")
+MembershipPhase = Enum("MembershipPhase", "WAITING LAST_CALL FAILING COMPLETE SHORT")
 Order = Enum("Order", "START GIVE_UP RETRY REMIND")
 
 
@@ -38,7 +38,7 @@ class Membership:
         last_call: float = 0.0,
         now: float,
     ) -> None:
-        self.phase = Phase.WAITING
+        self.phase = MembershipPhase.WAITING
         self.deadline = now
         self.began = now
         self._least, self._most, self._last_call = least, most, last_call
@@ -54,26 +54,29 @@ class Membership:
         self._awaited.discard(place)
 
     def lose(self, place: int, *, awaited: bool = False) -> None:
-        """With `awaited`, another node is expected to take the place."""
+        """Takes a node out. With `awaited`, another is expected to take its place."""
         self._present.discard(place)
         (self._awaited.add if awaited else self._awaited.discard)(place)
         self._any_lost = True
         self._doomed |= place in self._needed
 
     def tick(self, now: float) -> Order | None:
-        if self.phase in (Phase.COMPLETE, Phase.SHORT):
+        if self.phase in (MembershipPhase.COMPLETE, MembershipPhase.SHORT):
             return None
         if self._doomed:
-            self._enter(Phase.FAILING, now + _GATHER_TIME)
+            self._enter(MembershipPhase.FAILING, now + _GATHER_TIME)
         elif len(self._present) >= self._least and self._needed <= self._present:
-            self._enter(Phase.LAST_CALL, now + self._last_call)
+            self._enter(MembershipPhase.LAST_CALL, now + self._last_call)
         else:
-            self._enter(Phase.WAITING, math.inf)
+            self._enter(MembershipPhase.WAITING, math.inf)
         if now >= self._phase_ends or self._has_nobody_to_wait_for():
-            enough = self.phase is Phase.LAST_CALL
-            self.phase, self.deadline = Phase.COMPLETE if enough else Phase.SHORT, math.inf
+            enough = self.phase is MembershipPhase.LAST_CALL
+            self.phase, self.deadline = (
+                MembershipPhase.COMPLETE if enough else MembershipPhase.SHORT,
+                math.inf,
+            )
             return Order.START if enough else Order.GIVE_UP
-        if self.phase is Phase.WAITING and self._any_lost:
+        if self.phase is MembershipPhase.WAITING and self._any_lost:
             self._retry_at = min(self._retry_at, now + _RETRY_TIME)
         order = None
         if now >= self._retry_at:
@@ -83,14 +86,14 @@ class Membership:
         self.deadline = min(self._phase_ends, self._retry_at, self._remind_at)
         return order
 
-    def _enter(self, phase: Phase, until: float) -> None:
+    def _enter(self, phase: MembershipPhase, until: float) -> None:
         self._phase_ends = min(self._phase_ends if phase is self.phase else until, self._limit)
         self.phase = phase
 
     def _has_nobody_to_wait_for(self) -> bool:
-        if self.phase is Phase.WAITING:
+        if self.phase is MembershipPhase.WAITING:
             return False
-        if self.phase is Phase.LAST_CALL and self._awaited and len(self._present) >= self._most:
+        if self.phase is MembershipPhase.LAST_CALL and self._awaited and len(self._present) >= self._most:
             best = min(self._awaited)
             return sum(place < best for place in self._present) >= self._most
         return not self._awaited

@@ -34,14 +34,14 @@ class Node(Protocol):
     address: str  # at which the other nodes reach it
 
     def prepare(self, ranks: Sequence[RankSpec], terms: Terms, listener: NodeListener) -> None:
-        """Answered by Ready or Refused."""
+        """Has the node get ready for these ranks. It answers with Ready or Refused."""
 
     def start(self, world: World) -> None: ...
 
     def send(self, message: Message) -> None: ...
 
     def tell(self, data: str, payload: bytes) -> None:
-        """For the entry function of each rank that runs this rankrun's program."""
+        """Passes data to the entry function of each rank that runs this rankrun's program."""
 
     def sync(self, done: Callback) -> None:
         """Calls back when all that its ranks have printed here so far has been dealt with."""
@@ -69,7 +69,7 @@ class Members:
             node.prepare([self.ranks[rank].rank_spec for rank in node.spec.ranks], terms, listener)
 
     def send(self, message: Message) -> None:
-        """To the node of the rank that the message names, or else to all."""
+        """Sends it to the node of the rank that it names, or else to all."""
         rank = getattr(message, "rank", None)
         for node in self.open if rank is None else self.open & {self.node_of.get(rank)}:
             node.send(message)

@@ -143,7 +143,7 @@ class JobView:
         return self._runner.troubled
 
     def subscribe(self, handlers: Mapping[type, Callable[[Any], object]]) -> Callback:
-        """Each gets the messages or events of its type, after the driver has. Returns what cancels them."""
+        """Gives each handler what is of its type, after the driver has had it. Returns what cancels that."""
         known = self._subscriptions.handlers
 
         def cancel() -> None:
@@ -155,16 +155,16 @@ class JobView:
         return cancel
 
     def on_signal(self, handler: Callable[[int], bool]) -> None:
-        """It hears of each signal that is meant for the job. If it returns True, nothing else happens."""
+        """Tells the handler of each signal meant for the job. If it returns True, nothing else happens."""
         self._subscriptions.signal_handlers.append(handler)
 
     def send(self, message: Message) -> None:
-        """Down to the rank that the message's `rank` field names, or else to every rank."""
+        """Sends it down to the rank that its `rank` field names, or else to every rank."""
         if self._runner.members:
             self._runner.members.send(message)
 
     def report(self, message: Message) -> None:
-        """Up to the observers of the rankrun that decides, as if one of this node's ranks had sent it."""
+        """Sends it up to the observers of the rankrun that decides, as if one of this node's ranks had."""
         self._runner.report(message)
 
     def note(self, text: str) -> None:
@@ -184,7 +184,7 @@ class JobView:
             node.pause_input(paused)
 
     def signal(self, number: int) -> None:
-        """As if this process had got the signal."""
+        """Acts as if this process had got the signal."""
         self._runner.signal(number)
 
     def interrupt(self, number: int, grace: float) -> None:
@@ -202,5 +202,5 @@ class JobView:
         self._subscriptions.may_restart = False
 
     def count_as_interrupted(self, number: int) -> None:
-        """The program is ending early because of this signal, so a good end is no success."""
+        """Makes a good end count as an interruption by this signal, which the program heeded."""
         self._subscriptions.cut_short_by = number

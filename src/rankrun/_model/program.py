@@ -15,11 +15,11 @@ class Program(NamedTuple):
 
     @classmethod
     def entry(cls, target: str) -> "Program":
-        """With this process's sys.path."""
+        """Makes the program for an entry function, with this process's sys.path."""
         return cls("entry", target, [], [os.fspath(folder) for folder in sys.path])
 
     def command_line(self, python: str) -> list[str]:
-        """As one would type it."""
+        """The words that one would type to run it."""
         start = {"command": [], "module": [python, "-u", "-m"], "code": [python, "-u", "-c"]}
         return [*start.get(self.kind, [python, "-u"]), self.target, *self.args]
 
@@ -36,5 +36,5 @@ class PreloadPlan(NamedTuple):
 
 
 def package_of(step: str) -> str:
-    """For one of a Warmth's steps."""
+    """The top-level package that one of a PreloadPlan's steps imports."""
     return step.replace(":", ".").partition(".")[0]

@@ -54,7 +54,7 @@ class Report:
 
 
 def report_from(data: dict[str, Any]) -> Report:
-    """From what json reads of a report."""
+    """Rebuilds a report from what json reads of it."""
 
     def lists(entry: dict[str, Any]) -> tuple[list[Cause], list[RankReport]]:
         return [Cause(**cause) for cause in entry["causes"]], [RankReport(**rank) for rank in entry["ranks"]]

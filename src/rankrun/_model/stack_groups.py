@@ -40,7 +40,7 @@ class Place(NamedTuple):
 
 
 def rank_set(ranks: Iterable[int]) -> str:
-    """Such as 0-6,8-63. A very long one loses its middle, and gives its count."""
+    """Writes ranks as in 0-6,8-63. A very long list loses its middle, and gives its count."""
     ordered = sorted(set(ranks))
     runs = []
     for _, numbered in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
@@ -52,7 +52,7 @@ def rank_set(ranks: Iterable[int]) -> str:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Such as "rank 2" or "ranks 0-1,3"."""
+    """Writes "rank 2" or "ranks 0-1,3"."""
     distinct = set(ranks)
     return f"{'rank' if len(distinct) == 1 else 'ranks'} {rank_set(distinct)}"
 
@@ -62,7 +62,7 @@ def heading(ranks: list[int], clause: str) -> str:
 
 
 def merge(stacks: Iterable[RankStack]) -> list[Place]:
-    """The minority first. Ranks that differ only in folded or native frames are at one place."""
+    """Groups ranks by place, the minority first. Folded and native frames make no difference."""
     places: dict[object, Place] = {}
     for stack in stacks:
         rank, state, frames = stack.rank, stack.state, stack.frames
@@ -82,7 +82,7 @@ def describe(place: Place) -> tuple[str, str]:
 
 
 def where(frames: list[Frame]) -> str:
-    """Such as "at train.py:88 in step": the innermost line that is the user's own, if any is."""
+    """Names the innermost line that is the user's own, if any is, as in "at train.py:88 in step"."""
     in_python = [frame for frame in frames if frame.line]
     if not in_python:
         return ""
@@ -105,7 +105,7 @@ def _is_own(frame: Frame) -> bool:
 
 
 def _fold(frames: list[Frame]) -> list[Frame | str]:
-    """Of library code only the innermost frame stays. Native frames, which have no line, all do."""
+    """Keeps only the innermost frame of library code, and all native frames, which have no line."""
     python = [frame for frame in frames if frame.line]
     parts: list[Frame | str] = list(python)
     # An installed program is all library code, and folding would leave nothing of it.

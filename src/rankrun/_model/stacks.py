@@ -20,7 +20,7 @@ _FATAL = "Fatal Python error"
 
 
 def is_ours(file: str) -> bool:
-    """Also true for a node's copy of rankrun at another path."""
+    """Whether the file is rankrun's, also in a node's copy at another path."""
     return file.startswith(_PACKAGE) or "/rankrun/_" in file.rpartition("-packages")[2][:10]
 
 
@@ -40,7 +40,7 @@ def format_frames(frames: Iterable[Frame]) -> str:
 
 
 def main_thread(dump: str) -> list[Frame]:
-    """From a dump of all threads, of which the oldest comes last."""
+    """Picks the main thread from a dump of all threads, of which the oldest comes last."""
     return _frames(_THREAD.split(dump)[-1])
 
 

@@ -41,11 +41,11 @@ def symptom_of(text: str) -> str:
 
 
 def quoted_symptom(text: str) -> str:
-    """For a program's own error or exit, which counts only if it repeats gloo's very words."""
+    """Finds a symptom in a program's own error or exit only if that repeats gloo's very words."""
     return symptom_of(text) if "gloo/transport/" in text else ""
 
 
 def is_about_a_connection(text: str) -> bool:
-    """A far weaker sign than a symptom: it counts only after a peer is known to have died."""
+    """Whether it tells of a connection. That counts only once a peer is known to have died."""
     text = text.lower()
     return text.startswith(("connection", "eoferror")) or any(phrase in text for phrase in _PHRASES[LOST])

@@ -16,7 +16,7 @@ _READ_SIZE = 256 << 10
 
 
 class Channel:
-    """Owns its descriptors. Urgent messages overtake bulk ones; each of the two keeps its order."""
+    """Sends and receives, and owns its descriptors. Urgent messages overtake bulk; each lane keeps order."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class Channel:
     def listen(
         self, on_message: Callable[[Message, bytes], object], on_close: Callable[[str], object]
     ) -> None:
-        """on_close is told why the other end is gone: nothing, for a plain end of file."""
+        """Starts to deliver. `on_close` is told why the other end is gone: nothing, for an end of file."""
         self._on_message, self._on_close = on_message, on_close
         self._loop.on_readable(self._read_fd, self._read)
         if self._held:
@@ -72,7 +72,7 @@ class Channel:
             self._write()
 
     def drain(self) -> None:
-        """Deliver all that has arrived."""
+        """Delivers all that has arrived."""
         while not (self.closed or self._held) and self._read():
             pass
 

@@ -91,7 +91,7 @@ def decode(header: bytes) -> Message:
 
 
 def _flatten(value: Any) -> Any:
-    """Tag each object by its one key, so that no user's mapping can pass for a message."""
+    """Tags each object by its one key, so that no user's mapping can pass for a message."""
     if hasattr(value, "_fields"):
         return {type(value).__name__: [_flatten(field) for field in value]}
     if isinstance(value, dict):

@@ -20,7 +20,7 @@ _WHOLE, _PART, _LAST = range(3)
 
 
 def frames(message: Message, payload: bytes = b"") -> Iterator[bytes]:
-    """Lazy, so that a payload queued for many peers is held only once."""
+    """Cuts a message into frames, lazily, so that a payload queued for many peers is held only once."""
     view, role = memoryview(payload), _WHOLE
     while len(view) > MAX_PAYLOAD:
         yield _PREFIX.pack(VERSION, _PART, 0, MAX_PAYLOAD) + view[:MAX_PAYLOAD]

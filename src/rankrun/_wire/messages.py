@@ -104,7 +104,7 @@ class Start(NamedTuple):
 
 @message(DOWN, crosses=True)
 class Stop(NamedTuple):
-    """Signal what still runs, and kill it after the grace. Ends every attempt, a good one too."""
+    """Signals what still runs, and kills it after the grace. It ends every attempt, a good one too."""
 
     signal: int
     grace: float
@@ -165,7 +165,7 @@ class Sync(NamedTuple):
 
 @message(ASIDE)
 class Attach(NamedTuple):
-    """To a kept agent, with the driver's standard input and a pipe to close when the job is cleaned up."""
+    """Opens a visit to a kept agent. With it come standard input, and a pipe to close after the job."""
 
     keep_warm: float
 

@@ -23,7 +23,7 @@ class Peer:
         self._descriptors: list[int] = []
 
     def send(self, message: Message, payload: bytes = b"") -> bool:
-        """False once the agent is gone, or the program has closed this descriptor."""
+        """Returns False once the agent is gone, or the program has closed this descriptor."""
         try:
             for frame in frames(message, payload):
                 with self._sending:
@@ -52,7 +52,7 @@ class Peer:
         return bool(waiter.poll(seconds * 1000))
 
     def take_descriptors(self) -> list[int]:
-        """Those that came with the messages received so far."""
+        """Hands over the descriptors that came with the messages received so far."""
         fds, self._descriptors = self._descriptors, []
         for fd in fds:
             os.set_inheritable(fd, False)
@@ -63,6 +63,6 @@ class Peer:
 
 
 def send_descriptors(sock: socket.socket, message: Message, fds: Sequence[int]) -> None:
-    """Send a message to an idle Peer, with descriptors that arrive no later than it does."""
+    """Sends a message to an idle Peer, with descriptors that arrive no later than it does."""
     [frame] = frames(message)
     socket.send_fds(sock, [frame], fds)

@@ -1,4 +1,12 @@
-"""Gives the terminal to one rank's debugger at a time."""
+"""Gives the terminal to one rank's debugger at a time, and stops the job's clock meanwhile.
+
+a rank says   if it has the turn                            otherwise
+enter         it is granted again, after a step             it queues, or is refused without a terminal
+write, read   the terminal shows the text, or gives a line
+step          it keeps the turn for a moment
+leave         the next in the queue gets the turn
+quit          the job ends as interrupted
+"""
 
 import contextlib
 import os
@@ -71,7 +79,7 @@ class Debugging:
             self._close()
 
     def _open(self) -> bool:
-        """Anew, so that nothing changes for those who share standard input."""
+        """Opens the terminal anew, so that nothing changes for those who share standard input."""
         try:
             fd = os.open(self._terminal or os.ttyname(0), os.O_RDWR | os.O_NOCTTY)
         except OSError:

@@ -2,6 +2,12 @@
 
 Each rank's first report arrived before the second look was sent. So ranks that report the same twice,
 with no thread having run in between, were all in that state at one moment.
+
+    state      when                                            next
+    idle       a report comes, or a rank ends                  pausing
+    pausing    the reports would prove a deadlock              looking; otherwise idle
+    looking    the ranks that the proof needs have answered    concluded, if their reports are the same;
+                                                               pausing, if not or if more ranks are stuck
 """
 
 import time
@@ -119,7 +125,7 @@ class Deadlocks:
         return {rank for rank, state in self._job.ranks.items() if state.finished}
 
     def _prove(self, reports: dict[int, Probed], *, trusting: bool = False) -> waits.Proof | None:
-        """Of a rank that has exited only its farewell counts, since it cannot be asked again."""
+        """Tries for a proof. Of a rank that has exited only its farewell counts: it cannot be asked again."""
         states, finished = self._job.ranks, self._finished()
         unasked = {rank for rank in finished if states[rank].ended is not None or rank not in reports}
         last_words = {rank: self._farewells.get(rank, Probed(rank, entered={})) for rank in unasked}

@@ -17,7 +17,7 @@ HostOf = Callable[[int], str]
 
 
 def blames_of_proof(proof: waits.Proof, reports: Mapping[int, Probed], host_of: HostOf) -> list[Blame]:
-    """One for each operation and place, the odd ranks first. Or one, for ranks that left too early."""
+    """Makes a cause for each operation and place, the odd ranks first, or one for ranks that left."""
     blocked = _blocked(proof, reports)
     if not proof.leavers:
         return [_blame(ranks, state, stack, "deadlock", host_of) for ranks, state, stack in blocked]
@@ -89,7 +89,7 @@ class Stall:
 
     @property
     def signature(self) -> object:
-        """The same for a stall that comes back, such as each epoch's evaluation."""
+        """What stays the same in a stall that comes back, such as each epoch's evaluation."""
         return frozenset(stack_groups.where(place.frames) for place in self._waiting or self._elsewhere)
 
     def blames(self, limit: str, host_of: HostOf) -> list[Blame]:
@@ -146,7 +146,7 @@ class Stall:
 
 
 def _operation(alike: list[Wait]) -> str:
-    """Such as "all_reduce of float[8] (collective 3 of the default group)"."""
+    """Words an operation, as in "all_reduce of float[8] (collective 3 of the default group)"."""
     wait = alike[0]
     members = name_ranks(waits.members(wait))
     group = "the default group" if wait.group == "0" else f"group {wait.group} of {members}"

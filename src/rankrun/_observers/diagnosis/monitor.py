@@ -1,4 +1,18 @@
-"""Watches one rank for the driver, which hears only of ranks that have stopped moving."""
+"""Watches one rank for the driver, which hears only of ranks that have stopped moving.
+
+It keeps two states apart: what the rank waits for, for a proof, and whether it has stalled, for a note.
+
+    state       when                                                  next        the driver gets
+    running     its main thread has not run for a tick                probing
+    probing     it answers with a wait or a doubt, or else            blocked     that Probed, if it is news
+                                                                      settled
+    blocked     the interval has passed                               probing
+    any         its main thread has run                               running     an empty Probed, if blocked
+
+    moving      no pulse has advanced, nor any work been done,        stalled     Stalled
+                for the stall time
+    stalled     one of those happens                                  moving      Stalled, with 0 seconds
+"""
 
 import math
 
@@ -12,7 +26,7 @@ _WORKING = 0.1  # of a core; an idle gloo group takes a twentieth of that
 
 
 class ProgressMonitor:
-    """At each tick it reads one file of /proc. The rank itself is asked only every few ticks."""
+    """Reads one file of /proc at each tick, and asks the rank itself only every few ticks."""
 
     def __init__(self, rank: RankProcess, order: Watch) -> None:
         self._rank, self._loop, self._order, self._send = rank, rank.loop, order, rank.report
@@ -82,7 +96,7 @@ class ProgressMonitor:
         self._judge(advanced=False)
 
     def _judge(self, advanced: bool) -> None:
-        """A rank in a collective has stalled whatever else it does. Any other has only if nothing happens."""
+        """Finds a stall. A rank in a collective has one whatever else it does; any other only if idle."""
         now = self._loop.now()
         if advanced or self._call:
             self._work = None

@@ -42,7 +42,7 @@ class _Need(NamedTuple):
 
 
 def prove(reports: Mapping[int, Probed], finished: Collection[int]) -> Proof | None:
-    """The reports must all have held at one moment. Takes time in proportion to ranks times operations."""
+    """Finds the stuck ranks, in time linear in their operations. The reports must have held at one moment."""
     blocked = {
         rank: one.waits
         for rank, one in reports.items()
@@ -112,7 +112,7 @@ def members(wait: Wait) -> Iterator[int]:
 
 
 def absent(rank: int, wait: Wait, reports: Mapping[int, Probed]) -> list[int]:
-    """Whom a wait seems to be for: those not known to be in the same operation. A guess, for notes."""
+    """Guesses, for a note, whom a wait is for: those not known to be in the same operation."""
     if wait.operation in _OPPOSITE and wait.peer is not None:
         return [wait.peer]
     there = {other for other in members(wait) if other in reports and _is_in(reports[other], wait)}
@@ -194,7 +194,7 @@ class _Scene:
         return self._reports[rank].entered if rank in self._still and rank in self._reports else None
 
     def _astray_in(self, group: Key) -> set[int]:
-        """At the first pending operation on which the group disagrees. Later ones queue behind it."""
+        """Finds who is astray at the first pending operation on which the group disagrees."""
         if group not in self._astray:
             self._astray[group] = set()
             for _, alongside in sorted(self._pending[group].items()):

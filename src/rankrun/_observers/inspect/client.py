@@ -1,4 +1,4 @@
-"""The other end of the server, and what ps and stop do with entries that have none."""
+"""Asks a running job for `ps`, `stacks` and `stop`, and does their work for entries that have no socket."""
 
 import os
 import signal
@@ -34,7 +34,7 @@ def ask(entry: RegistryEntry, request: Message, timeout: float = ANSWER_TIME) ->
 
 
 def state_of(entry: RegistryEntry) -> str:
-    """For an entry that is no job. Empty once it is over, and then it is removed."""
+    """Finds the state of an entry that has no socket. It is empty, and the entry removed, at its end."""
     if entry.pid:
         return "running"
     try:

@@ -68,7 +68,7 @@ class Preemption:
                 self._job.send(p.Decision(self._calls + 1))
 
     def _halt(self, stopping: Stopping) -> None:
-        """A rank that polls would take rankrun's own SIGTERM for one more warning."""
+        """Tells the ranks that rankrun's own SIGTERM follows, which they would take for one more warning."""
         if self._polled and stopping.signal == signal.SIGTERM:
             for rank, state in self._job.ranks.items():
                 if not (state.failure or state.finished):
