@@ -1,10 +1,13 @@
 """The shape of the package: what is public, and which part may import which."""
 
 import ast
+import graphlib
 import importlib
 import inspect
+import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from support.running import ROOT
@@ -15,22 +18,30 @@ from rankrun._model.options import Options
 SOURCE = ROOT / "src/rankrun"
 # From the bottom up. A part imports only those on earlier lines.
 LAYERS = """
-    _version _errors _lazy _numbers _text _files _cuts _proc _state _symptoms _job_variables _report _wire
-    _kernel _boot
-    _stacks _registry _environ
-    _ledger _places _rank
-    _template
+    _base
+    _model
+    _wire
+    _environ _records
+    _rank
+    _warm
     _agent
-    _resident _plan
-    _transport _submit
+    _boot
+    _transport
+    _plan
     _driver
-    _hangs
-    _live _launcher
-    _testing _cli
-    _pytest testing compat __main__
-    __init__
+    _observers
+    _launcher
+    _cli _testing
+    testing compat __main__
 """
 HEIGHTS = {part: height for height, line in enumerate(LAYERS.strip().splitlines()) for part in line.split()}
+FRONT_DOORS = [part for part in HEIGHTS if HEIGHTS[part] > HEIGHTS["_observers"]]
+TREES = {
+    ".".join(file.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        file.read_bytes()
+    )
+    for file in SOURCE.rglob("*.py")
+}
 
 # Each of these is a promise to users. None may go, and a new one needs a reason.
 PUBLIC = {
@@ -46,23 +57,66 @@ PUBLIC = {
 }
 
 
-def imported_parts(file):
-    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+def imports_of(module):
+    """The modules that it imports: anywhere in the file, and also by naming one in a string."""
+    tree = TREES[module]
+    prose = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    names = []
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             base = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = [(base + alias.name).split(".") for alias in node.names]
-            yield from (name[1] for name in names if name[0] == "rankrun" and len(name) > 1)
+            names += [base + alias.name for alias in node.names]
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and id(node) not in prose:
+            names += re.findall(r"rankrun\._[\w.]+", node.value)
+    found = set()
+    for name in names:
+        while name and name not in TREES:
+            name = name.rpartition(".")[0]
+        found.add(name)
+    return found - {module, "rankrun", ""}
 
 
-def test_imports_point_one_way():
-    upward = [
-        f"{file.relative_to(SOURCE)} imports {part}"
-        for file in SOURCE.rglob("*.py")
-        for own in [file.relative_to(SOURCE).parts[0].removesuffix(".py")]
-        for part in imported_parts(file)
-        if part != own and HEIGHTS[part] >= HEIGHTS[own]
-    ]
-    assert upward == []
+def part_of(module):
+    return module.split(".")[1]
+
+
+# The package's face loads any public name on demand, and is itself loaded by all.
+IMPORTS = {module: imports_of(module) for module in TREES if module != "rankrun"}
+EDGES = [(module, other) for module, others in IMPORTS.items() for other in sorted(others)]
+
+
+def test_imports_in_functions_and_strings_are_seen():
+    assert "rankrun._agent.stack_sampler" in IMPORTS["rankrun._agent.attempt"]
+    assert "rankrun._agent.main" in IMPORTS["rankrun._boot"]
+
+
+def test_imports_between_parts_point_one_way():
+    crossing = [(module, other) for module, other in EDGES if part_of(module) != part_of(other)]
+    assert [pair for pair in crossing if HEIGHTS[part_of(pair[1])] >= HEIGHTS[part_of(pair[0])]] == []
+
+
+def test_there_is_no_import_circle():
+    assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) == set(IMPORTS)
+
+
+def test_front_doors_use_the_driver_only_through_its_api():
+    inner = [pair for pair in EDGES if part_of(pair[0]) in FRONT_DOORS and part_of(pair[1]) == "_driver"]
+    assert {other for _, other in inner} == {"rankrun._driver.api"}, inner
+
+
+def test_the_root_has_only_the_face_and_the_boot_file():
+    assert {file.stem for file in SOURCE.glob("*.py")} == {"__init__", "__main__", "_boot", "testing"}
+
+
+def test_every_folder_and_file_says_what_it_is_for():
+    assert [module for module, tree in TREES.items() if not ast.get_docstring(tree)] == []
+    assert all((file.parent / "__init__.py").exists() for file in SOURCE.rglob("*.py"))
+
+
+def test_no_class_name_stands_for_two_things():
+    classes = [node for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    counts = Counter(node.name.lstrip("_") for node in classes)
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_the_public_modules_are_those_listed():

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from rankrun._driver.membership import Membership, Order, Phase
+from rankrun._driver.membership import Membership, MembershipPhase, Order
 
 
 def fixed(count):
@@ -35,9 +35,9 @@ def after(membership, *, came=(), lost=(), now=0):
 
 def test_a_fixed_job_starts_with_its_last_node():
     membership = fixed(3)
-    assert after(membership, came=[2, 0]) is None and membership.phase is Phase.WAITING
+    assert after(membership, came=[2, 0]) is None and membership.phase is MembershipPhase.WAITING
     assert after(membership, came=[1]) is Order.START
-    assert after(membership, lost=[1]) is None and membership.phase is Phase.COMPLETE
+    assert after(membership, lost=[1]) is None and membership.phase is MembershipPhase.COMPLETE
 
 
 def test_it_reminds_ever_more_rarely_and_gives_up_at_the_limit():
@@ -47,7 +47,7 @@ def test_it_reminds_ever_more_rarely_and_gives_up_at_the_limit():
 
 def test_a_needed_nodes_loss_waits_a_moment_for_others_like_it():
     membership = fixed(3)
-    assert after(membership, lost=[0], now=1) is None and membership.phase is Phase.FAILING
+    assert after(membership, lost=[0], now=1) is None and membership.phase is MembershipPhase.FAILING
     assert after(membership, lost=[1], now=1.2) is None
     assert orders_until_the_end(membership, 1.2) == [(1.3, Order.GIVE_UP)]
 
@@ -58,7 +58,7 @@ def test_it_does_not_wait_that_moment_once_all_have_been_heard_from():
 
 def test_enough_nodes_wait_the_last_call_for_more():
     membership = elastic(2, 3, range(3))
-    assert after(membership, came=[0, 1], now=1) is None and membership.phase is Phase.LAST_CALL
+    assert after(membership, came=[0, 1], now=1) is None and membership.phase is MembershipPhase.LAST_CALL
     assert orders_until_the_end(membership, 1)[-1] == (31, Order.START)
 
 
@@ -86,14 +86,14 @@ def test_a_loss_ends_the_last_call_and_a_new_one_is_whole():
     membership = elastic(2, 3, range(3), needed=[0])
     after(membership, came=[0, 1])
     membership.lose(1, awaited=True)
-    assert membership.tick(4) is None and membership.phase is Phase.WAITING
+    assert membership.tick(4) is None and membership.phase is MembershipPhase.WAITING
     membership.arrive(1)
     assert orders_until_the_end(membership, 10)[-1] == (40, Order.START)
 
 
 def test_enough_nodes_do_not_start_without_a_needed_one():
     membership = elastic(2, 3, range(3), needed=[0])
-    assert after(membership, came=[1, 2]) is None and membership.phase is Phase.WAITING
+    assert after(membership, came=[1, 2]) is None and membership.phase is MembershipPhase.WAITING
 
 
 def test_too_few_nodes_are_tried_again_once_for_each_round_of_losses():

@@ -239,3 +239,19 @@ def test_any_mixture_of_events_ends_in_one_consistent_verdict():
         assert (ending.exit_code == 0) == (ending.status == "ok"), f"seed {seed}"
         assert named or ending.status in ("ok", "interrupted", "timeout"), f"seed {seed}"
         assert not any("cannot save" in cause.message for cause in ending.causes), f"seed {seed}"
+
+
+def test_it_passes_through_the_phases_of_its_table():
+    verdict = Verdict(rank_specs_of(numbered([("here", 3, ())])))
+    phases = []
+    for step in (
+        lambda: [verdict.hear(m.Started(rank, 100 + rank), 0) for rank in range(3)],
+        lambda: verdict.hear(m.Failed(0, "exception", 1, "closed by peer", "", "lost"), 1),
+        lambda: verdict.tick(verdict.deadline),
+        lambda: verdict.hear(m.Failed(1, "exception", 1, "ValueError", ""), 7),
+        lambda: verdict.tick(verdict.deadline),
+    ):
+        step()
+        phases.append(verdict.phase.name)
+    assert phases == ["RUNNING", "SUSPECTING", "LOOKING", "GATHERING", "DECIDED"]
+    assert [cause.ranks for cause in verdict.ending.causes] == [[1]]

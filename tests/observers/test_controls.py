@@ -293,6 +293,20 @@ def test_a_warning_makes_preempted_true_at_one_call(job):
     assert line.startswith("saved at call") and others == [[line]] * 2
 
 
+@pytest.mark.parametrize("job", starts("coordinator"), indirect=True)
+def test_a_joined_node_can_be_listed_looked_at_and_stopped_from_its_own_host(job):
+    job.begin()
+    job.start = job.start._replace(coordinator="node2")
+    [listed] = job.until(lambda: job.listed("node"), "ps to list the node")
+    [rank] = listed["ranks"]
+    assert (listed["state"], rank["rank"]) == ("running", 2) and rank["memory_bytes"], listed
+    assert job.ask("stacks").wait().ok().stdout.startswith("Rank 2 is at script.py:")
+    assert "rank 2 is up" in job.ask("logs").wait().ok().stdout
+    assert job.ask("stop").wait().ok().stdout.startswith("Stopped node")
+    job.end(128 + signal.SIGTERM)
+    assert job.diaries == [["SIGTERM"]] * len(RANKS)
+
+
 def test_a_forced_stop_gives_no_grace(job):
     job.begin("--grace=600", args=["stubborn"])
     job.await_listing()
