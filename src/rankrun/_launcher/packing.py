@@ -1,6 +1,9 @@
-"""Pickles a call for the ranks, and unpickles what they send back."""
+"""Pickles a call for the ranks, and unpickles what they send back.
 
-import dis
+A rank does not run the caller's main script. So whatever it could not import travels by value, and the
+modules that travel by name tell what is worth preloading.
+"""
+
 import io
 import linecache
 import marshal
@@ -8,19 +11,20 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+from rankrun._launcher.shims.class_globals import add_class_globals
 from rankrun._model.options import Options
 from rankrun._model.program import PreloadPlan
 from rankrun._model.stacks import is_library
 from rankrun._plan import warmth
 from rankrun._plan.warmth import libraries
 from rankrun._plan.warmth.finding import Finder
-from rankrun._plan.warmth.functions import Contents, nested_code
+from rankrun._plan.warmth.functions import Contents
 from rankrun._rank import pickles
 
 # cloudpickle keeps one list, for the whole process, of the modules that it pickles by value.
@@ -34,9 +38,9 @@ def pack(
     options: Options,
     backend: str | None,
 ) -> tuple[bytes, PreloadPlan]:
-    """The payload for _rank/function.py, and what to preload for it."""
+    """Gives the payload for _rank/function.py, and what to preload for it."""
     buffer = io.BytesIO()
-    with _Pickler(buffer, options) as pickler:
+    with _CallPickler(buffer, options) as pickler:
         try:
             pickler.dump((fn, args, kwargs))
         except Exception as error:
@@ -49,7 +53,7 @@ def pack(
 
 
 def rebuilt(pickled: bytes) -> BaseException | None:
-    """A rank's own exception, for a `__cause__`."""
+    """Unpickles a rank's own exception, for a `__cause__`."""
     try:
         error = unpack(pickled)
     except Exception:
@@ -58,12 +62,12 @@ def rebuilt(pickled: bytes) -> BaseException | None:
 
 
 def unpack(payload: bytes) -> Any:
-    """A rank's result or exception. Classes that were sent by value come back as the caller's own."""
+    """Unpickles a rank's result or exception. Classes sent by value come back as the caller's own."""
     return pickle.loads(payload)
 
 
 def take_result(payloads: dict[int, bytes], rank: int) -> Any:
-    """Frees the payload. None for a rank that another node's launcher started."""
+    """Unpickles a rank's value and frees its payload. Gives None for another node's launcher's rank."""
     try:
         return unpack(payloads.pop(rank)) if rank in payloads else None
     except Exception as error:
@@ -73,7 +77,7 @@ def take_result(payloads: dict[int, bytes], rank: int) -> Any:
         ) from error
 
 
-class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+class _CallPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     """Notes what the pickle holds, and sends by value whatever a rank could not import."""
 
     def __init__(self, file: io.BytesIO, options: Options) -> None:
@@ -85,7 +89,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         self._considered = {"__main__"}
         self._registered: list[ModuleType] = []
 
-    def __enter__(self) -> "_Pickler":
+    def __enter__(self) -> "_CallPickler":
         _registry_lock.acquire()
         return self
 
@@ -115,8 +119,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             self.by_value[id(item)] = item
             if isinstance(item, FunctionType):
                 self.code[item.__code__] = None
-                names = set(_read_by_class_bodies(item.__code__)) & item.__globals__.keys()
-                reduced[2][1]["__globals__"].update({name: item.__globals__[name] for name in names})
+                add_class_globals(item, reduced)
         return reduced
 
     def _travels_by_name(self, name: str) -> bool:
@@ -131,7 +134,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return name != "__main__" and name not in cloudpickle.list_registry_pickle_by_value()
 
     def _is_importable(self, module: ModuleType) -> bool:
-        """False for one that was loaded by its path or made in memory, as test runners do."""
+        """Tells whether a rank would find this very module. Test runners load by path, or from memory."""
         name = getattr(module, "__name__", "")
         package = name.partition(".")[0]
         if libraries.is_known(package) or sys.modules.get(name) is not module:
@@ -147,20 +150,10 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return is_library(file) and self._finder.find(package) is not None
 
 
-def _read_by_class_bodies(function: CodeType) -> Iterator[str]:
-    """cloudpickle overlooks these, as `torch` in a local class's `@torch.no_grad()` or `x: torch.Tensor`."""
-    for code in nested_code(function):
-        own = set()
-        for step in dis.get_instructions(code) if "__qualname__" in code.co_names else ():
-            if step.opname == "STORE_NAME":
-                own.add(step.argval)
-            elif step.opname == "LOAD_NAME" and step.argval not in own and not step.argval.startswith("__"):
-                yield step.argval
-
-
 def _explain(
     fn: object, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, error: Exception
 ) -> str:
+    """Names the argument or variable that cannot be pickled, which pickle's own error does not."""
     name = getattr(fn, "__name__", type(fn).__name__)
     parts = [(f"argument {index + 1} of {name}", value) for index, value in enumerate(args)]
     parts += [(f"the argument {key!r} of {name}", value) for key, value in kwargs.items()]
@@ -184,7 +177,7 @@ def _captured(fn: object) -> dict[str, object]:
 
 def _can_pickle(value: object, options: Options) -> bool:
     try:
-        with _Pickler(io.BytesIO(), options) as pickler:
+        with _CallPickler(io.BytesIO(), options) as pickler:
             pickler.dump(value)
     except Exception:
         return False
