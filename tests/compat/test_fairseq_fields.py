@@ -9,6 +9,11 @@ from unittest import mock
 
 import pytest
 
+from rankrun._driver.api import Outcome
+from rankrun._driver.evidence import Blame, RankState
+from rankrun._model.ranks import RankSpec
+from rankrun._model.report import FORMAT, Cause, Report
+from rankrun.compat._fairseq.spawn import _renumbered
 from rankrun.compat.fairseq import call_main, distributed_init, infer_init_method
 
 TORCHRUN = "MASTER_ADDR=m MASTER_PORT=29500 WORLD_SIZE=8 RANK=5"
@@ -52,6 +57,7 @@ def inferred(variables="", force=False, **fields):
         (TORCHRUN, {"init_method": "file:///x"}, ("file:///x", 1, 0, 0, 0)),
         (TORCHRUN, {}, ("env://", 8, 5, 0, None)),
         (f"{TORCHRUN} LOCAL_RANK=2", {"world_size": 1}, ("env://", 8, 5, 2, None)),
+        (f"{TORCHRUN} WORLD_SIZE=2 RANK=1 LOCAL_RANK=3 {GPUS}", {}, ("env://", 2, 1, 3, None)),
         (f"{TORCHRUN} {GPUS}", {}, ("env://", 8, 5, 1, None)),
         (f"{TORCHRUN} {OPEN_MPI} {SEVERAL}", {}, ("env://", 8, 5, 0, None)),
         (f"{OPEN_MPI} {SEVERAL} MASTER_ADDR=m MASTER_PORT=12", {}, ("tcp://m:12", 4, 3, 1, None)),
@@ -113,6 +119,7 @@ def test_a_bad_node_map_is_named(tmp_path, content, named):
         (f"{WRAPPED} SLURM_NTASKS=3", {}, AssertionError, "SLURM_NTASKS=3"),
         (OPEN_MPI, {}, ValueError, "MASTER_ADDR"),
         (f"{TORCHRUN} RANK=x", {}, ValueError, "RANK=x"),
+        (f"{TORCHRUN} RANK=8", {}, ValueError, "RANK=8 and WORLD_SIZE=8 contradict"),
         (SEVERAL, {"port": "http"}, ValueError, "distributed_port"),
         ("", {"world_size": 0}, ValueError, "distributed_world_size"),
     ],
@@ -143,3 +150,14 @@ def test_without_a_method():
 def test_what_is_not_supported_is_refused_by_name(field):
     with pytest.raises(ValueError, match=next(iter(field))):
         call_main(Namespace(**field), pytest.fail)
+
+
+def test_a_failure_keeps_its_grammar_in_the_whole_worlds_numbers():
+    cause = Cause([0, 1], "node2", "was killed by SIGKILL", "", "signal")
+    ranks = [RankState(RankSpec(rank, rank, 2, 0, "node2")).report(None) for rank in (0, 1)]
+    local = Outcome(
+        Report(FORMAT, "failed", 137, [cause], ranks, []), "", b"", [Blame(cause, "were killed by SIGKILL")]
+    )
+    whole = _renumbered(local, 2)
+    assert "ranks 2-3 on node2 were killed by SIGKILL" in whole.text
+    assert whole.report.causes[0].ranks == [rank.rank for rank in whole.report.ranks] == [2, 3]

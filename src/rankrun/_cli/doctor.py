@@ -65,6 +65,8 @@ class _Answers(OutputSink):
 
 
 class _Checkup:
+    """Runs each check of doctor_checks.py as a job with a rank on each node, and makes a table of them."""
+
     def __init__(self, pool: RankPool, options: Options, plan: Plan) -> None:
         self._pool, self._options, self._plan = pool, options, plan
         self._rows = {node.host: {"node": node.host} for node in (*plan.nodes, *plan.spares)}
@@ -104,7 +106,7 @@ class _Checkup:
                 ].append(host)
 
     def _on_all(self, hosts: list[str], check: str, column: str) -> list[str]:
-        """The hosts that pass. Those that fail are left out of the next try, so that they hide nothing."""
+        """Gives the hosts that pass. Those that fail are left out of the next try, so as to hide nothing."""
         while hosts and (causes := self._job(hosts, check)):
             failed = set()
             for cause in causes:
@@ -117,6 +119,7 @@ class _Checkup:
         return hosts
 
     def _job(self, hosts: list[str], check: str) -> list[Cause]:
+        """Adds the check's findings to the rows, and gives the causes if it failed."""
         program = Program("code", f"from rankrun._cli.doctor_checks import report; report({check!r})", [])
         answers = _Answers()
         plan = Plan(self._plan.via, self._plan.why, numbered((host, 1, ()) for host in hosts))

@@ -1,4 +1,4 @@
-"""Hands this process's signals to a job."""
+"""Hands this process's signals to a job, whose ranks are in sessions of their own and would not get them."""
 
 import os
 import signal
@@ -14,10 +14,16 @@ _ALL = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 
 
 class Signals:
-    """Those that come before the job exists are kept for it."""
+    """Handles signals inside `with`. Those that come before the job exists are kept for it.
 
-    def __init__(self, ending: Iterable[str] = (), *, submitted: bool = False) -> None:
-        """The signals named in `ending` stop the job too, whatever they would otherwise do."""
+    The signals named in `ending` stop the job, whatever they would otherwise do. With `as_sigterm` the job
+    gets SIGTERM in place of any but Ctrl-C's and Ctrl-Z's.
+    """
+
+    def __init__(
+        self, ending: Iterable[str] = (), *, submitted: bool = False, as_sigterm: bool = False
+    ) -> None:
+        self._as_sigterm = as_sigterm
         self._ending = {signal.Signals[name] for name in ending}.difference(STOPPING)
         # A shell makes its background jobs ignore SIGINT, yet `kill -INT` should still stop one.
         # A submitted job's script ignores the warning only for as long as there is no handler.
@@ -45,12 +51,14 @@ class Signals:
 
     def _handle(self, number: int, frame: object) -> None:
         job = self._job
+        if self._as_sigterm and number not in (signal.SIGINT, signal.SIGTSTP):
+            number = signal.SIGTERM
         if job is None:
             self._early.append(number)
         elif number in self._ending:
             job.interrupt(number)
         elif number == signal.SIGTSTP:
-            job.freeze(True)  # the ranks are in sessions of their own, which a Ctrl-Z does not reach
+            job.freeze(True)
             os.kill(os.getpid(), signal.SIGSTOP)
             job.freeze(False)
         elif number == signal.SIGINT and self._interrupts:

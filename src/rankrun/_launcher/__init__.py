@@ -1,1 +1,1 @@
-"""Running functions and scripts from Python."""
+"""The front door for Python: Launcher, and the pickling that takes a function to the ranks and back."""

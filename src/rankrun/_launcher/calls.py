@@ -21,18 +21,18 @@ if TYPE_CHECKING:
     from rankrun._driver.api import Job
 
 
-class Runs(NamedTuple):
-    """Says where and how calls are run."""
+class Dispatcher(NamedTuple):
+    """Runs calls on this pool, with these options."""
 
     pool: RankPool
     options: Options
     keep_template: bool = False
     key: Hashable = None
 
-    def function(
+    def run_function(
         self, backend: str | None, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Outcome, list[Any]]:
-        """Gives the ranks' values too, if the job has succeeded."""
+        """Gives the outcome and, if the job has succeeded, the ranks' values."""
         plan = self._prestart()
         from rankrun._launcher import packing
         from rankrun._observers.standard import standard_observers
@@ -54,7 +54,7 @@ class Runs(NamedTuple):
         def collect(job: "Job") -> None:
             while event := job.next():
                 if event.attempt not in by_attempt:
-                    by_attempt.clear()
+                    by_attempt.clear()  # values may be large
                 by_attempt.setdefault(event.attempt, {})[event.rank] = event.payload
 
         outcome = self.pool.run(spec, self.key, follow=collect)
@@ -64,7 +64,7 @@ class Runs(NamedTuple):
         results = by_attempt.get(len(outcome.report.attempts), {})
         return outcome, [packing.take_result(results, rank.rank) for rank in outcome.report.ranks]
 
-    def script(self, program: Program) -> Outcome:
+    def run_script(self, program: Program) -> Outcome:
         plan = self._prestart()
         from rankrun._observers.standard import standard_observers
 
@@ -82,14 +82,14 @@ class Runs(NamedTuple):
         return self.pool.run(spec, self.key)
 
     def _prestart(self) -> Plan:
-        working_folder()
+        working_folder()  # raises, with a cure, if it has been deleted
         plan = plan_for(self.options)
         self.pool.prestart(self.options, plan, self.key)
         return plan
 
 
 def plan_for(options: Options) -> Plan:
-    """A bare count of ranks stays on this machine, even inside an allocation."""
+    """Lays the ranks out. A bare count of them stays on this machine, even inside an allocation."""
     return make_plan(options, os.environ, stay_local=options.n is not None and options.nproc_per_node is None)
 
 

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from rankrun._base.errors import UsageError
 from rankrun._driver.api import RankPool
-from rankrun._launcher.calls import Runs, plan_for, report_of
+from rankrun._launcher.calls import Dispatcher, plan_for, report_of
 from rankrun._launcher.keywords import takes_options
 from rankrun._model.options import Options
 from rankrun._model.program import Program
@@ -19,7 +19,7 @@ _Path = str | os.PathLike[str]
 
 
 class Launcher:
-    """Runs a function or a script on N ranks. Each call gets fresh ranks.
+    """Dispatcher a function or a script on N ranks. Each call gets fresh ranks.
 
     The keywords are the command line's options. `backend` is "auto" (nccl with GPUs, else gloo, else no
     group where torch is absent), a backend's name, or None to leave the process group to the function.
@@ -54,7 +54,7 @@ class Launcher:
         """
         if not callable(fn):
             raise TypeError(f"run takes a function, not {type(fn).__name__}. For a script use run_script.")
-        outcome, values = self._in_turn(lambda runs: runs.function(self._backend, fn, args, kwargs))
+        outcome, values = self._in_turn(lambda it: it.run_function(self._backend, fn, args, kwargs))
         report_of(outcome)
         return values
 
@@ -64,13 +64,13 @@ class Launcher:
             if not isinstance(word, str | os.PathLike) or "\0" in os.fsdecode(word):
                 raise TypeError(f"a script and its arguments must be strings or paths, not {word!r}.")
         program = Program("script", os.fsdecode(script), [os.fsdecode(word) for word in args])
-        return report_of(self._in_turn(lambda runs: runs.script(program)))
+        return report_of(self._in_turn(lambda it: it.run_script(program)))
 
-    def _in_turn(self, call: Callable[[Runs], _R]) -> _R:
+    def _in_turn(self, call: Callable[[Dispatcher], _R]) -> _R:
         pool = self._pool or RankPool()
         try:
             with pool.turn:
-                return call(Runs(pool, self._options, keep_template=pool is self._pool))
+                return call(Dispatcher(pool, self._options, keep_template=pool is self._pool))
         finally:
             if pool is not self._pool:  # outside `with`, or another thread has left that meanwhile
                 pool.close()

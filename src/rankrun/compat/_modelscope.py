@@ -1,4 +1,4 @@
-"""What each rank of a ModelScope test runs, and how a foreign launcher's ranks are heard from."""
+"""Runs in each rank of a ModelScope test. Ranks that another launcher started answer through files."""
 
 import os
 import pickle

@@ -1,4 +1,7 @@
-"""The variables that an enclosing job has given this process, which the engine keeps from its own ranks."""
+"""Reads and replaces the variables that an enclosing job has given this process.
+
+The driver keeps them from its own ranks, but an adapter's mere child process should inherit them.
+"""
 
 import os
 

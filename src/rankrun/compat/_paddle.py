@@ -23,8 +23,8 @@ _PROXIES = ("http_proxy", "https_proxy")
 _SHOWN_LINES, _SHOWN_LOGS = 50, 4
 
 
-class _Refused(UsageError, RuntimeError):
-    """Paddle's launcher would have failed on it, which its callers know as a RuntimeError."""
+class _BadRequest(UsageError, RuntimeError):
+    """A request on which Paddle's launcher would have failed, which its callers know as a RuntimeError."""
 
 
 class _WorkerLogs(OutputSink):
@@ -62,7 +62,7 @@ def launch(model_file: str, env: Mapping[str, str], python: str, folder: str, li
         plan = make_plan(options, {}, stay_local=True)
         warmth.check_program(program, options, os.getcwd())
     except UsageError as error:
-        raise _Refused(f"test failed! {error}") from None
+        raise _BadRequest(f"test failed! {error}") from None
     preload, _ = warmth.for_program(program, options, os.getcwd())
     with RankPool() as pool:
         return pool.run(
@@ -71,7 +71,7 @@ def launch(model_file: str, env: Mapping[str, str], python: str, folder: str, li
 
 
 def tails(report: Report, folder: str) -> str:
-    """Of this node's logs, with those of the ranks to blame first."""
+    """Gives the ends of this node's logs, with those of the ranks to blame first."""
     blamed = {rank for cause in report.causes for rank in cause.ranks}
     own = sorted((rank for rank in report.ranks if rank.log), key=lambda rank: rank.rank not in blamed)
     paths = [_worker_log(folder, rank.local_rank) for rank in own[:_SHOWN_LOGS]]

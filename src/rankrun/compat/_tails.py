@@ -1,4 +1,4 @@
-"""The end of a log, for an error's text."""
+"""Reads the end of a log, for an error's text."""
 
 import os
 
@@ -7,7 +7,7 @@ _MOST = 4 << 20  # a progress bar can make one line of a whole log
 
 
 def tail(path: str, count: int) -> str | None:
-    """The last `count` lines, or None if the file cannot be read."""
+    """Gives the last `count` lines, or None if the file cannot be read."""
     data = b""
     try:
         with open(path, "rb") as file:

@@ -16,7 +16,7 @@ __all__ = ["get_parser", "main"]
 
 def get_parser() -> argparse.ArgumentParser:
     """A parser with all of launch.py's flags."""
-    return _flags.make_parser()
+    return _flags.make_parser("python -m rankrun.compat.espnet")
 
 
 def main(cmd: Sequence[str | os.PathLike[str]] | None = None) -> None:

@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 import unittest
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,7 +16,7 @@ from rankrun._base.errors import UsageError
 from rankrun._base.numbers import is_whole
 from rankrun._driver.api import RankPool
 from rankrun._launcher import packing
-from rankrun._launcher.calls import Runs
+from rankrun._launcher.calls import Dispatcher
 from rankrun._model.options import Options
 from rankrun._model.report import JobFailed, Report
 from rankrun._model.stack_groups import name_ranks
@@ -28,11 +29,12 @@ __all__ = ["DistributedTestCase"]
 _Function = Callable[..., Any]
 _Call = tuple[_Function, tuple[Any, ...], dict[str, Any], bool]
 
-_pool = RankPool()  # keeps the imports warm until the tests of a class are over
+# They keep the imports warm until the tests of their class are over.
+_pools: defaultdict[type, RankPool] = defaultdict(RankPool)
 
 
 class _RunFailed(JobFailed, AssertionError):
-    """Test runners count it as a failure, as they did the original's assertion."""
+    """A JobFailed that test runners count as a failure, as they did the original's assertion."""
 
 
 class DistributedTestCase(unittest.TestCase):
@@ -75,11 +77,12 @@ class DistributedTestCase(unittest.TestCase):
         if dist_start_cmd:
             results = _by_command(dist_start_cmd, call, num_gpus, env)
         else:
-            self.addClassCleanup(_pool.close)
-            runs = Runs(
-                _pool, checked(Options(num_gpus, env=env)), keep_template=True, key=(num_gpus, *env.items())
+            pool = _pools[type(self)]
+            self.addClassCleanup(pool.close)
+            dispatcher = Dispatcher(
+                pool, checked(Options(num_gpus, env=env)), keep_template=True, key=(num_gpus, *env.items())
             )
-            outcome, results = runs.function(None, _modelscope.call, call, {})
+            outcome, results = dispatcher.run_function(None, _modelscope.call, call, {})
             if outcome.report.status != "ok":
                 _fail(func, outcome.report, outcome.text, packing.rebuilt(outcome.exception))
         result = results if save_all_ranks else results[0]

@@ -1,5 +1,6 @@
 """Stands in for Paddle's test_collective_multi_nodes.py."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -19,6 +20,8 @@ _FIXED = {
     "NCCL_P2P_DISABLE": "1",
 }
 _VERBOSE = {"GLOG_v": "0", "GLOG_logtostderr": "1", "GLOO_LOG_LEVEL": "TRACE"}
+
+_kept: set[str] = set()  # the log folders of failed tests
 
 
 class TestCollectiveAPIRunnerBase:
@@ -90,10 +93,18 @@ class TestDistBase(unittest.TestCase):
 
 
 def _keep(logs: "tempfile.TemporaryDirectory[str]") -> None:
-    """It would remove itself when it is freed."""
-    logs._finalizer.detach()  # type: ignore[attr-defined]
+    """Stops the folder from removing itself when it is freed.
+
+    Only `cleanup` does that, so it is called while the files are out of its way.
+    """
+    aside = f"{logs.name}.kept"
+    with contextlib.suppress(OSError):  # the test's failure matters more than its logs
+        os.rename(logs.name, aside)
+        logs.cleanup()
+        os.rename(aside, logs.name)
+    _kept.add(logs.name)
 
 
 def _remove_unless_kept(logs: "tempfile.TemporaryDirectory[str]") -> None:
-    if logs._finalizer.alive:  # type: ignore[attr-defined]
+    if logs.name not in _kept:
         logs.cleanup()

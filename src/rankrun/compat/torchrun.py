@@ -20,7 +20,7 @@ from rankrun._model.report import JobFailed, Report
 
 __all__ = ["main"]
 
-_Rewrite = Callable[[dict[str, Any], list[str]], list[str]]
+_Rewrite = Callable[[dict[str, Any], list[str]], list[str]]  # from the flags and the program's words
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -54,7 +54,7 @@ def _call(args: Sequence[str] | None, rewrite: _Rewrite) -> None:
 
 
 def _command(rewrite: _Rewrite) -> int:
-    """torchrun's exit status, without its traceback."""
+    """Runs as a command, with torchrun's exit status but without its traceback."""
     try:
         return 1 if _run(None, rewrite, {})[0] else 0
     except (UsageError, StartError) as error:
@@ -67,7 +67,7 @@ def _command(rewrite: _Rewrite) -> int:
 def _run(
     args: Sequence[str] | None, rewrite: _Rewrite, error_files: dict[int, str]
 ) -> tuple[JobFailed | None, str]:
-    """The failure, if there is one, and the program's name."""
+    """Gives the failure, if there is one, and the program's name."""
     try:
         values, rest = parser.split(sys.argv[1:] if args is None else [os.fsdecode(word) for word in args])
         if values.get("help") or values.get("version"):
@@ -91,7 +91,7 @@ def _run(
 
 
 def _failures(report: Report, error_files: dict[int, str]) -> dict[int, Any]:
-    """The ranks that are to blame, and not those that only lost their peers."""
+    """Gives torch's records for the ranks that are to blame, and not for those that only lost their peers."""
     from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
     failures: dict[int, Any] = {}

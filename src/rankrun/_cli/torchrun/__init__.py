@@ -1,1 +1,1 @@
-"""What torchrun's own flags do. It ends here, so that the engine knows nothing of them."""
+"""Carries out torchrun's own flags, so that the driver need know nothing of them."""

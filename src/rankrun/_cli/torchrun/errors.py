@@ -1,4 +1,4 @@
-"""torchrun's error files, which @record writes and schedulers read."""
+"""Reads and passes on torchrun's error files, which @record writes and schedulers read."""
 
 import json
 import sys
@@ -10,12 +10,12 @@ from rankrun._model.report import Cause, RankReport, Report
 
 
 def exit_code(rank: RankReport) -> int:
-    """As torchrun counts: minus its number for a signal."""
+    """Gives the code as torchrun does, where a signal counts as minus its number."""
     return -rank.signal if rank.signal else 1 if rank.exit_code is None else rank.exit_code
 
 
 def read(file: str) -> dict[str, Any] | None:
-    """None if it is missing, or not in a form that torch can read."""
+    """Gives the file's content, or None if it is missing or not in a form that torch can read."""
     try:
         with open(file, "rb") as opened:
             content: dict[str, Any] = json.load(opened)
@@ -27,7 +27,7 @@ def read(file: str) -> dict[str, Any] | None:
 
 
 def pass_on(report: Report, error_files: Mapping[int, str], target: str) -> None:
-    """Put the root cause in the error file that this process was itself given."""
+    """Puts the root cause in the error file that this process was itself given."""
     cause = report.causes[0]
     rank = next((rank for rank in report.ranks if rank.rank in cause.ranks), None)
     content = (read(error_files.get(rank.rank, "")) if rank else None) or _describe(cause)

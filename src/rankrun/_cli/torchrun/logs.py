@@ -1,4 +1,4 @@
-"""torchrun's own files, beside rankrun's: <run id>_<random>/attempt_<n>/<local rank>/.
+"""Writes torchrun's own files, beside rankrun's: <run id>_<random>/attempt_<n>/<local rank>/.
 
 Every job has the folders, because @record fails if its error file's folder is missing. A job that
 asked for no file in them, and got none, takes them away again.
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 _PREFIX_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
 
 
-class Layout(OutputSink):
-    """Its methods are a Work's hooks, and run on the driver's thread. The files are left to the disk's."""
+class TorchrunLogs(OutputSink):
+    """Carries out --redirects, --tee and the filters. `here` says that all ranks run on this machine."""
 
     def __init__(self, values: Mapping[str, Any], environ: Mapping[str, str], *, here: bool) -> None:
         self.error_files: dict[int, str] = {}  # of the last attempt, by rank
@@ -33,7 +33,7 @@ class Layout(OutputSink):
         self._folders: dict[str, None] = {}
         self._attempt = ""
         self._files: dict[tuple[int, int], str] = {}
-        self._sieves: dict[tuple[int, int], _Sieve] = {}
+        self._line_filters: dict[tuple[int, int], _LineFilter] = {}
         self._streams, self._filtered = Appender(self._lose), Appender(self._warn)
         self.captures = any(values.get(key) for key in ("redirects", "tee")) or any(
             map(self._filters, STREAMS)
@@ -68,14 +68,14 @@ class Layout(OutputSink):
     def write(self, rank: int, stream: int, data: bytes) -> None:
         if file := self._files.get((rank, stream)):
             self._logs.disk.feed(self._streams.append, file, data)
-        if (sieve := self._sieves.get((rank, stream))) and (lines := sieve.feed(data)):
-            self._logs.disk.feed(self._filtered.append, sieve.file, lines)
+        if (picker := self._line_filters.get((rank, stream))) and (lines := picker.feed(data)):
+            self._logs.disk.feed(self._filtered.append, picker.file, lines)
 
     def traceback(self, rank: int, text: bytes) -> None:
         self.write(rank, 2, text)
 
     def _make(self, rank: int, own: str, variables: dict[str, str], error_files: dict[int, str]) -> None:
-        """On the disk's thread, which the rank's start waits for."""
+        """Makes a rank's folder, on the disk's thread. Only if that works is the rank told of its file."""
         with self._filtered.trying():
             os.makedirs(own, exist_ok=True)
             shared = os.path.dirname(own)
@@ -102,10 +102,10 @@ class Layout(OutputSink):
             file = os.path.join(os.path.dirname(folder), f"filtered_{STREAMS[stream]}.log")
             self._logs.disk.feed(self._filtered.append, file, b"")
             if teed and self._shown(rank):
-                self._sieves[rank.rank, stream] = _Sieve(file, self._role_prefix(rank), filters)
+                self._line_filters[rank.rank, stream] = _LineFilter(file, self._role_prefix(rank), filters)
 
     def _asks(self, key: str, rank: RankSpec, stream: int) -> bool:
-        """A stream's number is also its bit in --redirects and --tee."""
+        """Tells whether --redirects or --tee names the stream, whose number is also its bit there."""
         given = self._values.get(key, 0)
         return bool(stream & (given if isinstance(given, int) else given.get(rank.local_rank, 0)))
 
@@ -126,21 +126,21 @@ class Layout(OutputSink):
         return Template(self._template).safe_substitute(places)
 
     def _end_attempt(self) -> None:
-        for sieve in self._sieves.values():
-            self._logs.disk.feed(self._filtered.append, sieve.file, sieve.feed(b"\n"))
-        self._files, self._sieves = {}, {}
+        for picker in self._line_filters.values():
+            self._logs.disk.feed(self._filtered.append, picker.file, picker.feed(b"\n"))
+        self._files, self._line_filters = {}, {}
         for files in (self._streams, self._filtered):
             self._logs.disk.do(files.close)
 
     def _lose(self, error: OSError) -> None:
-        """Under torchrun the rank itself would have met this error."""
+        """Fails the job, since under torchrun the rank itself would have met this error."""
         self._logs.lose(f"the files of --redirects or --tee in {self._logs.folder}", error)
 
     def _warn(self, error: OSError) -> None:
         self._logs.say(f"cannot write torchrun's logs ({error.strerror}). The job goes on.")
 
 
-class _Sieve:
+class _LineFilter:
     """Picks the lines of one stream that hold any of some texts."""
 
     def __init__(self, file: str, prefix: str, texts: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""--numa-binding: the processors that are near a GPU, found in /proc and /sys without starting CUDA."""
+"""Finds the processors near each GPU for --numa-binding, in /proc and /sys and without starting CUDA."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ class _Card(NamedTuple):
 
 
 def processors(mode: str, env: Mapping[str, str], allowed: set[int], root: str = "/") -> list[set[int]]:
-    """For each GPU that a process with `env` can see, those of the `allowed` that its rank gets."""
+    """Gives, for each GPU that a process with `env` can see, those of the `allowed` that its rank gets."""
     try:
         machine = _Machine(root, allowed)
         nodes = machine.nodes_of(visible_gpus(env, root))
@@ -48,7 +48,7 @@ class _Machine:
         return nodes
 
     def share(self, mode: str, node: int, place: int, sharers: int) -> set[int]:
-        """For the GPU at this place among the `sharers` of one NUMA node."""
+        """Gives the processors for the GPU at this place among the `sharers` of one NUMA node."""
         near = sorted(self._listed(f"sys/devices/system/node/node{node}/cpulist") & self._allowed)
         if mode == "node" or not near:
             return set(near)
@@ -63,7 +63,7 @@ class _Machine:
         return complexes[place % len(complexes)]
 
     def _cards(self) -> list[_Card]:
-        """Those that can be opened, in the order of their PCI addresses, as CUDA counts equal cards."""
+        """Lists the GPUs that can be opened, by PCI address, which is how CUDA counts equal cards."""
         folder, cards = os.path.join(self._root, "proc/driver/nvidia/gpus"), []
         for address in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
             lines = self._read(f"proc/driver/nvidia/gpus/{address}/information").splitlines()
@@ -99,7 +99,7 @@ def _names(gpu: str, card: _Card) -> bool:
 
 
 def _grouped(pairs: Iterable[tuple[int, int]]) -> list[set[int]]:
-    """Processors with one key, in the order of the keys."""
+    """Groups the processors that have one key, in the order of the keys."""
     groups: dict[int, set[int]] = {}
     for cpu, key in pairs:
         groups.setdefault(key, set()).add(cpu)

@@ -1,4 +1,4 @@
-"""What torchrun's flags change in a rank's variables, devices and processors."""
+"""Gives each rank the variables, GPU and processors that torchrun's flags ask for."""
 
 import os
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _COLD = {
 
 
 class Workers:
-    """Raises UsageError for what these nodes cannot do."""
+    """Adapts the ranks of one command. It raises UsageError at once for what these nodes cannot do."""
 
     def __init__(self, command: Command, plan: Plan, environ: Mapping[str, str]) -> None:
         self.program = command.program
@@ -36,12 +36,9 @@ class Workers:
         if mode := self._values.get("numa_binding"):
             self._bind(mode, needed)
 
-    def adapt(self, rank_spec: RankSpec, usual: RankCommand) -> RankCommand:
+    def adapt(self, rank: RankSpec, usual: RankCommand) -> RankCommand:
         args, variables = usual.args, dict(usual.variables)
-        values, index = (
-            self._values,
-            rank_spec.gpus[rank_spec.local_rank] if rank_spec.gpus else rank_spec.local_rank,
-        )
+        values, index = self._values, rank.gpus[rank.local_rank] if rank.gpus else rank.local_rank
         if "role" in values:
             variables["ROLE_NAME"] = values["role"]
         if "signals_to_handle" in values:
@@ -49,7 +46,7 @@ class Workers:
         if values.get("virtual_local_rank"):
             gpu = self._gpus[index % len(self._gpus)] if self._gpus else str(index)
             variables |= {**showing([gpu], self._env), "LOCAL_RANK": "0"}
-            if rank_spec.gpus:  # the node may have bound them through this list, which ROCm prefers
+            if rank.gpus:  # the node may have bound them through this list, which ROCm prefers
                 variables["HIP_VISIBLE_DEVICES"] = gpu
             if "FLAGS_selected_gpus" in variables:
                 variables["FLAGS_selected_gpus"] = "0"

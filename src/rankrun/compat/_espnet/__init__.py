@@ -1,1 +1,1 @@
-"""The parts of ESPnet's launcher."""
+"""ESPnet's launcher: its flags, the commands of each mode, the log, and the job that runs them."""

@@ -1,4 +1,4 @@
-"""launch.py's flags, and the grammar of --host and --cmd."""
+"""Parses launch.py's flags, and the values of --host and --cmd."""
 
 import argparse
 import itertools
@@ -28,7 +28,7 @@ class Slot(NamedTuple):
 
 class _Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
-        """Forks write --debug with a value and without. Without, it must not take the command for one."""
+        """Keeps a bare --debug from taking the command for its value. Forks of ESPnet write it both ways."""
         words = list(sys.argv[1:] if args is None else args)
         for index, word in enumerate(itertools.takewhile("--".__ne__, words)):
             if word == "--debug" and "".join(words[index + 1 : index + 2]).lower() not in _TRUTH:
@@ -36,9 +36,9 @@ class _Parser(argparse.ArgumentParser):
         return super().parse_known_args(words, namespace)
 
 
-def make_parser() -> argparse.ArgumentParser:
+def make_parser(prog: str) -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="python -m rankrun.compat.espnet",
+        prog=prog,
         description="Start an ESPnet trainer on one node or several, with the arguments that place it.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
@@ -71,7 +71,7 @@ def split_cmd(text: str) -> list[str]:
 
 
 def read_hosts(text: str, ngpu: int) -> list[Slot]:
-    """In rank order."""
+    """Gives a slot for each rank, in rank order."""
     slots = []
     for item in text.split(","):
         name, *words = (part.strip() for part in item.split(":"))

@@ -1,4 +1,4 @@
-"""Carries out a request as one job of the engine."""
+"""Carries out a request as one job, and reports its end as launch.py does."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import shlex
 import signal
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from rankrun._base.errors import UsageError
 from rankrun._cli.signals import Signals
@@ -24,7 +24,7 @@ _CANCEL_TIME = 10.0  # for a queue's script to cancel its job, when this process
 
 
 def launch(request: Request) -> None:
-    """Raises RuntimeError if the job fails, and KeyboardInterrupt or SystemExit if a signal stops it."""
+    """Runs the job. Raises RuntimeError if it fails, and KeyboardInterrupt or SystemExit at a signal."""
     path = None if request.flags.log == "-" else request.flags.log
     commands: dict[int, list[str]] = {}
     with contextlib.ExitStack() as stack:
@@ -50,7 +50,8 @@ def launch(request: Request) -> None:
 
 
 def _by_script(words: list[str]) -> Outcome:
-    return _run(plain_command(words, Options(label=False))._replace(notice=_CANCEL_TIME), _Cancelling)
+    # A queue's script cancels its job on SIGINT and SIGTERM. Any other signal would end the script alone.
+    return _run(plain_command(words, Options(label=False))._replace(notice=_CANCEL_TIME), as_sigterm=True)
 
 
 def _here(words: list[str], log: Log | None) -> Outcome:
@@ -88,15 +89,8 @@ def _by_ssh(request: Request, log: Log | None, commands: dict[int, list[str]]) -
     return _run(spec._replace(plan=plan, output=log or OutputSink(), adapt=adapt, stdin=False))
 
 
-class _Cancelling(Signals):
-    """A queue's script cancels its job on SIGINT and SIGTERM. Any other signal would end the script alone."""
-
-    def _handle(self, number: int, frame: object) -> None:
-        super()._handle(number if number in (signal.SIGINT, signal.SIGTSTP) else signal.SIGTERM, frame)
-
-
-def _run(spec: JobSpec, relay: Callable[[], Signals] = Signals) -> Outcome:
-    with relay() as signals, RankPool() as pool:
+def _run(spec: JobSpec, *, as_sigterm: bool = False) -> Outcome:
+    with Signals(as_sigterm=as_sigterm) as signals, RankPool() as pool:
         return pool.run(spec, follow=signals.give_to)
 
 

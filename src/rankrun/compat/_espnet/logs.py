@@ -1,4 +1,4 @@
-"""The log of a launch: its rotation, its writing, and its copy on standard output."""
+"""Rotates and writes the one log of a launch, or copies a job script's log to standard output."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ _POLL = 0.1
 
 
 def rotate(log: str, limit: int) -> None:
-    """run.log becomes run.1.log, and so on. `limit` counts the log that is about to be written."""
+    """Moves run.log to run.1.log, and so on. `limit` counts the log that is about to be written."""
     path = Path(log)
     numbered = re.compile(rf"{re.escape(path.stem)}\.([1-9][0-9]*){re.escape(path.suffix)}")
     try:
@@ -50,7 +50,7 @@ class Log(OutputSink):
         self._path, self._labelled = path, labelled
         self._file = Appender(self._warn)
         self._logs: Logs | None = None  # while a job runs
-        self._rows = LineMerger(terminal=False, alone=not labelled)
+        self._merger = LineMerger(terminal=False, alone=not labelled)
         try:
             with open(path, "wb"):  # a pipe's reader must not see its end in between
                 self._write(b"")
@@ -58,7 +58,7 @@ class Log(OutputSink):
             raise _unwritable(path, error) from None
 
     def open(self, logs: Logs) -> None:
-        """Until the job ends, its disk's thread does the writing."""
+        """Leaves the writing to the job's disk thread, until the job ends."""
         self._logs, outside = logs, self._file
         self._file = Appender(partial(logs.lose, self._path))
 
@@ -71,13 +71,13 @@ class Log(OutputSink):
 
     def write(self, rank: int, stream: int, data: bytes) -> None:
         label = b"[rank %d] " % rank if self._labelled else b""
-        self._write(self._rows.feed((rank, stream), label, data))
+        self._write(self._merger.feed((rank, stream), label, data))
         if b"\r" in data:  # a progress bar's line may never end
-            self._write(self._rows.show_stale(0))
+            self._write(self._merger.show_stale(0))
 
     def add(self, *lines: str) -> None:
         text = "".join(f"{line}\n" for line in lines)
-        self._write(self._rows.flush() + self._rows.end_row() + os.fsencode(text))
+        self._write(self._merger.flush() + self._merger.end_row() + os.fsencode(text))
 
     def close(self) -> None:
         self.add()
@@ -95,7 +95,7 @@ class Log(OutputSink):
 
 @contextlib.contextmanager
 def shown_log() -> Iterator[str]:
-    """For a job script, which can log only to a file: one in the shared folder, shown as it grows."""
+    """Gives a file in the shared folder and shows it as it grows. A job script can log only to a file."""
     try:
         holder = tempfile.TemporaryDirectory(prefix=".rankrun-", dir=".", ignore_cleanup_errors=True)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What each mode runs. Nothing is started or written here, so a bad request leaves no trace."""
+"""Builds each mode's commands. Nothing is started or written here, so a bad request leaves no trace."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ _STOP_THE_STEP = (
 
 
 class Request:
-    """With `slots` the ranks start by ssh, with `script` through a job script, and with neither here."""
+    """Checked flags. Ranks start by ssh with `slots`, through a job script with `script`, or else here."""
 
     def __init__(self, flags: Namespace) -> None:
         self.flags = flags
@@ -73,13 +73,13 @@ class Request:
 
 
 def _srun() -> list[str]:
-    """It lets a failed task's peers wait, and its own cure, --kill-on-bad-exit, may drop the traceback."""
+    """Gives an srun that stops a failed task's peers. Its own --kill-on-bad-exit may drop the traceback."""
     is_decided = "SLURM_KILL_BAD_EXIT" in os.environ
     return ["srun", "--export=ALL", *([] if is_decided else ["sh", "-c", _STOP_THE_STEP, "sh"])]
 
 
 def _mpirun(nodes: str) -> list[str]:
-    """MPICH's stops the other nodes only when a task dies of a signal."""
+    """Gives an mpirun that stops a failed task's peers. MPICH's does so only when one dies of a signal."""
     is_hydra = "hydra" in os.path.basename(os.path.realpath(shutil.which("mpirun") or "mpirun"))
     return ["mpirun", "-np", nodes, *(["sh", "-c", _DIE_ON_FAILURE, "sh"] if is_hydra else [])]
 

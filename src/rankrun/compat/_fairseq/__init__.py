@@ -1,1 +1,1 @@
-"""The parts of fairseq's distributed start-up."""
+"""fairseq's distributed start-up: infer the fields from the launcher, then spawn ranks or be one."""

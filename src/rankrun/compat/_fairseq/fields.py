@@ -1,4 +1,4 @@
-"""fairseq's distributed fields, on a whole config, on its section or on a flat namespace."""
+"""Reads and sets fairseq's distributed fields, on a whole config, its section or a flat namespace."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from rankrun._environ.job_variables import number
 
 
 class Mismatch(UsageError, AssertionError):
-    """fairseq asserts these conditions."""
+    """A contradiction that fairseq finds with an assert, so callers may catch AssertionError."""
 
 
 class Fields:
@@ -36,7 +36,7 @@ class Fields:
 
     @property
     def port(self) -> int | None:
-        """None unless it is positive."""
+        """The port, or None for fairseq's 0 and -1."""
         given = self.get("distributed_port", -1)
         if str(given).startswith("-") and whole_number(str(given)[1:]) is not None:
             return None
@@ -80,7 +80,7 @@ class Fields:
             setattr(self._section, name, value)
 
     def complete(self) -> None:
-        """Add the fields that callers read afterwards."""
+        """Adds the fields that callers read afterwards."""
         self.set(distributed_world_size=self.world_size, distributed_rank=self.rank, device_id=self.device)
         defaults = {"distributed_init_method": None, "distributed_port": -1, "distributed_no_spawn": False}
         self.set(**{name: value for name, value in defaults.items() if self.get(name) is None})

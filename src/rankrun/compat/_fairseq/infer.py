@@ -3,14 +3,14 @@
 import atexit
 import functools
 import os
-import socket
 import warnings
 
 from rankrun._agent.resources import reserve_port
 from rankrun._base.errors import UsageError
 from rankrun._environ.job_variables import number
 from rankrun.compat._fairseq.fields import Fields, Mismatch
-from rankrun.compat._fairseq.tasks import NODE_MAP, Task, launched, node_map
+from rankrun.compat._fairseq.node_map import NODE_MAP, own_index, read_node_map
+from rankrun.compat._fairseq.tasks import Task, launched
 
 _MAP_PORT, _TORCH_PORT = 10000, 29500
 
@@ -54,7 +54,7 @@ def _take_place(fields: Fields, task: Task, *, may_spawn: bool) -> None:
         return
     if task.launcher == "slurm":
         _check_size(asked, task.size, default=gpus)
-    device = task.local_rank if task.local_rank >= 0 else task.rank if gpus else 0
+    device = task.local_rank if task.local_rank is not None else task.rank if gpus else 0
     fields.set(distributed_rank=task.rank, distributed_world_size=task.size, distributed_no_spawn=True)
     fields.set(device_id=device % gpus if gpus else device)
 
@@ -71,7 +71,7 @@ def _meeting_place(fields: Fields, task: Task) -> str:
     env = os.environ
     if task.launcher == "torchrun" and env.get("MASTER_ADDR") and env.get("MASTER_PORT"):
         return "env://"
-    if hosts := node_map():
+    if hosts := read_node_map():
         return _at_mapped_master(fields, hosts)
     host = task.host or env.get("MASTER_ADDR")
     port = fields.port or _stated_port() or task.port
@@ -87,7 +87,7 @@ def _meeting_place(fields: Fields, task: Task) -> str:
 
 def _without_launcher(fields: Fields, force: bool) -> str | None:
     gpus, size = fields.gpus, fields.world_size
-    hosts = node_map() if size > max(gpus, 1) else []
+    hosts = read_node_map() if size > max(gpus, 1) else []
     if len(hosts) > 1:
         if size % len(hosts) or (gpus and size // len(hosts) > gpus):
             raise Mismatch(
@@ -95,7 +95,7 @@ def _without_launcher(fields: Fields, force: bool) -> str | None:
                 "evenly. Correct one or the other."
             )
         each = size // len(hosts)
-        fields.set(distributed_rank=_own_index(hosts) * each, distributed_num_procs=each)
+        fields.set(distributed_rank=own_index(hosts) * each, distributed_num_procs=each)
         return _at_mapped_master(fields, hosts)
     if fields.port and not force:
         warnings.warn(
@@ -116,14 +116,6 @@ def _at_mapped_master(fields: Fields, hosts: list[str]) -> str:
     return _tcp(hosts[0], port)
 
 
-def _own_index(hosts: list[str]) -> int:
-    name = socket.gethostname()
-    for matches in (name.__eq__, lambda host: host.partition(".")[0] == name.partition(".")[0]):
-        if found := [index for index, host in enumerate(hosts) if matches(host)]:
-            return found[0]
-    raise UsageError(f"{NODE_MAP} does not list this machine, {name}. Add it, or remove the file.")
-
-
 def _stated_port() -> int | None:
     return number(os.environ, "MASTER_PORT", 0, 65535) if os.environ.get("MASTER_PORT") else None
 
@@ -134,7 +126,7 @@ def _tcp(host: str, port: int) -> str:
 
 @functools.cache
 def _reserved_port(pid: int) -> int:
-    """One for each process."""
+    """Holds a free port until this process ends. The pid gives a forked child one of its own."""
     holder = reserve_port("127.0.0.1", 0)
     atexit.register(holder.close)
     return int(holder.getsockname()[1])

@@ -1,4 +1,4 @@
-"""One rank: joins the group that the fields describe, and calls the program's main function."""
+"""Runs in one rank: joins the group that the fields describe, and calls the program's main function."""
 
 import dataclasses
 import logging

@@ -1,4 +1,4 @@
-"""Starts this node's ranks."""
+"""Starts this node's ranks as one local job, which may be only a part of the world."""
 
 import os
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from rankrun._driver.api import Outcome, RankPool
-from rankrun._launcher.calls import Runs, report_of
+from rankrun._launcher.calls import Dispatcher, report_of
 from rankrun._model.options import Options
 from rankrun._plan.options import checked
 from rankrun.compat._fairseq.fields import Fields, Mismatch
@@ -30,15 +30,15 @@ def spawn(cfg: Any, main: Callable[..., object], kwargs: dict[str, Any], *, infe
     fields = Fields(cfg)
     first, count = fields.rank, process_count(fields)
     whole = count == fields.world_size
-    # The engine's own store stays on the loopback, and tells it who waits for whom.
+    # rankrun's own store stays on the loopback, and tells it who waits for whom.
     own_store = whole and (fields.method == "env://" or (inferred and not fields.port))
     store = {} if whole else {name: os.environ.get(name, "") for name in _STORE}
-    # Ranks that wait for another node's may look deadlocked to an engine that sees only this one.
+    # Ranks that wait for another node's may look deadlocked to a driver that sees only this one.
     verdict = "stop" if whole else "warn"
     options = checked(Options(count, standalone=True, preload="torch.distributed", on_deadlock=verdict))
     args = cfg, main, kwargs, "env://" if own_store else fields.method, store
     with RankPool() as pool:
-        outcome, _ = Runs(pool, options).function(None, _spawned, args, {})
+        outcome, _ = Dispatcher(pool, options).run_function(None, _spawned, args, {})
     report_of(outcome if whole or outcome.report.status == "ok" else _renumbered(outcome, first))
 
 
@@ -50,7 +50,7 @@ def _spawned(
     fields, index = Fields(cfg), int(os.environ["LOCAL_RANK"])
     fields.set(distributed_rank=fields.rank + index, device_id=index)
     if store:
-        # The engine's variables take this node for the world, and keep gloo on its loopback.
+        # rankrun's variables take this node for the world, and keep gloo on its loopback.
         place = {"RANK": fields.rank, "WORLD_SIZE": fields.world_size, "LOCAL_RANK": index}
         replace_job_variables({name: str(it) for name, it in {**store, **place}.items() if it != ""})
     rank.run(cfg, main, kwargs, method)

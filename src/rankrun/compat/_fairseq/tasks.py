@@ -1,18 +1,17 @@
-"""What a launcher's variables and node_to_rank.json say of this process."""
+"""Finds this process's place under a launcher, by fairseq's rules.
 
-import json
+`_environ` reads the variables. What fairseq's programs count on, and `_environ` does otherwise, is here: a
+fixed order of launchers in place of the innermost, and Slurm's variables without those of the step.
+"""
+
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rankrun._base.errors import UsageError
-from rankrun._base.text import shorten
 from rankrun._environ import slurm
-from rankrun._environ.job_variables import contradiction, first_set, number, show
+from rankrun._environ.job_variables import first_set, number, show
 from rankrun._environ.launchers import CONVENTIONS
 from rankrun._environ.placement import Placement, placement_from
 from rankrun.compat._fairseq.fields import Mismatch
-
-NODE_MAP = "node_to_rank.json"
 
 _MPI = ("openmpi", "mvapich", "mpich")
 
@@ -21,14 +20,14 @@ class Task(NamedTuple):
     launcher: str  # torchrun, mpi or slurm
     rank: int
     size: int
-    local_rank: int
+    local_rank: int | None
     node_count: int | None = None
     host: str | None = None  # rank 0's
     port: int | None = None  # that the launcher's other tasks will arrive at too
 
 
 def launched(env: Mapping[str, str]) -> Task | None:
-    """torchrun's variables count first, then an mpirun's, then Slurm's."""
+    """Gives this process's task, if it is one. torchrun counts first, then an mpirun, then Slurm."""
     stated = env.get("RANK") and env.get("WORLD_SIZE")
     if stated and env.get("MASTER_ADDR") and env.get("MASTER_PORT"):
         return _from_torchrun(env)
@@ -38,48 +37,25 @@ def launched(env: Mapping[str, str]) -> Task | None:
 
 
 def under_mpi(env: Mapping[str, str]) -> Placement | None:
+    """Gives the place that an mpirun's variables state, whatever other launchers have set."""
     for row in CONVENTIONS:
         if row.launcher in _MPI and all(env.get(name) for name in (row.rank, *row.marks)):
-            names = (row.rank, row.world_size, row.local_rank, row.local_size, row.node_count)
-            own = {name: env[name] for name in names if name in env}
-            if row.launcher == "openmpi" and not own.get(row.world_size) and env.get("OMPI_UNIVERSE_SIZE"):
+            own = _only(env, row.rank, row.world_size, row.local_rank, row.local_size, row.node_count)
+            if row.launcher == "openmpi" and row.world_size not in own and env.get("OMPI_UNIVERSE_SIZE"):
                 own[row.world_size] = env["OMPI_UNIVERSE_SIZE"]  # it counts slots, so it comes last
             return placement_from(own)
     return None
 
 
-def node_map() -> list[str]:
-    """The hosts by their index; none if there is no such file in the working folder."""
-    form = 'Write {"host1": 0, "host2": 1}, or remove the file.'
-    try:
-        with open(NODE_MAP, "rb") as file:
-            indices = json.load(file)
-    except FileNotFoundError:
-        return []
-    except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(f"{NODE_MAP} cannot be read as JSON ({error}). {form}") from None
-    if not isinstance(indices, dict) or not indices:
-        raise UsageError(f"{NODE_MAP} holds {shorten(json.dumps(indices))}, which maps no host. {form}")
-    hosts: dict[int, str] = {}
-    for host, index in indices.items():
-        entry = shorten(f"{json.dumps(host)}: {json.dumps(index)}")
-        if len(host.split()) != 1 or "/" in host:
-            raise UsageError(f"{NODE_MAP} has the entry {entry}, whose key is not a host's name. {form}")
-        if type(index) is not int or not 0 <= index < len(indices) or index in hosts:
-            raise UsageError(
-                f"{NODE_MAP} has the entry {entry}, but its hosts must have the numbers 0 to "
-                f"{len(indices) - 1}, each once. {form}"
-            )
-        hosts[index] = host.strip()
-    return [hosts[index] for index in range(len(hosts))]
+def _only(env: Mapping[str, str], *names: str) -> dict[str, str]:
+    return {name: env[name] for name in names if env.get(name)}
 
 
 def _from_torchrun(env: Mapping[str, str]) -> Task:
-    rank, size = number(env, "RANK"), number(env, "WORLD_SIZE", 1)
-    if rank >= size:
-        raise contradiction(env, "ranks count from 0 and stay below the size", "RANK", "WORLD_SIZE")
-    local = first_set(env, "LOCAL_RANK")
-    return Task("torchrun", rank, size, number(env, local) if local else -1)
+    # To fairseq LOCAL_RANK is a GPU's index, which may exceed the world's size.
+    place = placement_from(_only(env, "RANK", "WORLD_SIZE"))
+    local_rank = number(env, "LOCAL_RANK") if env.get("LOCAL_RANK") else None
+    return Task("torchrun", place.rank, place.world_size, local_rank)
 
 
 def _from_slurm(env: Mapping[str, str]) -> Task | None:
@@ -110,7 +86,7 @@ def _from_slurm(env: Mapping[str, str]) -> Task | None:
 
 
 def _is_script(env: Mapping[str, str]) -> bool:
-    """An sbatch script and an salloc shell are one process, whatever SLURM_NTASKS says."""
+    """Tells an sbatch script or an salloc shell, which is one process whatever SLURM_NTASKS says."""
     if first_set(env, "SLURM_STEP_ID", "SLURM_STEPID"):
         return not slurm.in_step(env)
     return not env.get("SLURM_STEP_NODELIST") and "SLURM_TASKS_PER_NODE" in env

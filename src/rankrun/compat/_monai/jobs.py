@@ -1,4 +1,4 @@
-"""The caller's side of DistCall and TimedCall."""
+"""Runs the jobs of DistCall and TimedCall, and raises what MONAI's tests expect of a failure."""
 
 import atexit
 import functools
@@ -37,7 +37,7 @@ def distributed(
     body: _Body, args: Sequence[Any], kwargs: _Kwargs, group: rank.Group, options: Options
 ) -> None:
     call = functools.partial(rank.in_group, group, bodies.travelling(body, args))
-    if options.nnodes:
+    if options.nnodes:  # each node runs the test, so no one caller hears from all ranks
         outcome = _pool.run(_spec(call, args, kwargs, options, None))
         if outcome.report.status != "ok":
             _skip_if_asked(outcome)
@@ -107,7 +107,7 @@ def _spec(
 
 
 def _skip_if_asked(outcome: Outcome) -> None:
-    """Goes by the message, since no exception travels between nodes."""
+    """Skips if every failed rank did. It goes by the exception's name, as no pickle passes between nodes."""
     told = [cause.message.partition(": ") for cause in outcome.report.causes]
     if told and all(kind in _SKIPS for kind, _, _ in told):
         raise unittest.SkipTest(told[0][2])

@@ -1,4 +1,4 @@
-"""What runs in the processes of DistCall and TimedCall."""
+"""Runs in the processes of DistCall and TimedCall."""
 
 import os
 import time
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from rankrun._rank import pickles
 from rankrun._rank.group import keep
 from rankrun._rank.link import AgentLink
+from rankrun._testing.shims import unittest_state
 from rankrun._testing.unittest import bodies, case_pickle
 from rankrun._wire.codec import ASIDE, message
 from rankrun.compat._monai import DEFAULT_TIMEOUT
@@ -71,7 +72,7 @@ def in_group(group: Group, body: Callable[..., Any], /, *args: Any, **kwargs: An
 
 
 def serve(link: AgentLink) -> None:
-    """The entry of a job from jobs.py. It says when the body begins, and then what it took and gave."""
+    """Runs the body that jobs.py sends, and then its clean-ups. It is the entry function of those jobs."""
     order, payload = link.hear()
     outer = order.outer
     if outer is not None:  # a mere child, which stands where its caller does
@@ -84,6 +85,6 @@ def serve(link: AgentLink) -> None:
         seconds = time.monotonic() - began
     finally:
         if (case := bodies.case_of(args)) is not None:
-            for function, its_args, its_kwargs in reversed(vars(case)["_cleanups"]):
-                function(*its_args, **its_kwargs)
+            for cleanup in unittest_state.take_cleanups(case):
+                cleanup()
     link.say(BodyReturned(seconds), pickles.pickle_value(None if outer is None else value))
