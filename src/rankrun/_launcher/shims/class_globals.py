@@ -12,7 +12,7 @@ from typing import Any
 
 from rankrun._plan.warmth.functions import nested_code
 
-APPLIES_TO = "cloudpickle 2.0 to 3.1"
+APPLIES_TO = "cloudpickle 2.1 to 3.1"
 
 
 def add_class_globals(function: FunctionType, reduced: tuple[Any, ...]) -> None:
