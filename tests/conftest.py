@@ -9,6 +9,7 @@ import tempfile
 import pytest
 from cluster.fixtures import cluster, lab, login
 from support import leaks
+from support.plain_torch import PlainTorch
 from support.running import Runner
 
 __all__ = ["cluster", "lab", "login"]
@@ -57,6 +58,12 @@ def no_leaks(request, tmp_path_factory):
 def cli(tmp_path):
     with Runner(tmp_path) as runner:
         yield runner
+
+
+@pytest.fixture(scope="session")
+def plain_torch(tmp_path_factory):
+    with PlainTorch(lambda: tmp_path_factory.mktemp("torch")) as server:
+        yield server
 
 
 @pytest.fixture
