@@ -11,7 +11,10 @@ import sys
 import textwrap
 import time
 from datetime import timedelta
+from importlib import metadata
 from pathlib import Path
+
+import pytest
 
 _DEADLINE = 60
 
@@ -38,6 +41,10 @@ class PlainTorch:
     def __exit__(self, *_):
         self._server.communicate(timeout=_DEADLINE)
 
+    def skip_before(self, version, why):
+        if tuple(map(int, metadata.version("torch").split(".")[:2])) < version:
+            pytest.skip(why)
+
     def check(self, source, ranks=1, status=0):
         """Runs the code on each rank, and fails unless all end with this status.
 
@@ -46,7 +53,7 @@ class PlainTorch:
         folder = self._new_folder()
         print(json.dumps([textwrap.dedent(source), ranks, str(folder)]), file=self._server.stdin, flush=True)
         statuses = json.loads(self._server.stdout.readline())
-        assert statuses == [status] * ranks, (folder / "output").read_text()
+        assert statuses == [status] * ranks, f"statuses {statuses}\n" + (folder / "output").read_text()
 
 
 def _serve():

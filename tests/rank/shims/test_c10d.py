@@ -14,9 +14,8 @@ def test_there_is_nothing_to_tell_before_a_group(plain_torch):
     """)
 
 
-def test_groups_with_their_members_counts_store_and_threads(plain_torch):
+def test_groups_with_their_members_counts_and_store(plain_torch):
     source = """
-        from rankrun._rank import threads
         from rankrun._rank.shims import c10d
 
         start_group()
@@ -29,13 +28,23 @@ def test_groups_with_their_members_counts_store_and_threads(plain_torch):
             assert c10d.members_of(pair) == [[0, 3, 2]]
             (dist.recv if RANK else dist.send)(torch.ones(1), 2 - RANK)
         assert c10d.operations_begun()[world.group_name] == before + (1 if RANK == 1 else 2)
-        until(lambda: c10d.GLOO_WORKER in [thread.name for thread in threads.threads()])
 
         store = c10d.default_store()
         store.set(f"done{RANK}", "")
         store.wait(["done0", "done1", "done2"])
     """
     plain_torch.check(source, ranks=3)
+
+
+def test_gloos_workers_have_the_name(plain_torch):
+    plain_torch.skip_before((2, 13), "torch 2.6 names no threads")
+    plain_torch.check("""
+        from rankrun._rank import threads
+        from rankrun._rank.shims import c10d
+
+        start_group()
+        until(lambda: c10d.GLOO_WORKER in [thread.name for thread in threads.threads()])
+    """)
 
 
 def test_the_frame_of_a_failed_call_names_its_partners(plain_torch):

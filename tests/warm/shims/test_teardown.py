@@ -18,7 +18,7 @@ def test_an_operator_is_taken_back_at_exit_unless_spared(plain_torch, spared):
         if {spared}:
             spare_operators()
         run_exit_handlers()
-        assert hasattr(torch.ops.toy, "noop") == {spared} and others == ["ran"]
+        assert ("toy::noop" in torch.library._defs) == {spared} and others == ["ran"]
     """)
 
 

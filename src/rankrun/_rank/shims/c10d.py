@@ -14,7 +14,8 @@ from typing import Any
 APPLIES_TO = "torch 2.6 to 2.13"
 
 MODULE = "torch.distributed.distributed_c10d"
-GLOO_WORKER = "pt_gloo_runloop"  # the name of each thread that carries out a group's collectives
+# The name of each thread that carries out a group's collectives. torch 2.6 gives none, so none is found.
+GLOO_WORKER = "pt_gloo_runloop"
 
 
 def module() -> Any:

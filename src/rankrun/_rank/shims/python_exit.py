@@ -11,7 +11,7 @@ import ctypes
 import sys
 from collections.abc import Callable
 
-APPLIES_TO = "Python 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.13"
 
 
 def join_threads() -> None:

@@ -3,14 +3,14 @@
 When main() returns after destroy_process_group(), the model's Reducer holds the last reference to the
 group. Its destructor joins gloo's threads without releasing the GIL, which one of them may be waiting
 for. Forked ranks meet that often. The group's own Python object does release the GIL, so here that object
-is made to outlive the Reducer.
+is made to outlive the Reducer. In torch 2.6 it keeps the GIL too, so there this averts nothing.
 """
 
 import sys
 import weakref
 from typing import Any
 
-APPLIES_TO = "torch 2.6 to 2.13"
+APPLIES_TO = "torch 2.13"
 
 
 def outlive_reducers() -> None:

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-APPLIES_TO = "Python 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.13"
 
 
 def note_variables(read: dict[str, None]) -> Callable[[], None]:

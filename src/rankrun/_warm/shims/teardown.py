@@ -10,7 +10,7 @@ import weakref
 
 from rankrun._rank.shims.python_exit import never_free
 
-APPLIES_TO = "torch 2.6 to 2.13, Python 3.10 to 3.13"
+APPLIES_TO = "torch 2.6 to 2.13, CPython 3.10 to 3.13"
 
 
 def spare_operators() -> None:

@@ -2,10 +2,11 @@
 
 import pytest
 
-pytestmark = [pytest.mark.torch, pytest.mark.proof]
+pytestmark = pytest.mark.torch
 
 
 def test_a_collective_is_pending_until_its_peer_comes(plain_torch):
+    plain_torch.skip_before((2, 13), "torch 2.6 has no flight recorder for gloo")
     source = """
         import os
         from rankrun._observers.diagnosis.messages import Wait

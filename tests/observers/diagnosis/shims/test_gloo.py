@@ -6,6 +6,7 @@ pytestmark = pytest.mark.torch
 
 
 def test_a_group_with_its_store_time_out_and_threads(plain_torch):
+    plain_torch.skip_before((2, 13), "torch 2.6 names no threads")
     plain_torch.check("""
         import os, socket
         from datetime import timedelta

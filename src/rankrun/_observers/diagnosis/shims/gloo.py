@@ -12,7 +12,7 @@ from typing import Any
 
 from rankrun._rank.shims import c10d
 
-APPLIES_TO = "torch 2.6 to 2.13"
+APPLIES_TO = "torch 2.13"
 
 POLLER = "gloo_tcp_loop"  # the thread that moves a group's bytes
 BYSTANDERS = ("pt_tcpstore", "jemalloc_bg", "cuda")  # native threads that wake, but start no operation
