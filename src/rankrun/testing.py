@@ -35,6 +35,7 @@ def ranks(
 
 
 def _decorate(test: _Test, counts: tuple[int, ...], keywords: dict[str, Any]) -> _Test:
+    """Wraps a method, or each test of a class. The rest of rankrun loads only when one of them runs."""
     from rankrun._testing.unittest import bodies
 
     if isinstance(test, type):

@@ -1,12 +1,46 @@
-"""Shares out the GPUs among the workers of one pytest-xdist run."""
+"""Chooses the GPUs that a test's ranks see, and shares them out among the workers of a pytest-xdist run."""
 
 import errno
+import os
 import socket
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+
+from rankrun._environ.gpus import visible_gpus
+from rankrun._testing.settings import Settings
 
 _POLL = 0.02
+
+
+class TooFewGpus(Exception):
+    """The test needs more GPUs than there are. Its text is the reason to skip it."""
+
+
+def choose_gpus(
+    settings: Settings, env: Mapping[str, str], local: bool, make_room: Callable[[], object], held: ExitStack
+) -> list[str] | None:
+    """Returns the devices, or None for all that each node has. They are taken until `held` is closed."""
+    if settings.gpus == 0:
+        return []
+    run = os.environ.get("PYTEST_XDIST_TESTRUNUID")
+    if not local:
+        if run and settings.gpus:  # the ranks count their nodes' GPUs, so such tests take turns
+            held.callback(GpuClaim(["hosts"], 1, run, make_room).release)
+        return None
+    devices, count = visible_gpus(env), settings.gpus
+    if count is None:
+        if not run or not devices or settings.backend not in ("auto", "nccl"):
+            return None
+        count = min(settings.n, len(devices))
+    if count > len(devices):
+        raise TooFewGpus(f"needs {count} GPU{'s' * (count > 1)}, and this machine has {len(devices)}")
+    if not run:
+        return devices[:count]
+    claim = GpuClaim(devices, count, run, make_room)
+    held.callback(claim.release)
+    return claim.devices
 
 
 class GpuClaim:

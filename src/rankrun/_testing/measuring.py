@@ -3,6 +3,7 @@
 The lines travel in messages, so nodes need no shared folder and there are no files to combine.
 """
 
+import json
 import os
 import sys
 from typing import Any
@@ -14,7 +15,7 @@ _EXPECTED_WARNINGS = ["already-imported", "module-not-imported", "module-not-mea
 
 
 def wanted() -> dict[str, Any] | None:
-    """What a rank needs to measure as this process does, if it does."""
+    """Returns the options with which a rank measures as this process does, or None if it does not."""
     if (running := _running()) is None:
         return None
     options = {name: running.get_option(f"run:{name}") or None for name in _OPTIONS}
@@ -22,17 +23,19 @@ def wanted() -> dict[str, Any] | None:
     return {**options, "config_file": os.path.abspath(file) if file else False}
 
 
-def merge(measured: dict[str, Any], context: str | None) -> None:
-    if (running := _running()) is None:
+def merge(measurements: list[bytes], context: str | None) -> None:
+    """Adds what the ranks' Meters gave to this process's measurement."""
+    if not measurements or (running := _running()) is None:
         return
     if context:
         running.switch_context(context)
     data = coverage_data.data_of(running)
-    if running.get_option("run:branch"):
-        data.add_arcs({file: [tuple(arc) for arc in arcs] for file, arcs in measured["run"].items()})
-    else:
-        data.add_lines(measured["run"])
-    data.add_file_tracers(measured["tracers"])
+    for run, tracers in map(json.loads, measurements):
+        if running.get_option("run:branch"):
+            data.add_arcs({file: [tuple(arc) for arc in arcs] for file, arcs in run.items()})
+        else:
+            data.add_lines(run)
+        data.add_file_tracers(tracers)
 
 
 class Meter:
@@ -45,12 +48,13 @@ class Meter:
         self._coverage.set_option("run:disable_warnings", _EXPECTED_WARNINGS)
         self._coverage.start()
 
-    def stop(self) -> dict[str, Any]:
+    def stop(self) -> bytes:
         self._coverage.stop()
         data = self._coverage.get_data()
         read = data.arcs if data.has_arcs() else data.lines
         run = {file: found for file in data.measured_files() if (found := read(file))}
-        return {"run": run, "tracers": {file: name for file in run if (name := data.file_tracer(file))}}
+        tracers = {file: name for file in run if (name := data.file_tracer(file))}
+        return json.dumps([run, tracers]).encode()
 
 
 def _running() -> Any:

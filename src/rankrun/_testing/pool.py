@@ -1,111 +1,138 @@
-"""Starts teams, and keeps their sessions, and so the imports, from one test to the next."""
+"""Finds workers for each test, and keeps those of `reuse=True` from one test to the next.
 
-import os
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from typing import NamedTuple
+Both front ends go through here. Workers are kept for a *family* of tests, which is a module under pytest
+and a class under unittest, and for one value of the Settings.
 
-from rankrun._driver.api import JobSpec, RankCommand, RankPool
-from rankrun._environ.gpus import showing, visible_gpus
-from rankrun._model.options import Options
-from rankrun._model.program import PreloadPlan, Program
-from rankrun._model.ranks import RankSpec
-from rankrun._observers.standard import standard_observers
-from rankrun._plan.layout import make_plan
-from rankrun._plan.options import checked
-from rankrun._testing.gpus import GpuClaim
+    workers   event                                                     next
+    none      a test                                                    running, in a new job
+    kept      a test of their family and settings                       running
+    running   the test ends, and another of the family may follow       kept if in step, else dismissed
+    running   the test ends otherwise, or the job does                  none
+    running   one of the kept turns out to have been killed meanwhile   none, and the test runs again
+    kept      the next test is in another scope of the family           kept, after a TearDown of the old one
+    kept      the family ends, or another test needs their GPUs         dismissed
+
+To be dismissed is to get a last TearDown.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rankrun._driver.api import RankPool
+from rankrun._testing import measuring
+from rankrun._testing.protocol import LOST, ItemKey, PytestItem, RunTest, TearDown
+from rankrun._testing.results import TEARDOWN_TIME, OrderResult
 from rankrun._testing.settings import Settings
-from rankrun._testing.worker_job import START_TIME, CapturedOutput, WorkerJob
-from rankrun._transport.table import is_all_local
-
-_GRACE = 2.0  # for the teardown of a rank that is stopped
-_DEFAULTS = {"OMP_NUM_THREADS": "1"}  # for a lone rank too, which would otherwise need a template of its own
+from rankrun._testing.tracker import IsExpected
+from rankrun._testing.worker_job import WorkerJob, WorkerSpec
 
 
-class TooFewGpus(Exception):
-    """Its text is the reason to skip the test."""
+class SuitePosition(NamedTuple):
+    """Where a test stands in its suite."""
+
+    family: object
+    scope: object = None  # the class or module whose fixtures it shares
+    key: ItemKey | None = None  # by which the ranks find it
 
 
-class WorkerSpec(NamedTuple):
-    """What a team runs, and where."""
+class RunRequest(NamedTuple):
+    """One test, as a front end asks for it."""
 
-    program: Program
-    warmth: PreloadPlan
-    options: Options
-    env: Mapping[str, str]
-    cwd: str
-    capture: bool
-    terminal: str | None = None  # for the debugger, if standard input is no longer that
+    settings: Settings
+    limit: float  # seconds
+    spec: Callable[[], WorkerSpec]  # is asked only for a new job
+    family: object
+    following: SuitePosition | None  # the next test, if there may be one
+    test: object = None  # the front end's own, which `on_teardown` gets back
+    item: Callable[[bool], PytestItem] | None = None  # is told whether the ranks are new
+    payload: bytes = b""
+    is_expected: IsExpected | None = None
+    debug: bool = False
+    measure: bool = True  # its coverage, if the caller measures its own
+    coverage_context: str | None = None
+
+
+class _Kept(NamedTuple):
+    workers: WorkerJob
+    test: object  # the last that they ran, and its limit
+    limit: float
+    scope: object  # they hold no fixture that a test in this scope could not share
 
 
 class WorkerPool:
-    def __init__(self) -> None:
+    """Runs the tests of one process. The agents, and so the imports, last until it is closed."""
+
+    def __init__(self, on_teardown: Callable[[Any, OrderResult], object] | None = None) -> None:
+        """Takes `on_teardown` where ranks hold fixtures. It gets their last test and a TearDown's result."""
         self._ranks = RankPool()
+        self._on_teardown = on_teardown
+        self._kept: dict[tuple[object, Settings], _Kept] = {}
 
-    def start(self, settings: Settings, recipe: WorkerSpec, make_room: Callable[[], object]) -> WorkerJob:
-        """Raises TooFewGpus or UsageError. `make_room` must stop this process's teams that hold GPUs."""
-        options = recipe.options._replace(n=settings.n, framework=settings.framework, timeout=START_TIME)
-        defaults = {name: value for name, value in _DEFAULTS.items() if name not in recipe.env}
-        options = checked(
-            options._replace(
-                grace=options.grace or _GRACE, leftovers="kill", env={**defaults, **(options.env or {})}
-            )
+    def run(self, request: RunRequest) -> OrderResult:
+        """Runs a test. Raises TooFewGpus, UsageError or StartError."""
+        settings, following = request.settings, request.following
+        if following and not (settings.reuse and following.family == request.family):
+            following = None
+        key = request.family, settings._replace(timeout=None)
+        kept = self._kept.pop(key, None)
+        workers = kept.workers if kept and kept.workers.is_waiting() else None
+        is_new = workers is None
+        order = RunTest(
+            settings.backend,
+            settings.gpus or 0,
+            last=following is None,
+            following=following.key if following else None,
+            coverage=measuring.wanted() if request.measure else None,
+            debug=request.debug,
+            item=request.item(is_new) if request.item else None,
         )
-        plan = make_plan(options, recipe.env, stay_local=True)
-        printed = CapturedOutput(recipe.capture)
-        with ExitStack() as held:
-            env = {**recipe.env, **(options.env or {})}
-            devices = _devices(settings, env, is_all_local(plan), make_room, held)
+        workers = workers or WorkerJob(self._ranks, settings, request.spec(), self._free_gpus)
+        result = workers.run(order, request.limit, request.payload, request.is_expected)
+        measuring.merge(result.coverage, request.coverage_context)
+        if result.killed_beforehand and not is_new:
+            return self.run(request)
+        if following:
+            self._keep(key, _Kept(workers, request.test, request.limit, following.scope), result)
+        return result
 
-            def adapt(rank: RankSpec, usual: RankCommand) -> RankCommand:
-                return (
-                    usual
-                    if devices is None
-                    else usual._replace(variables=usual.variables | showing(devices, env))
-                )
-
-            spec = JobSpec(
-                recipe.program,
-                options,
-                plan,
-                recipe.warmth,
-                standard_observers(recipe.terminal),
-                output=printed,
-                adapt=adapt,
-                must_return=True,
-                keep_template=True,
-                keep_logs=False,
-                environ=recipe.env,
-                cwd=recipe.cwd,
-            )
-            # Each kind of preload plan needs a template of its own.
-            job = self._ranks.start(spec, key=recipe.warmth.data is None)
-            return WorkerJob(job, settings, printed, held.pop_all().close)
+    def advance(self, following: SuitePosition | None) -> None:
+        """Has kept workers tear down what the next test does not share. None dismisses them all."""
+        for key, kept in list(self._kept.items()):
+            if following is None or following.family != key[0]:
+                self._tear_down(self._kept.pop(key), None)
+            elif following.scope is not kept.scope and (
+                result := self._tear_down(self._kept.pop(key), following)
+            ):
+                self._keep(key, kept._replace(scope=following.scope), result)
 
     def close(self) -> None:
+        """Ends all workers, with no teardown, and their agents."""
         self._ranks.close()
 
+    def _keep(self, key: tuple[object, Settings], kept: _Kept, after: OrderResult) -> None:
+        if kept.workers.in_step(after):
+            self._kept[key] = kept
+        else:
+            self._tear_down(kept, None, out_of_step=True)
 
-def _devices(
-    settings: Settings, env: Mapping[str, str], local: bool, make_room: Callable[[], object], held: ExitStack
-) -> list[str] | None:
-    """The GPUs that the ranks are to see, or None for all that their node has."""
-    if settings.gpus == 0:
-        return []
-    run = os.environ.get("PYTEST_XDIST_TESTRUNUID")
-    if not local:
-        if run and settings.gpus:  # the ranks count their nodes' GPUs, so such tests take turns
-            held.callback(GpuClaim(["hosts"], 1, run, make_room).release)
-        return None
-    devices, count = visible_gpus(env), settings.gpus
-    if count is None:
-        if not run or not devices or settings.backend not in ("auto", "nccl"):
+    def _free_gpus(self) -> None:
+        for family, settings in list(self._kept):
+            if settings.gpus != 0:
+                self._tear_down(self._kept.pop((family, settings)), None)
+
+    def _tear_down(
+        self, kept: _Kept, following: SuitePosition | None, *, out_of_step: bool = False
+    ) -> OrderResult | None:
+        """Gives a TearDown, if the workers are still there."""
+        if not kept.workers.is_waiting():
             return None
-        count = min(settings.n, len(devices))
-    if count > len(devices):
-        raise TooFewGpus(f"needs {count} GPU{'s' * (count > 1)}, and this machine has {len(devices)}")
-    if not run:
-        return devices[:count]
-    claim = GpuClaim(devices, count, run, make_room)
-    held.callback(claim.release)
-    return claim.devices
+        # Only fixtures deserve the test's own limit, and theirs may hang once the ranks are out of step.
+        limit = kept.limit if self._on_teardown and not out_of_step else min(kept.limit, TEARDOWN_TIME)
+        order = TearDown(following is None, following.key if following else None, measuring.wanted())
+        result = kept.workers.run(order, limit)
+        measuring.merge(result.coverage, None)
+        # Ranks that are out of step may well lose each other, which is no news.
+        is_news = not out_of_step or any(step.kind != LOST for step in result.steps.teardown())
+        if self._on_teardown and is_news:
+            self._on_teardown(kept.test, result)
+        return result

@@ -1,4 +1,4 @@
-"""The arguments of the ranks marker and decorator."""
+"""Checks the arguments of `ranks`, which the marker and the decorator have in common."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ DEFAULT_TIMEOUT = 60.0
 
 
 class Settings(NamedTuple):
+    """The arguments of `ranks`, for one count of ranks."""
+
     n: int
     backend: str | None = "auto"
     timeout: float | None = None
@@ -21,7 +23,7 @@ class Settings(NamedTuple):
 
 
 def read_settings(counts: Sequence[Any], keywords: Mapping[str, Any]) -> list[Settings]:
-    """One for each count. Raises UsageError."""
+    """Returns one Settings for each count. Raises UsageError."""
     known = Settings._fields[1:]
     if unknown := [name for name in keywords if name not in known]:
         raise UsageError(

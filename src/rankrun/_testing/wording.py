@@ -1,14 +1,15 @@
-"""What is said of the ranks beside a test's leading failure."""
+"""Words what both front ends add to a test's leading failure: whose it is, and what the other ranks did."""
 
 import re
 from dataclasses import replace
 from typing import NamedTuple
 
 from rankrun._model.stack_groups import name_ranks
-from rankrun._testing.results import CALL, EXPECTED, FAILED, LOST, TEARDOWN, OrderResult, Step, StepResults
+from rankrun._testing.protocol import CALL, EXPECTED, FAILED, LOST, TEARDOWN
+from rankrun._testing.results import OrderResult, Step, StepResults
 
 _MOST_IN_FULL = 3
-# pytest's own, written out or folded.
+# The frames of pytest and pluggy, written out or folded, which would bury the test's own.
 _RUNNER_FRAMES = re.compile(
     r'^  (File ".*/(_pytest|pluggy)/.*\n(    .*\n)*|\[\d+ frames? in (pluggy|pytest)(, pytest)?\]\n)',
     re.MULTILINE,
@@ -16,13 +17,15 @@ _RUNNER_FRAMES = re.compile(
 
 
 class StepFailure(NamedTuple):
+    """A step that did not pass, in its front end's words."""
+
     step: Step
     summary: str  # the same for ranks that failed alike
     text: str
 
 
 def notes_on(failures: list[StepFailure], results: StepResults) -> list[tuple[str, str]]:
-    """Titles and texts, of which the first tells whose failure leads."""
+    """Returns titles and texts, of which the first tells whose failure leads."""
     lead = failures[0].step
     groups: dict[str, list[StepFailure]] = {}
     for failure in failures:
@@ -36,20 +39,20 @@ def notes_on(failures: list[StepFailure], results: StepResults) -> list[tuple[st
     return notes
 
 
-def accident_text(order_result: OrderResult) -> str:
-    """The job's own report, by the test's clock."""
-    assert order_result.accident is not None
-    report = order_result.accident.report
-    if not order_result.begun:
-        return order_result.accident.text.strip()
+def accident_text(result: OrderResult) -> str:
+    """Returns the job's own failure report, with the times of the test's clock."""
+    assert result.accident is not None
+    report = result.accident.report
+    if not result.begun:
+        return result.accident.text.strip()
     timed_out = report.status == "timeout"
-    seconds = order_result.limit if timed_out else order_result.seconds
+    seconds = result.limit if timed_out else result.seconds
     cure = "If the test needs longer, give ranks() a timeout." if timed_out else ""
     blames = [
         blame._replace(cause=replace(blame.cause, traceback=_RUNNER_FRAMES.sub("", blame.cause.traceback)))
-        for blame in order_result.accident.blames
+        for blame in result.accident.blames
     ]
-    return order_result.accident._replace(blames=blames).describe(seconds, cure, "the test").strip()
+    return result.accident._replace(blames=blames).describe(seconds, cure, "the test").strip()
 
 
 def _named(group: list[StepFailure]) -> str:
@@ -57,14 +60,15 @@ def _named(group: list[StepFailure]) -> str:
 
 
 def _of_the_rest(failures: list[StepFailure], results: StepResults) -> str:
+    """Says what became of the ranks that did not fail by themselves."""
     lead = failures[0].step
     rest = set(range(results.size)) - {it.step.rank for it in failures if it.step.kind in (FAILED, EXPECTED)}
-    lost = rest & {step.rank for step in results.steps if step.kind == LOST and step.phase != TEARDOWN}
+    lost = rest & {step.rank for step in results.all if step.kind == LOST and step.phase != TEARDOWN}
     finished = rest & {step.rank for step in results.of(CALL)} - lost
     if lead.kind == LOST:
         why = f"{name_ranks(finished)} had finished the test" if finished else "no rank shows why"
         return f"It lost its connection or waited in vain: {why}. Do all ranks call the same collectives?"
-    stopped = rest - {step.rank for step in results.steps if step.phase == TEARDOWN} - lost - finished
+    stopped = rest - {step.rank for step in results.all if step.phase == TEARDOWN} - lost - finished
     fates = (
         (lost, "then lost the connection"),
         (finished, "got through the test"),

@@ -1,8 +1,26 @@
-"""A rank's side of a test: takes orders, reports steps, and gets out of its peers' way."""
+"""Takes the caller's orders in a rank, reports each step, and gets out of its peers' way.
+
+A rank that leaves a test early must not leave its peers waiting in a collective. But to disconnect costs
+the teardown its collectives and the ranks their reuse, so it first waits to see whether all leave together.
+
+    state          event                                       says            next state
+    idle           RunTest or TearDown                                         running
+    idle           CheckGroup                                  OrderDone       idle
+    idle           Disconnect, naming this rank                Disconnecting   idle
+    running        a step passes                               StepDone        running
+    running        a step ends otherwise                       StepDone        at a point
+    running        the order ends                              OrderDone       idle
+    at a point     PointSettled: all came                                      running
+    at a point     PointSettled otherwise, or a short wait     Disconnecting   disconnected
+    at a point     that wait, at a skipped or xfailed subtest  AwaitingPeers   at a point, until settled
+    disconnected   as when running, but it waits at no point
+    any            SIGTERM                                                     stopped
+
+A stopped rank reports nothing more, finishes its clean-up, and then dies of that signal.
+"""
 
 import _thread
 import fcntl
-import json
 import os
 import signal
 import sys
@@ -19,19 +37,18 @@ from rankrun._environ.placement import current
 from rankrun._rank import failure
 from rankrun._rank.group import start_group
 from rankrun._rank.link import AgentLink
-from rankrun._testing import measuring
-from rankrun._testing.protocol import Words
-from rankrun._testing.results import EXPECTED, FAILED, LOST, PASSED, SKIPPED, SUBTEST, TEARDOWN
+from rankrun._testing import measuring, protocol
+from rankrun._testing.protocol import EXPECTED, FAILED, LOST, NOTHING, PASSED, SKIPPED, SUBTEST, TEARDOWN
 from rankrun._testing.shims import process_groups
-from rankrun._wire.codec import decode, encode
+from rankrun._wire.codec import decode
 from rankrun._wire.messages import ToRank
 
-# If all ranks come to the same point, they stay connected, and a teardown's collectives work. The wait
-# also lets peers finish the last collective. Parting at a subtest costs the later ones, so it is longer.
-_MEETING_TIME, _SUBTEST_MEETING_TIME = 0.25, 1.0
-_NEWS_TIME = 0.05  # word of a parting takes longer than its effect
+# The wait at a point also lets peers finish the last collective. To disconnect at a subtest costs the
+# later ones, so there it is longer.
+_POINT_TIME, _SUBTEST_POINT_TIME = 0.25, 1.0
+_NEWS_TIME = 0.05  # word that a peer has disconnected takes longer than the effect
 _LINGER = 1.0  # gloo fails a peer that is still connecting to a rank that has gone
-_IDLE_TIME = _STRANDED_TIME = 1.0
+_IDLE_TIME = _WATCH_INTERVAL = 1.0
 
 
 class Stopped(KeyboardInterrupt):
@@ -39,101 +56,114 @@ class Stopped(KeyboardInterrupt):
 
 
 def kind_of(error: BaseException) -> str:
-    """LOST if the error only shows that a peer went away, else FAILED."""
+    """Returns LOST if the error only shows that a peer went away, else FAILED."""
     described = failure.describe(0, error)
     return LOST if described.symptom and not described.displaced else FAILED
 
 
 class Worker:
+    """The rank's end of the protocol. A front end's entry function drives it, on the main thread."""
+
     def __init__(self, link: AgentLink) -> None:
         self.link = link
         self.cleaning_up = False  # SIGTERM lets that finish
-        self._met: dict[str, bool] = {}  # for each point, whether all ranks came to it or some never will
-        self._news = threading.Condition()
-        self._joined = self._begun = self._parted = self._stopped = False
+        self._joined = self._begun = self._disconnected = self._stopped = False
         self._group: Any = None
-        self._operations = 0
-        self._teardown: bytes | None = None
+        self._operations = 0  # of the group, before this order
+        self._passed_teardown = b""
         self._meter: measuring.Meter | None = None
-        self._watching: object = None
-        self._pass_on, link.handlers[ToRank] = link.handlers[ToRank], self._told
+        self._news = threading.Condition()  # guards the next two, which the link's thread sets
+        self._settled: dict[str, bool] = {}  # for each point, whether all ranks came
+        self._watch: object = None  # the token of the thread that watches this order's waits
+        self._to_main_thread, link.handlers[ToRank] = link.handlers[ToRank], self._on_message
 
-    def next_order(self) -> tuple[dict[str, Any], bytes]:
-        order, payload = self._await_order()
-        while order.get("check") or order.get("part"):
-            self.part() if order.get("part") else self.end(in_step=process_groups.in_step())
-            order, payload = self._await_order()
-        self._operations = process_groups.operations(self._group)
-        if order.get("coverage"):
-            self._meter = measuring.Meter(order["coverage"])
-        return order, payload
+    def next_order(self) -> tuple[protocol.RunTest | protocol.TearDown, bytes]:
+        """Waits for an order that the front end must carry out, and deals with the others."""
+        timeout: float | None = _IDLE_TIME
+        while True:
+            try:
+                order, payload = self.link.hear(timeout)
+            except Empty:
+                timeout = None
+                self.link.say(protocol.BetweenOrders())
+                continue
+            timeout = _IDLE_TIME
+            match order:  # any other message came before this worker listened, and will come again
+                case protocol.CheckGroup():
+                    self.end(in_step=process_groups.in_step())
+                case protocol.Disconnect():
+                    self.disconnect()
+                case protocol.RunTest() | protocol.TearDown():
+                    self._operations = process_groups.operations(self._group)
+                    self._meter = measuring.Meter(order.coverage) if order.coverage else None
+                    return order, payload
 
-    def refuse(self, kind: str, why: str) -> None:
-        """The test cannot run (skip or error), or the session is to end (exit). The job is then stopped."""
-        self.link.say(Words(["refused", kind, why]))
+    def refuse(self, refusal: protocol.Refusal) -> None:
+        """Says why the order cannot be carried out, and waits for the job to be stopped."""
+        self.link.say(refusal)
         self.link.hold(None)
 
-    def join(self, order: dict[str, Any]) -> bool:
-        """Start the group, the first time. False if the test cannot run here."""
+    def join(self, order: protocol.RunTest) -> bool:
+        """Starts the group, the first time. Returns False if it had to refuse the test."""
         if not self._joined:
-            have, need = len(visible_gpus(os.environ)), -(-order["gpus"] // (current().node_count or 1))
+            have, need = len(visible_gpus(os.environ)), -(-order.gpus // (current().node_count or 1))
             if have < need:
-                self.refuse("skip", f"needs {need} GPUs on {os.uname().nodename}, which has {have}")
+                why = f"needs {need} GPUs on {os.uname().nodename}, which has {have}"
+                self.refuse(protocol.CannotRun(why, skip=True))
                 return False
-            start_group(self.link, order["backend"])
+            start_group(self.link, order.backend)
             self._joined, self._group = True, process_groups.default_group()
             self.link.linger = max(self.link.linger, _LINGER)
         return True
 
     def begin(self) -> None:
-        """The first test's clock starts when all ranks have said this, and a later one's with its order."""
+        """Lets the first test's clock start. That of a later test starts with its order."""
         if not self._begun:
             self._begun = True
-            self.link.say(Words(["begun"]))
+            self.link.say(protocol.Begun())
 
     def raised(self, error: BaseException) -> bool:
-        """Comes before a slow report. True if the error only echoes a parting, and will not be shown."""
-        self.link.say(Words(["raised"]))
+        """Announces a slow report. Returns True if the error is an echo, which will not be shown."""
+        self.link.say(protocol.Raising())
         if kind_of(error) != LOST:
             return False
         with self._news:
-            echo = self._parted or self._news.wait_for(lambda: bool(self._watching), _NEWS_TIME)
-        self.part()  # others may be waiting for this rank in turn
+            echo = self._disconnected or self._news.wait_for(lambda: bool(self._watch), _NEWS_TIME)
+        self.disconnect()  # others may be waiting for this rank in turn
         return echo
 
     def report(self, phase: str, point: str, kind: str, payload: bytes) -> None:
-        """After anything but a pass, this rank parts from the others unless they all come here too."""
+        """Reports a step. After anything but a pass it disconnects, unless all ranks come here too."""
         if self._stopped or not self.link.in_rank:
             return
         if (phase, kind) == (TEARDOWN, PASSED):
-            self._teardown = payload  # the end follows at once, and messages are much of a test's cost
+            self._passed_teardown = payload
             return
-        self.link.say(Words(["step", phase, point, kind]), payload)
-        if kind != PASSED and not self._parted and not self._meet(phase, point, kind):
-            self.part()
+        self.link.say(protocol.StepDone(phase, point, kind), payload)
+        if kind != PASSED and not self._disconnected and not self._all_come(phase, point, kind):
+            self.disconnect()
 
-    def part(self) -> None:
-        if not self._parted:
-            self._parted = True
-            self.link.say(Words(["parting"]))
+    def disconnect(self) -> None:
+        if not self._disconnected:
+            self._disconnected = True
+            self.link.say(protocol.Disconnecting())
             process_groups.close_all()
 
-    def end(self, **facts: Any) -> None:
-        """The order is carried out."""
+    def end(self, *, in_step: bool = False) -> None:
+        """Says that the order is carried out."""
         if self._stopped:
             raise Stopped
         if self._meter:
-            facts["coverage"], self._meter = self._meter.stop(), None
+            self.link.say(protocol.LinesMeasured(), self._meter.stop())
         intact = process_groups.default_group() is self._group
-        facts["operations"] = process_groups.operations(self._group) - self._operations if intact else None
-        facts["dynamo"] = "torch._dynamo" in sys.modules
-        facts["unread"] = _has_unread_output()
-        teardown, self._teardown = self._teardown, None
-        self.link.say(Words(["ended", len(teardown or b"")]), (teardown or b"") + json.dumps(facts).encode())
+        operations = process_groups.operations(self._group) - self._operations if intact else None
+        done = protocol.OrderDone(operations, in_step, "torch._dynamo" in sys.modules, _has_unread_output())
+        self.link.say(done, self._passed_teardown)
+        self._meter, self._passed_teardown = None, b""
 
     @contextmanager
     def stoppable(self) -> Iterator[None]:
-        """SIGTERM raises Stopped in here, so that clean-up code runs, and ends the rank afterwards."""
+        """Makes SIGTERM raise Stopped, so that clean-up code runs, and end the rank afterwards."""
         signal.signal(signal.SIGTERM, self._on_sigterm)
         try:
             yield
@@ -143,68 +173,56 @@ class Worker:
             if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    def _meet(self, phase: str, point: str, kind: str) -> bool:
-        wait = 0 if kind == LOST else _SUBTEST_MEETING_TIME if phase == SUBTEST else _MEETING_TIME
+    def _all_come(self, phase: str, point: str, kind: str) -> bool:
+        wait = 0 if kind == LOST else _SUBTEST_POINT_TIME if phase == SUBTEST else _POINT_TIME
         with self._news:
-            settled = self._news.wait_for(lambda: point in self._met, wait)
+            settled = self._news.wait_for(lambda: point in self._settled, wait)
         if not settled and phase == SUBTEST and kind in (SKIPPED, EXPECTED):
-            # To part from a peer that is only slow would excuse the later subtests, which may fail.
-            self.link.say(Words(["awaiting", point]))
+            # To leave a peer that is only slow would excuse the later subtests, which may fail.
+            self.link.say(protocol.AwaitingPeers(point))
             with self._news:
-                self._news.wait_for(lambda: point in self._met)
-        return self._met.get(point, False)
+                self._news.wait_for(lambda: point in self._settled)
+        return self._settled.get(point, False)
 
     def _on_sigterm(self, *_: object) -> None:
-        if not self.link.in_rank:
+        if not self.link.in_rank:  # a child that the test forked
             _die()
         self._stopped, again = True, self._stopped
         if not again and not self.cleaning_up:
             raise Stopped
 
-    def _await_order(self) -> tuple[dict[str, Any], bytes]:
-        patience: float | None = _IDLE_TIME
-        while True:
-            try:
-                ((word, content),), payload = self.link.hear(patience)
-            except Empty:
-                patience = None
-                self.link.say(Words(["idle"]))
-            else:
-                if word == "order":  # anything else came too early for _told, and will come again
-                    return content, payload
-
-    def _told(self, told: ToRank, payload: bytes) -> None:
-        """On the link's thread."""
-        [(word, content)] = decode(told.body.encode())
+    def _on_message(self, message: ToRank, payload: bytes) -> None:
+        """Runs on the link's thread, which still answers while the test blocks the main one."""
         with self._news:
-            if word == "order":
-                self._met.clear()
-                self._watching = None
-                self._pass_on(told, payload)
-            elif word == "part" and self.link.rank in content:
-                self._pass_on(ToRank(encode(Words(["order", {"part": True}])).decode()), b"")
-            elif word in ("met", "unmet"):
-                self._met.setdefault(content, word == "met")
-                self._news.notify()
-            elif word == "watch" and not self._watching:
-                self._watching = object()
-                self._news.notify()
-                _thread.start_new_thread(self._watch, (self._watching,))
+            match decode(message.body.encode()):
+                case protocol.RunTest() | protocol.TearDown() | protocol.CheckGroup():
+                    self._settled.clear()
+                    self._watch = None
+                    self._to_main_thread(message, payload)
+                case protocol.Disconnect(ranks) if self.link.rank in ranks:
+                    self._to_main_thread(message, payload)
+                case protocol.PointSettled(point, all_came):
+                    self._settled.setdefault(point, all_came)
+                    self._news.notify()
+                case protocol.WatchWaits() if not self._watch:
+                    self._watch = object()
+                    self._news.notify()
+                    _thread.start_new_thread(self._watch_waits, (self._watch,))
 
-    def _watch(self, turn: object) -> None:
-        """Some peer is out of the test. Tell whether this rank seems to wait for it."""
+    def _watch_waits(self, token: object) -> None:
+        """Tells the caller, until the next order, whether the main thread stays in one and the same wait."""
         port = int(self.link.variables["MASTER_PORT"])
-        before: tuple[str, object] = "", None
-        while self._watching is turn:
+        before: tuple[str, object] = NOTHING, None
+        while self._watch is token:
             now = process_groups.waiting_for(sys._current_frames().get(self.link.main_thread), port)
-            if before[0]:
-                self.link.say(Words(["stranded", now[0] if now == before else ""]))
+            if before[0] != NOTHING:
+                self.link.say(protocol.WaitingFor(now[0] if now == before else NOTHING))
             before = now
-            time.sleep(_STRANDED_TIME)
+            time.sleep(_WATCH_INTERVAL)
 
 
 def _has_unread_output() -> bool:
-    """Only Linux answers for the writing end of a pipe."""
+    """Tells whether the agent may have yet to read some. Only Linux answers for a pipe's writing end."""
     try:
         return sys.platform != "linux" or any(
             any(fcntl.ioctl(fd, termios.FIONREAD, bytes(4))) for fd in (1, 2)

@@ -1,10 +1,14 @@
-"""Runs marked tests from the pytest process: sends them to ranks, and announces the merged reports."""
+"""Runs marked tests from the pytest process: sends them to ranks, and announces the merged reports.
 
-import json
+pytest runs none of a marked test's phases here. This plugin calls the reporting hooks in its stead, and
+ends the fixtures that pytest would have ended after it, both in this process and on reused ranks.
+"""
+
 import os
 import re
 import sys
 from collections.abc import Generator
+from functools import partial
 from itertools import count
 from typing import Any
 from warnings import WarningMessage
@@ -12,38 +16,31 @@ from warnings import WarningMessage
 import pytest
 
 from rankrun._base.errors import StartError, UsageError
-from rankrun._testing.pool import TooFewGpus, WorkerPool
+from rankrun._testing import protocol
+from rankrun._testing.gpus import TooFewGpus
+from rankrun._testing.pool import RunRequest, SuitePosition, WorkerPool
+from rankrun._testing.protocol import SETUP, TEARDOWN
 from rankrun._testing.pytest import choices, identity
 from rankrun._testing.pytest.merging import ReportMerger, Reports, made_up, warnings_of
 from rankrun._testing.pytest.preloading import Preloader
 from rankrun._testing.pytest.shims import builtin_plugins, marks, running
 from rankrun._testing.pytest.shims.reports import add_section
-from rankrun._testing.results import LOST, SETUP, TEARDOWN, TEARDOWN_TIME, OrderResult
+from rankrun._testing.results import OrderResult
 from rankrun._testing.settings import Settings
-from rankrun._testing.worker_job import WorkerJob
 from rankrun._wire.messages import NotPreloaded
 
 
-class _Kept:
-    """Ranks that serve several tests of one module."""
-
-    def __init__(self, workers: WorkerJob, item: pytest.Item, limit: float, scope: object) -> None:
-        self.workers, self.item, self.limit = workers, item, limit
-        self.scope = scope  # they hold no fixture that a test of this class or module could not share
-
-
 class CallerPlugin:
-    """A plugin, from the first marked test on."""
+    """Takes over the marked tests. The first of them registers it."""
 
     def __init__(self, session: pytest.Session) -> None:
         self._session, self._config = session, session.config
         self._choices = choices.read_choices(self._config)
         self._preloader = Preloader(session, self._choices.options)
-        self._pool = WorkerPool()
-        self._kept: dict[Settings, _Kept] = {}
-        self._leftovers: Reports = []  # failed teardowns of kept ranks
+        self._pool = WorkerPool(self._note_teardown)
+        self._failed_teardowns: Reports = []  # of reused ranks, for the next teardown that is reported
         self._numbers = count()
-        self._noted: list[NotPreloaded] = []
+        self._warned_of: list[NotPreloaded] = []
         self._config.add_cleanup(self._pool.close)
 
     def run(self, item: pytest.Item, following: pytest.Item | None) -> None:
@@ -59,8 +56,8 @@ class CallerPlugin:
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_teardown(self, nextitem: pytest.Item | None) -> None:
-        """An unmarked test may be the last of a class or module whose fixtures kept ranks hold."""
-        if failed := self._unwind_kept(nextitem):
+        """Ends the fixtures of reused ranks where an unmarked test is the last of their class or module."""
+        if failed := self._advance(nextitem):
             texts = [
                 "a fixture of the reused ranks failed in its teardown",
                 *(it.longreprtext for it in failed),
@@ -70,12 +67,13 @@ class CallerPlugin:
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Generator[None, object, None]:
         try:
-            self._unwind_kept(None)
+            self._advance(None)
         finally:
             self._pool.close()
         yield
 
     def _reports(self, item: pytest.Item, following: pytest.Item | None) -> Reports:
+        """Runs the test with each of its counts. The first failure speaks for all, else the first skip."""
         try:
             every = choices.settings_of(item)
             if (reason := _skip_reason(item)) is not None:
@@ -92,122 +90,93 @@ class CallerPlugin:
             return _without_ranks(item, "failed", f"rankrun: {error}")
 
     def _on_ranks(self, item: pytest.Item, following: pytest.Item | None, settings: Settings) -> Reports:
-        key = settings._replace(timeout=None)
-        kept = self._kept.pop(key, None)
-        workers = kept.workers if kept and kept.workers.is_waiting() else None
-        order = {"replay": None if workers else self._preloader.replay}
-        # Where the next test is not in this module, the ranks tear down everything with this one.
-        stays = settings.reuse and following is not None and following.path == item.path
-        order |= self._order(item, following if stays else None)
-        workers = workers or self._pool.start(
-            settings, self._preloader.for_file(str(item.path)), self._free_gpus
-        )
-        limit = choices.limit_of(item, settings, self._choices)
-        order_result = workers.run(order, b"", limit, last=not stays)
-        if kept and order_result.never_began:
-            return self._on_ranks(item, following, settings)
-        self._learn(item, workers, order_result)
-        if order_result.accident and order_result.accident.report.status == "interrupted":
-            pytest.exit("the ranks were stopped from outside, or by quitting the debugger")
-        if order_result.refusal:
-            return self._refused(item, *order_result.refusal)
-        if stays and workers.alive:
-            kept = _Kept(workers, item, limit, following and following.parent)
-            if workers.in_step(order_result):
-                self._kept[key] = kept
-            else:
-                self._unwind(kept, None, spoiled=True)
-        if self._config.getoption("capture", None) == "tee-sys":
-            for (_, stream), text in order_result.output.items():
-                (sys.stdout if stream == 1 else sys.stderr).write(text)
-        return ReportMerger(item, order_result).test()
-
-    def _order(self, item: pytest.Item, following: pytest.Item | None) -> dict[str, Any]:
-        name = re.sub(r"\W", "_", item.name)[:30]
         in_context = self._config.getoption("cov_context", None) == "test"
-        return {
-            "test": identity.key_of(item),
-            "location": item.location,
-            "parameters": identity.parameters_of(item),
-            "following": identity.key_of(following),
-            "temp": os.path.join(builtin_plugins.base_temp(self._config), f"{name}-{next(self._numbers)}"),
-            "measure": not item.get_closest_marker("no_cover"),
-            "context": f"{item.nodeid}|run" if in_context else None,
-            "debug": self._config.getoption("usepdb", False),
-        }
+        request = RunRequest(
+            settings,
+            choices.limit_of(item, settings, self._choices),
+            partial(self._preloader.for_file, str(item.path)),
+            item.path,
+            _position(following),
+            test=item,
+            item=partial(self._describe, item),
+            debug=self._config.getoption("usepdb", False),
+            measure=not item.get_closest_marker("no_cover"),
+            coverage_context=f"{item.nodeid}|run" if in_context else None,
+        )
+        result = self._pool.run(request)
+        for message in [*warnings_of(result), *self._learn(item, result)]:
+            item.ihook.pytest_warning_recorded.call_historic(
+                kwargs={
+                    "warning_message": message,
+                    "nodeid": item.nodeid,
+                    "when": "runtest",
+                    "location": None,
+                }
+            )
+        if result.accident and result.accident.report.status == "interrupted":
+            pytest.exit("the ranks were stopped from outside, or by quitting the debugger")
+        match result.refusal:
+            case protocol.ExitPytest(reason, code):
+                pytest.exit(reason, code)
+            case protocol.CollectionDiffers() as found:
+                return _without_ranks(item, "failed", identity.explain(item, found))
+            case protocol.CannotRun(why, skip):
+                return _without_ranks(item, "skipped" if skip else "failed", why)
+        if self._config.getoption("capture", None) == "tee-sys":
+            for (_, stream), text in result.output.items():
+                (sys.stdout if stream == 1 else sys.stderr).write(text)
+        return ReportMerger(item, result).test()
 
-    def _learn(self, item: pytest.Item, workers: WorkerJob, order_result: OrderResult) -> None:
-        if any(facts["dynamo"] for facts in order_result.facts.values()):
+    def _describe(self, item: pytest.Item, to_new_ranks: bool) -> protocol.PytestItem:
+        name = re.sub(r"\W", "_", item.name)[:30]
+        return protocol.PytestItem(
+            identity.key_of(item),
+            list(item.location),
+            identity.parameters_of(item),
+            os.path.join(builtin_plugins.base_temp(self._config), f"{name}-{next(self._numbers)}"),
+            self._preloader.command if to_new_ranks else None,
+        )
+
+    def _learn(self, item: pytest.Item, result: OrderResult) -> list[WarningMessage]:
+        """Improves what later ranks find preloaded. Returns a warning for each new obstacle to that."""
+        if any(done.has_dynamo for done in result.done.values()):
             self._preloader.preload_dynamo()
-        warnings = warnings_of(order_result)
-        for note in [note for note in workers.job.not_preloaded if note not in self._noted]:
-            self._noted.append(note)
-            warning = pytest.PytestWarning(f"rankrun: {self._preloader.learn(note)}")
-            warnings.append(WarningMessage(warning, type(warning), str(item.path), 0))
-        for message in warnings:
-            recorded = {
-                "warning_message": message,
-                "nodeid": item.nodeid,
-                "when": "runtest",
-                "location": None,
-            }
-            item.ihook.pytest_warning_recorded.call_historic(kwargs=recorded)
-
-    def _refused(self, item: pytest.Item, kind: str, details: str) -> Reports:
-        if kind == "exit":
-            pytest.exit(*json.loads(details))
-        if kind == "different":
-            details = identity.explain(item, json.loads(details))
-        return _without_ranks(item, "skipped" if kind == "skip" else "failed", details)
+        news = [left_out for left_out in result.not_preloaded if left_out not in self._warned_of]
+        self._warned_of += news
+        warnings = [pytest.PytestWarning(f"rankrun: {self._preloader.learn(left_out)}") for left_out in news]
+        return [WarningMessage(warning, type(warning), str(item.path), 0) for warning in warnings]
 
     def _own_teardown(
         self, item: pytest.Item, following: pytest.Item | None, of_ranks: pytest.TestReport
     ) -> pytest.TestReport:
-        """This process, and kept ranks, may hold fixtures of earlier tests that end here."""
+        """Ends the fixtures of earlier tests that end here, and adds their failures to the ranks' report."""
 
-        def unwind() -> None:
+        def tear_down() -> None:
             with builtin_plugins.capturing(item, TEARDOWN):
                 running.tear_down(self._session, following)
 
-        own = pytest.TestReport.from_item_and_call(item, pytest.CallInfo.from_call(unwind, "teardown"))
+        own = pytest.TestReport.from_item_and_call(item, pytest.CallInfo.from_call(tear_down, "teardown"))
         of_ranks.sections += own.sections
-        failed = [it for it in (of_ranks, *self._unwind_kept(following), own) if it.failed]
+        failed = [it for it in (of_ranks, *self._advance(following), own) if it.failed]
         first, *others = failed or [of_ranks]
         for report in others:
             add_section(first, "another teardown failed", report.longreprtext)
         of_ranks.outcome, of_ranks.longrepr = first.outcome, first.longrepr
         return of_ranks
 
-    def _unwind_kept(self, following: pytest.Item | None) -> Reports:
-        """Returns the teardowns that failed."""
-        for key, kept in list(self._kept.items()):
-            stays = following is not None and following.path == kept.item.path
-            if not (stays and following and following.parent is kept.scope):
-                del self._kept[key]
-                if self._unwind(kept, following if stays else None):
-                    self._kept[key] = kept
-        failed, self._leftovers = self._leftovers, []
+    def _advance(self, following: pytest.Item | None) -> Reports:
+        """Readies the reused ranks for the next test. Returns the teardowns that have failed on them."""
+        self._pool.advance(_position(following))
+        failed, self._failed_teardowns = self._failed_teardowns, []
         return failed
 
-    def _free_gpus(self) -> None:
-        for key in [key for key in self._kept if key.gpus != 0]:
-            self._unwind(self._kept.pop(key), None)
+    def _note_teardown(self, item: pytest.Item, result: OrderResult) -> None:
+        if (report := ReportMerger(item, result).lone_teardown()).failed:
+            self._failed_teardowns.append(report)
 
-    def _unwind(self, kept: _Kept, following: pytest.Item | None, *, spoiled: bool = False) -> bool:
-        """Whether the ranks can go on. Those out of step get little time, and may lose each other."""
-        if not kept.workers.is_waiting():
-            return False
-        order = {"test": None, "following": identity.key_of(following)}
-        limit = min(kept.limit, TEARDOWN_TIME) if spoiled else kept.limit
-        order_result = kept.workers.run(order, b"", limit, last=following is None)
-        report = ReportMerger(kept.item, order_result).unwinding()
-        own_failure = any(step.kind != LOST for step in order_result.results.teardown())
-        if report.failed and (own_failure or not spoiled):
-            self._leftovers.append(report)
-        kept.scope = following and following.parent
-        if following is not None and not kept.workers.in_step(order_result):
-            return self._unwind(kept, None, spoiled=True)
-        return kept.workers.alive
+
+def _position(item: pytest.Item | None) -> SuitePosition | None:
+    return None if item is None else SuitePosition(item.path, item.parent, identity.key_of(item))
 
 
 def _skip_reason(item: pytest.Item) -> str | None:

@@ -1,4 +1,4 @@
-"""What the command line, the ini file and a test's marker ask for."""
+"""Reads and checks what the command line, the ini file and a test's marker ask for."""
 
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ _PARAMETER = "_ranks"
 
 
 class Choices(NamedTuple):
+    """What the --ranks options ask for all tests."""
+
     options: Options
     timeout: float | None
 
@@ -36,6 +38,7 @@ def read_choices(config: pytest.Config) -> Choices:
 
 
 def parametrize(metafunc: pytest.Metafunc, mark: pytest.Mark) -> None:
+    """Makes a test for each count of ranks."""
     try:
         counts = [settings.n for settings in read_settings(mark.args, mark.kwargs)]
     except UsageError:
@@ -44,7 +47,7 @@ def parametrize(metafunc: pytest.Metafunc, mark: pytest.Mark) -> None:
 
 
 def settings_of(item: pytest.Item) -> list[Settings]:
-    """Several only where pytest cannot parametrize, as in a unittest class. Raises UsageError."""
+    """Returns the test's Settings: several where pytest cannot parametrize. Raises UsageError."""
     mark = item.get_closest_marker("ranks")
     assert mark is not None
     count = running.parameters(item).get(_PARAMETER)
@@ -53,7 +56,7 @@ def settings_of(item: pytest.Item) -> list[Settings]:
 
 
 def limit_of(item: pytest.Item, settings: Settings, choices: Choices) -> float:
-    """The shorter of rankrun's and pytest-timeout's limits. The default holds only if neither is set."""
+    """Returns the shorter of rankrun's and pytest-timeout's limits, or the default if neither is set."""
     given = (settings.timeout or choices.timeout, item.stash.get(TIMER, None))
     return min(filter(None, given), default=DEFAULT_TIMEOUT)
 

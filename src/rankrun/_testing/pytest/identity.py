@@ -1,12 +1,15 @@
-"""Tells whether a test that a rank collected is the one that the caller means."""
+"""Tells whether a test that a rank collected is the one that the caller means.
+
+Each process collects for itself, and a rank that ran another test than its peers would hang or pass wrongly.
+"""
 
 import enum
 import os
 import zlib
-from typing import Any
 
 import pytest
 
+from rankrun._testing.protocol import CollectionDiffers, ItemKey
 from rankrun._testing.pytest.shims import running
 
 _DEEPEST = 8
@@ -15,7 +18,7 @@ _MOST_NAMED = 5
 
 
 def name_of(item: pytest.Item) -> str:
-    """Within its file. Plugins rewrite node ids, as pytest-xdist does for its groups."""
+    """Names a test within its file. Node ids will not do: plugins such as pytest-xdist rewrite them."""
     names = []
     for node in reversed(item.listchain()):
         if isinstance(node, pytest.File):
@@ -24,27 +27,25 @@ def name_of(item: pytest.Item) -> str:
     return "::".join(reversed(names))
 
 
-def key_of(item: pytest.Item | None) -> list[str] | None:
-    return None if item is None else [str(item.path), name_of(item)]
+def key_of(item: pytest.Item) -> ItemKey:
+    return [str(item.path), name_of(item)]
 
 
 def parameters_of(item: pytest.Item) -> str:
-    """Ids such as case0 say nothing of the values, which a set's order can shuffle."""
+    """Sums up a test's parameters. Ids such as case0 hide the values, which a set's order can shuffle."""
     parameters = running.parameters(item)
     text = ", ".join(f"{name}={_plain(value, 0)}" for name, value in sorted(parameters.items()))
     return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}... #{zlib.crc32(ascii(text).encode()):x}"
 
 
-def explain(item: pytest.Item, found: dict[str, Any]) -> str:
-    """From what a rank found in the item's file."""
-    start = f"rankrun: rank {found['rank']} and pytest collected different tests, so this one did not run."
-    if found["parameters"] is not None:
-        details = (
-            f"  its parameters here: {parameters_of(item)}\n  on the rank:         {found['parameters']}"
-        )
+def explain(item: pytest.Item, found: CollectionDiffers) -> str:
+    """Words the difference between this process's collection and a rank's."""
+    start = f"rankrun: rank {found.rank} and pytest collected different tests, so this one did not run."
+    if found.parameters is not None:
+        details = f"  its parameters here: {parameters_of(item)}\n  on the rank:         {found.parameters}"
     else:
         here = [name_of(other) for other in item.session.items if other.path == item.path]
-        details = "\n".join([_difference(here, found["names"]), *found["errors"]])
+        details = "\n".join([_difference(here, found.names), *found.errors])
     cure = "Collection must not depend on chance, the time, the process, the rank or the order of a set."
     return f"{start}\n{details}\n{cure}"
 
@@ -59,7 +60,7 @@ def _difference(here: list[str], there: list[str]) -> str:
 
 
 def _plain(value: object, depth: int) -> str:
-    """The same text in every process. Of an object that is not plain data, only the type counts."""
+    """Gives the same text in every process. Of an object that is not plain data, only the type counts."""
     if value is None or type(value) in (bool, float, str, bytes) or isinstance(value, enum.Enum):
         return str(value) if isinstance(value, enum.Enum) else repr(value)
     if type(value) is int:

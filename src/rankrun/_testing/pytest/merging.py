@@ -1,4 +1,8 @@
-"""Makes one set of pytest reports from those of all ranks."""
+"""Makes one set of pytest reports from those of all ranks.
+
+Reporters and other plugins expect one report for each phase of a test. `results` decides which rank's
+leads; here it gets the other ranks' failures, output and properties added.
+"""
 
 import json
 import sys
@@ -11,8 +15,9 @@ import pytest
 from rankrun._base.text import STREAMS
 from rankrun._model.stack_groups import name_ranks
 from rankrun._model.symptoms import symptom_of
+from rankrun._testing.protocol import CALL, LOST, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN
 from rankrun._testing.pytest.shims import marks, reports
-from rankrun._testing.results import CALL, LOST, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN, OrderResult, Step
+from rankrun._testing.results import OrderResult, Step
 from rankrun._testing.wording import StepFailure, accident_text, notes_on
 
 Reports = list[pytest.TestReport]
@@ -21,7 +26,7 @@ Reports = list[pytest.TestReport]
 def made_up(
     item: pytest.Item, phase: Any, outcome: Literal["passed", "failed", "skipped"], text: str | None = None
 ) -> pytest.TestReport:
-    """A report that no rank sent."""
+    """Makes a report that no rank sent."""
     reason: Any = text
     if outcome == "skipped":
         reason = str(item.path), (item.location[1] or 0) + 1, f"Skipped: {text}"
@@ -32,13 +37,10 @@ def made_up(
     )
 
 
-def warnings_of(order_result: OrderResult) -> list[WarningMessage]:
-    """Each once, however many ranks gave it."""
-    found = dict.fromkeys(
-        tuple(it) for facts in order_result.facts.values() for it in facts.get("warnings", ())
-    )
+def warnings_of(result: OrderResult) -> list[WarningMessage]:
+    """Rebuilds the ranks' warnings, each once however many ranks gave it."""
     messages = []
-    for module, name, text, file, line in found:
+    for module, name, text, file, line in dict.fromkeys(result.warnings):
         try:
             warning = getattr(sys.modules[module], name)(text)
         except Exception:
@@ -50,18 +52,19 @@ def warnings_of(order_result: OrderResult) -> list[WarningMessage]:
 
 
 class ReportMerger:
-    def __init__(self, item: pytest.Item, order_result: OrderResult) -> None:
-        self._item, self._result, self._steps = item, order_result, order_result.results
-        self._data = {step: json.loads(step.payload) for step in self._steps.steps}
-        self._accident_phase = order_result.accident_phase() if order_result.accident else None
+    """Merges the reports of one order."""
+
+    def __init__(self, item: pytest.Item, result: OrderResult) -> None:
+        self._item, self._result, self._steps = item, result, result.steps
+        self._data = {step: json.loads(step.payload) for step in self._steps.all}
+        self._accident_phase = result.accident_phase() if result.accident else None
         # A rank's last report holds the sections and properties of its earlier phases too.
-        last = {step.rank: self._data[step] for step in self._steps.steps if step.phase != SUBTEST}
+        last = {step.rank: self._data[step] for step in self._steps.all if step.phase != SUBTEST}
         self._sections: list[tuple[str, str]] = []
         self._properties: list[Any] = []
         for rank in range(self._steps.size):
             own = [
-                (f"Captured {name}", order_result.output.get((rank, stream)))
-                for stream, name in STREAMS.items()
+                (f"Captured {name}", result.output.get((rank, stream))) for stream, name in STREAMS.items()
             ]
             data = last.get(rank, {})
             own += [(title, _tidy(text)) for title, text in data.get("sections", ())]
@@ -70,7 +73,7 @@ class ReportMerger:
             self._properties += [pair for pair in recorded if pair not in self._properties]
 
     def test(self) -> Reports:
-        """In the order of a test that ran in this process, so with the teardown last."""
+        """Returns a test's reports in pytest's own order, so with the teardown last."""
         subtests = [self._lead(steps, whole=False) for steps in self._steps.subtests()]
         setup, body = self._passed(SETUP), self._body()
         failed = sum(report.failed for report in subtests)
@@ -84,9 +87,9 @@ class ReportMerger:
         for report in phases:
             self._complete(report)
         setup.duration += self._result.start_up
-        return [setup, *subtests, *phases[1:], self.teardown()]
+        return [setup, *subtests, *phases[1:], self._teardown()]
 
-    def teardown(self) -> pytest.TestReport:
+    def _teardown(self) -> pytest.TestReport:
         steps = self._steps.teardown()
         report = self._lead(steps) if steps else self._passed(TEARDOWN)
         if self._accident_phase == TEARDOWN:
@@ -96,12 +99,13 @@ class ReportMerger:
         self._complete(report)
         return report
 
-    def unwinding(self) -> pytest.TestReport:
-        """For an order that ran no test."""
+    def lone_teardown(self) -> pytest.TestReport:
+        """Returns the report of a TearDown, to which any accident belongs."""
         self._accident_phase = TEARDOWN if self._result.accident else None
-        return self.teardown()
+        return self._teardown()
 
     def _body(self) -> pytest.TestReport | None:
+        """Returns the report of the call, or of a set-up that did not pass."""
         steps = self._steps.body()
         if self._accident_phase in (SETUP, CALL):
             lead = None if self._result.accident_leads else self._lead(steps)
@@ -113,7 +117,7 @@ class ReportMerger:
         return self._passed(CALL) if self._steps.of(CALL) else None
 
     def _passed(self, phase: str) -> pytest.TestReport:
-        """An xfail mark may hold on some ranks only, and their reports say what a pass means."""
+        """Returns the most telling pass: an xfail mark may hold on some ranks only."""
         steps = [step for step in self._steps.of(phase) if step.kind == PASSED]
         if not steps:
             return made_up(self._item, phase, "passed")
@@ -123,6 +127,7 @@ class ReportMerger:
         )
 
     def _lead(self, steps: list[Step], *, whole: bool = True) -> pytest.TestReport:
+        """Returns the first step's report with notes on the others, as the `whole` test's or a subtest's."""
         report = self._read(steps[0])
         if whole and steps[0].phase == SUBTEST:  # it cut the test short
             part, report = report, made_up(self._item, CALL, "passed")
@@ -140,6 +145,7 @@ class ReportMerger:
         return report
 
     def _with_accident(self, lead: pytest.TestReport | None, phase: str) -> pytest.TestReport:
+        """Adds the accident to the leading failure, or else makes it the failure."""
         text = accident_text(self._result)
         if lead is not None:
             reports.add_section(lead, "afterwards", text)
@@ -153,6 +159,7 @@ class ReportMerger:
         return report
 
     def _complete(self, report: pytest.TestReport) -> None:
+        """Gives a report the slowest rank's duration, and the sections and properties of all."""
         durations = [self._data[step]["duration"] for step in self._steps.of(str(report.when))]
         report.duration = max([report.duration, *durations])
         # pytest adds the teardown's own sections to a failure.
@@ -164,14 +171,14 @@ class ReportMerger:
 
 
 def _tidy(log: str) -> str:
-    """torch logs each lost connection at length, which would bury the cause."""
+    """Drops torch's long log line for each lost connection, which would bury the cause."""
     return "\n".join(
         line for line in log.split("\n") if not ("c10d-NullHandler" in line and symptom_of(line))
     )
 
 
 def _texts(report: pytest.TestReport) -> tuple[str, str]:
-    """In short and in full."""
+    """Returns a failure in short and in full."""
     crash = reports.crash_of(report)
     text = report.longreprtext
     return f"{crash.path}:{crash.lineno}: {crash.message}" if crash else text, text

@@ -1,4 +1,7 @@
-"""What pytest loads. Every suite pays for this module, so all else is imported by the first marked test."""
+"""Declares the options, marker, hooks and fixtures. pytest loads this through rankrun's entry point.
+
+Every suite on the machine pays for this module, so all else is imported by the first marked test.
+"""
 
 from __future__ import annotations
 
@@ -57,6 +60,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+    """Takes a marked test out of pytest's hands."""
     if not _goes_to_ranks(item):
         return None
     config = item.config
@@ -73,6 +77,7 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Fails a marked test that is about to run in this process, where it could pass unnoticed."""
     if _goes_to_ranks(item):
         pytest.fail(
             "another plugin took this test over, so it would not run on ranks. Turn that one off for it.",
@@ -82,7 +87,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
-    """A test under rankrun.testing.ranks must know which of its ranks' errors an xfail mark excuses."""
+    """Tells the unittest decorator which of its ranks' errors an xfail mark excuses."""
     if "rankrun.testing" in sys.modules and item.get_closest_marker("xfail"):
         from rankrun._testing import expecting
         from rankrun._testing.pytest.shims.marks import xfail_expects
@@ -93,7 +98,7 @@ def pytest_runtest_call(item: pytest.Item) -> None:
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
-    """An xfail mark does not excuse the time-out of a test under rankrun.testing.ranks either."""
+    """Keeps an xfail mark from excusing the unittest decorator's Unfinished, such as a time-out."""
     outcome = yield
     if call.excinfo and call.excinfo.type.__module__ == "rankrun._testing.unittest.methods":
         from rankrun._testing.pytest.shims import reports
@@ -106,7 +111,7 @@ def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, An
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_timeout_set_timer(item: pytest.Item, settings: Any) -> bool | None:
-    """Its alarm would not say where the ranks were, so the limit becomes the job's."""
+    """Makes pytest-timeout's limit the job's, since its own alarm would not say where the ranks were."""
     if not _goes_to_ranks(item):
         return None
     item.stash[TIMER] = settings.timeout

@@ -1,8 +1,11 @@
-"""Decides what the ranks of this pytest process are forked from."""
+"""Decides what the ranks of this pytest process are forked from.
+
+At best that is a template which has imported the libraries and collected every file with a marked test.
+A file that forks cannot share gets a second template, with the libraries alone.
+"""
 
 import sys
 from importlib.util import find_spec
-from typing import Any
 
 import pytest
 
@@ -10,9 +13,11 @@ from rankrun._model.options import Options
 from rankrun._model.program import PreloadPlan, Program
 from rankrun._plan.warmth import FOR_A_GROUP
 from rankrun._testing import measuring
-from rankrun._testing.pool import WorkerSpec
+from rankrun._testing.protocol import CollectFiles, PytestCommand
 from rankrun._testing.pytest import SURROUNDINGS
 from rankrun._testing.pytest.shims import builtin_plugins, configuration
+from rankrun._testing.worker_job import WorkerSpec
+from rankrun._wire.codec import encode
 from rankrun._wire.messages import NotPreloaded
 
 _MODULE = "rankrun._testing.pytest.ranks"
@@ -20,18 +25,19 @@ _COLLECT = f"{_MODULE}:collect()"
 
 
 class Preloader:
+    """Writes the WorkerSpec for each test file, and improves it by what earlier tests have shown."""
+
     def __init__(self, session: pytest.Session, options: Options) -> None:
         config = self._config = session.config
         marked = [(item, mark) for item in session.items if (mark := item.get_closest_marker("ranks"))]
         self._files = list(dict.fromkeys(str(item.path) for item, _ in marked))
-        self.replay: dict[str, Any] = {
-            "args": [str(arg) for arg in config.invocation_params.args],
-            "plugins": [name for name in config.invocation_params.plugins or () if isinstance(name, str)],
-            "argv": list(sys.argv),
-            # Plugins settle some of these later, such as a random seed.
-            "options": {name: it for name, it in vars(config.option).items() if type(it) in (bool, int, str)},
-            "worker": configuration.xdist_worker(config),
-        }
+        self.command = PytestCommand(
+            [str(arg) for arg in config.invocation_params.args],
+            [name for name in config.invocation_params.plugins or () if isinstance(name, str)],
+            list(sys.argv),
+            {name: value for name, value in vars(config.option).items() if type(value) in (bool, int, str)},
+            configuration.xdist_worker(config),
+        )
         grouped = any(
             mark.kwargs.get("backend", "auto") and mark.kwargs.get("framework", "torch") == "torch"
             for _, mark in marked
@@ -59,12 +65,13 @@ class Preloader:
         if sys.platform != "linux":
             return self._cold
         if file not in self._files:
-            return self._cold._replace(warmth=PreloadPlan(list(self._steps)))
-        data = {**self.replay, "files": self._files, "temp": str(builtin_plugins.base_temp(self._config))}
-        return self._cold._replace(warmth=PreloadPlan([*self._steps, _COLLECT], data=data))
+            return self._cold._replace(preload=PreloadPlan(list(self._steps)))
+        collect = CollectFiles(self.command, self._files, str(builtin_plugins.base_temp(self._config)))
+        data = encode(collect).decode()  # as text, since the agent does not know the type
+        return self._cold._replace(preload=PreloadPlan([*self._steps, _COLLECT], data=data))
 
     def preload_dynamo(self) -> None:
-        """DDP and the optimizers import it late, which costs each rank seconds."""
+        """Adds torch._dynamo, which DDP and the optimizers import late, at a cost of seconds a rank."""
         if "torch._dynamo" not in self._steps:
             self._steps.append("torch._dynamo")
 

@@ -1,6 +1,9 @@
-"""What runs in the template and in the ranks of marked tests."""
+"""Collects tests in a template, and runs in each rank the ones that the caller orders.
 
-import json
+A rank is a real pytest session, so fixtures and other plugins work as usual. Only its main loop and its
+reporters are replaced.
+"""
+
 import os
 from collections.abc import Callable, Generator
 from contextlib import suppress
@@ -11,23 +14,26 @@ from warnings import WarningMessage
 import pytest
 
 from rankrun._rank.link import AgentLink
-from rankrun._testing.protocol import Words
+from rankrun._testing import protocol
+from rankrun._testing.protocol import CALL, EXPECTED, FAILED, LOST, PASSED, SETUP, SKIPPED, SUBTEST
 from rankrun._testing.pytest import ON_RANK, identity
 from rankrun._testing.pytest.forking import CollectionWatch
 from rankrun._testing.pytest.replay import Replay
 from rankrun._testing.pytest.shims import builtin_plugins, marks, reports, running
-from rankrun._testing.results import CALL, EXPECTED, FAILED, LOST, PASSED, SETUP, SKIPPED, SUBTEST
 from rankrun._testing.shims import tracebacks
 from rankrun._testing.worker import Worker, kind_of
+from rankrun._wire.codec import decode
 
-_collected: list[tuple["_RankPlugin", CollectionWatch]] = []
+_collected: list[tuple["_RankPlugin", CollectionWatch]] = []  # what a template leaves to its forks
 
 
-def collect(given: dict[str, Any], serve: Callable[[], NoReturn]) -> dict[str, str]:
-    """Collects as the template's last step, and serves forks. Returns only what forbids that."""
+def collect(data: str, serve: Callable[[], NoReturn]) -> dict[str, str]:
+    """Collects as the template's last step, and serves forks. It returns only with what forbids that."""
+    request = decode(data.encode())
+    assert isinstance(request, protocol.CollectFiles)
     watch = CollectionWatch()
-    with watch.watching(given["temp"]):
-        replay = Replay(given, given["files"], [watch])
+    with watch.watching(request.temp):
+        replay = Replay(request.command, request.files, [watch])
     if culprits := watch.culprits():
         return culprits
     _collected.append((_RankPlugin(replay), watch))
@@ -35,40 +41,44 @@ def collect(given: dict[str, Any], serve: Callable[[], NoReturn]) -> dict[str, s
 
 
 def run(link: AgentLink) -> None:
-    """The ranks' entry."""
+    """Is the ranks' entry function. It collects the test's file, unless the template has."""
     worker = Worker(link)
     order, _ = worker.next_order()
+    assert isinstance(order, protocol.RunTest) and order.item and order.item.command
     if _collected:
-        runner, watch = _collected[0]
+        plugin, watch = _collected[0]
         watch.restore_seeds()
     else:
         try:
-            runner = _RankPlugin(Replay(order["replay"], [order["test"][0]], []))
+            plugin = _RankPlugin(Replay(order.item.command, [order.item.key[0]], []))
         except pytest.UsageError as error:
-            return worker.refuse("error", f"pytest did not start on rank {link.rank}: {error}")
-    runner.serve(worker, order)
+            why = f"pytest did not start on rank {link.rank}: {error}"
+            return worker.refuse(protocol.CannotRun(why, skip=False))
+    plugin.serve(worker, order, order.item.temp)
 
 
 class _RankPlugin:
-    """A plugin that takes the place of pytest's loop and of its reporters."""
+    """Takes the place of pytest's loop and of its reporters."""
 
     def __init__(self, replay: Replay) -> None:
         self._replay, self._config = replay, replay.session.config
-        self._item: pytest.Item | None = None
+        self._order: protocol.RunTest | protocol.TearDown
+        self._item: pytest.Item  # the latest test
         self._error: BaseException | None = None  # behind the report that comes next
-        self._expected: BaseException | None = None
+        self._expected: BaseException | None = None  # by unittest.expectedFailure
         self._subtests = 0
-        self._warnings: list[list[Any]] = []
+        self._warnings: set[protocol.WarningGiven] = set()  # that this test has sent
         self._config.pluginmanager.register(self)
         # Results are announced once, by the caller, when they have been merged.
         running.keep_only(self._config.hook.pytest_runtest_logreport, self)
 
-    def serve(self, worker: Worker, order: dict[str, Any]) -> None:
-        self._worker, self._order = worker, order
+    def serve(self, worker: Worker, first: protocol.RunTest, temp: str) -> None:
+        """Carries out orders until the last. It goes through the loop's hook, which other plugins wrap."""
+        self._worker, self._order = worker, first
         fixtures, link = self._config.stash[ON_RANK], worker.link
         fixtures.rank, fixtures.world_size = link.rank, int(link.variables["WORLD_SIZE"])
-        os.makedirs(os.path.dirname(order["temp"]), mode=0o700, exist_ok=True)  # on another node
-        builtin_plugins.move_base_temp(self._config, Path(f"{order['temp']}-rank{link.rank}"))
+        os.makedirs(os.path.dirname(temp), mode=0o700, exist_ok=True)  # another node may lack it
+        builtin_plugins.move_base_temp(self._config, Path(f"{temp}-rank{link.rank}"))
         self._config.hook.pytest_runtestloop(session=self._replay.session)
 
     @pytest.hookimpl(tryfirst=True)
@@ -76,16 +86,16 @@ class _RankPlugin:
         worker = self._worker
         with worker.stoppable():
             try:
-                while self._obey() and not self._order["last"]:
+                while self._obey() and not self._order.last:
                     self._order, _ = worker.next_order()
             except BaseException as error:
-                worker.part()
+                worker.disconnect()
                 worker.cleaning_up = True
                 with suppress(Exception):
                     running.tear_down(session, None)
                 if not isinstance(error, pytest.exit.Exception):
                     raise
-                worker.refuse("exit", json.dumps([error.msg, error.returncode]))
+                worker.refuse(protocol.ExitPytest(error.msg, error.returncode))
         return True
 
     @pytest.hookimpl(tryfirst=True)
@@ -112,31 +122,36 @@ class _RankPlugin:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         phase = point = str(report.when)
         kind = _kind(report, self._error)
-        if kind == FAILED and self._error and self._order.get("debug"):
+        if kind == FAILED and self._error and isinstance(self._order, protocol.RunTest) and self._order.debug:
             self._debug(report, self._error)
         self._error = None
         if (message := reports.subtest_message(report)) is not None:
             self._subtests += 1
             phase, point = SUBTEST, f"{self._subtests} {message}"
         elif phase == SETUP and kind != PASSED:
-            point = f"{SETUP} {_place(report)}"  # only then do the ranks have the same fixtures
+            point = f"{SETUP} {_place(report)}"  # only ranks that stop there have the same fixtures
         self._worker.report(phase, point, kind, reports.dump(self._config, report))
 
     def pytest_warning_recorded(self, warning_message: WarningMessage, when: str) -> None:
-        if when == "runtest":
-            warning, kind = warning_message, warning_message.category
-            place = [warning.filename, warning.lineno]
-            self._warnings.append([kind.__module__, kind.__name__, str(warning.message), *place])
+        if when != "runtest":
+            return
+        it, category = warning_message, warning_message.category
+        given = protocol.WarningGiven(
+            category.__module__, category.__name__, str(it.message), it.filename, it.lineno
+        )
+        if given not in self._warnings:
+            self._warnings.add(given)
+            self._worker.link.say(given)
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, settings: Any) -> bool:
-        """An alarm cannot interrupt a collective, so the caller keeps the time."""
+        """Leaves pytest-timeout's limit to the caller, since an alarm cannot interrupt a collective."""
         if settings.func_only and self._worker.link.rank == 0:
-            self._worker.link.say(Words(["limit", settings.timeout]))
+            self._worker.link.say(protocol.SetLimit(settings.timeout))
         return True
 
     def _debug(self, report: pytest.TestReport, error: BaseException) -> None:
-        """Before the rank parts, so that its peers are still where they were."""
+        """Opens the debugger before the rank disconnects, so that its peers are still where they were."""
         from rankrun._observers.debugger.shims.rank_pdb import post_mortem
 
         if error.__traceback__:
@@ -144,48 +159,46 @@ class _RankPlugin:
             post_mortem(self._worker.link, tracebacks.cut_after_own_frames(error.__traceback__))
 
     def _obey(self) -> bool:
-        order, worker = self._order, self._worker
-        following = self._replay.find(order["following"])
-        if order["test"] is None:
-            self._unwind(following)
-        else:
-            self._item = item = self._replay.find(order["test"])
-            if item is None or identity.parameters_of(item) != order["parameters"]:
-                worker.refuse("different", json.dumps(self._collection(item)))
-                return False
-            if not worker.join(order):
-                return False
-            worker.begin()
-            self._config.stash[ON_RANK].shared = Path(f"{order['temp']}-shared")
-            self._subtests = 0
-            running.set_location(item, order["location"])
-            item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
-        worker.end(warnings=self._warnings)
-        self._warnings = []
+        """Carries out the current order. Returns False if it was refused."""
+        following = self._replay.find(self._order.following)
+        if isinstance(self._order, protocol.TearDown):
+            self._tear_down(following)
+        elif not self._run_test(self._order, following):
+            return False
+        self._worker.end()
         return True
 
-    def _unwind(self, following: pytest.Item | None) -> None:
-        item = self._item
-        assert item is not None
+    def _run_test(self, order: protocol.RunTest, following: pytest.Item | None) -> bool:
+        worker, replay, wanted = self._worker, self._replay, order.item
+        assert wanted
+        item = replay.find(wanted.key)
+        parameters = None if item is None else identity.parameters_of(item)
+        if item is None or parameters != wanted.parameters:
+            names = list(replay.items.get(wanted.key[0], ()))
+            worker.refuse(protocol.CollectionDiffers(worker.link.rank, names, replay.errors, parameters))
+            return False
+        if not worker.join(order):
+            return False
+        worker.begin()
+        self._item, self._subtests, self._warnings = item, 0, set()
+        self._config.stash[ON_RANK].shared = Path(f"{wanted.temp}-shared")
+        running.set_location(item, wanted.location)
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
+        return True
+
+    def _tear_down(self, following: pytest.Item | None) -> None:
+        """Ends fixtures between two tests, and reports that as another teardown of the latest."""
         self._worker.cleaning_up = True
-        call = pytest.CallInfo.from_call(lambda: running.tear_down(item.session, following), "teardown")
+        call = pytest.CallInfo.from_call(lambda: running.tear_down(self._item.session, following), "teardown")
         self._worker.cleaning_up = False
         self._error = call.excinfo.value if call.excinfo else None
-        report = pytest.TestReport.from_item_and_call(item, call)
-        report.sections, report.user_properties = [], []  # they are an earlier test's
+        report = pytest.TestReport.from_item_and_call(self._item, call)
+        report.sections, report.user_properties = [], []  # they have been reported
         self.pytest_runtest_logreport(report)
-
-    def _collection(self, item: pytest.Item | None) -> dict[str, Any]:
-        return {
-            "rank": self._worker.link.rank,
-            "names": list(self._replay.items.get(self._order["test"][0], ())),
-            "errors": self._replay.errors,
-            "parameters": item and identity.parameters_of(item),
-        }
 
 
 def _kind(report: pytest.TestReport, error: BaseException | None) -> str:
-    """pytest has judged xfail for this rank alone. An unexpected pass here is still a pass."""
+    """Sorts a report. pytest has judged xfail for this rank alone, so an unexpected pass is still a pass."""
     expected = reports.xfail_reason(report) is not None
     if report.passed or (report.failed and report.when == CALL and marks.is_unexpected_pass(report, error)):
         return PASSED

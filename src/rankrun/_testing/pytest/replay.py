@@ -1,36 +1,40 @@
-"""Repeats the caller's configuration and collection, in a template or else in a rank."""
+"""Repeats the caller's configuration and collection, in a template or else in a rank.
+
+pytest's items cannot be pickled. So, as under pytest-xdist, each process builds its own, and tests travel
+by name.
+"""
 
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import pytest
 
+from rankrun._testing.protocol import ItemKey, PytestCommand
 from rankrun._testing.pytest import ON_RANK, RankFixtures, identity
 from rankrun._testing.pytest.shims import configuration, running
 
 
 class Replay:
-    """A plugin. The output is left to the agent, which keeps it even when the rank crashes."""
+    """Holds a session that has collected these files only. It is a plugin of that session."""
 
-    def __init__(self, given: dict[str, Any], files: list[str], plugins: list[object]) -> None:
+    def __init__(self, command: PytestCommand, files: list[str], plugins: list[object]) -> None:
         self.items: dict[str, dict[str, pytest.Item]] = {file: {} for file in files}
         self.errors: list[str] = []
         self._wanted = {part for file in map(Path, files) for part in (file, *file.parents)}
-        sys.argv[:] = given["argv"]
+        sys.argv[:] = command.argv
         with _quietly():
-            plugins = [*given["plugins"], self, *plugins]
-            config = configuration.parse(given["args"], plugins, given["options"], given["worker"])
+            plugins = [*command.plugins, self, *plugins]
+            config = configuration.parse(command.args, plugins, command.options, command.xdist_worker)
             config.stash[ON_RANK] = RankFixtures()
             config.args = [arg for arg in config.args if self._may_hold_tests(arg)]
             self.session = running.collect(config)
         for item in self.session.items:
             self.pytest_itemcollected(item)
 
-    def find(self, key: list[str] | None) -> pytest.Item | None:
+    def find(self, key: ItemKey | None) -> pytest.Item | None:
         return self.items.get(key[0], {}).get(key[1]) if key else None
 
     @pytest.hookimpl(tryfirst=True)
@@ -39,7 +43,7 @@ class Replay:
         return None if is_package or collection_path in self._wanted else True
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        """Also those that are deselected later."""
+        """Keeps every test, even one that is deselected later: only the caller chooses."""
         self.items.setdefault(str(item.path), {})[identity.name_of(item)] = item
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -53,7 +57,7 @@ class Replay:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The caller has shown all this already."""
+    """Discards all output, which the caller has shown already."""
     saved = {fd: os.dup(fd) for fd in (1, 2)}
     with open(os.devnull, "wb") as nowhere:
         for fd in saved:

@@ -1,4 +1,10 @@
-"""A test rank's dealings with torch's process groups. Nothing here imports torch."""
+"""Closes a rank's process groups under its peers, and tells what its main thread waits for.
+
+torch has no call that releases the peers of a rank that leaves a test: destroying a group closes nothing
+while anything refers to it, and gloo has no abort. But gloo closes all of a group's connections when a
+receive times out, which is undocumented. This also uses `ProcessGroup._get_backend`, and knows by name the
+functions in which ranks form a group. Nothing here imports torch.
+"""
 
 import os
 import sys
@@ -8,7 +14,10 @@ from types import FrameType
 from typing import Any
 
 from rankrun._rank import threads
-from rankrun._rank.shims.c10d import operations_begun
+from rankrun._rank.shims import c10d
+from rankrun._testing.protocol import COLLECTIVE, DEVICE, NEW_GROUP, NOTHING, STORE
+
+APPLIES_TO = "torch 2.6 to 2.13"
 
 _UNUSED_TAG = 0x72616E00
 _FORMING = (
@@ -18,11 +27,10 @@ _FORMING = (
 
 
 def close_all() -> None:
-    """Make every peer that waits for this rank fail at once, and this rank's own collectives too.
+    """Makes every peer that waits for this rank fail at once, and this rank's own collectives too.
 
-    Destroying a group closes nothing while anything refers to it, and gloo has no abort. It does close
-    all of a group's connections when a receive times out. NCCL's abort releases only this rank for
-    certain: a peer on its node goes on waiting, until the test's caller stops the job.
+    NCCL's abort releases only this rank for certain: a peer on its node goes on waiting, until the test's
+    caller stops the job.
     """
     for group in _groups():
         with suppress(Exception):  # a group may lack either backend, or be broken already
@@ -37,12 +45,12 @@ def default_group() -> Any:
 
 
 def operations(group: Any) -> int:
-    """How many this rank has begun in the group, where torch tells."""
-    return operations_begun().get(getattr(group, "group_name", ""), 0)
+    """Counts those that this rank has begun in the group, where torch tells."""
+    return c10d.operations_begun().get(getattr(group, "group_name", ""), 0)
 
 
 def in_step() -> bool:
-    """Whether a collective that all ranks call now comes out right."""
+    """Tells whether a collective that all ranks call now comes out right."""
     torch, dist = sys.modules["torch"], sys.modules["torch.distributed"]
     mark = torch.tensor([_UNUSED_TAG], device="cuda" if dist.get_backend() == "nccl" else "cpu")
     try:
@@ -53,22 +61,17 @@ def in_step() -> bool:
 
 
 def waiting_for(frame: FrameType | None, store_port: int) -> tuple[str, object]:
-    """What the main thread, in this frame, may be waiting for: group, store, collective, device or nothing.
-
-    With it comes a value that changes if the wait is another one. Ranks form a group at the store, so
-    closing connections releases them from neither of the first two.
-    """
+    """Returns what the main thread, in this frame, may be waiting for, and a mark of that very wait."""
     in_collective = frame is not None and "/torch/distributed/" in frame.f_code.co_filename
     while frame is not None and frame.f_code.co_name not in _FORMING:
         frame = frame.f_back
     if frame:
-        return "group", operations_begun()
+        return NEW_GROUP, c10d.operations_begun()
     with suppress(OSError):  # the kernel does not tell
         main = threads.main()
         if threads.awaited_port(main) == store_port:
-            return "store", main.switches
-    # NCCL's calls return at once, and the wait comes wherever their result is used.
-    return "collective" if in_collective else "device" if _has_nccl() else "", operations_begun()
+            return STORE, main.switches
+    return COLLECTIVE if in_collective else DEVICE if _has_nccl() else NOTHING, c10d.operations_begun()
 
 
 def _has_nccl() -> bool:
@@ -78,7 +81,7 @@ def _has_nccl() -> bool:
 
 
 def _groups() -> list[Any]:
-    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    world = getattr(sys.modules.get(c10d.MODULE), "_world", None)
     return list(world.pg_map) if world else []
 
 

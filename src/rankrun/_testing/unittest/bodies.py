@@ -1,4 +1,7 @@
-"""Lets a rank find the function that a decorator has replaced."""
+"""Lets a rank find a test's *body*: the function that the decorator has replaced.
+
+A method is pickled by its name, and on a rank that name leads to the decorator's wrapper again.
+"""
 
 import sys
 import unittest
@@ -11,7 +14,7 @@ _BODY = "_rankrun_body"
 
 
 def attach(wrapper: Callable[..., Any], body: Callable[..., Any]) -> None:
-    """Decorators further out pass this on, if they use functools.wraps."""
+    """Notes the body on its wrapper. Decorators further out pass that on, if they use functools.wraps."""
     setattr(wrapper, _BODY, body)
 
 
@@ -25,12 +28,12 @@ def body_of(wrapper: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def case_of(args: Sequence[Any]) -> unittest.TestCase | None:
-    """Among the arguments of a test's call."""
+    """Returns `self` from the arguments of a test's call, if it is a TestCase."""
     return args[0] if args and isinstance(args[0], unittest.TestCase) else None
 
 
 def travelling(body: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """What to pickle for it: its name if it has one, so that it runs with its module's own globals."""
+    """Returns what to pickle for a body: its name if it has one, so that it gets its module's globals."""
     owner = type(args[0]) if args else object
     if owner.__module__ == "__main__" or owner.__module__ not in sys.modules:
         return body

@@ -43,13 +43,14 @@ def pack(
     options: Options,
     backend: str | None,
 ) -> tuple[bytes, PreloadPlan]:
-    """Raises TypeError if the body or an argument cannot be pickled."""
+    """Returns a test's pickle, and what to preload. Raises TypeError for a bad body or argument."""
     from rankrun._launcher import packing
 
     case = bodies.case_of(args)
 
     def attempt(function: Any) -> tuple[bytes, PreloadPlan]:
         data = list(_class_data(type(case))) if case is not None else []
+        # No keyword can be empty, so the class's data rides under that name.
         return packing.pack(function, args, {**kwargs, "": data}, options, backend)
 
     if case is None:
@@ -64,7 +65,7 @@ def pack(
 
 
 def unpack(payload: bytes) -> tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]:
-    """In a rank."""
+    """Rebuilds the call in a rank, and gives the class there the data that it had in the caller."""
     body, args, kwargs = load_call(payload)
     for cls, name, value in kwargs.pop(""):
         if not isinstance(value, LeftBehind) or vars(cls).get(name) is None:
@@ -75,6 +76,7 @@ def unpack(payload: bytes) -> tuple[Callable[..., Any], Sequence[Any], dict[str,
 
 
 def _class_data(cls: type) -> Iterator[tuple[type, str, object]]:
+    """Yields the attributes that are no code, of the class and of the program's own bases."""
     for base in cls.__mro__[:-1]:
         file = getattr(sys.modules.get(base.__module__), "__file__", None) or ""
         if base is cls or not (base.__module__.startswith("unittest") or is_library(file)):
@@ -85,6 +87,7 @@ def _class_data(cls: type) -> Iterator[tuple[type, str, object]]:
 
 
 def _leave_behind(case: unittest.TestCase, restore: ExitStack) -> None:
+    """Puts a LeftBehind in place of each attribute that cannot be pickled, until `restore` is closed."""
     import cloudpickle
 
     class AttributePickler(cloudpickle.CloudPickler):  # type: ignore[misc]

@@ -12,24 +12,25 @@ from typing import Any, NoReturn
 from rankrun._base.errors import StartError, UsageError
 from rankrun._base.text import STREAMS
 from rankrun._model.options import Options
-from rankrun._model.program import Program
+from rankrun._model.program import PreloadPlan, Program
 from rankrun._plan.warmth import FOR_A_GROUP
 from rankrun._testing import expecting
-from rankrun._testing.pool import TooFewGpus, WorkerPool, WorkerSpec
-from rankrun._testing.results import EXPECTED, PASSED, SKIPPED, TEARDOWN_TIME, OrderResult, Step
+from rankrun._testing.gpus import TooFewGpus
+from rankrun._testing.pool import RunRequest, SuitePosition, WorkerPool
+from rankrun._testing.protocol import EXPECTED, PASSED, SKIPPED, CannotRun
+from rankrun._testing.results import OrderResult, Step
 from rankrun._testing.settings import DEFAULT_TIMEOUT, Settings, read_settings
 from rankrun._testing.shims import unittest_state
 from rankrun._testing.shims.tracebacks import placed_in
 from rankrun._testing.unittest import bodies, case_pickle
-from rankrun._testing.unittest.rank import MethodResult
+from rankrun._testing.unittest.rank import MethodReport
 from rankrun._testing.wording import StepFailure, accident_text, notes_on
-from rankrun._testing.worker_job import WorkerJob
+from rankrun._testing.worker_job import WorkerSpec
 
 __unittest = __tracebackhide__ = True  # both runners hide this module's frames
 
 _ENTRY = "rankrun._testing.unittest.rank"
 _pool = WorkerPool()
-_kept: dict[tuple[type, Settings], WorkerJob] = {}
 atexit.register(_pool.close)
 
 
@@ -44,6 +45,7 @@ def run_decorated(
     counts: Sequence[int],
     keywords: Mapping[str, Any],
 ) -> None:
+    """Runs the method behind a `ranks` decorator, with each count as a subtest if there are several."""
     case = bodies.case_of(args)
     try:
         every = read_settings(counts, keywords)
@@ -61,46 +63,46 @@ def run_method(
     settings: Settings,
     options: Options = Options(),  # noqa: B008
 ) -> None:
-    """Call `body(*args, **kwargs)` on every rank. A TestCase comes first in `args`.
+    """Calls `body(*args, **kwargs)` on every rank. A TestCase comes first in `args`.
 
     Returns if all passed. Raises SkipTest, the leading rank's exception, AssertionError for a crash, or
     Unfinished. Subtests are passed on to the TestCase, and the ranks' output to this process's streams.
     """
     case = bodies.case_of(args)
     try:
-        order_result = _play(body, args, kwargs, settings, options)
+        result = _run_on_ranks(body, args, kwargs, settings, options)
     except TooFewGpus as error:
         raise unittest.SkipTest(str(error)) from None
     except (UsageError, StartError, TypeError) as error:
         raise _inexcusable(case, placed_in(error, body)) from None
-    for (rank, stream), text in order_result.output.items():
+    for (rank, stream), text in result.output.items():
         print(
             f"--- {STREAMS[stream]} of rank {rank} ---\n{text.rstrip()}", file=getattr(sys, STREAMS[stream])
         )
-    if order_result.refusal:
-        raise unittest.SkipTest(order_result.refusal[1])
-    for steps in order_result.results.subtests():
+    if isinstance(result.refusal, CannotRun):
+        raise unittest.SkipTest(result.refusal.why)
+    for steps in result.steps.subtests():
         assert case is not None
-        message, parameters = _result(steps[0]).subtest or (None, {})
+        message, parameters = _report(steps[0]).subtest or (None, {})
         shown = {name: _Shown(text) for name, text in parameters.items()}
         with case.subTest(*([] if message is None else [message]), **shown):
             if steps[0].kind != PASSED:
-                _raise(body, steps, order_result, None)
-    if order_result.accident and order_result.accident_leads:
-        if order_result.crashed and order_result.begun:
-            raise placed_in(AssertionError(accident_text(order_result)), body)
-        raise _inexcusable(case, placed_in(Unfinished(accident_text(order_result)), body))
-    steps, clean_up = order_result.results.body(), order_result.results.teardown()
+                _raise(body, steps, result, None)
+    if result.accident and result.accident_leads:
+        if result.crashed and result.begun:
+            raise placed_in(AssertionError(accident_text(result)), body)
+        raise _inexcusable(case, placed_in(Unfinished(accident_text(result)), body))
+    steps, clean_up = result.steps.body(), result.steps.teardown()
     if steps and (steps[0].kind not in (SKIPPED, EXPECTED) or not clean_up):
-        _raise(body, steps, order_result, accident_text(order_result) if order_result.accident else None)
+        _raise(body, steps, result, accident_text(result) if result.accident else None)
     if clean_up:
         unittest_state.expect_no_failure(case)
-        _raise(body, clean_up, order_result, None)
-    if order_result.deserted:
-        raise _inexcusable(case, placed_in(Unfinished(order_result.deserted), body))
+        _raise(body, clean_up, result, None)
+    if result.deserted:
+        raise _inexcusable(case, placed_in(Unfinished(result.deserted), body))
 
 
-def _play(
+def _run_on_ranks(
     body: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -108,70 +110,66 @@ def _play(
     options: Options,
 ) -> OrderResult:
     case = bodies.case_of(args)
-    payload, warmth = case_pickle.pack(body, args, kwargs, options, settings.backend)
-    key = type(case), settings._replace(timeout=None)
-    workers = kept = _kept.pop(key, None)
-    if workers is None or not workers.is_waiting():
-        program = Program.entry(f"{_ENTRY}:run")
-        if warmth.steps:
-            steps = [_ENTRY, *warmth.steps, *FOR_A_GROUP * ("torch.distributed" in warmth.steps)]
-            warmth = warmth._replace(steps=list(dict.fromkeys(steps)))
-        workers = _pool.start(
-            settings, WorkerSpec(program, warmth, options, os.environ, os.getcwd(), True), _dismiss
-        )
-    stays = settings.reuse and case is not None
-    order_result = workers.run(
-        {},
-        payload,
+    payload, preload = case_pickle.pack(body, args, kwargs, options, settings.backend)
+    following = None
+    if case is not None and settings.reuse:
+        # unittest does not tell which test comes next, so the ranks stay until the class is over.
+        following = SuitePosition(type(case))
+        case.addClassCleanup(_dismiss_reused)
+    request = RunRequest(
+        settings,
         settings.timeout or DEFAULT_TIMEOUT,
-        last=not stays,
-        is_expected=lambda result: expecting.is_expected(case, _error(pickle.loads(result))),
+        lambda: _worker_spec(preload, options),
+        type(case),
+        following,
+        payload=payload,
+        is_expected=lambda report: expecting.is_expected(case, _error(pickle.loads(report))),
     )
-    if kept and order_result.never_began:
-        return _play(body, args, kwargs, settings, options)
-    if case is not None and stays and workers.in_step(order_result):
-        _kept[key] = workers
-        case.addClassCleanup(_dismiss)
-    else:
-        workers.stop()
-    return order_result
+    return _pool.run(request)
 
 
-def _dismiss() -> None:
-    while _kept:
-        workers = _kept.popitem()[1]
-        if workers.is_waiting():
-            workers.run({}, b"", TEARDOWN_TIME, last=True)
+def _dismiss_reused() -> None:
+    # Not the pool's bound method: a class in __main__ is pickled by value, along with its clean-ups.
+    _pool.advance(None)
+
+
+def _worker_spec(preload: PreloadPlan, options: Options) -> WorkerSpec:
+    if preload.steps:
+        steps = [_ENTRY, *preload.steps, *FOR_A_GROUP * ("torch.distributed" in preload.steps)]
+        preload = preload._replace(steps=list(dict.fromkeys(steps)))
+    return WorkerSpec(Program.entry(f"{_ENTRY}:run"), preload, options, os.environ, os.getcwd(), capture=True)
 
 
 def _raise(
-    body: Callable[..., Any], steps: list[Step], order_result: OrderResult, afterwards: str | None
+    body: Callable[..., Any], steps: list[Step], result: OrderResult, afterwards: str | None
 ) -> NoReturn:
-    lead = _result(steps[0])
+    """Raises what the first step stands for, with the ranks' tracebacks as its cause."""
+    lead = _report(steps[0])
     if steps[0].kind == SKIPPED:
         raise unittest.SkipTest(lead.summary)
     if steps[0].kind == EXPECTED and not lead.traceback:
         import pytest
 
         pytest.xfail(lead.summary)
-    failures = [StepFailure(step, _result(step).summary, _result(step).traceback) for step in steps]
-    (title, rest), *others = notes_on(failures, order_result.results)
+    failures = [StepFailure(step, _report(step).summary, _report(step).traceback) for step in steps]
+    (title, rest), *others = notes_on(failures, result.steps)
     parts = [f"{title}\n{lead.traceback}", rest, *(f"{title}:\n{text}" for title, text in others), afterwards]
     error = _error(lead)
     raise placed_in(error, body, lead.line) from _OnRanks("\n\n".join(part.strip() for part in parts if part))
 
 
-def _error(result: MethodResult) -> BaseException:
+def _error(report: MethodReport) -> BaseException:
+    """Rebuilds a rank's exception, or else makes one that unittest counts in the same way."""
     try:
-        error: BaseException = pickle.loads(result.exception)
+        error: BaseException = pickle.loads(report.exception)
     except Exception:
-        error = (AssertionError if result.is_assertion else RuntimeError)(result.summary)
+        error = (AssertionError if report.is_assertion else RuntimeError)(report.summary)
     return error
 
 
-def _result(step: Step) -> MethodResult:
-    result: MethodResult = pickle.loads(step.payload)
-    return result
+def _report(step: Step) -> MethodReport:
+    report: MethodReport = pickle.loads(step.payload)
+    return report
 
 
 def _inexcusable(case: unittest.TestCase | None, error: BaseException) -> BaseException:
@@ -181,9 +179,11 @@ def _inexcusable(case: unittest.TestCase | None, error: BaseException) -> BaseEx
 
 
 class _OnRanks(Exception):
-    """The ranks' own tracebacks."""
+    """Carries the ranks' own tracebacks, as the cause of the error that is raised here."""
 
 
 class _Shown(str):
+    """A subtest's parameter, which arrives as its repr."""
+
     def __repr__(self) -> str:
         return str(self)

@@ -1,4 +1,8 @@
-"""The entry of a rank that runs decorated test methods."""
+"""Runs decorated test methods in a rank, and reports their steps.
+
+No test runner exists here: `setUp` and `tearDown` run in the caller. So this stands in for the part of one
+that a method can reach, which is `subTest` and `addCleanup`.
+"""
 
 import inspect
 import pickle
@@ -13,7 +17,7 @@ from typing import Any, NamedTuple
 
 from rankrun._rank import failure, pickles
 from rankrun._rank.link import AgentLink
-from rankrun._testing.results import CALL, EXPECTED, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN
+from rankrun._testing.protocol import CALL, EXPECTED, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN, RunTest
 from rankrun._testing.shims import tracebacks, unittest_state
 from rankrun._testing.unittest import bodies, case_pickle
 from rankrun._testing.worker import Worker, kind_of
@@ -21,8 +25,8 @@ from rankrun._testing.worker import Worker, kind_of
 _Subtest = tuple[str | None, dict[str, str]]  # its message, and its parameters as they are shown
 
 
-class MethodResult(NamedTuple):
-    """The payload of a step."""
+class MethodReport(NamedTuple):
+    """How a step ended. It is pickled as the payload of a StepDone."""
 
     summary: str = ""  # or the reason to skip
     traceback: str = ""
@@ -33,20 +37,23 @@ class MethodResult(NamedTuple):
 
 
 def run(link: AgentLink) -> None:
+    """Is the ranks' entry function. A TearDown finds nothing to do, as they hold no fixtures."""
     worker = Worker(link)
     with worker.stoppable():
         while True:
             order, payload = worker.next_order()
-            if payload:
+            if isinstance(order, RunTest):
                 if not worker.join(order):
                     return
-                _Test(worker, *case_pickle.unpack(payload)).run()
+                _MethodRun(worker, *case_pickle.unpack(payload)).run()
             worker.end()
-            if order["last"]:
+            if order.last:
                 return
 
 
-class _Test:
+class _MethodRun:
+    """One call of a method, with its subtests and clean-ups."""
+
     def __init__(self, worker: Worker, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self._worker, self._body, self._args, self._kwargs = worker, body, args, kwargs
         self._case: Any = bodies.case_of(args)
@@ -62,7 +69,7 @@ class _Test:
             with self._reporting(CALL):
                 _complete(self._body(*self._args, **self._kwargs))
         except KeyboardInterrupt:
-            self._worker.part()
+            self._worker.disconnect()
             raise
         finally:
             self._worker.cleaning_up = True
@@ -71,7 +78,7 @@ class _Test:
             self._worker.cleaning_up = False
 
     def _clean_up(self) -> None:
-        """What the method itself has given to addCleanup."""
+        """Runs all that the method itself has given to addCleanup, and raises the first error."""
         errors = []
         for cleanup in unittest_state.take_cleanups(self._case) if self._case is not None else ():
             try:
@@ -93,24 +100,25 @@ class _Test:
 
     @contextmanager
     def _reporting(self, phase: str, subtest: _Subtest | None = None) -> Iterator[None]:
-        kind, result = PASSED, MethodResult()
+        """Reports how the block ends as a step, in place of raising."""
+        kind, report = PASSED, MethodReport()
         try:
             yield
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            if not self._worker.link.in_rank:
+            if not self._worker.link.in_rank:  # a child that the test forked
                 raise
-            kind, result = self._judge(error)
+            kind, report = self._judge(error)
         point = f"{phase} {next(self._numbers)}" if subtest else phase
-        self._worker.report(phase, point, kind, pickle.dumps(result._replace(subtest=subtest)))
+        self._worker.report(phase, point, kind, pickle.dumps(report._replace(subtest=subtest)))
 
-    def _judge(self, error: BaseException) -> tuple[str, MethodResult]:
+    def _judge(self, error: BaseException) -> tuple[str, MethodReport]:
         pytest = sys.modules.get("pytest")
         if isinstance(error, unittest.SkipTest) or (pytest and isinstance(error, pytest.skip.Exception)):
-            return SKIPPED, MethodResult(str(error))
+            return SKIPPED, MethodReport(str(error))
         if pytest and isinstance(error, pytest.xfail.Exception):
-            return EXPECTED, MethodResult(str(error))
+            return EXPECTED, MethodReport(str(error))
         tracebacks.drop_unittest_frames(error)
         described = failure.describe(self._worker.link.rank, error)
         assertion = getattr(self._case, "failureException", AssertionError)
@@ -122,12 +130,13 @@ class _Test:
         line = next(
             (line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code is code), 0
         )
-        return kind_of(error), MethodResult(
+        return kind_of(error), MethodReport(
             described.message, described.traceback, pickled, is_assertion, line
         )
 
 
 def _complete(value: object) -> None:
+    """Runs the coroutine that an async method or clean-up has returned."""
     if isinstance(value, CoroutineType):
         import asyncio
 
