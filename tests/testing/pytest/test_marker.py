@@ -172,6 +172,23 @@ def test_a_module_that_cannot_be_forked_is_collected_by_each_rank(suite, code, c
     assert f"test_a.py {why}" in run.stdout
 
 
+@pytest.mark.parametrize(
+    ("code", "why"),
+    [
+        ("import atexit; atexit.register(int)", "a conftest file or plugin registers work for its exit"),
+        ("os.environ.get('RANK')", "collection reads RANK when it is imported"),
+    ],
+    ids=["exit", "variable"],
+)
+def test_a_conftest_file_that_cannot_be_forked_is_warned_of_once(suite, code, why):
+    suite.write(code, "conftest.py")
+    for name in "ab":
+        suite.write("@pytest.mark.ranks(1, backend=None)\ndef test_it(): pass", f"test_{name}.py")
+    run = suite.run()
+    run.result.assert_outcomes(passed=2, warnings=1)
+    assert f"which is slower, because {why}" in run.stdout
+
+
 def test_what_a_module_made_or_seeded_at_import_is_there_on_every_rank(suite, monkeypatch):
     suite.write(
         """

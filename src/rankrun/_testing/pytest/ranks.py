@@ -41,7 +41,7 @@ def collect(data: str, serve: Callable[[], NoReturn]) -> dict[str, str]:
 
 
 def run(link: AgentLink) -> None:
-    """Is the ranks' entry function. It collects the test's file, unless the template has."""
+    """Serves as a rank's entry function. It collects the test's file, unless the template has."""
     worker = Worker(link)
     order, _ = worker.next_order()
     assert isinstance(order, protocol.RunTest) and order.item and order.item.command

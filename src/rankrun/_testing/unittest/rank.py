@@ -37,7 +37,7 @@ class MethodReport(NamedTuple):
 
 
 def run(link: AgentLink) -> None:
-    """Is the ranks' entry function. A TearDown finds nothing to do, as they hold no fixtures."""
+    """Serves as a rank's entry function. A TearDown finds nothing to do, as it holds no fixtures."""
     worker = Worker(link)
     with worker.stoppable():
         while True:
