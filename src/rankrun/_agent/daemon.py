@@ -31,11 +31,11 @@ def main(arguments: list[str]) -> NoReturn:
     os.chdir("/")
     guardian_gone = guardian.split([fd])
     if first := _receive(socket.socket(fileno=fd)):
-        resident = _Daemon(Loop(), family, first)
+        daemon = _Daemon(Loop(), family, first)
         try:
-            resident.serve(hello_at(), guardian_gone)
+            daemon.serve(hello_at(), guardian_gone)
         finally:
-            resident.withdraw()
+            daemon.withdraw()
     os._exit(0)
 
 

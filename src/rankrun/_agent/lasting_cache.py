@@ -32,7 +32,7 @@ class LastingCache(TemplateCache):
         failed: OnFailure,
         note: NotPreloaded | None = None,
     ) -> None:
-        steps, exact, _ = prepare.warmth
+        steps, exact, _ = prepare.preload
         hosted = bool(steps) and steps[-1].endswith("()")
 
         def branch(trunk: Template | None, note: NotPreloaded | None) -> None:
@@ -41,7 +41,7 @@ class LastingCache(TemplateCache):
                 ready(None, note)
             else:
                 usable = [*(trunk.steps if trunk else ()), steps[-1]]
-                whole = prepare._replace(warmth=prepare.warmth._replace(steps=usable))
+                whole = prepare._replace(preload=prepare.preload._replace(steps=usable))
                 TemplateCache.warm_up(self, whole, runtime, ready, failed, note)
 
         def go_on(answer: Message | int | None) -> None:
@@ -51,7 +51,7 @@ class LastingCache(TemplateCache):
             kept = self.libraries.template.steps if self.libraries.template and steps else []
             if not all(step in steps or is_understood(step) for step in kept):
                 self.libraries.forget()
-            plain = prepare._replace(warmth=PreloadPlan(steps[:-1] if hosted else steps, exact))
+            plain = prepare._replace(preload=PreloadPlan(steps[:-1] if hosted else steps, exact))
             self.libraries.warm_up(plain, runtime, branch if hosted else ready, failed)
 
         review = Review(runtime.program._replace(args=[]), runtime.folder, runtime.env)

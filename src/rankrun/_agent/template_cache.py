@@ -47,22 +47,22 @@ class TemplateCache:
         failed: OnFailure,
         note: NotPreloaded | None = None,
     ) -> None:
-        warmth = prepare.warmth
+        preload = prepare.preload
         setting = (
             runtime.python,
             None if self.lasting else runtime.env,
             [*map(bool, prepare.terminals)],
-            warmth.data,
+            preload.data,
         )
-        if warmth.steps and setting != self._made_for:
+        if preload.steps and setting != self._made_for:
             self.forget()
             self._made_for = setting
-        cut = next((index for index, step in enumerate(warmth.steps) if step in self._unfit), None)
-        steps = warmth.steps[:cut]
+        cut = next((index for index, step in enumerate(preload.steps) if step in self._unfit), None)
+        steps = preload.steps[:cut]
         if not steps:
             ready(None, note)
             return
-        if self.template and warmth.exact and not set(self.template.steps) <= set(steps):
+        if self.template and preload.exact and not set(self.template.steps) <= set(steps):
             self.discard()
         if self.template:
             template = self.template
@@ -96,7 +96,7 @@ class TemplateCache:
         if missing or not template.pid:
             template.ask(
                 Preload(
-                    warmth._replace(steps=missing),
+                    preload._replace(steps=missing),
                     runtime.program,
                     runtime.folder,
                     prepare.rank_parts,

@@ -24,10 +24,10 @@ def help_text() -> str:
     return f"{_USAGE}\noptions (S is in seconds):\n{own}\n\ntorchrun's options:\n{theirs}"
 
 
-def plan_text(plan: Plan, warmth: PreloadPlan, why_warm: str, *, as_json: bool) -> str:
+def plan_text(plan: Plan, preload: PreloadPlan, why_warm: str, *, as_json: bool) -> str:
     """Says which rank would run where, whether the start would be warm, and why."""
     via = "join" if plan.rendezvous else plan.via
-    start = "warm" if warmth.steps else "cold"
+    start = "warm" if preload.steps else "cold"
     if as_json:
         nodes: dict[int, tuple[str, list[int]]] = {}
         for node in plan.nodes:

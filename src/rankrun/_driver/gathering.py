@@ -106,7 +106,7 @@ class LaunchedNodes:
             self._most,
             awaited=[place for place in places if not (self._elastic and place in self._let_down)],
             needed=() if self._elastic else places,
-            limit=plan.patience if self._elastic else options.start_timeout or self._traits.start_limit,
+            limit=plan.join_limit if self._elastic else options.start_timeout or self._traits.start_limit,
             last_call=plan.last_call,
             now=clock.now(),
         )

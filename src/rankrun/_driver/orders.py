@@ -53,7 +53,7 @@ class Orders:
             ranks=[rank.rank for rank in ranks],
             program=spec.program._replace(path=None),
             runtime=self._runtime(link, ranks, terms),
-            warmth=PreloadPlan([]) if options.mpi_ranks else spec.preload,
+            preload=PreloadPlan([]) if options.mpi_ranks else spec.preload,
             keep=terms.restarts or spec.keep_template or bool(options.keep_warm),
             address="127.0.0.1" if self._alone else "",
             ports=[terms.master_port] * has_rank_0 + [0] * (len(ranks) * self._framework.port_for_each_rank),

@@ -114,11 +114,11 @@ def probe(addresses: Sequence[str], port: int) -> tuple[str, str]:
 
 
 def connections(
-    addresses: Sequence[str], port: int, seconds: float, patience: float = 0
+    addresses: Sequence[str], port: int, seconds: float, head_start: float = 0
 ) -> Iterator[socket.socket]:
     """Tries all addresses at once, and yields a socket for each that answers in time.
 
-    For the first `patience` seconds an address is held back while an earlier one is undecided.
+    For the first `head_start` seconds an address is held back while an earlier one is undecided.
     The caller closes the sockets that it is given.
     """
     began = time.monotonic()
@@ -129,14 +129,14 @@ def connections(
                 undecided.register(sock, selectors.EVENT_WRITE)
             while left:
                 waited = time.monotonic() - began
-                eligible = left[:1] if waited < patience else left
+                eligible = left[:1] if waited < head_start else left
                 if made := [sock for sock in eligible if sock not in undecided.get_map()]:
                     left.remove(made[0])
                     yield made[0]
                     continue
                 if waited >= seconds:
                     return
-                for key, _ in undecided.select((patience if waited < patience else seconds) - waited):
+                for key, _ in undecided.select((head_start if waited < head_start else seconds) - waited):
                     undecided.unregister(key.fd)
                     [sock] = (sock for sock in left if sock.fileno() == key.fd)
                     if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):

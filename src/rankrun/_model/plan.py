@@ -37,7 +37,7 @@ class Plan(NamedTuple):
     most: int = 0
     spares: tuple[NodeSpec, ...] = ()
     ranks_per: str | None = None  # gpu, xpu, cpu or auto: each node says how many ranks it takes
-    patience: float = 600.0  # for enough nodes to come
+    join_limit: float = 600.0  # for enough nodes to come
     last_call: float = 30.0  # for more to come, once there are enough
     rendezvous: Rendezvous | None = None
     name: str | None = None  # the run id that the user chose

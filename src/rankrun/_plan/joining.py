@@ -13,7 +13,7 @@ from rankrun._model.options import Options
 from rankrun._model.plan import MAX_RANKS, NodeSpec, Plan, Rendezvous
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
-_LIMITS = {"timeout": "patience", "join_timeout": "patience", "last_call_timeout": "last_call"}
+_LIMITS = {"timeout": "join_limit", "join_timeout": "join_limit", "last_call_timeout": "last_call"}
 # These tune torchrun's own store, and there is none.
 _WITHOUT_EFFECT = ("close_timeout", "read_timeout", "heartbeat_timeout", "keep_alive_interval", "use_libuv")
 _TASK_MARKS = ("SLURM_STEP_ID", "SLURM_STEPID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
@@ -49,11 +49,11 @@ def with_limits(plan: Plan, options: Options) -> Plan:
             if not seconds >= 0:
                 raise UsageError(f"--rdzv-conf {key} must be a number of seconds, not {text!r}.")
             plan = (
-                plan._replace(patience=seconds)
-                if _LIMITS[key] == "patience"
+                plan._replace(join_limit=seconds)
+                if _LIMITS[key] == "join_limit"
                 else plan._replace(last_call=seconds)
             )
-    return plan._replace(patience=options.start_timeout or plan.patience)
+    return plan._replace(join_limit=options.start_timeout or plan.join_limit)
 
 
 def by_flags(options: Options, here: Plan) -> Plan:
@@ -67,7 +67,7 @@ def by_flags(options: Options, here: Plan) -> Plan:
     static = backend == "static"
     if static and (options.node_rank or 0) >= most:
         raise UsageError(f"--node-rank {options.node_rank} must be below --nnodes, which is {most}.")
-    here = with_limits(here._replace(patience=900.0 if static else 600.0), options)
+    here = with_limits(here._replace(join_limit=900.0 if static else 600.0), options)
     if most == 1:
         return here._replace(why="torchrun's flags ask for one node")
     if options.n is not None:

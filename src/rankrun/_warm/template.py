@@ -65,7 +65,7 @@ class _ForkServer:
             __import__(part)
         os.chdir(request.cwd)
         importer.enter(request.program)
-        steps = request.warmth.steps
+        steps = request.preload.steps
         if request.lasting:
             self._record = self._record or ImportRecord(os.environ)
             sys.meta_path.insert(0, self._record)
@@ -84,7 +84,7 @@ class _ForkServer:
         for done, step in enumerate(steps):
             try:
                 if step.endswith("()"):
-                    culprits = load(step[:-2])(request.warmth.data, finish_and_serve)
+                    culprits = load(step[:-2])(request.preload.data, finish_and_serve)
                     self._check(done, "ended early", culprits)
                 loaded = len(sys.modules)
                 with quick.preloading(package_of(step)):

@@ -78,7 +78,7 @@ class Prepare(NamedTuple):
     ranks: list[int]
     program: Program  # without its sys.path, which is the runtime's
     runtime: Runtime
-    warmth: PreloadPlan
+    preload: PreloadPlan
     keep: bool  # keep the template for a later attempt or job
     address: str  # where ports are reserved; empty for every interface
     ports: list[int]  # to reserve, with 0 for any; on rank 0's node the first is the store's
@@ -308,7 +308,7 @@ class FromRank(NamedTuple):
 
 @message(ASIDE)
 class Preload(NamedTuple):
-    warmth: PreloadPlan
+    preload: PreloadPlan
     program: Program
     cwd: str
     parts: list[str]  # the observers' modules for a rank

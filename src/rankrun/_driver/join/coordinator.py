@@ -74,7 +74,7 @@ class JoinedNodes:
             plan.most,
             awaited=range(plan.most if self._is_first else 1),  # a restart waits for no more than it needs
             needed=range(1 if self._rendezvous.reopens else plan.most),
-            limit=plan.patience,
+            limit=plan.join_limit,
             last_call=plan.last_call,
             now=clock.now(),
         )

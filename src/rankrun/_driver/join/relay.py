@@ -55,7 +55,7 @@ class Relay:
         self._launched = LaunchedNodes(context)
         self._dialler = Dialler(context.loop, hosts, self._rendezvous.port, self._knock)
         self._coordinator = Link(context.loop, self._rendezvous.host or "", 0)
-        admission = Membership(1, 1, awaited=[0], needed=[0], limit=context.plan.patience, now=0)
+        admission = Membership(1, 1, awaited=[0], needed=[0], limit=context.plan.join_limit, now=0)
         actions = {Order.GIVE_UP: self._give_up, Order.REMIND: self._remind}
         self._admission = MembershipTimer(context.clock, admission, actions)
         self._assigned: joining.Assign | None = None  # until that attempt's Over
@@ -302,7 +302,7 @@ class Relay:
 
     def _give_up(self) -> None:
         self._cannot_start(
-            f"the coordinating node was not at {self._where} within {self._context.plan.patience:g} s: "
+            f"the coordinating node was not at {self._where} within {self._context.plan.join_limit:g} s: "
             f"{self._dialler.problem}. Start rankrun there, and check the address and any firewall."
         )
 

@@ -33,7 +33,7 @@ def choose_role(plan: Plan) -> Role:
     listener = _open_port(rendezvous)
     hosts = [rendezvous.host or ""]
     if rendezvous.host is None:
-        rendezvous, hosts = _through_launcher(rendezvous, listener, plan.patience)
+        rendezvous, hosts = _through_launcher(rendezvous, listener, plan.join_limit)
     plan = plan._replace(rendezvous=rendezvous)
     if listener is None:
         return Role(plan, partial(Relay, hosts=hosts), None)

@@ -90,14 +90,14 @@ def _spec(
 ) -> JobSpec:
     options = checked(options)
     plan = make_plan(options, os.environ, stay_local=True)
-    payload, warmth = case_pickle.pack(body, args, kwargs, options, None)
+    payload, preload = case_pickle.pack(body, args, kwargs, options, None)
     program = Program.entry(f"{rank.__name__}:serve")
-    warmth = warmth._replace(steps=[rank.__name__, *warmth.steps] if warmth.steps else [])
+    preload = preload._replace(steps=[rank.__name__, *preload.steps] if preload.steps else [])
     return JobSpec(
         program,
         options,
         plan,
-        warmth,
+        preload,
         standard_observers(),
         first_message=(rank.CallBody(outer), payload),
         must_return=True,
