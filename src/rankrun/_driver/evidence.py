@@ -53,6 +53,7 @@ class RankState:
         self.failure: Failure | None = None
         self.seen: Stack | None = None
         self.joins = 0  # how often it has got through a meeting of all ranks
+        self.joining = False  # it is waiting at one
 
     def report(self, log: str | None) -> RankReport:
         place, exited = self.rank_spec, self.exited

@@ -103,6 +103,7 @@ class Verdict:
             self._exited(message, now)
         elif isinstance(message, m.Joining):
             self.ranks[message.rank].joins += message.finished
+            self.ranks[message.rank].joining = not message.finished
             (self._joining.discard if message.finished else self._joining.add)(message.rank)
         elif isinstance(message, m.Stack) and self._unseen and message.rank in self._unseen:
             self.ranks[message.rank].seen = message

@@ -106,6 +106,8 @@ class StallWatcher:
     def _stall(self, seen: list[Stack]) -> explain.Stall:
         reports = self._deadlocks.with_doubts()
         calls = {rank: report.waits[0].operation for rank, report in reports.items() if report.waits}
+        # One that came late has not stalled yet, and has no group in which a probe could find it waiting.
+        calls |= {rank: "init_process_group" for rank, state in self._job.ranks.items() if state.joining}
         calls |= {rank: call for rank, (_, call) in self._stalled.items() if call}
         calls = {one.rank: calls[one.rank] for one in seen if one.state == "answered" and one.rank in calls}
         return explain.Stall(calls, seen, reports)
