@@ -143,8 +143,12 @@ def test_the_launcher_takes_every_option():
     [
         ("rankrun", []),
         ("rankrun._testing.pytest.plugin", []),
-        ("rankrun._cli.run", ["rankrun._wire.messages", "dataclasses"]),  # loaded while the agent boots
+        (
+            "rankrun._cli.run",
+            ["rankrun._wire.messages", "rankrun._driver.spec", "dataclasses"],
+        ),  # loaded while the agent boots
         ("rankrun._agent.main", []),
+        ("rankrun._rank.main", ["rankrun._wire.messages"]),
     ],
 )
 def test_nothing_heavy_is_loaded_early(module, later):

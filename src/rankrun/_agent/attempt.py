@@ -30,6 +30,7 @@ from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
 from rankrun._wire.codec import digest
 from rankrun._wire.loop import Loop
+from rankrun._wire.rank_messages import RunProgram
 
 if TYPE_CHECKING:
     from rankrun._agent.leftovers import Leftovers
@@ -56,27 +57,22 @@ class NodeAttempt:
         self._template: Template | None = None
         self._ports: list[socket.socket] = []
         self._ranks: dict[int, RankProcess] = {}
-        self._unborn: deque[tuple[RankProcess, m.RunProgram, socket.socket]] = deque()
+        self._unborn: deque[tuple[RankProcess, RunProgram, socket.socket]] = deque()
         self._early: deque[tuple[m.Message, bytes]] = deque()
         self._input: InputPipe | None = None
         self._credit = prepare.window
         self._sweep: Sweep | None = None
+        self._refused = False
         self._attachments: list[Callable[[RankProcess], object]] = []
         self._memory_kills = resources.out_of_memory_kills()
 
     def prepare(self) -> None:
-        prepare = self._prepare
+        self._make_ready()
+        # Only now, so that the imports run beside the template's start. No rank is started before them.
         try:
-            self._attachments = _load(prepare.observers)
-            resources.check_limits(len(prepare.ranks), self._children.limit)
-            for port in prepare.ports:
-                self._ports.append(resources.reserve_port(prepare.address, port))
+            self._attachments = _load(self._prepare.observers)
         except UsageError as error:
-            return self._refuse(str(error))
-        runtime.resolve(
-            prepare.runtime, prepare.program, self._loop, self._children,
-            done=self._warm_up, failed=self._refuse, note=lambda text: self._driver.send(m.Notice(text)),
-        )  # fmt: skip
+            self._refuse(str(error))
 
     def handle(self, message: m.Message, payload: bytes) -> None:
         if isinstance(message, m.Start):
@@ -123,7 +119,21 @@ class NodeAttempt:
         for rank in self._ranks.values():
             rank.stop(signal.SIGKILL)
 
+    def _make_ready(self) -> None:
+        prepare = self._prepare
+        try:
+            resources.check_limits(len(prepare.ranks), self._children.limit)
+            for port in prepare.ports:
+                self._ports.append(resources.reserve_port(prepare.address, port))
+        except UsageError as error:
+            return self._refuse(str(error))
+        runtime.resolve(
+            prepare.runtime, prepare.program, self._loop, self._children,
+            done=self._warm_up, failed=self._refuse, note=lambda text: self._driver.send(m.Notice(text)),
+        )  # fmt: skip
+
     def _refuse(self, why: str) -> None:
+        self._refused = True
         if not self._sweep:
             self._driver.send(m.Refused(why))
 
@@ -138,8 +148,8 @@ class NodeAttempt:
         self._driver.send(m.Ready([port.getsockname()[1] for port in self._ports], not_preloaded))
 
     def _start(self, start: m.Start) -> None:
-        if self._sweep:
-            return  # the order waited for the driver's disk, and Stop has overtaken it
+        if self._sweep or self._refused:
+            return  # the order crossed a Refused, or waited for the driver's disk until Stop overtook it
         prepare = self._prepare
         defaults = {name: value for name, value in start.defaults.items() if name not in self._runtime.env}
         try:
@@ -166,7 +176,7 @@ class NodeAttempt:
             if program.kind == "command":
                 return self._started(rank, self._children.spawn(words, env, folder, stdio))
             control = rank.connect(stdio, self._ports[0].fileno() if number == 0 else None)
-            order = m.RunProgram(number, program, folder, variables, os.getpid(), prepare.rank_parts)
+            order = RunProgram(number, program, folder, variables, os.getpid(), prepare.rank_parts)
             self._unborn.append((rank, order, control))
             if not self._template:
                 spawn = self._children.spawn_helper
@@ -184,9 +194,9 @@ class NodeAttempt:
         return self._input.child_end
 
     def _born(self, pid: int) -> None:
-        rank, become, control = self._unborn.popleft()
+        rank, order, control = self._unborn.popleft()
         control.close()
-        rank.tell(become)
+        rank.tell(order)
         # Each rank would have printed this when it did the imports itself.
         for stream, data in self._template.output.items() if self._template else ():
             if data:

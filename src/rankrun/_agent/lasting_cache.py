@@ -7,7 +7,8 @@ from rankrun._agent.template_process import Template
 from rankrun._model.program import PreloadPlan
 from rankrun._warm.review import is_understood
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Message, NotPreloaded, Preloaded, Prepare, Review
+from rankrun._wire.messages import Message, NotPreloaded, Prepare
+from rankrun._wire.template_messages import Preloaded, Review
 
 
 class LastingCache(TemplateCache):

@@ -13,17 +13,9 @@ from rankrun._base import kernel
 from rankrun._model.frame import Frame
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import (
-    AskUnwinding,
-    Done,
-    Exited,
-    Failed,
-    Message,
-    Release,
-    Streams,
-    Unwinding,
-)
+from rankrun._wire.messages import AskUnwinding, Done, Exited, Failed, Message, Release, Unwinding
 from rankrun._wire.peer import send_descriptors
+from rankrun._wire.rank_messages import Streams
 
 _TAIL = 64 << 10
 _LAST_WORDS = 4 << 10

@@ -9,8 +9,9 @@ from rankrun._agent.runtime import NodeRuntime
 from rankrun._agent.template_process import Template
 from rankrun._base.errors import too_many_processes
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Fork, Forked, Message, NotPreloaded, Preload, Preloaded, Prepare
+from rankrun._wire.messages import Message, NotPreloaded, Prepare
 from rankrun._wire.peer import MAX_DESCRIPTORS
+from rankrun._wire.template_messages import Fork, Forked, Preload, Preloaded
 
 _KILLED_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 

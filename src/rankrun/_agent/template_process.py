@@ -12,8 +12,10 @@ from rankrun._agent.runtime import NodeRuntime
 from rankrun._agent.streams import OutputPipe
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Fork, Forked, Message, Prepare, Streams
+from rankrun._wire.messages import Message, Prepare
 from rankrun._wire.peer import send_descriptors
+from rankrun._wire.rank_messages import Streams
+from rankrun._wire.template_messages import Fork, Forked
 
 _MOST_OUTPUT = 64 << 10
 

@@ -67,7 +67,9 @@ def _job(words: list[str]) -> int:
 
         print(f"rankrun {__version__}")
     elif values.get("dry_run"):
-        print(run.dry_run(parser.command_of(values, rest, os.environ)))
+        from rankrun._cli.job import dry_run
+
+        print(dry_run(parser.command_of(values, rest, os.environ)))
     else:
         outcome = run.run(parser.command_of(values, rest, os.environ))
         return outcome.report.exit_code or (128 + signal.SIGPIPE if outcome.reader_gone else 0)

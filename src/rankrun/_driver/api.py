@@ -11,7 +11,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from rankrun._driver.pool import RankPool
-from rankrun._driver.spec import JobSpec, Outcome, OutputSink, RankCommand, RankEvent
 
 __all__ = [
     "Job",
@@ -26,11 +25,13 @@ __all__ = [
 ]
 
 _LATE = {"Job": "job", "LineMerger": "output.lines", "Logs": "output.logs"}
+_LATE |= dict.fromkeys(["JobSpec", "Outcome", "OutputSink", "RankCommand", "RankEvent"], "spec")
 
 if TYPE_CHECKING:
     from rankrun._driver.job import Job
     from rankrun._driver.output.lines import LineMerger
     from rankrun._driver.output.logs import Logs
+    from rankrun._driver.spec import JobSpec, Outcome, OutputSink, RankCommand, RankEvent
 else:
 
     def __getattr__(name: str) -> object:

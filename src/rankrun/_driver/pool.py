@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from rankrun._driver.session import Session
-from rankrun._driver.spec import JobSpec, Outcome
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan
 
 if TYPE_CHECKING:
     from rankrun._driver.job import Job
+    from rankrun._driver.spec import JobSpec, Outcome
 
 _pools: "weakref.WeakSet[RankPool]" = weakref.WeakSet()
 
@@ -47,8 +47,8 @@ class RankPool:
             self._reserved.discard(session)
 
     def run(
-        self, spec: JobSpec, key: Hashable = None, *, follow: "Callable[[Job], object] | None" = None
-    ) -> Outcome:
+        self, spec: "JobSpec", key: Hashable = None, *, follow: "Callable[[Job], object] | None" = None
+    ) -> "Outcome":
         """Runs a job to its end. `follow` gets it once it has begun, and may talk to it.
 
         Whatever is raised, and wherever a Ctrl-C lands, the job does not outlast this call.
@@ -64,7 +64,7 @@ class RankPool:
                 session.close()
             self._reserved.discard(session)
 
-    def start(self, spec: JobSpec, key: Hashable = None) -> "Job":
+    def start(self, spec: "JobSpec", key: Hashable = None) -> "Job":
         """Begins a job that outlasts this call. Its session is idle again once it has ended."""
         session = self._reserve(key)
         try:

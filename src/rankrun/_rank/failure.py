@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from rankrun._model import stacks
 from rankrun._model.symptoms import symptom_of
 from rankrun._rank.shims import c10d
-from rankrun._wire.messages import Failed
+from rankrun._wire.rank_messages import Failed
 
 _LONGEST_MESSAGE = 8 << 10
 _LONGEST_TRACEBACK = 64 << 10

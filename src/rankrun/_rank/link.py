@@ -15,19 +15,9 @@ from typing import Any
 from rankrun._base import kernel
 from rankrun._rank.shims import python_frames, python_start
 from rankrun._rank.stack import stack_of
-from rankrun._wire.codec import decode, encode
-from rankrun._wire.messages import (
-    Done,
-    Failed,
-    FromRank,
-    GetStack,
-    Message,
-    Release,
-    RunProgram,
-    Stack,
-    ToRank,
-)
+from rankrun._wire.codec import Message, decode, encode
 from rankrun._wire.peer import THREAD_NAME, Peer
+from rankrun._wire.rank_messages import Done, Failed, FromRank, GetStack, Release, RunProgram, Stack, ToRank
 
 _SET_THREAD_NAME = 15
 SHORT_TIMEOUT = 300.0  # seconds; a longer one only guards against a hang

@@ -20,8 +20,8 @@ from rankrun._rank.link import AgentLink
 from rankrun._rank.program import importer, run_program
 from rankrun._rank.shims import python_start
 from rankrun._rank.stack import is_rankruns
-from rankrun._wire.messages import Failed, Refused, RunProgram
 from rankrun._wire.peer import Peer
+from rankrun._wire.rank_messages import Failed, Refused, RunProgram
 
 _LONGEST_SUMMARY = 8 << 10
 

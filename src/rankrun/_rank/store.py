@@ -22,7 +22,7 @@ from rankrun._rank.shims import tcp_store
 from rankrun._rank.shims.reducer import outlive_reducers
 from rankrun._rank.shims.tcp_store import make_store
 from rankrun._rank.store_host import StoreHost
-from rankrun._wire.messages import Joining
+from rankrun._wire.rank_messages import Joining
 
 # Under torchrun every rank takes a while to finalize. Programs rely on that without knowing it: gloo fails
 # a peer that is still connecting to a rank that has gone.

@@ -41,7 +41,7 @@ from rankrun._testing import measuring, protocol
 from rankrun._testing.protocol import EXPECTED, FAILED, LOST, NOTHING, PASSED, SKIPPED, SUBTEST, TEARDOWN
 from rankrun._testing.shims import process_groups
 from rankrun._wire.codec import decode
-from rankrun._wire.messages import ToRank
+from rankrun._wire.rank_messages import ToRank
 
 # The wait at a point also lets peers finish the last collective. To disconnect at a subtest costs the
 # later ones, so there it is longer.

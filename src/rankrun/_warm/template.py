@@ -20,8 +20,9 @@ from rankrun._warm import pages
 from rankrun._warm.review import ImportRecord
 from rankrun._warm.safety import ImportWatch, reseed_after_fork
 from rankrun._warm.shims import import_spies, teardown
-from rankrun._wire.messages import Fork, Forked, Preload, Preloaded, Review, Streams
 from rankrun._wire.peer import Peer
+from rankrun._wire.rank_messages import Streams
+from rankrun._wire.template_messages import Fork, Forked, Preload, Preloaded, Review
 
 _MANY_FORKS = 16
 _LULL = 0.25  # seconds

@@ -12,7 +12,6 @@ Fields travel by position, so both ends compare a `digest` of their declarations
 """
 
 import json
-from binascii import crc32
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -59,6 +58,8 @@ def digest(*modules: str) -> str:
 
     The fields' types are left out, since each version of Python spells them in its own way.
     """
+    from binascii import crc32  # which no rank needs
+
     lines = [
         f"{route} {[(kind.__name__, kind._fields) for kind in _tuples_in(cls)]}"
         for cls, route in _ROUTES.items()

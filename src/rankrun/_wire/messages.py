@@ -1,4 +1,4 @@
-"""The messages with which rankrun's processes run a job.
+"""The messages between a driver and its agents, with those of rank_messages.py that pass through.
 
 One attempt at a job, as a node sees it:
 
@@ -14,16 +14,27 @@ from typing import NamedTuple
 
 from rankrun._model.frame import Frame
 from rankrun._model.program import PreloadPlan, Program
-from rankrun._wire import presence
+from rankrun._wire import presence, rank_messages
 from rankrun._wire.codec import ASIDE, DOWN, UP, digest, message
 from rankrun._wire.codec import Message as Message
+from rankrun._wire.rank_messages import AskUnwinding as AskUnwinding
+from rankrun._wire.rank_messages import Done as Done
+from rankrun._wire.rank_messages import Failed as Failed
+from rankrun._wire.rank_messages import FromRank as FromRank
+from rankrun._wire.rank_messages import GetStack as GetStack
+from rankrun._wire.rank_messages import Joining as Joining
+from rankrun._wire.rank_messages import Refused as Refused
+from rankrun._wire.rank_messages import Release as Release
+from rankrun._wire.rank_messages import Stack as Stack
+from rankrun._wire.rank_messages import ToRank as ToRank
+from rankrun._wire.rank_messages import Unwinding as Unwinding
 from rankrun._wire.runtime import Runtime
 
 
 @functools.cache
 def protocol() -> str:
     """The digest that a driver and its agents must agree on. Each observer's messages have their own."""
-    return digest(__name__, presence.__name__)
+    return digest(__name__, presence.__name__, rank_messages.__name__)
 
 
 # Parts of other messages
@@ -119,33 +130,6 @@ class Signal(NamedTuple):
     only_if_handled: bool = False
 
 
-@message(DOWN, crosses=True)
-class Release(NamedTuple):
-    """Lets a rank that has failed or finished close its connections. None stands for all ranks."""
-
-    rank: int | None
-
-
-@message(DOWN, crosses=True)
-class GetStack(NamedTuple):
-    """Asks where each rank is. Force may resume or disturb a rank, so it is for a dying job."""
-
-    force: bool
-    native: bool = False  # py-spy may pause each rank, to read its native frames too
-
-
-@message(DOWN, crosses=True)
-class AskUnwinding(NamedTuple):
-    """Asks each rank whether it is cleaning up after a failure."""
-
-
-@message(DOWN, bulk=True)
-class ToRank(NamedTuple):
-    """A front door's message, and a payload, for the entry function of every rank."""
-
-    body: str  # encoded, since the agent does not know its type
-
-
 @message(DOWN | UP)
 class Credit(NamedTuple):
     """The receiver has dealt with this many bytes of Output or Input."""
@@ -194,13 +178,6 @@ class Notice(NamedTuple):
 
 
 @message(UP, crosses=True)
-class Refused(NamedTuple):
-    """The node cannot start its ranks."""
-
-    message: str
-
-
-@message(UP, crosses=True)
 class Started(NamedTuple):
     rank: int
     pid: int
@@ -238,124 +215,3 @@ class Closed(NamedTuple):
 @message(UP, crosses=True)
 class Expired(NamedTuple):
     """A joined node's own --timeout has run out."""
-
-
-# From a rank, through its agent, to the driver
-
-
-@message(UP, crosses=True)
-class Failed(NamedTuple):
-    """The rank's program has failed. Its connections stay open until it is released.
-
-    The payload is the pickled exception, if that can be had.
-    """
-
-    rank: int
-    kind: str  # exception or exit
-    code: int
-    message: str
-    traceback: str
-    symptom: str = ""  # "lost" or "timeout" if this only shows that a peer went away or never came
-    displaced: bool = False  # the symptom arose while the rank dealt with an exception of its own
-    partners: list[list[int]] | None = None  # in the call that met the symptom, as the arguments of ranges
-
-
-@message(UP, crosses=True)
-class Done(NamedTuple):
-    """The rank's program and its exit work are over. Its process may yet end badly."""
-
-    rank: int
-    code: int
-    returned: bool  # it ran to its end, without sys.exit
-
-
-@message(UP, crosses=True)
-class Joining(NamedTuple):
-    """The rank has begun, or has finished, meeting all the others at the job's store."""
-
-    rank: int
-    finished: bool
-
-
-@message(UP, crosses=True)
-class Stack(NamedTuple):
-    rank: int
-    state: str  # answered, stopped, busy (holds the GIL), silent or foreign (not a Python rank)
-    frames: list[Frame]  # of the main thread, outermost first
-    handling: Failed | None = None  # the exception that the main thread is dealing with
-
-
-@message(UP, crosses=True)
-class Unwinding(NamedTuple):
-    """What a peer's failure does to a rank whose program still runs."""
-
-    rank: int
-    # unwinding: it is handling an exception, or in its exit handlers. In a gloo group it may also be
-    # guarded: inside a try or a with; or handles: it has a handler for SIGTERM, which the error would bypass.
-    state: str = ""
-
-
-@message(UP)
-class FromRank(NamedTuple):
-    """An entry function's message, and a payload, for the front door."""
-
-    rank: int
-    body: str  # encoded, as in ToRank
-
-
-# Between an agent and its template or ranks
-
-
-@message(ASIDE)
-class Preload(NamedTuple):
-    preload: PreloadPlan
-    program: Program
-    cwd: str
-    parts: list[str]  # the observers' modules for a rank
-    lasting: bool = False  # it will be reviewed, and must remember what it depends on
-
-
-@message(ASIDE)
-class Preloaded(NamedTuple):
-    steps: int  # how many were done and left the template fit to fork
-    problem: str
-    culprits: dict[str, str] | None = None  # the parts of the step at fault, such as files, with each problem
-
-
-@message(ASIDE)
-class Review(NamedTuple):
-    """Asks a kept template whether a new one would be any different. The answer is a Preloaded."""
-
-    program: Program
-    cwd: str
-    env: dict[str, str]  # which it takes on, if it is still fit
-
-
-@message(ASIDE)
-class Fork(NamedTuple):
-    """Comes with one control socket for each rank, or for a branch: another template."""
-
-    last: bool
-    branch: bool = False
-    standby: bool = False  # the next fork is a restart, which must be quick and may be days away
-
-
-@message(ASIDE)
-class Forked(NamedTuple):
-    pids: list[int]
-    error: str
-
-
-@message(ASIDE)
-class Streams(NamedTuple):
-    """Comes with a rank's three standard streams and, for rank 0, the socket of the job's port."""
-
-
-@message(ASIDE)
-class RunProgram(NamedTuple):
-    rank: int
-    program: Program
-    cwd: str
-    variables: dict[str, str]
-    agent: int
-    parts: list[str]  # the observers' modules for a rank

@@ -6,8 +6,8 @@ import select
 import socket
 from collections.abc import Sequence
 
+from rankrun._wire.codec import Message
 from rankrun._wire.frames import Decoder, frames
-from rankrun._wire.messages import Message
 
 THREAD_NAME = b"rankrun-link"  # of the thread in a rank that answers its agent
 MAX_DESCRIPTORS = 200  # Linux takes 253 in one message

@@ -84,7 +84,9 @@ def _run(
         values.setdefault("nnodes", "1")
     command = parser.command_of(values, rewrite(values, rest), os.environ)
     if values.get("dry_run"):
-        print(run.dry_run(command))
+        from rankrun._cli.job import dry_run
+
+        print(dry_run(command))
         return None, ""
     outcome = run.run(command, error_files)
     return JobFailed(outcome.report, outcome.text) if outcome.report.exit_code else None, rest[0]

@@ -30,7 +30,7 @@ from rankrun._base import kernel
 from rankrun._rank.exit import finalizers, groups, quick
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import python_exit
-from rankrun._wire.messages import Done
+from rankrun._wire.rank_messages import Done
 
 
 def leave(link: AgentLink, code: int, returned: bool, report: Callable[[BaseException], int]) -> NoReturn:

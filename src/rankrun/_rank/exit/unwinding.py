@@ -9,7 +9,7 @@ import sys
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import c10d, python_frames
 from rankrun._rank.stack import is_rankruns, module_of, outwards
-from rankrun._wire.messages import AskUnwinding, Unwinding
+from rankrun._wire.rank_messages import AskUnwinding, Unwinding
 
 
 def serve(link: AgentLink) -> None:

@@ -1,0 +1,46 @@
+"""Turns a command line into a JobSpec, or for --dry-run into words about it."""
+
+import os
+
+from rankrun._cli.parser import Command
+from rankrun._cli.torchrun.logs import TorchrunLogs
+from rankrun._cli.torchrun.workers import Workers
+from rankrun._driver.api import JobSpec
+from rankrun._model.plan import Plan
+from rankrun._model.program import PreloadPlan
+from rankrun._observers import standard
+from rankrun._plan import warmth
+from rankrun._plan.layout import make_plan
+
+
+def spec_of(command: Command, plan: Plan) -> tuple[JobSpec, TorchrunLogs]:
+    workers = Workers(command, plan, os.environ)
+    logs = TorchrunLogs(command.values, os.environ, here=workers.here)
+    spec = JobSpec(
+        workers.program,
+        command.options,
+        plan,
+        _preload(command, workers)[0],
+        standard.standard_observers(),
+        output=logs,
+        adapt=workers.adapt,
+        stdin=True,
+        prints_failure=True,
+    )
+    return spec, logs
+
+
+def dry_run(command: Command) -> str:
+    """Describes what would run, and where."""
+    from rankrun._cli.explain import plan_text
+
+    plan = make_plan(command.options, os.environ)
+    preload, why = _preload(command, Workers(command, plan, os.environ))
+    return plan_text(plan, preload, why, as_json=bool(command.values.get("json")))
+
+
+def _preload(command: Command, workers: Workers) -> tuple[PreloadPlan, str]:
+    warmth.check_program(command.program, command.options, os.getcwd())
+    if workers.why_cold and not command.options.preload:
+        return PreloadPlan([]), workers.why_cold
+    return warmth.for_program(command.program, command.options, os.getcwd())
