@@ -6,6 +6,7 @@ import pickle
 import pydoc
 import subprocess
 import sys
+import typing
 
 import pytest
 
@@ -23,7 +24,7 @@ def test_every_option_has_a_flag_and_a_keyword_with_its_default():
         assert name in {flag.key for flag in (TORCHRUN if option.torchrun else OWN)}
         assert keywords[name].default == getattr(Options(), name) == option.default
         assert keywords[name].annotation == option.type
-        assert f"{name}: " in page
+        assert f"{name}: " in page and name in typing.get_type_hints(rankrun.Launcher.__init__)
 
 
 @pytest.mark.parametrize("name", ["timout", "submitted", "options"])

@@ -39,6 +39,9 @@ def jobs(monkeypatch):
         def in_step(self, _):
             return self.alive and self.fit
 
+        def stop(self):
+            self.alive = False
+
         def is_waiting(self):
             return self.alive
 
@@ -111,3 +114,11 @@ def test_only_workers_that_may_hold_gpus_make_room(pool, jobs):
         run(pool, REUSED._replace(gpus=gpus))
     jobs[-1].free_gpus()
     assert [job.alive for job in jobs] == [True, False, False]
+
+
+def test_workers_without_fixtures_are_stopped_at_once_when_out_of_step(jobs):
+    pool = WorkerPool()
+    run(pool)
+    jobs[0].fit = False
+    run(pool)
+    assert not jobs[0].alive and [order[0] for order in jobs[0].orders] == ["RunTest"] * 2

@@ -28,47 +28,61 @@ NODE = ("_agent/*.py", "_rank/**/*.py", "_observers/*/agent.py", "_observers/*/r
 NODE += ("_observers/diagnosis/[mp]*.py", "_observers/debugger/prompt.py")
 
 
-def sent_in(*patterns, but=()):
-    """The names of the messages that are made in these files as the argument of a send or a report."""
+def made_in(*patterns, but=()):
+    """The names of the messages that these files make."""
     files = {file for pattern in patterns for file in SOURCE.glob(pattern)} - {SOURCE / name for name in but}
-    calls = [
-        node
-        for file in files
-        for node in ast.walk(ast.parse(file.read_bytes()))
-        if isinstance(node, ast.Call)
-    ]
-
-    def name(call):
-        return getattr(call.func, "attr", None) or getattr(call.func, "id", None)
-
-    sends = [call for call in calls if name(call) in ("send", "_send", "report", "append", "Poll", "look")]
-    return {name(made) for call in sends for made in call.args if isinstance(made, ast.Call)} & ROUTES.keys()
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
+    calls = [node.func for node in nodes if isinstance(node, ast.Call)]
+    return {getattr(call, "attr", None) or getattr(call, "id", None) for call in calls} & ROUTES.keys()
 
 
-def test_a_joined_node_accepts_all_that_its_coordinator_sends_to_every_node():
+def crossing(direction):
+    return {name for name, route in ROUTES.items() if route.crosses and route.direction & direction}
+
+
+ASIDES = {name for name, route in ROUTES.items() if route.direction == ASIDE}
+# The agent asks its ranks these by itself.
+WITHIN_A_NODE = {"Release", "GetStack", "Probe", "Stop"} | ASIDES
+
+
+def test_a_joined_node_accepts_all_that_its_coordinator_sends():
     # These speak only to their own rankrun's agents.
-    own = [
-        "_driver/agent_node.py",
-        "_driver/stdin.py",
-        "_driver/leftovers.py",
-        "_observers/debugger/driver.py",
-    ]
-    sent = sent_in(*DRIVER, but=[*own, "_driver/join/relay.py"]) - {"Answer", "Warned"}
-    assert {"Signal", "GetStack", "Count", "Watch", "Assign"} <= sent
-    assert [name for name in sent if not (ROUTES[name].crosses and ROUTES[name].direction & DOWN)] == []
+    own = [f"_driver/{name}.py" for name in ("agent_node", "orders", "stdin", "leftovers", "join/relay")]
+    made = made_in(*DRIVER, but=[*own, "_observers/debugger/driver.py"])
+    # The driver makes these up for itself, in place of a node's.
+    unsent = {"Hello", "Stack", "Probed", "Warned"} | ASIDES
+    assert {"Signal", "GetStack", "Count", "Watch", "Assign", "Over"} <= made
+    assert made - unsent - crossing(DOWN) == set()
 
 
 def test_a_driver_accepts_all_that_a_node_sends():
-    sent = sent_in(*NODE)
-    assert {"Started", "Stalled", "Polling", "Debugger"} <= sent
-    assert [name for name in sent if ROUTES[name].direction == DOWN] == []
+    made = made_in(*NODE) - WITHIN_A_NODE
+    assert {"Started", "Exited", "Failed", "Usage", "Stalled", "Polling", "Debugger"} <= made
+    assert [name for name in made if not ROUTES[name].direction & UP] == []
 
 
 def test_a_coordinator_accepts_all_that_a_joined_node_has_to_tell():
     # The survey is the transport's, and the rest is for the node's own rankrun.
     own = {"Addresses", "Reached", "Hello", "Credit", "Debugger", "Output", "FromRank", "Notice"}
-    sent = sent_in(*NODE, "_driver/join/relay.py") - own
-    assert [name for name in sent if ROUTES[name].direction != ASIDE and not ROUTES[name].crosses] == []
+    assert made_in(*NODE, "_driver/join/relay.py") - WITHIN_A_NODE - own - crossing(UP) == set()
+
+
+@pytest.mark.parametrize(
+    ("end", "senders", "others"),
+    [
+        ("_driver.job", NODE, {"Addresses", "Reached"}),  # which a remote transport imports
+        ("_agent.main", DRIVER, set(vars(joining))),
+    ],
+    ids=["driver", "agent"],
+)
+def test_each_end_can_decode_what_the_other_sends(end, senders, others):
+    """A type is known only once its module has been imported. Both ends import what the observers name."""
+    modules = ", ".join([f"rankrun.{end}", *(observer.messages for observer in standard_observers())])
+    code = f"import {modules}; from rankrun._wire.codec import _TYPES; print(*_TYPES)"
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=60, check=True
+    )
+    assert made_in(*senders) - ASIDES - others - set(done.stdout.split()) == set()
 
 
 @pytest.mark.parametrize("kind", [kind for kind, route in codec._ROUTES.items() if route.crosses])

@@ -12,7 +12,10 @@ from rankrun._wire.template_messages import Preloaded, Review
 
 
 class LastingCache(TemplateCache):
-    """Its own template is a branch of the lasting one, for a last step that loads the user's tests."""
+    """Holds two templates: the trunk, with the libraries, and for one command a branch that is its fork.
+
+    Only pytest needs the branch. Its plan's last step collects the user's tests, which must not be kept.
+    """
 
     def __init__(self, loop: Loop, children: Children) -> None:
         super().__init__(loop, children)
@@ -34,7 +37,7 @@ class LastingCache(TemplateCache):
         note: NotPreloaded | None = None,
     ) -> None:
         steps, exact, _ = prepare.preload
-        hosted = bool(steps) and steps[-1].endswith("()")
+        needs_branch = bool(steps) and steps[-1].endswith("()")
 
         def branch(trunk: Template | None, note: NotPreloaded | None) -> None:
             self._trunk = trunk
@@ -52,8 +55,8 @@ class LastingCache(TemplateCache):
             kept = self.libraries.template.steps if self.libraries.template and steps else []
             if not all(step in steps or is_understood(step) for step in kept):
                 self.libraries.forget()
-            plain = prepare._replace(preload=PreloadPlan(steps[:-1] if hosted else steps, exact))
-            self.libraries.warm_up(plain, runtime, branch if hosted else ready, failed)
+            plain = prepare._replace(preload=PreloadPlan(steps[:-1] if needs_branch else steps, exact))
+            self.libraries.warm_up(plain, runtime, branch if needs_branch else ready, failed)
 
         review = Review(runtime.program._replace(args=[]), runtime.folder, runtime.env)
         if steps and review != self._reviewed:

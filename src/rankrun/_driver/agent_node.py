@@ -91,7 +91,7 @@ class AgentNode:
             self._output.write(message.rank, message.stream, payload)
             self._give_credit(len(payload))
         elif isinstance(message, m.FromRank):
-            context.on_said(message, self._terms.attempt, payload)
+            context.on_rank_event(message, self._terms.attempt, payload)
         elif isinstance(message, m.Notice):
             self._output.notice(link.host, message.text)
         elif isinstance(message, m.Sync):

@@ -39,18 +39,18 @@ class Clock:
         if not self._pauses:
             self._paused_at = self._loop.now()
         self._pauses += 1
-        self._rewind()
+        self._rearm()
 
     def resume(self) -> None:
         if self._pauses == 1:
             self._origin += self._loop.now() - self._paused_at
         self._pauses = max(0, self._pauses - 1)
-        self._rewind()
+        self._rearm()
 
     def clear(self) -> None:
         for callback in list(self._alarms):
             self.set_alarm(callback, None)
 
-    def _rewind(self) -> None:
+    def _rearm(self) -> None:
         for callback, (when, _) in list(self._alarms.items()):
             self.set_alarm(callback, when)

@@ -31,7 +31,7 @@ class JobContext(NamedTuple):
     state_disk: Disk  # for the registry, which a stalled --log-dir is not to hold up
     clock: Clock
     observers: Subscriptions
-    on_said: Callable[[FromRank, int, bytes], object]  # with the attempt's number
+    on_rank_event: Callable[[FromRank, int, bytes], object]  # with the attempt's number
     untold: list[tuple[str, bytes]]  # what the front door told the ranks while there were none
     not_preloaded: list[NotPreloaded]
 

@@ -36,7 +36,7 @@ class Blame(NamedTuple):
     predicate: str = ""
 
 
-def being(state: str) -> tuple[str, str]:
+def was_or_were(state: str) -> tuple[str, str]:
     """A Failure's predicates for ranks that were in this state."""
     return f"was {state}", f"were {state}"
 
@@ -84,7 +84,7 @@ def of_exit(exited: Exited) -> Failure:
     aborted = exited.signal == signal.SIGABRT
     text = (words if aborted else "") + stacks.format_frames(exited.frames or ())
     symptom = symptom_of(words) if aborted else ""
-    said = being(state)
+    said = was_or_were(state)
     return Failure(exited.rank, "signal", 128 + exited.signal, said[0], text, symptom, predicates=said)
 
 
@@ -133,13 +133,13 @@ def hanging(seen: Iterable[Stack]) -> list[Failure]:
     failures = []
     for place in stack_groups.merge(seen):
         clause, stack = stack_groups.describe(place)
-        failures += [still(rank, clause, stack) for rank in place.ranks]
+        failures += [stuck(rank, clause, stack) for rank in place.ranks]
     return failures
 
 
-def still(rank: int, state: str, stack: str = "") -> Failure:
+def stuck(rank: int, state: str, stack: str = "") -> Failure:
     """Makes the Failure of a rank that was in this state when time ran out."""
-    return Failure(rank, "hang", 124, f"was {state}", stack, predicates=being(state))
+    return Failure(rank, "hang", 124, f"was {state}", stack, predicates=was_or_were(state))
 
 
 def needed_by(symptoms: list[Failure], finishers: list[int]) -> list[int]:

@@ -45,7 +45,7 @@ class Lifecycle:
         loop: Loop,
         agents: AgentPool,
         spec: JobSpec,
-        on_said: Callable[[FromRank, int, bytes], object],
+        on_rank_event: Callable[[FromRank, int, bytes], object],
         on_end: Callable[[Outcome | BaseException], object],
     ) -> None:
         plan, cwd = spec.plan, spec.cwd or working_folder()
@@ -82,7 +82,7 @@ class Lifecycle:
             state_disk=state_disk,
             clock=Clock(loop),
             observers=Subscriptions(),
-            on_said=on_said,
+            on_rank_event=on_rank_event,
             untold=[],
             not_preloaded=[],
         )

@@ -5,7 +5,7 @@ independent of it. Lost connections and time-outs are symptoms: they are blamed 
 and a look at the remaining ranks, nothing else explains them. What happens after Stop is never blamed.
 
     phase        begins with                          at its deadline, or once nobody is left to hear from
-    RUNNING      the attempt                          DECIDED: ok, or a rank has stood the others up
+    RUNNING      the attempt                          DECIDED: ok, or a rank left before it met the others
     SUSPECTING   a symptom                            LOOKING
     LOOKING      that deadline, or the job's time-out DECIDED, from the ranks' stacks
     GATHERING    a cause, in any phase above          DECIDED, with all causes that have come by then
@@ -73,7 +73,7 @@ class Verdict:
         self._finishers: list[int] = []
         self._finished_first = 0  # how many of them came before the first symptom
         self._joining: set[int] = set()
-        self._fewest_joins = math.inf  # of any finisher
+        self._fewest_joins = math.inf  # the fewest meetings at the store that any finisher came to
         self._unseen: set[int] | None = None
         self._gather_until = math.inf
         self._expired = False
@@ -157,12 +157,12 @@ class Verdict:
             self._explain()
         elif phase is VerdictPhase.SUSPECTING:
             self._look(now)
-        elif self._stood_up():
+        elif self._is_anyone_waiting_in_vain():
             joins = max(self.ranks[rank].joins for rank in self._joining)
             absent = [rank for rank in self._finishers if self.ranks[rank].joins <= joins]
             self._blame(evidence.left_early(absent, "", "the others waited for it to join the group"))
 
-    def _stood_up(self) -> bool:
+    def _is_anyone_waiting_in_vain(self) -> bool:
         """Whether a rank waits at a meeting that a finished one never came to."""
         return bool(self._finishers) and any(self.ranks[r].joins >= self._fewest_joins for r in self._joining)
 
@@ -244,7 +244,9 @@ class Verdict:
             grace = min(_GRACE_AFTER_SUCCESS, self._grace)
             self._end(Ending("ok", 0, []), m.Stop(signal.SIGTERM, grace, succeeded=True))
         elif not self.troubled:
-            self.deadline = min(self.deadline, now + _JOIN_TIME) if self._stood_up() else math.inf
+            self.deadline = (
+                min(self.deadline, now + _JOIN_TIME) if self._is_anyone_waiting_in_vain() else math.inf
+            )
 
     def _look(self, now: float) -> None:
         self._unseen = {rank for rank in self._open if self.ranks[rank].pid is not None}
@@ -266,7 +268,7 @@ class Verdict:
             ]
             # While others run, a finished rank may only be staying for them.
             exiting = [] if still else [rank for rank in self._finishers if self.ranks[rank].ended is None]
-            slow = [evidence.still(rank, "still in its exit handlers") for rank in exiting]
+            slow = [evidence.stuck(rank, "still in its exit handlers") for rank in exiting]
             blames = evidence.blames_of(unstarted + evidence.hanging(seen) + slow, self.ranks)
             return self.conclude("timeout", blames)
         candidates = self._finishers[: self._finished_first], self._finishers

@@ -6,7 +6,7 @@ blocks, and so on through the job. A SIGTERM would cut any of that short, so it 
     while                                       it waits for
     a failed rank's process lives               that process
     a rank is handling an exception, or exits   that rank, which is asked again and again
-    a rank is guarded, and has met no error     _NOTICE_TIME from the last of the above
+    a rank is in a try or with, with no error   _NOTICE_TIME from the last of the above
     none of these holds, or the grace is over   nothing
 """
 

@@ -27,7 +27,7 @@ else:
 def _with_options(init: _Init) -> _Init:
     """Replaces the `**options` of a constructor with a keyword for each option that it does not name."""
     written = signature(init)
-    *named, _ = written.parameters.values()
+    *named, gathered = written.parameters.values()
     keywords = [
         Parameter(name, Parameter.KEYWORD_ONLY, default=option.default, annotation=option.type)
         for name, option in DECLARED.items()
@@ -43,6 +43,8 @@ def _with_options(init: _Init) -> _Init:
         init(*args, **given)
 
     vars(checking)["__signature__"] = whole
+    checking.__annotations__ = init.__annotations__ | {one.name: one.annotation for one in keywords}
+    del checking.__annotations__[gathered.name]
     return checking
 
 

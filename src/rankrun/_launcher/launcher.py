@@ -19,7 +19,7 @@ _Path = str | os.PathLike[str]
 
 
 class Launcher:
-    """Dispatcher a function or a script on N ranks. Each call gets fresh ranks.
+    """Runs a function or a script on N ranks. Each call gets fresh ranks.
 
     The keywords are the command line's options. `backend` is "auto" (nccl with GPUs, else gloo, else no
     group where torch is absent), a backend's name, or None to leave the process group to the function.

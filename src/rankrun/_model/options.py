@@ -34,7 +34,10 @@ def option(
     init: bool = True,
     kw_only: bool = True,
 ) -> Any:
-    """Declares a field of Options. Type checkers know `default`, `init` and `kw_only` from dataclasses."""
+    """Declares a field of Options. With `init=False` it has neither a flag nor a keyword.
+
+    Type checkers know the names `default`, `init` and `kw_only` from dataclasses.
+    """
     return Option(kind, default, metavar, help, torchrun, public=init)
 
 

@@ -1,1 +1,4 @@
-"""Options, hostfiles and scheduler variables in; which rank runs where out. No I/O but reading."""
+"""Works out which rank runs where, and what to preload, from options, hostfiles and Slurm's variables.
+
+It contacts no host and changes nothing, so that --dry-run can print all of it.
+"""

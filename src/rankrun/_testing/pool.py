@@ -12,7 +12,7 @@ and a class under unittest, and for one value of the Settings.
     kept      the next test is in another scope of the family           kept, after a TearDown of the old one
     kept      the family ends, or another test needs their GPUs         dismissed
 
-To be dismissed is to get a last TearDown.
+To be dismissed is to get a last TearDown. Workers that are out of step and hold no fixtures are stopped.
 """
 
 from collections.abc import Callable
@@ -112,8 +112,10 @@ class WorkerPool:
     def _keep(self, key: tuple[object, Settings], kept: _Kept, after: OrderResult) -> None:
         if kept.workers.in_step(after):
             self._kept[key] = kept
-        else:
+        elif self._on_teardown:
             self._tear_down(kept, None, out_of_step=True)
+        else:
+            kept.workers.stop()  # they hold no fixtures, and may never leave by themselves
 
     def _free_gpus(self) -> None:
         for family, settings in list(self._kept):

@@ -99,9 +99,7 @@ class WorkerJob:
             else:
                 result.accident = tracker.accident(self._wait())
         except BaseException:
-            if self.alive:
-                self._job.stop()
-                self._wait()
+            self.stop()
             raise
         result.seconds = time.monotonic() - started - result.start_up
         result.output = self._output.take(result.accident)
@@ -124,6 +122,11 @@ class WorkerJob:
         if self.alive and self._job.ended:
             self._wait()
         return self.alive
+
+    def stop(self) -> None:
+        if self.alive:
+            self._job.stop()
+            self._wait()
 
     def _wait(self) -> Outcome:
         self.alive = False

@@ -1,4 +1,4 @@
-"""Starts an agent on each node, and hands the driver a channel to it. Nothing here knows about ranks.
+"""Starts an agent on each node, and hands the driver a channel to it. The agent then starts the ranks.
 
 A transport is a row of traits in table.py, a file of the row's name that builds commands, and a connector:
 

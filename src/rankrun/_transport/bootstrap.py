@@ -81,6 +81,8 @@ def _sourcing_if_needed(file: str) -> list[str]:
     """
     from rankrun._agent import envfile
 
+    # $0 is the file, $1 the folder, and the agent's words follow: $2 is its Python and $5 rankrun's home.
+    # Descriptor 18 keeps the login's variables for the agent, and 17 takes SOURCE's notes of failures.
     text = (
         f'"$2" -c {shlex.quote(_IMPORT)} "$5" 2>/dev/null && exec "${{@:2}}"; '
         'cd "$1"; _rankrun_agent=("${@:2}"); set --; exec 18< <(command -p env -0); '

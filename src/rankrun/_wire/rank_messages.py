@@ -86,7 +86,10 @@ class Failed(NamedTuple):
 
 @message(UP, crosses=True)
 class Done(NamedTuple):
-    """The rank's program and its exit work are over. Its process may yet end badly."""
+    """The rank's program and its exit work are over. Its process may yet end badly.
+
+    A script without torch sends none, since no peer can need it to stay. Its Exited tells the same.
+    """
 
     rank: int
     code: int

@@ -285,3 +285,8 @@ def test_an_interrupted_pytest_leaves_nothing_running(cli, number):
         assert "Traceback" not in result.stderr
         assert not any(map(alive, family))
     until(lambda: not any(map(alive, family)), "the ranks to end", 10)
+
+
+def test_a_warning_that_no_message_could_hold_is_cut_short(suite):
+    suite.write(MARK + "def test_it():\n    warnings.warn('x' * (17 << 20))\n")
+    suite.run("--disable-warnings").result.assert_outcomes(passed=1, warnings=1)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from rankrun._driver.evidence import Blame, being, left_early
+from rankrun._driver.evidence import Blame, left_early, was_or_were
 from rankrun._model import stack_groups
 from rankrun._model.report import Cause
 from rankrun._model.stack_groups import name_ranks
@@ -62,7 +62,7 @@ def _with_stacks(blocked: list[_Blocked]) -> str:
 
 
 def _blame(ranks: list[int], state: str, stack: str, kind: str, host_of: HostOf) -> Blame:
-    said = being(state)
+    said = was_or_were(state)
     return Blame(Cause(ranks, host_of(ranks[0]), said[0], stack, kind), said[len(ranks) > 1])
 
 

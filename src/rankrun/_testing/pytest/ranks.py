@@ -13,6 +13,7 @@ from warnings import WarningMessage
 
 import pytest
 
+from rankrun._base.text import shorten
 from rankrun._rank.link import AgentLink
 from rankrun._testing import protocol
 from rankrun._testing.protocol import CALL, EXPECTED, FAILED, LOST, PASSED, SETUP, SKIPPED, SUBTEST
@@ -23,6 +24,8 @@ from rankrun._testing.pytest.shims import builtin_plugins, marks, reports, runni
 from rankrun._testing.shims import tracebacks
 from rankrun._testing.worker import Worker, kind_of
 from rankrun._wire.codec import decode
+
+_LONGEST_WARNING = 1 << 19  # characters, which even escaped twice fit a message
 
 _collected: list[tuple["_RankPlugin", CollectionWatch]] = []  # what a template leaves to its forks
 
@@ -137,7 +140,11 @@ class _RankPlugin:
             return
         it, category = warning_message, warning_message.category
         given = protocol.WarningGiven(
-            category.__module__, category.__name__, str(it.message), it.filename, it.lineno
+            category.__module__,
+            category.__name__,
+            shorten(str(it.message), _LONGEST_WARNING),
+            it.filename,
+            it.lineno,
         )
         if given not in self._warnings:
             self._warnings.add(given)
