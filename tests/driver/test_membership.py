@@ -85,7 +85,7 @@ def test_a_node_that_is_not_awaited_counts_if_it_comes():
 def test_a_loss_ends_the_last_call_and_a_new_one_is_whole():
     membership = elastic(2, 3, range(3), needed=[0])
     after(membership, came=[0, 1])
-    membership.lose(1, awaited=True)
+    membership.leave(1, awaited=True)
     assert membership.tick(4) is None and membership.phase is MembershipPhase.WAITING
     membership.arrive(1)
     assert orders_until_the_end(membership, 10)[-1] == (40, Order.START)

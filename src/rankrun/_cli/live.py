@@ -214,9 +214,9 @@ def _choose(given: str | None, *, only_jobs: bool = False) -> RegistryEntry:
     if not entries:
         raise UsageError("no job is running.")
     if len(entries) > 1:
-        raise UsageError(
-            f"{len(entries)} jobs are running. Name one:{_listing([e.id for e in entries], line)}"
-        )
+        what = "nodes" if entries[0].kind == "node" else "jobs"
+        listing = _listing([e.id for e in entries], line)
+        raise UsageError(f"{len(entries)} {what} are running. Name one:{listing}")
     return entries[0]
 
 

@@ -8,7 +8,7 @@ from rankrun._base.version import PYTHON, __version__
 from rankrun._driver.agent_node import AgentNode
 from rankrun._driver.clock import Clock
 from rankrun._driver.context import JobContext
-from rankrun._driver.link import Link, Lost, deaf
+from rankrun._driver.link import HungUp, Link, Lost, deaf
 from rankrun._driver.membership import Membership, Order
 from rankrun._driver.node import Node
 from rankrun._driver.orders import Orders
@@ -99,12 +99,11 @@ class LaunchedNodes:
     def gather_agents(self, done: Callable[[list[AgentNode]], object], failed: OnMissing) -> None:
         self._done, self._failed = done, failed
         plan, options, clock = self._context.plan, self._context.options, self._context.clock
-        self._remember_losses()
         places = range(len(self._offered))
         membership = Membership(
             self._least,
             self._most,
-            awaited=[place for place in places if not (self._elastic and place in self._let_down)],
+            awaited=places,
             needed=() if self._elastic else places,
             limit=plan.join_limit if self._elastic else options.start_timeout or self._traits.start_limit,
             last_call=plan.last_call,
@@ -140,7 +139,7 @@ class LaunchedNodes:
         missing = {}
         for link, place in self._places.items():
             link.listener = deaf
-            if link.lost or not link.hello:
+            if not link.up:
                 late = f"it had not joined after {timer.waited:.0f} s"
                 late += f" ({link.awaiting()})." if link.awaiting() else "."
                 missing[place] = MissingNode(
@@ -154,6 +153,7 @@ class LaunchedNodes:
     def _reach(self) -> None:
         assert self._timer
         self._remember_losses()
+        self._places = {}  # the pool may find more of them dead, which is no news to act on yet
         try:
             hosts = [node.host for node in self._offered]
             links = self._context.agents.reach(self._context.plan.via, hosts, self._context.options)
@@ -168,17 +168,20 @@ class LaunchedNodes:
         self._timer.update()
 
     def _heard(self, link: Link, message: m.Message, payload: bytes) -> None:
-        if self._timer and isinstance(message, Hello | Lost) and link in self._places:
+        if self._timer and isinstance(message, Hello | HungUp | Lost) and link in self._places:
             self._count(link, self._timer.membership)
             self._timer.update()
 
     def _count(self, link: Link, membership: Membership) -> None:
+        place = self._places[link]
         if link.hello and (objection := self._objection(link.hello)):
             link.close(objection)
         if link.lost:
-            membership.lose(self._places[link])
+            membership.lose(place)
         elif link.up:
-            membership.arrive(self._places[link])
+            membership.arrive(place)
+        else:
+            membership.leave(place, awaited=not (self._elastic and place in self._let_down))
 
     def _objection(self, hello: Hello) -> str:
         if hello.version != __version__:
@@ -202,8 +205,7 @@ class LaunchedNodes:
         for place, missing in self._stop().items():
             if place < len(plan.nodes) and place not in self._let_down:
                 context.note(f"going on without {missing.node.host}: {missing.why}")
-        # One whose channel has only just closed still counts. The attempt then learns of its loss.
-        links = [link for link in self._places if link.hello and not link.lost][: self._most]
+        links = [link for link in self._places if link.up][: self._most]
         specs = [self._offered[self._places[link]] for link in links]
         if self._elastic or plan.ranks_per:
             pairs = zip(specs, links, strict=True)

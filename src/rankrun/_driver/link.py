@@ -20,6 +20,10 @@ from rankrun._wire.presence import Beat, Hello
 _NEARLY = 0.9  # of a lease: a beat that is sent later may arrive too late
 
 
+class HungUp(NamedTuple):
+    """The node's channel has closed. Lost follows when its transport has found out why."""
+
+
 class Lost(NamedTuple):
     """The last thing that a link's listener hears."""
 
@@ -73,8 +77,14 @@ class Link:
     def attach(self, channel: Channel, on_closed: Callable[[str], object]) -> None:
         if self.lost:
             return channel.close()
+
+        def closed(why: str) -> None:
+            if self.hello:
+                self.listener(self, HungUp(), b"")
+            on_closed(why)
+
         self.channel = channel
-        channel.listen(self._heard, on_closed)
+        channel.listen(self._heard, closed)
 
     def greeted(self, hello: Hello) -> None:
         self.hello = hello

@@ -53,10 +53,13 @@ class Membership:
         self._present.add(place)
         self._awaited.discard(place)
 
-    def lose(self, place: int, *, awaited: bool = False) -> None:
-        """Takes a node out. With `awaited`, another is expected to take its place."""
+    def leave(self, place: int, *, awaited: bool) -> None:
+        """Notes that a place is empty. Whether that is a loss is not known yet, or does not matter."""
         self._present.discard(place)
         (self._awaited.add if awaited else self._awaited.discard)(place)
+
+    def lose(self, place: int) -> None:
+        self.leave(place, awaited=False)
         self._any_lost = True
         self._doomed |= place in self._needed
 

@@ -265,3 +265,29 @@ def test_below_min_it_waits_and_then_says_who_is_missing(elastic, cli, port):
     result = leader.wait()
     assert result.returncode == 125 and "has not come back" in result.stderr
     assert cli.report("a")["causes"][0]["host"] == socket.gethostname()
+
+
+def test_a_coordinator_replaces_its_own_agent_if_that_dies_while_it_waits(static, cli, port):
+    leader = static(0, "-c", PLACE)
+    connect(port).close()
+    until(lambda: "waiting" in cli.run("ps", leader.pid).stdout, "it to wait")
+    guardian, agent = until(lambda: len(found := leader.descendants()) == 2 and found, "its agent")
+    until(lambda: agent.status() == "sleeping", "the agent to have said hello")
+    agent.kill()
+    until(lambda: not guardian.is_running(), "the loss to be noticed")
+    assert static(1, "-c", PLACE).wait().ok().lines == ["1 0 1 2"]
+    assert leader.wait().ok().lines == ["0 0 0 2"]
+
+
+@pytest.mark.slow
+def test_nodes_that_were_lost_on_one_host_are_not_also_said_never_to_have_come(elastic, cli, port):
+    leader = elastic("a", "3", "--max-restarts", 1, conf="is_host=1,join_timeout=6")
+    others = [elastic(name, "3", conf="is_host=0") for name in "bc"]
+    for job in others:
+        job.wait_for("attempt 0")
+    for job in others:
+        job.signal(signal.SIGKILL)
+    assert leader.wait().returncode == 125
+    assert {cause["message"].partition(":")[0] for cause in cli.report("a")["causes"]} == {
+        "it was lost, and has not come back"
+    }

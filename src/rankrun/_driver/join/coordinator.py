@@ -11,7 +11,7 @@ from rankrun._driver.context import JobContext
 from rankrun._driver.gathering import Gathered, LaunchedNodes, MembershipTimer, MissingNode, OnMissing
 from rankrun._driver.join import vetting
 from rankrun._driver.join.relay_node import RelayNode
-from rankrun._driver.link import Link, Lost
+from rankrun._driver.link import HungUp, Link, Lost
 from rankrun._driver.membership import Membership, Order
 from rankrun._driver.node import Node
 from rankrun._environ import network
@@ -54,7 +54,7 @@ class JoinedNodes:
         self._address = network.LOOPBACK  # at which the others have reached this node
         self._strangers: dict[Link, str] = {}  # with the address at which each has
         self._members: dict[Link, Candidate] = {}
-        self._gone: dict[tuple[str, int | None], str] = {}  # why, by host and node rank
+        self._gone: dict[tuple[str, int | None], list[str]] = {}  # why, by host and node rank
         self._holders: dict[int | None, Link] = {}  # the last to come with each node rank
         self._timer: MembershipTimer | None = None  # while nodes are being gathered
         self._waited = 0.0
@@ -195,23 +195,34 @@ class JoinedNodes:
         link.host = candidate.host
         link.greeted(Hello(candidate.version, candidate.host, "", candidate.address))
         self._members[link], self._holders[candidate.node_rank] = candidate, link
-        self._gone.pop((candidate.host, candidate.node_rank), None)
+        if reasons := self._gone.get((candidate.host, candidate.node_rank)):
+            reasons.pop()
         if self._timer:
             self._timer.membership.arrive(len(self._members))
 
     def _remove(self, link: Link) -> None:
         if self._timer:
-            replaced = self._is_first and self._rendezvous.reopens
-            self._timer.membership.lose(len(self._members), awaited=replaced)
+            if self._rendezvous.reopens:
+                self._timer.membership.leave(len(self._members), awaited=self._is_first)
+            else:
+                self._timer.membership.lose(len(self._members))
         candidate = self._members.pop(link)
         if candidate.node_rank is None or not self._is_taken(candidate.node_rank):
-            self._gone[candidate.host, candidate.node_rank] = link.lost
+            self._gone.setdefault((candidate.host, candidate.node_rank), []).append(link.lost)
 
     def _own_ready(self, nodes: list[AgentNode]) -> None:
         assert self._timer
         [self._own] = nodes
+        self._own.link.listener = self._own_heard
         self._timer.membership.arrive(0)
         self._timer.update()
+
+    def _own_heard(self, link: Link, message: Message, payload: bytes) -> None:
+        """Starts another agent if this node's own ends while the others are awaited."""
+        if self._timer and isinstance(message, HungUp | Lost):
+            self._timer.membership.leave(0, awaited=True)
+            if isinstance(message, Lost):
+                self._launched.gather_agents(self._own_ready, self._fail)
 
     def _start(self) -> None:
         own, plan = self._own, self._plan
@@ -246,7 +257,8 @@ class JoinedNodes:
             return []
         missing = [
             MissingNode(NodeSpec(host, [], -1), f"it was lost, and has not come back: {why}")
-            for (host, _), why in self._gone.items()
+            for (host, _), reasons in self._gone.items()
+            for why in reasons
         ]
         if short > len(missing) and (self._rendezvous.reopens or not missing):
             why = (

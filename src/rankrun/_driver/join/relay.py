@@ -72,9 +72,9 @@ class Relay:
         return not self.members or bool(self._own_ending)
 
     def start(self) -> None:
-        self._admission.update()
         self._launched.gather_agents(lambda _: None, lambda _: None)  # the agent boots while the others come
         self._dialler.dial()
+        self._admission.update()
 
     def signal(self, number: int) -> None:
         if self._context.observers.take_signal(number):

@@ -48,6 +48,7 @@ class Debugging:
 
     def _close(self) -> None:
         self._queue.clear()
+        self._refused, self._typed = False, b""
         self._next()
 
     def _enter(self, rank: int, place: str) -> None:
