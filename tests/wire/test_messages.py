@@ -135,7 +135,7 @@ def test_the_digest_changes_with_a_name_a_field_its_place_a_part_or_the_route(mo
         monkeypatch.setattr(codec, "_ROUTES", {})
         part = NamedTuple("Inner", [(field, int) for field in inner])
         kind = NamedTuple(name, [(field, list[part] | None) for field in fields])
-        return codec.digest(codec.message(direction, **route)(kind).__module__)
+        return codec.digest.__wrapped__(codec.message(direction, **route)(kind).__module__)
 
     changes = [{"name": "Other"}, {"fields": "abc"}, {"fields": "ba"}, {"inner": "xy"}, {"direction": DOWN}]
     digests = [digest(**change) for change in ({}, *changes, {"bulk": True}, {"crosses": True})]

@@ -11,6 +11,7 @@ that the processes on its way need to know, so none of them keeps a list of type
 Fields travel by position, so both ends compare a `digest` of their declarations first.
 """
 
+import functools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -53,6 +54,7 @@ def route_of(value: Message) -> Route:
     return _ROUTES.get(type(value), _NOWHERE)
 
 
+@functools.cache
 def digest(*modules: str) -> str:
     """Sums up the messages that these modules declare, which must have been imported.
 

@@ -9,7 +9,6 @@ Nothing of an attempt follows its Closed, and the next Prepare waits for it, so 
 attempt number.
 """
 
-import functools
 from typing import NamedTuple
 
 from rankrun._model.frame import Frame
@@ -31,7 +30,6 @@ from rankrun._wire.rank_messages import Unwinding as Unwinding
 from rankrun._wire.runtime import Runtime
 
 
-@functools.cache
 def protocol() -> str:
     """The digest that a driver and its agents must agree on. Each observer's messages have their own."""
     return digest(__name__, presence.__name__, rank_messages.__name__)
