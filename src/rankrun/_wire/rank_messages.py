@@ -122,6 +122,21 @@ class Unwinding(NamedTuple):
     state: str = ""
 
 
+@message(UP, crosses=True)
+class Imported(NamedTuple):
+    """What a rank's program found loaded when it asked for it, or what the rank had to import itself.
+
+    A rank sends one whenever it has news, so each adds to those before it.
+    """
+
+    rank: int
+    found: list[str]  # top-level packages, and torch._dynamo
+    module: str = ""  # the library that it imported itself, if any
+    seconds: float = 0.0  # of CPU time, for that
+    why: str = ""  # a clause with the line to change, such as "train.py:3 writes a file before it"
+    passing: bool = False  # the next run will find it loaded
+
+
 @message(UP)
 class FromRank(NamedTuple):
     """An entry function's message, and a payload, for the front door."""
