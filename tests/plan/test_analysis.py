@@ -343,7 +343,6 @@ def test_planning_runs_nothing(tmp_path):
         from rankrun._model.program import Program
         assert "ast" not in sys.modules
         request = Program("module", "pkg.train", []), options.Options(), os.getcwd()
-        warmth.check_program(*request)
         assert warmth.for_program(*request)[0].steps and "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", dedent(code)], cwd=tmp_path, check=True, timeout=60)

@@ -1,11 +1,13 @@
 """Mistakes in a program that are found before any rank starts."""
 
+import sys
+
 import pytest
 
 from rankrun._base.errors import UsageError
 from rankrun._model.options import Options
 from rankrun._model.program import Program
-from rankrun._plan.warmth import check_program
+from rankrun._plan.check import check_program
 
 FILES = {
     "good.py": b"print('\\d')",
@@ -82,3 +84,9 @@ def test_another_interpreter_is_given_the_benefit_of_the_doubt(check, options):
     check("module", "missing", **options)
     with pytest.raises(UsageError):
         check("script", "missing.py", **options)
+
+
+def test_checking_runs_nothing(check, tmp_path):
+    (tmp_path / "pkg/__init__.py").write_text("raise SystemExit('imported')")
+    check("module", "pkg.train", preload=("pkg.train",))
+    assert "pkg" not in sys.modules

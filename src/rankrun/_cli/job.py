@@ -10,6 +10,7 @@ from rankrun._model.plan import Plan
 from rankrun._model.program import PreloadPlan
 from rankrun._observers import standard
 from rankrun._plan import warmth
+from rankrun._plan.check import check_program
 from rankrun._plan.layout import make_plan
 
 
@@ -40,7 +41,7 @@ def dry_run(command: Command) -> str:
 
 
 def _preload(command: Command, workers: Workers) -> tuple[PreloadPlan, str]:
-    warmth.check_program(command.program, command.options, os.getcwd())
+    check_program(command.program, command.options, os.getcwd())
     if workers.why_cold and not command.options.preload:
         return PreloadPlan([]), workers.why_cold
     return warmth.for_program(command.program, command.options, os.getcwd())

@@ -14,6 +14,7 @@ from rankrun._model.plan import Plan
 from rankrun._model.program import Program
 from rankrun._model.report import JobFailed, Report
 from rankrun._plan import warmth
+from rankrun._plan.check import check_program
 from rankrun._plan.layout import make_plan
 from rankrun._transport.table import is_all_local
 
@@ -68,7 +69,7 @@ class Dispatcher(NamedTuple):
         plan = self._prestart()
         from rankrun._observers.standard import standard_observers
 
-        warmth.check_program(program, self.options, os.getcwd())
+        check_program(program, self.options, os.getcwd())
         preload, _ = warmth.for_program(program, self.options, os.getcwd())
         spec = JobSpec(
             program,

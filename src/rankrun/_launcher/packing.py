@@ -22,8 +22,8 @@ from rankrun._model.options import Options
 from rankrun._model.program import PreloadPlan
 from rankrun._model.stacks import is_library
 from rankrun._plan import warmth
-from rankrun._plan.warmth import libraries
-from rankrun._plan.warmth.finding import Finder
+from rankrun._plan.check import check_preload
+from rankrun._plan.finding import Finder
 from rankrun._plan.warmth.functions import Contents
 from rankrun._rank import pickles
 
@@ -48,6 +48,8 @@ def pack(
         files = {code.co_filename for code in pickler.code}
         pickler.dump((dict(pickler.by_value), {file: linecache.getlines(file) for file in files}))
     pickles.sent_classes.update({key: it for key, it in pickler.by_value.items() if isinstance(it, type)})
+    if not options.cold:
+        check_preload(options, pickler.finder)
     contents = Contents(tuple(pickler.references), tuple(pickler.code))
     return buffer.getvalue(), warmth.for_function(contents, options, group=backend is not None)
 
@@ -85,7 +87,7 @@ class _CallPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         self.by_value: dict[int, object] = {}
         self.references: dict[tuple[str, str], None] = {}
         self.code: dict[CodeType, None] = {}
-        self._finder = Finder(sys.path, options, os.getcwd())
+        self.finder = Finder(sys.path, options, os.getcwd())
         self._considered = {"__main__"}
         self._registered: list[ModuleType] = []
 
@@ -137,17 +139,25 @@ class _CallPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         """Tells whether a rank would find this very module. Test runners load by path, or from memory."""
         name = getattr(module, "__name__", "")
         package = name.partition(".")[0]
-        if libraries.is_known(package) or sys.modules.get(name) is not module:
+        if package in sys.stdlib_module_names or package == "rankrun" or sys.modules.get(name) is not module:
             return True
-        file = getattr(module, "__file__", None)
-        if not isinstance(file, str):
-            return self._finder.find(package) is not None
+        found = self.finder.find(package)
+        if found and is_library(found.origin or "") and found.origin == _file_of(sys.modules.get(package)):
+            return True  # an installed package may have its own ways to find its parts
+        file = _file_of(module)
+        if not file:
+            return found is not None
         if not file.endswith(".py"):
             return True  # native code cannot travel
-        if spec := self._finder.find(name):
+        if spec := self.finder.find(name):
             return os.path.realpath(spec.origin or "") == os.path.realpath(file)
-        # An installed package may have its own ways to find its parts.
-        return is_library(file) and self._finder.find(package) is not None
+        # It may be part of an installed namespace package, or have a made-up file as torch.ops has.
+        return found is not None and (is_library(file) or not os.path.isabs(file))
+
+
+def _file_of(module: ModuleType | None) -> str:
+    file = getattr(module, "__file__", None)
+    return file if isinstance(file, str) else ""
 
 
 def _explain(

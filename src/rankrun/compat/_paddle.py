@@ -15,6 +15,7 @@ from rankrun._model.ranks import RankSpec
 from rankrun._model.report import Report
 from rankrun._observers.standard import standard_observers
 from rankrun._plan import joining, warmth
+from rankrun._plan.check import check_program
 from rankrun._plan.layout import make_plan
 from rankrun._plan.options import checked
 from rankrun.compat._tails import tail
@@ -60,7 +61,7 @@ def launch(model_file: str, env: Mapping[str, str], python: str, folder: str, li
         options = _options(env)._replace(timeout=limit, log_dir=folder)
         options = checked(options._replace(python=None if python == sys.executable else python))
         plan = make_plan(options, {}, stay_local=True)
-        warmth.check_program(program, options, os.getcwd())
+        check_program(program, options, os.getcwd())
     except UsageError as error:
         raise _BadRequest(f"test failed! {error}") from None
     preload, _ = warmth.for_program(program, options, os.getcwd())

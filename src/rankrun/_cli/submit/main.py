@@ -15,7 +15,7 @@ from rankrun._cli.submit.folder import list_submitted
 from rankrun._cli.submit.script import environment, script
 from rankrun._cli.syntax import Flag, help_rows
 from rankrun._model.options import flag
-from rankrun._plan import warmth
+from rankrun._plan.check import check_program
 from rankrun._records import registry
 from rankrun._records.run_id import new_run_id
 from rankrun._records.state import state_folder
@@ -56,7 +56,7 @@ def main(words: list[str]) -> int:
     if "env" in values:  # --wait may run for days, and ps would show the values to every user
         kernel.set_command_line([*sys.orig_argv[: -len(words)], *_without_env_values(words)])
     command, cwd = parser.command_of(values, rest, {}), os.getcwd()
-    warmth.check_program(command.program, command.options, cwd)
+    check_program(command.program, command.options, cwd)
     if not values.get("dry_run") and not shutil.which("sbatch"):
         raise UsageError(
             "there is no sbatch here. Submit from a login node, or see the script with --dry-run."

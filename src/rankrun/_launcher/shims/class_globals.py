@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from rankrun._plan.warmth.functions import nested_code
-
 APPLIES_TO = "cloudpickle 2.1 to 3.1"
 
 
@@ -23,7 +21,7 @@ def add_class_globals(function: FunctionType, reduced: tuple[Any, ...]) -> None:
 
 
 def _read_by_class_bodies(function: CodeType) -> Iterator[str]:
-    for code in nested_code(function):
+    for code in _nested_code(function):
         own = set()
         is_class_body = "__qualname__" in code.co_names
         for step in dis.get_instructions(code) if is_class_body else ():
@@ -31,3 +29,10 @@ def _read_by_class_bodies(function: CodeType) -> Iterator[str]:
                 own.add(step.argval)
             elif step.opname == "LOAD_NAME" and step.argval not in own and not step.argval.startswith("__"):
                 yield step.argval
+
+
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested_code(constant)

@@ -19,14 +19,6 @@ _FOR_EVERY_CALL = ["rankrun._rank.function", "cloudpickle", "encodings.idna"]
 FOR_A_GROUP = ["torch", "rankrun._rank.group.meeting", "encodings.idna"]
 
 
-def check_program(program: Program, options: Options, cwd: str) -> None:
-    """Raise UsageError if the program is missing, or is not valid Python."""
-    if program.kind in ("script", "module", "code"):
-        from rankrun._plan.warmth.check import check
-
-        check(program, options, cwd)
-
-
 def for_program(program: Program, options: Options, cwd: str) -> tuple[PreloadPlan, str]:
     """What to preload, and why."""
     if program.kind == "command":
@@ -45,11 +37,8 @@ def for_function(contents: "Contents", options: Options, *, group: bool) -> Prel
     """For ranks that have this process's sys.path. `group` if they start torch's process group."""
     if _must_be_cold(options):
         return PreloadPlan([])
-    from rankrun._plan.warmth.check import check_preload
-    from rankrun._plan.warmth.finding import Finder
     from rankrun._plan.warmth.functions import foresee
 
-    check_preload(options, Finder(sys.path, options, os.getcwd()))
     outlook = foresee(contents, sys.path, options, os.getcwd(), group=group)
     with_torch = group and outlook.init_is_torch and "torch" in outlook.steps()
     return _warmth(_FOR_EVERY_CALL + FOR_A_GROUP * with_torch, outlook, options)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rankrun._model.options import Options
 from rankrun._plan.warmth import libraries
-from rankrun._plan.warmth.finding import Finder
+from rankrun._plan.warmth.finding import SourceFinder
 from rankrun._plan.warmth.outlook import Outlook
 from rankrun._plan.warmth.walk import Walk
 
@@ -31,7 +31,7 @@ def foresee(contents: Contents, path: list[str], options: Options, cwd: str, *, 
     key = (contents, tuple(path), options.python, options.envfile, options.framework, cwd, group)
     outlook, files = _remembered.get(key, (None, {}))
     if outlook is None or any(_modified(file) != time for file, time in files.items()):
-        walk = Walk.through(Finder(path, options, cwd), lambda walk: _read(contents, walk, group))
+        walk = Walk.through(SourceFinder(path, options, cwd), lambda walk: _read(contents, walk, group))
         outlook = walk.outlook
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
@@ -50,7 +50,7 @@ def _read(contents: Contents, walk: Walk, group: bool) -> None:
     values = [value for module, name in contents.references for value in walk.import_(module, name)]
     outlook.wants_dynamo |= any(libraries.needs_dynamo(value) for value in values if isinstance(value, str))
     walk.mention(values)
-    for code in (inner for outer in contents.code for inner in nested_code(outer)):
+    for code in (inner for outer in contents.code for inner in _nested_code(outer)):
         where = f"(in {code.co_name})"
         names = set(code.co_names)
         outlook.wants_dynamo |= bool(names & libraries.NEED_DYNAMO) or names >= {"torch", "compile"}
@@ -79,11 +79,11 @@ def _read(contents: Contents, walk: Walk, group: bool) -> None:
                 _use_environment(operations[index + 1 : index + 3], outlook, where)
 
 
-def nested_code(code: CodeType) -> Iterator[CodeType]:
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from nested_code(constant)
+            yield from _nested_code(constant)
 
 
 def _use_environment(following: list[tuple[str, object]], outlook: Outlook, where: str) -> None:

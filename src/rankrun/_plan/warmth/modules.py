@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from rankrun._model.stacks import is_library
 from rankrun._plan.warmth import libraries
-from rankrun._plan.warmth.finding import Finder
+from rankrun._plan.warmth.finding import SourceFinder
 from rankrun._plan.warmth.outlook import Outlook
 from rankrun._plan.warmth.scopes import Scope, Source, Value
 
@@ -17,7 +17,12 @@ _GLANCE = 150_000  # of libraries' source
 
 class Modules:
     def __init__(
-        self, finder: Finder, outlook: Outlook, run: Callable[[ast.Module, Scope], None], *, glance: bool
+        self,
+        finder: SourceFinder,
+        outlook: Outlook,
+        run: Callable[[ast.Module, Scope], None],
+        *,
+        glance: bool,
     ) -> None:
         """With `glance`, libraries past the first few modules are taken to be harmless."""
         self.skipped = False

@@ -1,7 +1,7 @@
 """What a program will do, in order, as far as that decides what may be imported ahead of it."""
 
 from rankrun._plan.warmth import libraries
-from rankrun._plan.warmth.finding import Finder
+from rankrun._plan.warmth.finding import SourceFinder
 
 _DYNAMO = "torch._dynamo"
 
@@ -12,7 +12,7 @@ class Outlook:
     An import that may not happen, or not yet, counts only if no such change ever comes.
     """
 
-    def __init__(self, finder: Finder) -> None:
+    def __init__(self, finder: SourceFinder) -> None:
         self.change = ""  # the first such change, as the rest of a sentence about the program
         self.wants_dynamo = False
         self.init_is_torch = finder.framework in libraries.OF_TORCH

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 
 from rankrun._plan.warmth import effects, paths
-from rankrun._plan.warmth.finding import Finder
+from rankrun._plan.warmth.finding import SourceFinder
 from rankrun._plan.warmth.modules import Modules
 from rankrun._plan.warmth.outlook import Outlook
 from rankrun._plan.warmth.scopes import Function, Scope, Value, constant_texts
@@ -28,7 +28,7 @@ class _Settled(Exception):
 
 
 class Walk:
-    def __init__(self, finder: Finder, *, glance: bool) -> None:
+    def __init__(self, finder: SourceFinder, *, glance: bool) -> None:
         self._finder, self.outlook = finder, Outlook(finder)
         self.modules = Modules(finder, self.outlook, self._run_module, glance=glance)
         self._certain = True
@@ -37,7 +37,7 @@ class Walk:
         self._registered: list[Value] = []
 
     @classmethod
-    def through(cls, finder: Finder, start: Callable[["Walk"], object]) -> "Walk":
+    def through(cls, finder: SourceFinder, start: Callable[["Walk"], object]) -> "Walk":
         """Large libraries are read only if a glance finds something to preload."""
         for glance in (True, False):
             walk = cls(finder, glance=glance)

@@ -9,11 +9,14 @@ from rankrun._base.errors import UsageError
 from rankrun._base.version import PYTHON
 from rankrun._model.options import Options
 from rankrun._model.program import Program
-from rankrun._plan.warmth import finding
+from rankrun._plan.finding import Finder, search_path
 
 
-def check(program: Program, options: Options, cwd: str) -> None:
-    finder = finding.for_program(program, options, cwd)
+def check_program(program: Program, options: Options, cwd: str) -> None:
+    """Raises UsageError if the program is missing, or is not valid Python."""
+    if program.kind not in ("script", "module", "code"):
+        return
+    finder = Finder(search_path(program, options, cwd), options, cwd)
     if program.kind == "script":
         source = _read_script(program.target, cwd)
         if source is not None and finder.same_python:
@@ -25,14 +28,15 @@ def check(program: Program, options: Options, cwd: str) -> None:
     check_preload(options, finder)
 
 
-def check_preload(options: Options, finder: finding.Finder) -> None:
+def check_preload(options: Options, finder: Finder) -> None:
+    """Raises UsageError if --preload names a package that the ranks do not have."""
     for name in options.preload if finder.same_python else ():
         if not finder.find(name.partition(".")[0]):
             raise UsageError(f"--preload names {name}, which {sys.executable} cannot find. Check the name.")
 
 
 def _read_script(script: str, cwd: str) -> bytes | None:
-    """None if it is not a file of source code."""
+    """Reads the script, or gives None if it is not a file of source code."""
     file = os.path.join(cwd, script)
     try:
         mode = os.stat(file).st_mode
@@ -77,7 +81,7 @@ def _check_syntax(source: str | bytes, name: str) -> None:
         pass  # a rank has more room
 
 
-def _check_module(name: str, finder: finding.Finder) -> None:
+def _check_module(name: str, finder: Finder) -> None:
     if (name.endswith(".py") and not finder.find(name)) or "/" in name:
         raise UsageError(f"-m takes a module's name, and {name!r} is a file's. Leave out -m.")
     found = all(name.split(".")) and finder.find(name)
@@ -91,8 +95,8 @@ def _check_module(name: str, finder: finding.Finder) -> None:
         raise UsageError(f"{name!r} is a package with no __main__.py. Name a module inside it.")
 
 
-def _may_appear(name: str, finder: finding.Finder) -> bool:
-    """A package can extend its own path as it is imported."""
+def _may_appear(name: str, finder: Finder) -> bool:
+    """Tells whether a parent package may extend its own path as it is imported."""
     parent = name.rpartition(".")[0]
     package = finder.find(parent) if parent else None
     if package is None:
