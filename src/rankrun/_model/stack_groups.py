@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple, Protocol
 
 from rankrun._model.frame import Frame
-from rankrun._model.stacks import format_frames, is_library
+from rankrun._model.stacks import format_frames, installed_part, is_library, is_ours
 
 _MOST_RUNS = 12
 _MOST_FRAMES = 30
@@ -127,5 +127,6 @@ def _summary(run: list[Frame]) -> str:
 
 
 def _library(file: str) -> str:
-    _, installed, rest = file.rpartition("-packages/")
-    return rest.partition("/")[0].removesuffix(".py").lstrip("_") if installed else "the standard library"
+    if part := installed_part(file):
+        return part.partition("/")[0].removesuffix(".py").lstrip("_")
+    return "rankrun" if is_ours(file) else "the standard library"

@@ -9,6 +9,9 @@ from rankrun._base import install
 from rankrun._model.frame import Frame
 
 _PACKAGE = install.PACKAGE + os.sep
+# Paths come from other nodes too, so a folder is known by its name, and not by this process's sys.path.
+_INSTALLED = re.compile(r".*(?:^|/)(?:site|dist)-packages/", re.DOTALL)
+_STANDARD = re.compile(r"/lib(?:64)?/python3(?:\.\d+t?|\d+t?\.zip)/")
 _THREAD = re.compile(r"^(Current thread|Thread|Stack) .*\(most recent call first\):$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
@@ -20,12 +23,19 @@ _FATAL = "Fatal Python error"
 
 
 def is_ours(file: str) -> bool:
-    """Whether the file is rankrun's, also in a node's copy at another path."""
-    return file.startswith(_PACKAGE) or "/rankrun/_" in file.rpartition("-packages")[2][:10]
+    """Tells whether the file is rankrun's, also in a node's install at another path."""
+    return file.startswith(_PACKAGE) or installed_part(file).startswith("rankrun/_")
 
 
 def is_library(file: str) -> bool:
-    return "-packages/" in file or "/lib/python3" in file or file.startswith("<frozen")
+    """Tells whether the file is of an installed package, of the standard library or of rankrun."""
+    return bool(installed_part(file) or _STANDARD.search(file)) or file.startswith(("<frozen", _PACKAGE))
+
+
+def installed_part(file: str) -> str:
+    """Gives the path below site-packages or dist-packages, or "" for a file that is in neither."""
+    folder = _INSTALLED.match(file)
+    return file[folder.end() :] if folder else ""
 
 
 def frame(file: str, line: int, function: str) -> Frame:

@@ -126,9 +126,9 @@ def _has_programs_finalizer(kind: type) -> bool:
 
 
 def _is_programs(code: CodeType) -> bool:
-    from rankrun._model.stacks import is_library, is_ours
+    from rankrun._model.stacks import is_library
 
-    return not (is_library(code.co_filename) or is_ours(code.co_filename))
+    return not is_library(code.co_filename)
 
 
 def _with_owners(kinds: set[type], order: list[Any]) -> list[Any]:
