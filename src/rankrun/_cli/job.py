@@ -27,6 +27,7 @@ def spec_of(command: Command, plan: Plan) -> tuple[JobSpec, TorchrunLogs]:
         adapt=workers.adapt,
         stdin=True,
         prints_failure=True,
+        why_cold="" if command.options.preload else workers.why_cold,
     )
     return spec, logs
 

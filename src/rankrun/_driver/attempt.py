@@ -9,6 +9,7 @@ from rankrun._driver import wording
 from rankrun._driver.context import JobContext
 from rankrun._driver.evidence import Blame
 from rankrun._driver.gathering import Gathered
+from rankrun._driver.imports import ImportTally
 from rankrun._driver.link import Lost
 from rankrun._driver.node import Members, Node, Terms
 from rankrun._driver.observing import AttemptEnded, Stopping
@@ -19,7 +20,8 @@ from rankrun._driver.verdict import Ending, Verdict
 from rankrun._driver.winddown import WindDown
 from rankrun._model.frameworks import FRAMEWORKS
 from rankrun._model.ranks import World, rank_specs_of
-from rankrun._model.report import RankReport
+from rankrun._model.report import RankReport, WarmStart
+from rankrun._plan.cold import why_cold
 from rankrun._wire import messages as m
 from rankrun._wire.loop import Timer
 
@@ -33,6 +35,7 @@ class AttemptResult(NamedTuple):
     ranks: list[RankReport]
     aftermath: str = ""  # what became of the ranks that are not to blame
     exception: bytes = b""
+    start: WarmStart | None = None
 
 
 class Attempt:
@@ -60,6 +63,7 @@ class Attempt:
         self.signals = SignalFanOut(self.members, self._clock)
         self._ports: dict[Node, list[int]] = {}  # of the nodes that are ready
         self._exceptions: dict[int, bytes] = {}
+        self._imports = ImportTally(context.spec.why_cold or why_cold(context.spec.program, context.options))
         self._wind_down: WindDown | None = None
         # For the report: who lived when the first Stop was sent, who still ran then, and who was cleaning up.
         self._signalled: list[int] | None = None
@@ -106,6 +110,9 @@ class Attempt:
     def _heard(self, node: Node, message: m.Message, payload: bytes) -> None:
         if node not in self.members.open:
             return
+        if isinstance(message, m.Imported):  # it says nothing of a rank's fate
+            self._imports.add(message)
+            return self._context.lost_import.consider(message, self._context.note)
         now = self._clock.now()
         if self._wind_down:
             self._wind_down.hear(message, now)
@@ -262,4 +269,4 @@ class Attempt:
         aftermath = wording.aftermath(ending, verdict.followers, self._stopped, killed, cut, verdict.late)
         raisers = [rank for cause in ending.causes[:1] if cause.kind == "exception" for rank in cause.ranks]
         exception = next(filter(None, map(self._exceptions.get, raisers)), b"")
-        self._done(AttemptResult(ending, ranks, aftermath, exception))
+        self._done(AttemptResult(ending, ranks, aftermath, exception, self._imports.summary()))

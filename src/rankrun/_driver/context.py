@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rankrun._driver.agent_pool import AgentPool
 from rankrun._driver.clock import Clock
+from rankrun._driver.imports import LostImportNote
 from rankrun._driver.node import Members, NodeListener, Terms
 from rankrun._driver.observing import AttemptBegan, Subscriptions
 from rankrun._driver.output.console import Console
@@ -33,6 +34,7 @@ class JobContext(NamedTuple):
     observers: Subscriptions
     on_rank_event: Callable[[FromRank, int, bytes], object]  # with the attempt's number
     untold: list[tuple[str, bytes]]  # what the front door told the ranks while there were none
+    lost_import: LostImportNote
     not_preloaded: list[NotPreloaded]
 
     def note(self, text: str) -> None:

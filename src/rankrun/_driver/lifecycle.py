@@ -21,6 +21,7 @@ from rankrun._driver.clock import Clock
 from rankrun._driver.closing import DISK_TIME, OutputCloser
 from rankrun._driver.context import JobContext
 from rankrun._driver.gathering import LaunchedNodes
+from rankrun._driver.imports import NOTE_FOR_TESTS, LostImportNote
 from rankrun._driver.observing import JobEnded, JobFacts, JobView, Runner, Subscriptions
 from rankrun._driver.output.console import Console
 from rankrun._driver.output.disk import Disk
@@ -84,6 +85,7 @@ class Lifecycle:
             observers=Subscriptions(),
             on_rank_event=on_rank_event,
             untold=[],
+            lost_import=NOTE_FOR_TESTS if spec.is_test else LostImportNote(),
             not_preloaded=[],
         )
         self.closer = OutputCloser(self.context)

@@ -136,7 +136,9 @@ class RestartLoop:
         self._finished = True
         ending, text = result.ending, ""
         attempts = [AttemptReport(one.ending.status, one.ending.causes, one.ranks) for one in self._earlier]
-        report = Report(FORMAT, ending.status, ending.exit_code, ending.causes, result.ranks, attempts)
+        report = Report(
+            FORMAT, ending.status, ending.exit_code, ending.causes, result.ranks, attempts, result.start
+        )
         if ending.status != "ok":
             closing = " ".join(filter(None, [result.aftermath, self._history(ending)]))
             text = wording.failure_text(ending, result.ranks, self._context.clock.now(), closing)

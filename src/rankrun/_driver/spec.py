@@ -71,6 +71,8 @@ class JobSpec(NamedTuple):
     cwd: str | None = None
     notice: float = 0.0  # seconds of SIGTERM that ranks get even if this process is killed
     prints_failure: bool = False  # on standard error, after all output
+    why_cold: str = ""  # the front door's own reason for preloading nothing, beside those of _plan/cold.py
+    is_test: bool = False  # one of a test session's many jobs, which are not to repeat each other's advice
 
 
 class RankEvent(NamedTuple):

@@ -40,8 +40,18 @@ class AttemptReport:
 
 
 @dataclass(frozen=True)
+class WarmStart:
+    """What the ranks saw of their start."""
+
+    preloaded: list[str]
+    """The top-level packages, and torch._dynamo, that all ranks found loaded."""
+    why: str
+    """What they imported themselves, and the line to change, or why they started cold. Else empty."""
+
+
+@dataclass(frozen=True)
 class Report:
-    """The end of a job. `causes` and `ranks` are those of its last attempt."""
+    """The end of a job. `causes`, `ranks` and `start` are those of its last attempt."""
 
     format: int
     status: str
@@ -51,6 +61,8 @@ class Report:
     ranks: list[RankReport]
     attempts: list[AttemptReport]
     """The attempts before the last."""
+    start: WarmStart | None = None
+    """None where it is not known."""
 
 
 def report_from(data: dict[str, Any]) -> Report:
@@ -60,7 +72,8 @@ def report_from(data: dict[str, Any]) -> Report:
         return [Cause(**cause) for cause in entry["causes"]], [RankReport(**rank) for rank in entry["ranks"]]
 
     attempts = [AttemptReport(attempt["status"], *lists(attempt)) for attempt in data["attempts"]]
-    return Report(data["format"], data["status"], int(data["exit_code"]), *lists(data), attempts)
+    start = WarmStart(**data["start"]) if data.get("start") else None
+    return Report(data["format"], data["status"], int(data["exit_code"]), *lists(data), attempts, start)
 
 
 class JobFailed(RuntimeError):

@@ -72,6 +72,7 @@ class WorkerJob:
                 keep_logs=False,
                 environ=spec.env,
                 cwd=spec.cwd,
+                is_test=True,
             )
             # A template that has collected and one that has not would push each other out.
             self._job = ranks.start(job, key=spec.preload.data is None)

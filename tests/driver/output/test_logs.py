@@ -46,6 +46,7 @@ def test_the_report_of_a_good_job(cli):
         }
         for rank, pid in (map(int, line.split()) for line in result.lines)
     ]
+    assert report.pop("start").keys() == {"preloaded", "why"}
     assert report == {
         "format": 1,
         "exit_code": 0,

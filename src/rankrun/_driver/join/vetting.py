@@ -50,7 +50,7 @@ def _with_rank(value: Any) -> list[Any]:
     if not isinstance(value, tuple | list):
         return []
     own = [value] if getattr(value, "rank", None) is not None else []
-    return own + [part for item in value for part in _with_rank(item)]
+    return own + [part for item in value if type(item) is not str for part in _with_rank(item)]
 
 
 def _fits(value: object, kind: Any) -> bool:
@@ -59,6 +59,8 @@ def _fits(value: object, kind: Any) -> bool:
         return any(_fits(value, part) for part in parts)
     if origin is dict:
         return isinstance(value, dict) and all(_fits(item, parts[1]) for item in value.values())
+    if parts == (str,):  # every rank of a job may send a hundred names
+        return isinstance(value, list) and set(map(type, value)) <= {str}
     if origin is not None:
         return isinstance(value, list) and all(_fits(item, parts[0]) for item in value)
     if hasattr(kind, "_fields"):

@@ -103,6 +103,7 @@ def _spec(
         must_return=True,
         keep_template=True,
         keep_logs=False,
+        is_test=True,
     )
 
 
