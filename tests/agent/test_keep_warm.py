@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 import stat
 import subprocess
@@ -12,6 +13,8 @@ import psutil
 import pytest
 from support.running import RANKRUN
 from support.waiting import alive, until
+
+from rankrun._base import install
 
 HEAVY = """
 import os
@@ -183,6 +186,43 @@ def test_signals_reach_the_run_that_they_are_meant_for(shell, number, stays):
     job.wait()
     until(lambda: not alive(int(job.stdout)), "the rank to end", 2)
     assert len(shell.kept()) == stays
+
+
+def test_a_changed_rankrun_ends_the_kept_agent(shell, cli):
+    copy = cli.folder / "copy"
+    shutil.copytree(install.PACKAGE, copy / "rankrun")
+    own = {
+        "env": {"PYTHONPATH": f"{copy}:{shell.env['PYTHONPATH']}"},
+        "command": [sys.executable, "-m", "rankrun"],
+    }
+    show = "import rankrun._rank.link as link; print(getattr(link, 'EDITED', False))"
+    assert shell.run(show, **own) == "False"
+    [old] = shell.kept()
+    assert shell.run(show, **own) == "False" and [it["pid"] for it in shell.kept()] == [old["pid"]]
+    stale = psutil.Process(old["pid"])
+    family = [stale, *stale.children()]
+    with open(copy / "rankrun/_rank/link.py", "a") as file:
+        file.write("EDITED = True\n")
+    assert shell.run(show, **own) == "True"
+    until(lambda: not any(map(alive, family)), "the stale processes to end", 30)
+    assert len(shell.kept()) == 1
+
+
+def test_each_command_has_its_own_hash_seed(shell, cli):
+    show = "print(os.environ['PYTHONHASHSEED'], hash('loss'), sys.flags.hash_randomization)"
+
+    def seed_of(given, *words):
+        [line] = set(shell.run(show, "-n", 2, *words, env={"PYTHONHASHSEED": given}).splitlines())
+        seed = line.split()[0]
+        assert cli.python("-c", f"import os, sys; {show}", env={"PYTHONHASHSEED": seed}).lines == [line]
+        return seed
+
+    assert [seed_of(seed) for seed in ("7", "8", "0")] == ["7", "8", "0"]
+    drawn = seed_of(None)
+    assert drawn not in ("7", "8", "0")
+    assert seed_of(None, "--env=PYTHONHASHSEED=9") == "9"
+    assert seed_of("7", "--clean-env", f"--env=PYTHONPATH={shell.env['PYTHONPATH']}") == "7"
+    assert seed_of("random") == seed_of("7", "--env=PYTHONHASHSEED=random") == drawn
 
 
 def test_only_its_owner_can_reach_it(shell, cli):

@@ -39,8 +39,14 @@ class DaemonTransport(Local):
             self._tidy = -1
 
     def _connect(self) -> socket.socket:
-        family = f"warm-{_inheritance(self._python)}"
-        waiting = (entry.id for entry in registry.entries() if entry.id.startswith(family))
+        kind = f"warm-{_inheritance(self._python)}"
+        family, waiting = kind + _sources(), []
+        for entry in registry.entries():
+            if entry.id.startswith(family):
+                waiting.append(entry.id)
+            elif entry.id.startswith(kind) and entry.pid:  # it has an older rankrun, and can serve nobody
+                with contextlib.suppress(OSError):
+                    os.kill(entry.pid, signal.SIGTERM)
         return next(filter(None, map(self._attach_to, waiting)), None) or self._start_daemon(family)
 
     def _attach_to(self, name: str) -> socket.socket | None:
@@ -86,5 +92,26 @@ def _inheritance(python: str) -> str:
     facts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "net", "pid", "user", "ipc", "uts")]
     facts += [os.getpriority(os.PRIO_PROCESS, 0), os.stat("/")[1:3], os.environ.get("CUDA_VISIBLE_DEVICES")]
     facts += [number for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN]
-    facts += [python, __version__, install.BOOT_FILE, os.stat(install.BOOT_FILE).st_mtime_ns]
+    return _digest([*facts, python, install.PACKAGE])
+
+
+def _sources() -> str:
+    """Digests the state of rankrun's own files, which an agent and its templates load only once.
+
+    It is taken before an agent starts, so a file that changes while that boots makes it stale too.
+    """
+    facts: list[object] = [__version__]
+    folders = [install.PACKAGE]
+    with contextlib.suppress(OSError):  # an install is under way, and the next digest will differ
+        while folders:
+            for entry in os.scandir(folders.pop()):
+                if entry.name.endswith(".py"):
+                    status = entry.stat()  # installers may set the mtime, and none can set the ctime
+                    facts.append((entry.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+                elif entry.name != "__pycache__" and entry.is_dir():
+                    folders.append(entry.path)
+    return _digest(facts)
+
+
+def _digest(facts: list[object]) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:8]
