@@ -35,7 +35,7 @@ _HARMLESS = """
     futex sched_yield set_robust_list set_tid_address rseq arch_prctl restart_syscall exit exit_group
     stat lstat fstat newfstatat statx statfs fstatfs access faccessat faccessat2 readlink readlinkat
     getxattr lgetxattr fgetxattr listxattr llistxattr flistxattr fadvise64 getcwd chdir fchdir umask
-    rt_sigprocmask rt_sigreturn rt_sigpending sigaltstack alarm getitimer setitimer
+    rt_sigreturn rt_sigpending sigaltstack alarm getitimer setitimer
     clock_gettime clock_getres gettimeofday time times getrusage getrandom uname sysinfo getcpu
     getpid getppid gettid getpgrp getpgid getsid getuid geteuid getgid getegid getresuid getresgid getgroups
     capget getrlimit setrlimit getpriority sched_getaffinity sched_getparam sched_getscheduler
@@ -66,10 +66,10 @@ def enter(writable: Collection[int]) -> None:
     """From now on this process ends, silently, with exit status STOPPED at the first system call that could
     have an effect. Raises OSError where the kernel or the CPU type cannot do that.
 
-    Of the descriptors that are open now, it may write to `writable`, and read none. If the thread that makes
-    the call has blocked SIGSYS, the kernel kills the process with that signal instead, without a core dump.
+    Of the descriptors that are open now, it may write to `writable`, and read none. A thread of native code
+    can still block SIGSYS. Then the kernel kills the process with that signal instead, without a core dump.
     """
-    seccomp.install(_rules(_open_descriptors(), set(writable)), _on_trap)
+    seccomp.install(_rules(_open_descriptors(), set(writable)), _HANDLER)
     sys.dont_write_bytecode = True  # or the import of an edited module would be an effect
 
 
@@ -108,12 +108,14 @@ def _rules(inherited: set[int], writable: set[int]) -> list[Rule]:
         Rule("clone", [[bits(0, _CLONE_THREAD)]]),
         Rule("clone3", [[]], errno.ENOSYS),  # its flags are behind a pointer, and libc falls back on clone
         Rule("rt_sigaction", [[outside(0, [signal.SIGSYS])], seccomp.null(1)]),
+        # libc blocks all signals before it spawns a process, so the handler steps in to leave SIGSYS out. A
+        # thread that starts or ends does not ask for the old mask, and must not be made to wait for the GIL.
+        Rule("rt_sigprocmask", [[among(0, [signal.SIG_UNBLOCK])], seccomp.null(1), seccomp.null(2)]),
         Rule("kill tgkill", [[among(0, [pid])]]),
         Rule("prlimit64", [[among(0, [0, pid])]]),
         Rule("setpriority", [[among(0, [os.PRIO_PROCESS]), among(1, [0, pid])]]),
         Rule("prctl", [[among(0, _HARMLESS_PRCTLS)]]),
-        Rule("sched_setaffinity", [[among(0, [0, pid])], [among(5, [_CHECKED])]]),
-        Rule("open openat", [[among(5, [_CHECKED])]]),
+        Rule("open openat sched_setaffinity nanosleep clock_nanosleep", [[among(5, [_CHECKED])]]),
     ]
 
 
@@ -122,12 +124,18 @@ def _on_trap(_signal: int, details: Any, context: Any) -> None:
     made = False
     try:
         call = seccomp.HeldCall(details, context)
-        if _is_harmless(call.name, call.arguments):
+        if call.name == "rt_sigprocmask":
+            call.mask_without_sigsys()
+            made = True
+        elif _is_harmless(call.name, call.arguments):
             call.make(sixth=_CHECKED)
             made = True
     finally:  # ctypes would swallow an exception, and the program would go on as if the call had been made
         if not made:
             os._exit(STOPPED)
+
+
+_HANDLER = seccomp.Handler(_on_trap)
 
 
 def _is_harmless(name: str, arguments: list[int]) -> bool:
@@ -136,7 +144,11 @@ def _is_harmless(name: str, arguments: list[int]) -> bool:
     if name == "openat":
         return _may_open(ctypes.c_int(arguments[0]).value, *arguments[1:3])
     if name == "sched_setaffinity":  # OpenMP pins its threads by their ids
-        return os.path.exists(f"/proc/self/task/{ctypes.c_int(arguments[0]).value}")
+        thread = ctypes.c_int(arguments[0]).value
+        return thread == 0 or os.path.exists(f"/proc/self/task/{thread}")
+    if name in ("nanosleep", "clock_nanosleep"):  # MKL yields with sleep(0) while it counts the cores
+        time = ctypes.cast(arguments[0 if name == "nanosleep" else 2], ctypes.POINTER(ctypes.c_long))
+        return not any(time[:2])
     return False
 
 
