@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from rankrun._base.lazy import importing
 
@@ -17,7 +17,7 @@ def ranks(
     backend: str | None = "auto",
     timeout: float | None = None,
     gpus: int | None = None,
-    reuse: bool = False,
+    reuse: bool | Literal["session"] = False,
     framework: str = "torch",
     **unknown: Any,
 ) -> Callable[[_Test], _Test]:
@@ -25,7 +25,8 @@ def ranks(
 
     `setUp` and `tearDown` run once, in the caller, and each rank gets a copy of `self`. With several
     counts the method runs once for each. `timeout` is 60 seconds by default. With `gpus` the test is
-    skipped where there are fewer. With `reuse` the tests of a class share their ranks.
+    skipped where there are fewer. With `reuse=True` the tests of a class share their ranks, and with
+    `reuse="session"` all tests do that have the same count and keywords.
     A bad argument fails the test when it runs, and leaves the rest of the module alone.
     """
     keywords = {"backend": backend, "timeout": timeout, "gpus": gpus, "reuse": reuse, "framework": framework}

@@ -122,3 +122,16 @@ def test_workers_without_fixtures_are_stopped_at_once_when_out_of_step(jobs):
     jobs[0].fit = False
     run(pool)
     assert not jobs[0].alive and [order[0] for order in jobs[0].orders] == ["RunTest"] * 2
+
+
+def test_workers_for_the_session_outlast_their_family(pool, jobs):
+    session, other = Settings(2, reuse="session"), SuitePosition("another", "its class", ["other", "a"])
+    third = SuitePosition("a third", "its module", ["third", "b"])
+    run(pool, session, other)
+    run(pool, REUSED, other)
+    for following in (other, third, third):
+        pool.advance(following)
+    pool.run(RunRequest(session, 60, lambda: None, third.family, third))
+    pool.advance(None)
+    orders = [("RunTest", other.key), ("TearDown", third.key), ("RunTest", third.key), ("TearDown", None)]
+    assert [order[:2] for order in jobs[0].orders] == orders and len(jobs) == 2

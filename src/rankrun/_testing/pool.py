@@ -1,7 +1,8 @@
-"""Finds workers for each test, and keeps those of `reuse=True` from one test to the next.
+"""Finds workers for each test, and keeps those of `reuse` from one test to the next.
 
 Both front ends go through here. Workers are kept for a *family* of tests, which is a module under pytest
-and a class under unittest, and for one value of the Settings.
+and a class under unittest, and for one value of the Settings. With `reuse="session"` they are kept for
+all families, so for them the table's "family" is the whole session.
 
     workers   event                                                     next
     none      a test                                                    running, in a new job
@@ -25,6 +26,8 @@ from rankrun._testing.results import TEARDOWN_TIME, OrderResult
 from rankrun._testing.settings import Settings
 from rankrun._testing.tracker import IsExpected
 from rankrun._testing.worker_job import WorkerJob, WorkerSpec
+
+_ALL_FAMILIES = object()
 
 
 class SuitePosition(NamedTuple):
@@ -57,6 +60,7 @@ class _Kept(NamedTuple):
     test: object  # the last that they ran, and its limit
     limit: float
     scope: object  # they hold no fixture that a test in this scope could not share
+    family: object  # that of their last test
 
 
 class WorkerPool:
@@ -71,9 +75,10 @@ class WorkerPool:
     def run(self, request: RunRequest) -> OrderResult:
         """Runs a test. Raises TooFewGpus, UsageError or StartError."""
         settings, following = request.settings, request.following
-        if following and not (settings.reuse and following.family == request.family):
+        family = _ALL_FAMILIES if settings.reuse == "session" else request.family
+        if not (settings.reuse and _belongs(following, family)):
             following = None
-        key = request.family, settings._replace(timeout=None)
+        key = family, settings._replace(timeout=None)
         kept = self._kept.pop(key, None)
         workers = kept.workers if kept and kept.workers.is_waiting() else None
         is_new = workers is None
@@ -85,6 +90,7 @@ class WorkerPool:
             coverage=measuring.wanted() if request.measure else None,
             debug=request.debug,
             item=request.item(is_new) if request.item else None,
+            loads=bool(kept and kept.family != request.family),
         )
         workers = workers or WorkerJob(self._ranks, settings, request.spec(), self._free_gpus)
         result = workers.run(order, request.limit, request.payload, request.is_expected)
@@ -92,13 +98,14 @@ class WorkerPool:
         if result.killed_beforehand and not is_new:
             return self.run(request)
         if following:
-            self._keep(key, _Kept(workers, request.test, request.limit, following.scope), result)
+            kept = _Kept(workers, request.test, request.limit, following.scope, request.family)
+            self._keep(key, kept, result)
         return result
 
     def advance(self, following: SuitePosition | None) -> None:
         """Has kept workers tear down what the next test does not share. None dismisses them all."""
         for key, kept in list(self._kept.items()):
-            if following is None or following.family != key[0]:
+            if following is None or not _belongs(following, key[0]):
                 self._tear_down(self._kept.pop(key), None)
             elif following.scope is not kept.scope and (
                 result := self._tear_down(self._kept.pop(key), following)
@@ -138,3 +145,7 @@ class WorkerPool:
         if self._on_teardown and is_news:
             self._on_teardown(kept.test, result)
         return result
+
+
+def _belongs(test: SuitePosition | None, family: object) -> bool:
+    return test is not None and (family is _ALL_FAMILIES or family == test.family)

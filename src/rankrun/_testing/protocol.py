@@ -15,8 +15,8 @@ One test on two ranks, of which rank 1 fails while rank 0 waits for it in a coll
        ---- StepDone call lost ---->|                                  this only echoes rank 1's failure
        -------- OrderDone --------->|
 
-A test that passes takes RunTest, Begun, two StepDone and OrderDone. Ranks that are reused send Begun only
-once, and then wait for their next order. Whatever the caller says goes to all ranks.
+A test that passes takes RunTest, Begun, two StepDone and OrderDone. Ranks that are reused wait for their next
+order, and send Begun again only if that `loads`. Whatever the caller says goes to all ranks.
 """
 
 from typing import Any, NamedTuple
@@ -83,6 +83,7 @@ class RunTest(NamedTuple):
     coverage: dict[str, Any] | None = None  # the options with which to measure
     debug: bool = False  # a failure opens the debugger
     item: PytestItem | None = None
+    loads: bool = False  # reused ranks may have to import its module, which is not on the test's clock
 
 
 @message(ASIDE)
@@ -127,7 +128,7 @@ class WatchWaits(NamedTuple):
 
 @message(ASIDE)
 class Begun(NamedTuple):
-    """Says that the rank has its group and begins its first test."""
+    """Says that the rank has its group and begins its first test, or one that it had to load."""
 
 
 @message(ASIDE)

@@ -1,7 +1,7 @@
 """Checks the arguments of `ranks`, which the marker and the decorator have in common."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rankrun._base.errors import UsageError
 from rankrun._base.numbers import is_seconds, is_whole
@@ -18,7 +18,7 @@ class Settings(NamedTuple):
     backend: str | None = "auto"
     timeout: float | None = None
     gpus: int | None = None
-    reuse: bool = False
+    reuse: bool | Literal["session"] = False
     framework: str = "torch"
 
 
@@ -42,7 +42,7 @@ def read_settings(counts: Sequence[Any], keywords: Mapping[str, Any]) -> list[Se
         ("backend", backend is None or (isinstance(backend, str) and backend), "a backend's name or None"),
         ("timeout", timeout is None or is_seconds(timeout), "a number of seconds above 0"),
         ("gpus", gpus is None or (is_whole(gpus) and gpus >= 0), "a whole number, 0 or more"),
-        ("reuse", isinstance(reuse, bool), "True or False"),
+        ("reuse", isinstance(reuse, bool) or reuse == "session", "True, False or 'session'"),
         ("framework", framework in list(FRAMEWORKS), f"one of {', '.join(FRAMEWORKS)}"),
     ):
         if not good:

@@ -8,8 +8,9 @@
     any                       a refusal                                  stopped
     any                       the rest wait at the store, in vain        stopped
 
-Reused ranks begin in `running`. Under a debugger nothing leads to `ending`. In any state the job may end by
-itself, by a crash or at its limit, and `accident` then tells whether that was the test's fault.
+Reused ranks begin in `running`, unless they may have to load the test. Under a debugger nothing leads to
+`ending`. In any state the job may end by itself, by a crash or at its limit, and `accident` then tells
+whether that was the test's fault.
 """
 
 from collections.abc import Callable

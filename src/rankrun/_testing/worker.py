@@ -94,6 +94,7 @@ class Worker:
                 case protocol.Disconnect():
                     self.disconnect()
                 case protocol.RunTest() | protocol.TearDown():
+                    self._begun &= not (isinstance(order, protocol.RunTest) and order.loads)
                     self._operations = process_groups.operations(self._group)
                     self._meter = measuring.Meter(order.coverage) if order.coverage else None
                     return order, payload
@@ -117,7 +118,7 @@ class Worker:
         return True
 
     def begin(self) -> None:
-        """Lets the first test's clock start. That of a later test starts with its order."""
+        """Lets the test's clock start, unless that has started with the order, as on most reused ranks."""
         if not self._begun:
             self._begun = True
             self.link.say(protocol.Begun())

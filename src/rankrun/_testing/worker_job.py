@@ -84,7 +84,8 @@ class WorkerJob:
         self, order: Order, limit: float, payload: bytes = b"", is_expected: IsExpected | None = None
     ) -> OrderResult:
         """Gives the ranks an order, and waits for its end. Whatever this raises, it stops them first."""
-        result = OrderResult(self._size, limit, begun=self._begun)
+        loads = isinstance(order, RunTest) and order.loads
+        result = OrderResult(self._size, limit, begun=self._begun and not loads)
         self._begun, started = True, time.monotonic()
         debug = isinstance(order, RunTest) and order.debug
         try:

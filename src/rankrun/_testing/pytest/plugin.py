@@ -37,7 +37,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "ranks(n, ..., backend='auto', timeout=None, gpus=None, reuse=False, framework='torch'): "
-        "run the test on n ranks with the process group ready; once for each count if there are several",
+        "run the test on n ranks with the process group ready; once for each count if there are several. "
+        "reuse=True keeps the ranks for the module, and reuse='session' for all modules",
     )
     seconds = ("ranks_timeout", "ranks_keep_warm")
     if any(map(config.getoption, (*seconds, "ranks_hosts", "ranks_via"))) or any(map(config.getini, seconds)):

@@ -167,17 +167,24 @@ class _RankPlugin:
 
     def _obey(self) -> bool:
         """Carries out the current order. Returns False if it was refused."""
-        following = self._replay.find(self._order.following)
         if isinstance(self._order, protocol.TearDown):
-            self._tear_down(following)
-        elif not self._run_test(self._order, following):
+            self._tear_down(self._following())
+        elif not self._run_test(self._order):
             return False
         self._worker.end()
         return True
 
-    def _run_test(self, order: protocol.RunTest, following: pytest.Item | None) -> bool:
+    def _following(self) -> pytest.Item | None:
+        """Finds the next test. Its file is collected only once a test in it comes to these ranks."""
+        key = self._order.following
+        return (self._replay.find(key) or self._replay.stand_in(key)) if key else None
+
+    def _run_test(self, order: protocol.RunTest) -> bool:
         worker, replay, wanted = self._worker, self._replay, order.item
         assert wanted
+        if wanted.key[0] not in replay.items:
+            replay.collect_also(wanted.key[0])
+            running.keep_only(self._config.hook.pytest_runtest_logreport, self)  # a new conftest may have one
         item = replay.find(wanted.key)
         parameters = None if item is None else identity.parameters_of(item)
         if item is None or parameters != wanted.parameters:
@@ -190,7 +197,7 @@ class _RankPlugin:
         self._item, self._subtests, self._warnings = item, 0, set()
         self._config.stash[ON_RANK].shared = Path(f"{wanted.temp}-shared")
         running.set_location(item, wanted.location)
-        item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=self._following())
         return True
 
     def _tear_down(self, following: pytest.Item | None) -> None:

@@ -30,8 +30,9 @@ from rankrun._testing.worker_job import WorkerSpec
 __unittest = __tracebackhide__ = True  # both runners hide this module's frames
 
 _ENTRY = "rankrun._testing.unittest.rank"
+_NO_CLASS = SuitePosition(None)
+_OWNER = os.getpid()
 _pool = WorkerPool()
-atexit.register(_pool.close)
 
 
 class Unfinished(AssertionError):
@@ -112,15 +113,17 @@ def _run_on_ranks(
     case = bodies.case_of(args)
     payload, preload = case_pickle.pack(body, args, kwargs, options, settings.backend)
     following = None
-    if case is not None and settings.reuse:
-        # unittest does not tell which test comes next, so the ranks stay until the class is over.
+    # unittest does not tell which test comes next, so the ranks stay until the class or the process is over.
+    if settings.reuse == "session":
+        following = _NO_CLASS
+    elif case is not None and settings.reuse:
         following = SuitePosition(type(case))
         case.addClassCleanup(_dismiss_reused)
     request = RunRequest(
         settings,
         settings.timeout or DEFAULT_TIMEOUT,
         lambda: _worker_spec(preload, options),
-        type(case),
+        body if case is None else type(case),
         following,
         payload=payload,
         is_expected=lambda report: expecting.is_expected(case, _error(pickle.loads(report))),
@@ -130,7 +133,17 @@ def _run_on_ranks(
 
 def _dismiss_reused() -> None:
     # Not the pool's bound method: a class in __main__ is pickled by value, along with its clean-ups.
-    _pool.advance(None)
+    _pool.advance(_NO_CLASS)
+
+
+@atexit.register
+def _end_session() -> None:
+    """Lets the ranks of `reuse="session"` end by themselves, so that their exit handlers run."""
+    try:
+        if os.getpid() == _OWNER:  # a forked child has copies of jobs that are not its own
+            _pool.advance(None)
+    finally:
+        _pool.close()
 
 
 def _worker_spec(preload: PreloadPlan, options: Options) -> WorkerSpec:

@@ -3,9 +3,11 @@
 A rank runs what its caller orders, so it does by hand what pytest's main loop does. That takes
 `Config._do_configure`, `runtestprotocol`, `Session._setupstate` and pluggy's `_remove_plugin`. It also
 relies on an item's `callspec` and cached `location`, and on parametrizing by a name that no fixture has.
+A session that collects twice makes new nodes for its folders, unless a hook gives it the old ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -21,6 +23,37 @@ def collect(config: pytest.Config) -> pytest.Session:
     config.hook.pytest_sessionstart(session=session)
     config.hook.pytest_collection(session=session)
     return session
+
+
+def collect_again(session: pytest.Session, folders: Mapping[Path, pytest.Collector]) -> None:
+    """Collects `config.args` below these nodes, to which conftest's and packages' fixtures are tied."""
+
+    class SameFolders:
+        @pytest.hookimpl(tryfirst=True, optionalhook=True)
+        def pytest_collect_directory(self, path: Path) -> pytest.Collector | None:
+            return folders.get(path)
+
+    plugins, plugin = session.config.pluginmanager, SameFolders()
+    plugins.register(plugin)
+    try:
+        session.config.hook.pytest_collection(session=session)
+    finally:
+        plugins.unregister(plugin)
+
+
+def is_folder(node: pytest.Collector) -> bool:
+    """Tells whether `collect_again` can keep the node. Before pytest 8 it keeps none."""
+    return isinstance(node, getattr(pytest, "Directory", ()))
+
+
+def placeholder(parent: pytest.Collector, name: str) -> pytest.Item:
+    """Makes an item that serves only as the following one of a teardown."""
+    return _Placeholder.from_parent(parent, name=name)
+
+
+class _Placeholder(pytest.Item):
+    def runtest(self) -> None:
+        raise NotImplementedError
 
 
 def keep_only(hook: Any, plugin: object) -> None:
