@@ -44,8 +44,13 @@ def main():
 
 def _areas():
     """Read as text, so that one area's imports are not needed to run another."""
-    files = sorted(Path(__file__).parent.glob("[!_]*.py"), key=lambda file: (file.stem != "core", file))
+    files = sorted(Path(__file__).parent.glob("[!_]*.py"), key=lambda file: _place(file.stem))
     return [file.stem for file in files if "\ndef rows(" in file.read_text(encoding="utf-8")]
+
+
+def _place(area):
+    """Puts the headline figures first."""
+    return area != "warm", area != "core", area
 
 
 def _run(area, options):
@@ -64,7 +69,7 @@ def _save(measured, replaces):
     saved = json.loads(RESULTS.read_text())["rows"] if RESULTS.exists() else []
     kept = [Measured(**row) for row in saved if row["area"] != replaces]
     rows = {(row.area, row.name): row for row in [*kept, *measured]}.values()
-    rows = sorted(rows, key=lambda row: (row.area != "core", row.area))
+    rows = sorted(rows, key=lambda row: _place(row.area))
     lines = ",\n".join(json.dumps(row._asdict()) for row in rows)
     RESULTS.write_text(f'{{"machine": {json.dumps(_machine())}, "rows": [\n{lines}\n]}}\n')
     CHART.parent.mkdir(exist_ok=True)

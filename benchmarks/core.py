@@ -1,4 +1,4 @@
-"""Start-up, memory and overhead on one machine."""
+"""Function calls, memory and overhead on one machine."""
 
 import contextlib
 import subprocess
@@ -6,7 +6,7 @@ import time
 
 import psutil
 
-from benchmarks.harness import PYTHON, RANKRUN, ROOT, TORCHRUN, Failed, Row, stop, timed
+from benchmarks.harness import PYTHON, RANKRUN, ROOT, TORCHRUN, Failed, Row, stop
 
 TORCHRUNX_PYTHON = ROOT / ".venv-torchrunx/bin/python"
 
@@ -77,10 +77,6 @@ def rows(bench):
 
         return Row(name, side(RANKRUN), side([*TORCHRUN, "--log-dir", "peer-logs"]), "torchrun", **settings)
 
-    one_step = [ROOT / "examples/train_ddp.py", "--steps", "1"]
-    yield beside_torchrun("One-step DDP script, 4 ranks, start to exit", timed, 4, one_step, ratio=3)
-    nothing = ["--no-python", "true"]
-    yield beside_torchrun("--no-python true, 4 ranks", timed, 4, nothing, ratio=15, runs=20)
     with (
         _caller([PYTHON, "caller.py", "rankrun"], folder) as ours,
         _caller([TORCHRUNX_PYTHON, "caller.py", "torchrunx"], folder) as peer,

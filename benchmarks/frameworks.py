@@ -5,9 +5,7 @@ from functools import partial
 from benchmarks.harness import RANKRUN, ROOT, TORCHRUN, Row, timed
 
 PROGRAMS = {
-    "Hugging Face Trainer": ["hf_trainer.py"],
     "Accelerate": ["hf_accelerate.py"],
-    "Lightning": ["lightning_fit.py"],
     "FSDP with a checkpoint": ["fsdp_checkpoint.py", "checkpoint"],
 }
 

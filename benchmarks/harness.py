@@ -30,6 +30,10 @@ class Failed(Exception):
     """A run gave no measurement."""
 
 
+class Mismatch(Failed):
+    """rankrun and its peer gave different results, which no repeat may hide."""
+
+
 class Row(NamedTuple):
     """`ours` and `peer` each take one measurement, of which less is better."""
 
@@ -149,6 +153,8 @@ def _persisting(peer, failures):
     for _ in range(_PEER_TRIES):
         try:
             return peer()
+        except Mismatch:
+            raise
         except Failed as failure:
             failures.append(failure)
     raise Failed(f"the peer failed {_PEER_TRIES} times running. {failures[-1]}")

@@ -1,5 +1,6 @@
 """The cost of one more test on two ranks, beside torch's own harnesses."""
 
+import functools
 import json
 import os
 import statistics
@@ -75,11 +76,7 @@ del TestSum.test
 
 
 def rows(bench):
-    def cost(harness, count):
-        # The first test also starts the harness, and the last one stops it.
-        moments, _ = _session(bench.folder, harness, count + 2)
-        return (moments[-2] - moments[0]) / count
-
+    cost = functools.partial(cost_of_a_test, bench.folder)
     yield Row(
         "One more test, 2 fresh ranks",
         ours=lambda: cost(FRESH, 100),
@@ -121,6 +118,12 @@ def rows(bench):
     ):
         title = f"{count:,} tests, end over start: {name}"
         yield Row(title, lambda figure=figure: growth(figure), limit=limit, runs=1, unit="x", warm_up=False)
+
+
+def cost_of_a_test(folder, harness, count):
+    """Leaves out the first test, which also starts the harness, and the last, which stops it."""
+    moments, _ = _session(folder, harness, count + 2)
+    return (moments[-2] - moments[0]) / count
 
 
 def _time_growth(moments, _):
