@@ -12,14 +12,12 @@ import os
 import sys
 from typing import NoReturn
 
-from rankrun._model.program import package_of
 from rankrun._rank import main as rank
-from rankrun._rank.exit import quick
 from rankrun._rank.program import importer, load
 from rankrun._warm import pages
 from rankrun._warm.review import ImportRecord
 from rankrun._warm.safety import ImportWatch, reseed_after_fork
-from rankrun._warm.shims import import_spies, teardown
+from rankrun._warm.shims import teardown
 from rankrun._wire.peer import Peer
 from rankrun._wire.rank_messages import Streams
 from rankrun._wire.template_messages import Fork, Forked, Preload, Preloaded, Review
@@ -31,8 +29,6 @@ _LULL = 0.25  # seconds
 def main(arguments: list[str]) -> NoReturn:
     # A collection would write to every object's page, in the template now and in each rank later.
     gc.disable()
-    quick.begin()
-    import_spies.on_dlopen(quick.rule_out)  # such a library may save something as the process exits
     _ForkServer(Peer(int(arguments[0]))).serve()
 
 
@@ -88,8 +84,7 @@ class _ForkServer:
                     culprits = load(step[:-2])(request.preload.data, finish_and_serve)
                     self._check(done, "ended early", culprits)
                 loaded = len(sys.modules)
-                with quick.preloading(package_of(step)):
-                    _import(step)
+                _import(step)
             except BaseException as error:
                 if serving:
                     raise  # this is a rank, on its way to Python's exit
@@ -109,13 +104,7 @@ class _ForkServer:
     def _finish(self, steps: list[str]) -> None:
         """Makes the process ready to fork, and tells the agent."""
         self._watch.stop()
-        teardown.spare_operators()
-        # A look at every object takes a while, and these have none that matters.
-        others = bool({package_of(step) for step in steps} - {"torch", "numpy"})
-        if others:
-            teardown.spare_temporary_files()
-        quick.take_stock(has_other_packages=others)
-        gc.freeze()
+        teardown.freeze()
         self._small_pages = None
         self._agent.send(Preloaded(len(steps), ""))
 

@@ -1,6 +1,7 @@
 import gzip
 import shutil
 import subprocess
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -19,6 +20,20 @@ def surroundings(tmp_path_factory):
         ["c++", "-shared", "-fPIC", "-o", library, PROGRAMS / "saver.cpp"], check=True, timeout=120
     )
     return {"SAVER": str(library), "PYTHONPATH": str(PROGRAMS)}
+
+
+@pytest.fixture(scope="session")
+def extension(tmp_path_factory, surroundings):
+    """The variables with which `keeper` is an installed extension module."""
+    headers = Path(sysconfig.get_path("include"))
+    if not (headers / "Python.h").exists():
+        pytest.skip("needs Python's headers")
+    folder = tmp_path_factory.mktemp("extension") / "site-packages"
+    folder.mkdir()
+    sources = [PROGRAMS / "keeper.cpp", PROGRAMS / "saver.cpp"]
+    build = ["c++", "-shared", "-fPIC", f"-I{headers}", "-o", folder / "keeper.so", *sources]
+    subprocess.run(build, check=True, timeout=120)
+    return surroundings | {"PYTHONPATH": str(folder)}
 
 
 @pytest.fixture

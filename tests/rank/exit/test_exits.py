@@ -130,8 +130,9 @@ def test_a_crash_in_the_exit_work_fails_the_job(cli):
 
 
 @pytest.mark.slow
-def test_finalization_is_safe_from_gloos_threads_and_from_daemons_in_torch(cli):
-    script = cli.write("""
+@pytest.mark.parametrize("whole", [True, False], ids=["whole", "quick"])
+def test_finalization_is_safe_from_gloos_threads_and_from_daemons_in_torch(cli, whole):
+    script = cli.write(f"""
         import threading, rankrun, torch, torch.distributed as dist
 
         def compute():
@@ -140,7 +141,7 @@ def test_finalization_is_safe_from_gloos_threads_and_from_daemons_in_torch(cli):
 
         def train(turn):
             global model
-            torch.log = open("log", "w")
+            torch.log = {whole} and open("log", "w")
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
             model(torch.ones(4)).sum().backward()
             dist.all_reduce(torch.ones(1000), async_op=True)

@@ -11,6 +11,7 @@ from rankrun._wire.messages import Done
 EARLY = ["join_threads", "run_exit_handlers"]
 SAVING = [*EARLY, "finalize_objects", "finish_gpu_work", "flush_streams"]
 FINALIZING = ["allow_finalization", "drop_handlers"]
+QUICKLY = ["free_modules", "flush_streams", "exit_natively"]
 
 
 class Ending:
@@ -23,6 +24,7 @@ class Ending:
             ending.python_exit: EARLY,
             ending.finalizers: ["finalize_objects"],
             ending.groups: ["finish_gpu_work", "allow_finalization"],
+            ending.quick: ["free_modules", "exit_natively"],
             ending: ["flush_streams"],
         }
         for owner, names in owners.items():
@@ -31,9 +33,7 @@ class Ending:
         monkeypatch.setattr(ending.finalizers, "hold_threads_modules", lambda: False)
         monkeypatch.setattr(ending.quick, "loses_nothing", lambda link: self.is_quick)
         monkeypatch.setattr(ending.groups, "has_operations_under_way", lambda: self.under_way.pop())
-        monkeypatch.setattr(
-            ending, "os", SimpleNamespace(_exit=lambda code: sys.exit(f"quickly with {code}"))
-        )
+        monkeypatch.setattr(ending.python_exit, "call_before_modules_go", lambda step: step())
         monkeypatch.setattr(ending, "sys", SimpleNamespace(modules={}, __excepthook__=sys.__excepthook__))
 
     def leave(self, code):
@@ -67,10 +67,16 @@ def test_a_rank_saves_before_it_is_done_and_lingers_before_it_finalizes(rank):
     assert rank.steps == [*SAVING, Done(3, 0, True), 1.0, *FINALIZING]
 
 
-def test_a_quick_exit_skips_only_finalization(rank):
+def test_a_quick_exit_differs_only_inside_finalization(rank):
     rank.is_quick = True
-    assert rank.leave(0) == "quickly with 0"
-    assert rank.steps == [*SAVING, Done(3, 0, True), 1.0]
+    assert rank.leave(0) == 0
+    assert rank.steps == [*SAVING, Done(3, 0, True), 1.0, *FINALIZING, *QUICKLY]
+
+
+def test_a_script_without_torch_can_end_quickly_too(rank):
+    rank.link.program.kind, rank.is_quick = "script", True
+    assert rank.leave(0) == 0
+    assert rank.steps == [*EARLY, "finalize_objects", "drop_handlers", *QUICKLY]
 
 
 def test_a_rank_stays_while_a_collective_is_under_way(rank):

@@ -78,3 +78,38 @@ def test_a_silenced_thread_prints_no_error(cli):
         thread.join()
     """
     assert printed(cli, source) == ["failing"]
+
+
+def test_a_step_runs_when_threads_are_halted_and_modules_are_whole(cli):
+    source = """
+        import os, shim, sys
+
+        shim.call_before_modules_go(lambda: print(sys.is_finalizing(), sys.modules["os"].sep))
+    """
+    assert printed(cli, source) == ["True", "/"]
+
+
+def test_a_native_cleanup_is_noticed(cli):
+    source = """
+        import ctypes, shim
+
+        print(shim.has_native_cleanup(), shim.has_native_cleanup())  # the first call registers some
+    """
+    assert printed(cli, source) == ["False", "True"]
+
+
+def test_what_is_left_out_of_a_freeze_is_listed_and_can_be_freed(cli):
+    source = """
+        import gc, shim, weakref
+
+        class Item:
+            pass
+
+        frozen, left = Item(), Item()
+        left.cycle, watch = left, weakref.ref(left)
+        shim.freeze_all_but([left])
+        print([item is left for item in gc.get_objects() if type(item) is Item])
+        del left.cycle, left
+        print(watch())
+    """
+    assert printed(cli, source) == ["[True]", "None"]

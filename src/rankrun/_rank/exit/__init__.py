@@ -6,20 +6,19 @@ steps itself, and only then decides on the rest.
 
 state        what the rank does                             then
 joining      waits for the threads that are no daemons      leaving
-leaving      runs the atexit handlers                       saving; finalizing if it is a script without torch
-saving       calls __del__ methods, awaits its GPUs,        lingering if its status is 0, and else deciding
+leaving      runs the atexit handlers, and asks `quick`     saving; finalizing for a script without torch,
+             whether anything could be lost                 after its __del__ methods if it is to be quick
+saving       calls __del__ methods, awaits its GPUs,        lingering if its status is 0, and else finalizing
              flushes, and sends Done
-lingering    stays for peers that still need it             deciding
-deciding     looks at what `quick` found before saving      gone, if nothing can be lost; else finalizing
+lingering    stays for peers that still need it             finalizing
 finalizing   goes through Python's exit, made safe by       gone
-             `groups`
+             `groups`, and cut short by `quick` if it may
 
 `finalizers` finds and orders the __del__ methods. `unwinding` tells the driver, when a peer has failed,
 whether this rank has clean-up to do before it is stopped.
 """
 
 import gc
-import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -41,10 +40,12 @@ def leave(link: AgentLink, code: int, returned: bool, report: Callable[[BaseExce
     _carefully(python_exit.join_threads)
     link.leaving = True  # not before: a program may do all its work in threads
     _carefully(python_exit.run_exit_handlers)
-    if "torch" in sys.modules or link.program.kind == "entry":
-        is_quick = quick.loses_nothing(link)
-        everything = is_quick or finalizers.hold_threads_modules()
+    is_quick = quick.loses_nothing(link)
+    has_peers = "torch" in sys.modules or link.program.kind == "entry"
+    if has_peers or is_quick:
+        everything = finalizers.hold_threads_modules() or is_quick
         _carefully(lambda: finalizers.finalize_objects(link, everything=everything))
+    if has_peers:
         try:
             if code == 0 and link.in_rank:
                 groups.finish_gpu_work()
@@ -54,10 +55,13 @@ def leave(link: AgentLink, code: int, returned: bool, report: Callable[[BaseExce
         link.send(Done(link.rank, code, returned))
         if code == 0:
             _linger(link)
-        if is_quick:
-            os._exit(code)
-        groups.allow_finalization(keep_groups=not link.in_rank, failed=code != 0)
+        groups.allow_finalization(
+            quick.doomed if is_quick else None, keep_groups=not link.in_rank, failed=code != 0
+        )
     link.drop_handlers()
+    if is_quick:
+        python_exit.call_before_modules_go(partial(_end_quickly, code))
+        raise SystemExit(code)
     _finalize(code)
 
 
@@ -77,6 +81,13 @@ def _linger(link: AgentLink) -> None:
         released = link.hold(link.linger)
         while not released and groups.has_operations_under_way():  # as a group's destructor waits
             released = link.hold(0.02)
+
+
+def _end_quickly(code: int) -> None:
+    """Takes the place of the rest of Python's exit. If it raises, Python goes on with that."""
+    quick.free_modules()
+    flush_streams()
+    quick.exit_natively(code)
 
 
 def _finalize(code: int) -> NoReturn:

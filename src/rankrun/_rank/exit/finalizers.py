@@ -31,7 +31,7 @@ def finalize_objects(young: object, *, everything: bool) -> None:
     if id(young) not in map(id, objects):  # the program has frozen its own objects along with the template's
         gc.unfreeze()
         objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if _has_finalizer(kind)}
+    kinds = {kind for kind in set(map(type, objects)) if has_finalizer(kind)}
     own = set() if everything else set(filter(_has_programs_finalizer, kinds))
     if not (everything or own):
         return
@@ -51,12 +51,7 @@ def finalize_objects(young: object, *, everything: bool) -> None:
 
 def program_has_finalizers() -> bool:
     """Whether an object that has not been frozen has a __del__ that is no library's."""
-    return any(map(_has_programs_finalizer, finalized_kinds()))
-
-
-def finalized_kinds() -> list[type]:
-    """Returns the classes with a __del__ of which there is an object that has not been frozen."""
-    return list(filter(_has_finalizer, set(map(type, gc.get_objects()))))
+    return any(map(_has_programs_finalizer, filter(has_finalizer, set(map(type, gc.get_objects())))))
 
 
 def hold_threads_modules() -> bool:
@@ -66,7 +61,7 @@ def hold_threads_modules() -> bool:
     """
     frames = (frame for innermost in frames_of_other_threads() for frame in outwards(innermost))
     names = {module_of(frame) for frame in frames if _is_programs(frame.f_code)}
-    python_exit.never_free([module for name, module in sys.modules.copy().items() if name in names])
+    python_exit.never_free([sys.modules.get(name) for name in names])
     return bool(names)
 
 
@@ -116,7 +111,7 @@ def _may_be_busy(item: Any) -> bool:
         return False
 
 
-def _has_finalizer(kind: type) -> bool:
+def has_finalizer(kind: type) -> bool:
     return any("__del__" in vars(base) for base in type.mro(kind) if base is not object)
 
 
@@ -135,7 +130,7 @@ def _with_owners(kinds: set[type], order: list[Any]) -> list[Any]:
     """Keeps, in their order, the objects of these classes and whatever owns them."""
     chosen: set[int] = set()
     for item in reversed(order):
-        if type(item) in kinds or (chosen and not chosen.isdisjoint(map(id, _near(item)))):
+        if type(item) in kinds or (chosen and not chosen.isdisjoint(map(id, near(item)))):
             chosen.add(id(item))
     return [item for item in order if id(item) in chosen]
 
@@ -158,11 +153,11 @@ def _owners_first(roots: list[Any], among: dict[int, Any]) -> list[Any]:
         elif id(item) not in seen:
             seen.add(id(item))
             stack.append((item, True))
-            stack += [(owned, False) for owned in _near(item) if id(owned) in among]
+            stack += [(owned, False) for owned in near(item) if id(owned) in among]
     return order[::-1]
 
 
-def _near(item: Any) -> list[Any]:
+def near(item: Any) -> list[Any]:
     """Returns what an object refers to, directly or through a few others. A data set is not searched."""
     found = {id(item): item}
     level = [item]

@@ -3,6 +3,7 @@
 import gc
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from rankrun._rank import threads
@@ -19,14 +20,14 @@ def finish_gpu_work() -> None:
 
     A kernel or a collective is only queued when its call returns, and an exit would drop it.
     """
-    if not _uses_gpus():
+    if not uses_gpus():
         return
     torch = sys.modules["torch"]
     for device in range(torch.cuda.device_count()):
         if torch_exit.has_used_gpu(device):  # to wait for any other would take memory there
             torch.cuda.synchronize(device)
     if made_here and torch.distributed.group.WORLD in made_here:
-        never_free(_all_groups())  # a peer may still be connecting to one of gloo's
+        never_free(_groups_among(_everything()))  # a peer may still be connecting to one of gloo's
         torch.distributed.destroy_process_group()
 
 
@@ -35,31 +36,38 @@ def has_operations_under_way() -> bool:
     return any(one.switches and one.state in (threads.TIMED, threads.RUNNING) for one in _workers() or ())
 
 
-def _all_groups() -> list[Any]:
-    """Finds every group, even a destroyed one, which stays connected while a model, say, refers to it."""
+def _everything() -> list[Any]:
+    gc.unfreeze()
+    return gc.get_objects()
+
+
+def _groups_among(holders: list[Any]) -> list[Any]:
+    """Finds each group, even a destroyed one, which stays connected while a model, say, refers to it."""
     kind = c10d.group_class()
     if kind is None:
         return []
-    gc.unfreeze()
     # The collector does not track a group itself, only what refers to one.
-    everything = gc.get_referents(*gc.get_objects())
+    everything = gc.get_referents(*holders)
     kinds = {one for one in set(map(type, everything)) if kind in type.mro(one)}
     return list({id(item): item for item in everything if type(item) in kinds}.values())
 
 
-def allow_finalization(*, keep_groups: bool, failed: bool) -> None:
-    """Averts the abort and the deadlock that a thread in torch's code can cause while Python finalizes."""
+def allow_finalization(doomed: Callable[[], list[Any]] | None, *, keep_groups: bool, failed: bool) -> None:
+    """Averts the abort and the deadlock that a thread in torch's code can cause while Python finalizes.
+
+    `doomed` lists the objects that may be freed, unless that is all of them.
+    """
     if not torch_exit.is_loaded():
         return
     restless = _may_want_the_gil()
     if restless:
         torch_exit.let_aborting_threads_sleep()
     # A group's destructor waits for its threads, and NCCL's for the GPU.
-    if keep_groups or restless or (failed and _uses_gpus()):
-        never_free(_all_groups())
+    if keep_groups or restless or (failed and uses_gpus()):
+        never_free(_groups_among((doomed or _everything)()))
 
 
-def _uses_gpus() -> bool:
+def uses_gpus() -> bool:
     cuda = sys.modules.get("torch.cuda")
     return bool(cuda and cuda.is_initialized())
 

@@ -1,86 +1,161 @@
-"""Tells whether a forked rank can end without Python's finalization, which takes longer than a short job.
+"""Ends a forked rank without taking apart the libraries that it shares with its template.
 
-Finalization frees every object and runs native destructors and exit handlers. Those of Python, torch and
-numpy save nothing unless a file is open, so a rank may skip them if it has met no other native code.
+To free an object is to write to its page, which the kernel must then copy, so Python's whole exit costs a
+rank with large libraries more than a second. The quick exit goes through Python's as far as the halting of
+other threads. It then frees only the program's modules and those that the rank imported, and runs every
+native exit handler but torch's.
+
+The garbage collector tells the rank's objects from the template's, since it lists none that is frozen.
 """
 
 import fcntl
+import gc
 import os
 import stat
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable
 from importlib.machinery import EXTENSION_SUFFIXES
+from itertools import chain, compress
+from types import ModuleType
+from typing import Any
 
-from rankrun._base import proc
-from rankrun._rank.exit.finalizers import finalized_kinds
+from rankrun._base import kernel
+from rankrun._rank.exit import finalizers, groups
 from rankrun._rank.link import AgentLink
-
-_KNOWN = {"torch", "numpy", "rankrun", *sys.stdlib_module_names}
-# Tools that come in this way write their results from an exit handler.
-_INJECTORS = ("LD_PRELOAD", "LD_AUDIT", "CUDA_INJECTION64_PATH", "ROCP_TOOL_LIBRARIES", "HSA_TOOLS_LIB")
+from rankrun._rank.shims import native_exit, python_exit
 
 
-class _Seen:
-    """What the template has met, which its ranks inherit and add to."""
+class _Inherited:
+    """What a template notes for the exit of its ranks."""
 
-    libraries: set[str] | None = None  # the template's; a cold rank has none, and never ends quickly
-    modules: set[str] = set()  # noqa: RUF012  (those that have been judged)
-    ruled_out = False
+    allows_it = False  # a cold rank has no template, and never ends quickly
+    own_modules: list[ModuleType] = []  # noqa: RUF012  (the program's, such as test modules)
+    capsules: list[object] = []  # noqa: RUF012
+    torchs_handlers: list[range] = []  # noqa: RUF012
 
 
-def begin() -> None:
-    """Starts the record, as a template begins."""
-    _Seen.ruled_out = any(map(os.environ.get, _INJECTORS))
+class _Matters(dict[type, bool]):
+    """Whether a class is one of modules or has a __del__. As a dict, it keeps the loop over objects in C."""
+
+    def __missing__(self, kind: type) -> bool:
+        self[kind] = issubclass(kind, ModuleType) or finalizers.has_finalizer(kind)
+        return self[kind]
+
+
+def freeze(is_library: Callable[[str], bool]) -> None:
+    """Freezes a template's objects, but for those with a __del__, which each rank must still find.
+
+    Call it in place of gc.freeze. Another call looks only at what has been made since.
+    """
+    objects = gc.get_objects()
+    found = list(compress(objects, map(_Matters().__getitem__, map(type, objects))))
+    del objects
+    modules = _modules_among(found)
+    _Inherited.own_modules += [module for module in modules if _is_programs(module, is_library)]
+    _Inherited.capsules += _capsules_of(modules)
+    _Inherited.torchs_handlers = native_exit.handlers_of("libtorch")
+    _Inherited.allows_it = True
+    python_exit.freeze_all_but([item for item in found if not issubclass(type(item), ModuleType)])
 
 
 def rule_out() -> None:
-    """Gives this process, and any that it forks, Python's whole exit."""
-    _Seen.ruled_out = True
-
-
-@contextmanager
-def preloading(package: str) -> Iterator[None]:
-    """Wraps one of a template's imports, so that what torch or numpy loads counts as their own code."""
-    _judge_modules()
-    before = _Seen.ruled_out
-    yield
-    if package in ("torch", "numpy"):
-        _Seen.ruled_out, _Seen.modules = before, set(sys.modules)
-
-
-def take_stock(*, has_other_packages: bool) -> None:
-    """Notes what a template has loaded. Call it after the last import, before the objects are frozen."""
-    _judge_modules()
-    _Seen.libraries = set(proc.libraries("self"))
-    if has_other_packages and not _Seen.ruled_out:
-        _Seen.ruled_out = any(not _is_known(kind.__module__) for kind in finalized_kinds())
+    """Gives this rank Python's whole exit."""
+    _Inherited.allows_it = False
 
 
 def loses_nothing(link: AgentLink) -> bool:
-    """Whether this rank may skip finalization, once it has called every __del__."""
-    if _Seen.libraries is None or _Seen.ruled_out:
+    """Whether this rank may end quickly, once it has called every __del__."""
+    # NCCL's threads must be stopped, by torch's destructors, before CUDA's own exit handlers run.
+    if not _Inherited.allows_it or groups.uses_gpus():
         return False
+    listed = set(map(id, gc.get_objects()))
+    if id(link) not in listed or id(sys) in listed:
+        return False  # the program has frozen its own objects, or thawed the template's
     try:
-        # What the standard library's own extensions link to is new code like any other.
-        new = set(proc.libraries("self")) - _Seen.libraries
-        return not _is_writing(link) and all("/lib-dynload/" in path for path in new)
+        return not _is_writing(link) and not python_exit.has_native_cleanup()
     except OSError:
         return False
 
 
-def _is_known(module: object) -> bool:
-    return str(module).partition(".")[0] in _KNOWN
+def doomed() -> list[Any]:
+    """Returns what the quick exit may free: the rank's own objects, and those of the program's modules."""
+    held = (finalizers.near(list(_namespace(module).values())) for module in _own_modules())
+    return [*gc.get_objects(), *chain.from_iterable(held)]
 
 
-def _judge_modules() -> None:
-    """Rules out the quick exit if a module that is new since the last call is an unknown extension."""
-    for name in sys.modules.keys() - _Seen.modules:
-        module = sys.modules[name]
-        file = vars(module).get("__file__") if type(module) is type(sys) else None
-        if isinstance(file, str) and file.endswith(tuple(EXTENSION_SUFFIXES)) and not _is_known(name):
-            _Seen.ruled_out = True
-    _Seen.modules = set(sys.modules)
+def free_modules() -> None:
+    """Frees the program's modules and those that the rank imported, and runs each module's own destructor."""
+    _empty(_own_modules())
+    survivors, capsules = _forget_new_modules()
+    # As in Python, only a module that outlives a collection is emptied, so most destructors find globals.
+    gc.collect()
+    _empty(_modules_among([survivor() for survivor in survivors]))
+    gc.collect()
+    for capsule in _Inherited.capsules + capsules:
+        python_exit.call_capsules_destructor(capsule)
+
+
+def exit_natively(code: int) -> None:
+    """Ends the process through the C library, without the handlers that take torch's operators back."""
+    native_exit.drop(_Inherited.torchs_handlers)
+    kernel.libc.exit(code)
+
+
+def _own_modules() -> list[ModuleType]:
+    """Returns the program's modules that are frozen. A rank runs its script in the template's __main__."""
+    return _modules_among([sys.modules.get("__main__"), *_Inherited.own_modules])
+
+
+def _forget_new_modules() -> tuple[list[weakref.ref[ModuleType]], list[object]]:
+    """Takes what the rank imported out of sys.modules. Returns weak references to it, and its capsules."""
+    modules = _modules_among(gc.get_objects())
+    for module in modules:
+        if sys.modules.get(name := _name(module)) is module:
+            del sys.modules[name]
+    return list(map(weakref.ref, modules)), _capsules_of(modules)
+
+
+def _empty(modules: list[ModuleType]) -> None:
+    for namespace in map(_namespace, modules):
+        namespace.update(dict.fromkeys(name for name in namespace if name != "__builtins__"))
+
+
+def _modules_among(objects: list[Any]) -> list[ModuleType]:
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, ModuleType)}
+    return list(compress(objects, map(kinds.__contains__, map(type, objects))))
+
+
+def _namespace(module: object) -> dict[str, Any]:
+    """Returns a module's globals. A lazy module would take any plainer question as its cue to import."""
+    return vars(ModuleType)["__dict__"].__get__(module) or {}
+
+
+def _name(module: ModuleType) -> str:
+    return str(_namespace(module).get("__name__"))
+
+
+def _file(module: ModuleType) -> str:
+    file = _namespace(module).get("__file__")
+    return file if type(file) is str else ""
+
+
+def _is_programs(module: ModuleType, is_library: Callable[[str], bool]) -> bool:
+    # The exit itself needs the standard library, wherever that is installed.
+    is_standard = _name(module).partition(".")[0] in sys.stdlib_module_names
+    return os.path.isabs(file := _file(module)) and not (is_standard or is_library(file))
+
+
+def _is_foreign_extension(module: ModuleType) -> bool:
+    file = _file(module)
+    return file.endswith(tuple(EXTENSION_SUFFIXES)) and "/lib-dynload/" not in file
+
+
+def _capsules_of(modules: list[ModuleType]) -> list[object]:
+    """Returns the capsules of extension modules. One is how pybind11 gives a module a destructor."""
+    namespaces = map(_namespace, filter(_is_foreign_extension, modules))
+    values = chain.from_iterable(namespace.values() for namespace in namespaces)
+    return [value for value in values if python_exit.is_capsule_with_destructor(value)]
 
 
 def _is_writing(link: AgentLink) -> bool:

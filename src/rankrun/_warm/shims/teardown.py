@@ -8,9 +8,18 @@ import gc
 import sys
 import weakref
 
-from rankrun._rank.shims.python_exit import never_free
+from rankrun._model.stacks import is_library
+from rankrun._rank.exit import quick
+from rankrun._rank.shims.python_exit import never_finalize
 
 APPLIES_TO = "torch 2.6 to 2.13, CPython 3.10 to 3.13"
+
+
+def freeze() -> None:
+    """Freezes a template's objects, in place of gc.freeze. It may be called again after further imports."""
+    spare_operators()
+    quick.freeze(is_library)
+    spare_temporary_files()  # last, when the collector lists only the few objects with a __del__
 
 
 def spare_operators() -> None:
@@ -24,4 +33,6 @@ def spare_operators() -> None:
 def spare_temporary_files() -> None:
     """Stops the first rank that ends from removing a temporary file that was made at import."""
     if closer := getattr(sys.modules.get("tempfile"), "_TemporaryFileCloser", None):
-        never_free([item for item in gc.get_objects() if type(item) is closer])
+        for item in gc.get_objects():
+            if type(item) is closer:
+                never_finalize(item)
