@@ -1,9 +1,10 @@
 """Runs one attempt at a job on one node.
 
 state       begins with                           and is left by
-preparing   Prepare: ports, variables, template   sending Ready, or Refused
+preparing   Prepare: ports, variables, a template sending Ready, or Refused
 ready       that Ready                            Start
-running     Start, which forks or spawns          Stop, which also ends the two above
+warming     Start: the templates import           their answers, at once for a cold start
+running     forks or spawns                       Stop, which also ends the three above
 sweeping    Stop: see sweep.py                    sending Closed, after which nothing is sent
 """
 
@@ -23,7 +24,7 @@ from rankrun._agent.children import Children
 from rankrun._agent.rank_process import RankProcess
 from rankrun._agent.streams import InputPipe
 from rankrun._agent.sweep import Sweep
-from rankrun._agent.template_cache import TemplateCache
+from rankrun._agent.template_cache import Sources, TemplateCache
 from rankrun._agent.template_process import Template
 from rankrun._base.errors import UsageError, too_many_processes
 from rankrun._wire import messages as m
@@ -31,6 +32,7 @@ from rankrun._wire.channel import Channel
 from rankrun._wire.codec import digest
 from rankrun._wire.loop import Loop
 from rankrun._wire.rank_messages import RunProgram
+from rankrun._wire.template_messages import RankStart
 
 if TYPE_CHECKING:
     from rankrun._agent.leftovers import Leftovers
@@ -54,10 +56,10 @@ class NodeAttempt:
         self._prepare, self._on_closed = prepare, on_closed
         self._runtime: runtime.NodeRuntime  # set before the driver hears Ready
         self._late_env: dict[str, str] = {}
-        self._template: Template | None = None
+        self._warming = False
         self._ports: list[socket.socket] = []
         self._ranks: dict[int, RankProcess] = {}
-        self._unborn: deque[tuple[RankProcess, RunProgram, socket.socket]] = deque()
+        self._unborn: dict[int, tuple[RunProgram, socket.socket]] = {}
         self._early: deque[tuple[m.Message, bytes]] = deque()
         self._input: InputPipe | None = None
         self._credit = prepare.window
@@ -89,7 +91,7 @@ class NodeAttempt:
                 for pipe in rank.pipes:
                     pipe.drain()
             self._driver.send(message)
-        elif self._unborn:
+        elif self._warming or self._unborn:
             self._early.append((message, payload))  # a rank must hear RunProgram first
         else:
             wanted = getattr(message, "rank", None)
@@ -129,7 +131,7 @@ class NodeAttempt:
             return self._refuse(str(error))
         runtime.resolve(
             prepare.runtime, prepare.program, self._loop, self._children,
-            done=self._warm_up, failed=self._refuse, note=lambda text: self._driver.send(m.Notice(text)),
+            done=self._resolved, failed=self._refuse, note=lambda text: self._driver.send(m.Notice(text)),
         )  # fmt: skip
 
     def _refuse(self, why: str) -> None:
@@ -137,31 +139,53 @@ class NodeAttempt:
         if not self._sweep:
             self._driver.send(m.Refused(why))
 
-    def _warm_up(self, resolved: runtime.NodeRuntime) -> None:
+    def _resolved(self, resolved: runtime.NodeRuntime) -> None:
         if not self._sweep:
             self._runtime, env = resolved, resolved.env
             self._late_env = {_PER_TEST: env.pop(_PER_TEST)} if _PER_TEST in env else {}
-            self._templates.warm_up(self._prepare, resolved, self._ready, self._refuse)
-
-    def _ready(self, template: Template | None, not_preloaded: m.NotPreloaded | None) -> None:
-        self._template = template
-        self._driver.send(m.Ready([port.getsockname()[1] for port in self._ports], not_preloaded))
+            self._templates.begin(self._prepare, resolved)
+            self._driver.send(m.Ready([port.getsockname()[1] for port in self._ports]))
 
     def _start(self, start: m.Start) -> None:
         if self._sweep or self._refused:
             return  # the order crossed a Refused, or waited for the driver's disk until Stop overtook it
-        prepare = self._prepare
         defaults = {name: value for name, value in start.defaults.items() if name not in self._runtime.env}
+        ranks = [
+            RankStart(args, {**defaults, **self._late_env, **own})
+            for args, own in zip(start.args, start.variables, strict=True)
+        ]
+        if not self._prepare.preload:
+            return self._start_ranks(ranks, Sources([]))
+        self._warming = True
+        self._templates.warm_up(
+            self._prepare, self._runtime, ranks,
+            done=partial(self._start_ranks, ranks), failed=self._refuse, left_out=self._driver.send,
+        )  # fmt: skip
+
+    def _start_ranks(self, ranks: list[RankStart], sources: Sources) -> None:
+        self._warming, numbers = False, self._prepare.ranks
+        if self._sweep:
+            return
+        if sources.why_cold:
+            self._driver.send(m.Imported(numbers[0], [], why=sources.why_cold))
         try:
-            for number, args, own in zip(prepare.ranks, start.args, start.variables, strict=True):
-                self._start_rank(number, args, {**defaults, **self._late_env, **own})
+            for number, (args, variables) in zip(numbers, ranks, strict=True):
+                self._start_rank(number, args, variables, is_forked=bool(sources.templates))
         except OSError as error:
             return self._refuse(self._explain(error))
-        if self._template:
-            controls = [control for _, _, control in self._unborn]
-            self._templates.fork(self._template, controls, prepare, self._born, self._refuse)
+        for template in dict.fromkeys(sources.templates):
+            own = deque(
+                number for number, it in zip(numbers, sources.templates, strict=True) if it is template
+            )
+            controls = [self._unborn[number][1] for number in own]
+            self._templates.fork(
+                template, controls, self._prepare, partial(self._forked, template, own), self._refuse
+            )
+        self._catch_up()
 
-    def _start_rank(self, number: int, args: list[str], variables: dict[str, str]) -> None:
+    def _start_rank(
+        self, number: int, args: list[str], variables: dict[str, str], *, is_forked: bool
+    ) -> None:
         prepare, python, folder = self._prepare, self._runtime.python, self._runtime.folder
         env = {**self._runtime.env, **variables}
         program = self._runtime.program._replace(args=args)
@@ -177,10 +201,10 @@ class NodeAttempt:
                 return self._started(rank, self._children.spawn(words, env, folder, stdio))
             control = rank.connect(stdio, self._ports[0].fileno() if number == 0 else None)
             order = RunProgram(number, program, folder, variables, os.getpid(), prepare.rank_parts)
-            self._unborn.append((rank, order, control))
-            if not self._template:
+            self._unborn[number] = order, control
+            if not is_forked:
                 spawn = self._children.spawn_helper
-                self._born(spawn(python, "rank", env, folder, stdio, control.fileno(), words))
+                self._born(number, spawn(python, "rank", env, folder, stdio, control.fileno(), words))
         finally:
             for fd in stdio:
                 os.close(fd)
@@ -193,15 +217,22 @@ class NodeAttempt:
         self._input = InputPipe(self._loop, lambda size: self._driver.send(m.Credit(size)))
         return self._input.child_end
 
-    def _born(self, pid: int) -> None:
-        rank, order, control = self._unborn.popleft()
-        control.close()
-        rank.tell(order)
+    def _forked(self, template: Template, numbers: deque[int], pid: int) -> None:
+        number = numbers.popleft()
         # Each rank would have printed this when it did the imports itself.
-        for stream, data in self._template.output.items() if self._template else ():
+        for stream, data in template.output.items():
             if data:
-                self._output(rank.rank, stream, bytes(data))
-        self._started(rank, pid)
+                self._output(number, stream, bytes(data))
+        self._born(number, pid)
+        self._catch_up()
+
+    def _born(self, number: int, pid: int) -> None:
+        order, control = self._unborn.pop(number)
+        control.close()
+        self._ranks[number].tell(order)
+        self._started(self._ranks[number], pid)
+
+    def _catch_up(self) -> None:
         while self._early and not self._unborn:
             self.handle(*self._early.popleft())
 
@@ -243,9 +274,10 @@ class NodeAttempt:
 
     def _stop(self, order: m.Stop) -> None:
         if not self._sweep:
+            self._warming = False
             self._templates.end_attempt(self._prepare.keep)
             while self._unborn:
-                self._unborn.pop()[2].close()
+                self._unborn.popitem()[1][1].close()
             ranks = list(self._ranks.values())
             self._sweep = Sweep(self._loop, self._children, lambda: self._templates.pids, ranks, self._close)
             if order.succeeded and (terms := self._prepare.leftovers):

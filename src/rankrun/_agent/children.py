@@ -14,7 +14,8 @@ OnExit = Callable[[int], object]  # takes the exit code, or minus the signal
 class Children:
     def __init__(self) -> None:
         self._watchers: dict[int, OnExit] = {}
-        self._unclaimed: dict[int, int] | None = None
+        self._unclaimed: dict[int, int] = {}
+        self._forking: set[object] = set()
         self.any = False
         # The agent holds descriptors for every rank. Ranks get the user's own limit back.
         self.user_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -55,14 +56,16 @@ class Children:
         return self.spawn([*argv, " " * room] if room >= 0 else argv, env, cwd, stdio, control)
 
     def watch(self, pid: int, on_exit: OnExit) -> None:
-        if self._unclaimed and pid in self._unclaimed:
+        if pid in self._unclaimed:
             on_exit(self._unclaimed.pop(pid))
         else:
             self._watchers[pid] = on_exit
 
-    def expect_adoptions(self, expecting: bool) -> None:
+    def expect_adoptions(self, template: object, expecting: bool) -> None:
         """Keeps unknown children's statuses meanwhile: a forked rank can end before its pid is known."""
-        self._unclaimed = {} if expecting else None
+        (self._forking.add if expecting else self._forking.discard)(template)
+        if not self._forking:
+            self._unclaimed.clear()
 
     def reap(self) -> None:
         while True:
@@ -75,7 +78,7 @@ class Children:
                 return
             if on_exit := self._watchers.pop(pid, None):
                 on_exit(os.waitstatus_to_exitcode(status))
-            elif self._unclaimed is not None:
+            elif self._forking:
                 self._unclaimed[pid] = os.waitstatus_to_exitcode(status)
 
     def _exec(

@@ -11,8 +11,6 @@ from typing import NamedTuple, NoReturn
 
 from rankrun._agent import guardian
 from rankrun._agent.agent import Agent, hello_at
-from rankrun._agent.lasting_cache import LastingCache
-from rankrun._model.program import package_of
 from rankrun._records import registry
 from rankrun._wire.channel import Channel
 from rankrun._wire.codec import WireError
@@ -67,7 +65,7 @@ def _receive(sock: socket.socket) -> _Visitor | None:
 class _Daemon(Agent):
     def __init__(self, loop: Loop, family: str, visitor: _Visitor) -> None:
         super().__init__(loop, Channel(loop, visitor.fd))
-        self._templates = self._lasting = LastingCache(loop, self._children)
+        self._templates.visit = 1
         self._family, self._name = family, f"{family}-{os.getpid()}"
         self._visitor = visitor
         self._door: socket.socket | None = None
@@ -82,9 +80,9 @@ class _Daemon(Agent):
             self._door = None
 
     def _driver_gone(self) -> None:
-        self._lasting.end_visit()
-        template = self._lasting.libraries.template
-        if self._attempt or not template or not self._open_door(template.steps):
+        self._templates.end_visit()
+        template = self._templates.trunk
+        if self._attempt or not template or not self._open_door(template.holds):
             return self._loop.stop()
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), 0)
@@ -97,18 +95,19 @@ class _Daemon(Agent):
 
     def _on_signal(self, number: int) -> None:
         super()._on_signal(number)
-        if self._door and not self._lasting.libraries.template:
+        if self._door and not self._templates.trunk:
             self._loop.stop()
 
-    def _open_door(self, steps: list[str]) -> bool:
+    def _open_door(self, packages: list[str]) -> bool:
         if any(entry.id.startswith(self._family) for entry in registry.entries()):
             return False  # of commands that ran together, one leaves its template
         try:
             self._door = registry.listen(self._name)
             self._door.setblocking(False)
             self._loop.on_readable(self._door.fileno(), self._accept)
-            packages = dict.fromkeys(map(package_of, steps))
-            registry.register(self._name, "template", f"keeps {', '.join(packages)} warm", pid=os.getpid())
+            registry.register(
+                self._name, "template", f"keeps {', '.join(packages) or 'Python'} warm", pid=os.getpid()
+            )
         except OSError:
             return False
         return True

@@ -12,7 +12,7 @@ from rankrun._cli import parser
 from rankrun._driver.api import JobSpec, OutputSink, RankPool
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan, numbered
-from rankrun._model.program import PreloadPlan, Program
+from rankrun._model.program import Program
 from rankrun._model.report import Cause
 from rankrun._observers.standard import standard_observers
 from rankrun._plan.layout import make_plan
@@ -124,9 +124,7 @@ class _Checkup:
         answers = _Answers()
         plan = Plan(self._plan.via, self._plan.why, numbered((host, 1, ()) for host in hosts))
         options = self._options._replace(timeout=self._options.timeout or _CHECK_TIME[check])
-        spec = JobSpec(
-            program, options, plan, PreloadPlan([]), standard_observers(), answers, keep_logs=False
-        )
+        spec = JobSpec(program, options, plan, None, standard_observers(), answers, keep_logs=False)
         report = self._pool.run(spec).report
         if report.status == "interrupted":
             raise KeyboardInterrupt

@@ -6,13 +6,13 @@ import textwrap
 from rankrun._cli.flags import OWN, TORCHRUN
 from rankrun._cli.syntax import help_rows
 from rankrun._model.plan import Plan
-from rankrun._model.program import PreloadPlan
 from rankrun._model.stack_groups import name_ranks
 
 _USAGE = """\
 usage: rankrun [options] script.py [args...]    (or -m module, -c code, --no-python command)
        rankrun ps | stacks | logs | stop | doctor | submit    (each has its own --help)
 """
+_WHY_WARM = "nothing rules it out. Which imports the ranks share shows only as they start, in report.json"
 _SHOWN_NODES = 40
 
 
@@ -24,10 +24,10 @@ def help_text() -> str:
     return f"{_USAGE}\noptions (S is in seconds):\n{own}\n\ntorchrun's options:\n{theirs}"
 
 
-def plan_text(plan: Plan, preload: PreloadPlan, why_warm: str, *, as_json: bool) -> str:
+def plan_text(plan: Plan, why_cold: str, *, as_json: bool) -> str:
     """Says which rank would run where, whether the start would be warm, and why."""
     via = "join" if plan.rendezvous else plan.via
-    start = "warm" if preload.steps else "cold"
+    start, why_warm = ("cold", why_cold) if why_cold else ("warm", _WHY_WARM)
     if as_json:
         nodes: dict[int, tuple[str, list[int]]] = {}
         for node in plan.nodes:

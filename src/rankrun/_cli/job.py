@@ -9,8 +9,9 @@ from rankrun._driver.api import JobSpec
 from rankrun._model.plan import Plan
 from rankrun._model.program import PreloadPlan
 from rankrun._observers import standard
-from rankrun._plan import warmth
+from rankrun._plan import preloading
 from rankrun._plan.check import check_program
+from rankrun._plan.cold import why_cold
 from rankrun._plan.layout import make_plan
 
 
@@ -37,12 +38,14 @@ def dry_run(command: Command) -> str:
     from rankrun._cli.explain import plan_text
 
     plan = make_plan(command.options, os.environ)
-    preload, why = _preload(command, Workers(command, plan, os.environ))
-    return plan_text(plan, preload, why, as_json=bool(command.values.get("json")))
+    _, why = _preload(command, Workers(command, plan, os.environ))
+    return plan_text(plan, why, as_json=bool(command.values.get("json")))
 
 
-def _preload(command: Command, workers: Workers) -> tuple[PreloadPlan, str]:
+def _preload(command: Command, workers: Workers) -> tuple[PreloadPlan | None, str]:
+    """Gives the plan, or else the reason for a cold start."""
     check_program(command.program, command.options, os.getcwd())
     if workers.why_cold and not command.options.preload:
-        return PreloadPlan([]), workers.why_cold
-    return warmth.for_program(command.program, command.options, os.getcwd())
+        return None, workers.why_cold
+    plan = preloading.for_program(command.program, command.options, os.getcwd())
+    return plan, why_cold(command.program, command.options)

@@ -94,6 +94,8 @@ class AgentNode:
             context.on_rank_event(message, self._terms.attempt, payload)
         elif isinstance(message, m.Notice):
             self._output.notice(link.host, message.text)
+        elif isinstance(message, m.NotPreloaded):
+            self._output.not_preloaded(message)
         elif isinstance(message, m.Sync):
             self._syncs.popleft()()
         elif isinstance(message, m.Credit):
@@ -102,8 +104,6 @@ class AgentNode:
         else:
             if isinstance(message, m.Failed):
                 self._output.failed(message)
-            elif isinstance(message, m.Ready) and message.not_preloaded:
-                self._output.not_preloaded(message.not_preloaded)
             elif isinstance(message, m.Closed | Lost):
                 self._leave(message)
             self._listener(self, message, payload)

@@ -26,6 +26,8 @@ class ImportTally:
         self._lost: dict[str, Imported] = {}  # by module
 
     def add(self, news: Imported) -> None:
+        if news.why and not news.module:  # from a node whose templates have given up
+            self._why_cold = self._why_cold or news.why
         found = self._found.get(news.rank, 0)
         for name in news.found:
             found |= self._bits.get(name) or self._bits.setdefault(name, 1 << len(self._bits))

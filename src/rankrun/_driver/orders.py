@@ -11,7 +11,6 @@ from rankrun._driver.node import Terms
 from rankrun._driver.spec import RankCommand
 from rankrun._environ import job_variables
 from rankrun._model.frameworks import FRAMEWORKS
-from rankrun._model.program import PreloadPlan
 from rankrun._model.ranks import RankSpec, World, rank_variables
 from rankrun._transport.table import is_all_local, traits_of
 from rankrun._wire import messages as m
@@ -53,7 +52,7 @@ class Orders:
             ranks=[rank.rank for rank in ranks],
             program=spec.program._replace(path=None),
             runtime=self._runtime(link, ranks, terms),
-            preload=PreloadPlan([]) if options.mpi_ranks else spec.preload,
+            preload=None if options.mpi_ranks else spec.preload,
             keep=terms.restarts or spec.keep_template or bool(options.keep_warm),
             address="127.0.0.1" if self._alone else "",
             ports=[terms.master_port] * has_rank_0 + [0] * (len(ranks) * self._framework.port_for_each_rank),

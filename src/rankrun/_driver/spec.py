@@ -57,7 +57,7 @@ class JobSpec(NamedTuple):
     program: Program
     options: Options
     plan: Plan
-    preload: PreloadPlan
+    preload: PreloadPlan | None  # without it, ranks start cold
     observers: "Sequence[Observer]"
     output: OutputSink = OutputSink()
     # Gives a rank's own command, from the usual one. It runs on the driver's thread, at every attempt.

@@ -9,7 +9,7 @@ from rankrun._base.errors import UsageError
 from rankrun._base.numbers import whole_number
 from rankrun._base.text import shorten
 
-_RANK_VARIABLES = frozenset(
+_OF_A_RANK = frozenset(
     """
     RANK LOCAL_RANK GROUP_RANK ROLE_RANK ROLE_NAME MASTER_ADDR MASTER_PORT
     WORLD_SIZE LOCAL_WORLD_SIZE GROUP_WORLD_SIZE ROLE_WORLD_SIZE
@@ -27,6 +27,8 @@ _SLURM_TASK = frozenset(
     STEP_NUM_TASKS STEP_NUM_NODES STEP_TASKS_PER_NODE STEP_NODELIST
     """.split()  # noqa: SIM905
 )
+RANK_VARIABLES = _OF_A_RANK | _SLURM_TASK
+NEW_FOR_EACH_JOB = ("MASTER_PORT", "RANKRUN_RUN_ID", "TORCHELASTIC_RUN_ID")
 
 # The device lists are kept because losing them would hand a job GPUs that it was not given.
 _MINIMAL = frozenset(
@@ -87,17 +89,13 @@ def of_mpi_task(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if name.startswith(_MPI_TASK)}
 
 
-def is_rank_variable(name: str) -> bool:
-    return name in _RANK_VARIABLES or name in _SLURM_TASK
-
-
 def without_outer_job(env: Mapping[str, str]) -> dict[str, str]:
     """Drops what an enclosing job set for its own rank, so that jobs can nest."""
     chosen = env.get("RANKRUN_INTERFACE")
     return {
         name: value
         for name, value in env.items()
-        if name not in _RANK_VARIABLES and not (name == "GLOO_SOCKET_IFNAME" and value == chosen)
+        if name not in _OF_A_RANK and not (name == "GLOO_SOCKET_IFNAME" and value == chosen)
     }
 
 

@@ -13,7 +13,7 @@ from rankrun._model.options import Options
 from rankrun._model.plan import Plan
 from rankrun._model.program import Program
 from rankrun._model.report import JobFailed, Report
-from rankrun._plan import warmth
+from rankrun._plan import preloading
 from rankrun._plan.check import check_program
 from rankrun._plan.layout import make_plan
 from rankrun._transport.table import is_all_local
@@ -70,7 +70,7 @@ class Dispatcher(NamedTuple):
         from rankrun._observers.standard import standard_observers
 
         check_program(program, self.options, os.getcwd())
-        preload, _ = warmth.for_program(program, self.options, os.getcwd())
+        preload = preloading.for_program(program, self.options, os.getcwd())
         spec = JobSpec(
             program,
             self.options,

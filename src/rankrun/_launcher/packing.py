@@ -1,7 +1,7 @@
 """Pickles a call for the ranks, and unpickles what they send back.
 
 A rank does not run the caller's main script. So whatever it could not import travels by value, and the
-modules that travel by name tell what is worth preloading.
+modules that travel by name are what a scout imports.
 """
 
 import io
@@ -21,10 +21,9 @@ from rankrun._launcher.shims.class_globals import add_class_globals
 from rankrun._model.options import Options
 from rankrun._model.program import PreloadPlan
 from rankrun._model.stacks import is_library
-from rankrun._plan import warmth
+from rankrun._plan import preloading
 from rankrun._plan.check import check_preload
 from rankrun._plan.finding import Finder
-from rankrun._plan.warmth.functions import Contents
 from rankrun._rank import pickles
 
 # cloudpickle keeps one list, for the whole process, of the modules that it pickles by value.
@@ -37,7 +36,7 @@ def pack(
     kwargs: Mapping[str, Any],
     options: Options,
     backend: str | None,
-) -> tuple[bytes, PreloadPlan]:
+) -> tuple[bytes, PreloadPlan | None]:
     """Gives the payload for _rank/function.py, and what to preload for it."""
     buffer = io.BytesIO()
     with _CallPickler(buffer, options) as pickler:
@@ -50,8 +49,9 @@ def pack(
     pickles.sent_classes.update({key: it for key, it in pickler.by_value.items() if isinstance(it, type)})
     if not options.cold:
         check_preload(options, pickler.finder)
-    contents = Contents(tuple(pickler.references), tuple(pickler.code))
-    return buffer.getvalue(), warmth.for_function(contents, options, group=backend is not None)
+    payload = buffer.getvalue()
+    group = backend is not None and options.framework in ("torch", "deepspeed")
+    return payload, preloading.for_function(payload, pickler.references, options, group=group)
 
 
 def rebuilt(pickled: bytes) -> BaseException | None:
@@ -85,7 +85,7 @@ class _CallPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, options: Options) -> None:
         super().__init__(file)
         self.by_value: dict[int, object] = {}
-        self.references: dict[tuple[str, str], None] = {}
+        self.references: dict[str, None] = {}  # the modules that it names
         self.code: dict[CodeType, None] = {}
         self.finder = Finder(sys.path, options, os.getcwd())
         self._considered = {"__main__"}
@@ -107,7 +107,7 @@ class _CallPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(item),)  # cloudpickle would leave out the file's name
         if issubclass(type(item), ModuleType):
             if self._travels_by_name(item.__name__):
-                self.references[item.__name__, ""] = None
+                self.references[item.__name__] = None
             return super().reducer_override(item)
         if not issubclass(type(item), type | FunctionType):
             return super().reducer_override(item)
@@ -116,7 +116,7 @@ class _CallPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         reduced = super().reducer_override(item)
         if reduced is NotImplemented:
             if by_name:
-                self.references[str(module), item.__qualname__.partition(".")[0]] = None
+                self.references[str(module)] = None
         elif module != "builtins":
             self.by_value[id(item)] = item
             if isinstance(item, FunctionType):

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Program(NamedTuple):
@@ -23,18 +23,21 @@ class Program(NamedTuple):
         start = {"command": [], "module": [python, "-u", "-m"], "code": [python, "-u", "-c"]}
         return [*start.get(self.kind, [python, "-u"]), self.target, *self.args]
 
+    def argv(self) -> list[str]:
+        """What sys.argv is as the program begins."""
+        return [{"script": self.target, "module": "-m"}.get(self.kind, "-c"), *self.args]
+
 
 class PreloadPlan(NamedTuple):
-    """What a template does before it forks. With no steps, ranks start cold."""
+    """What a front door knows that can help a template. The template finds the rest by looking ahead."""
 
-    # "module", "module:name" for a from-import, or last "module:name()" for a function that is
-    # given `data` and the template's serve function, and calls the latter. It returns only if the
-    # template is unfit to fork, with the culprits and the problem of each.
-    steps: list[str]
-    exact: bool = False  # the program changes its environment, so nothing more may be loaded
-    data: Any = None
-
-
-def package_of(step: str) -> str:
-    """The top-level package that one of a PreloadPlan's steps imports."""
-    return step.replace(":", ".").partition(".")[0]
+    name: str  # of the program, for what one run teaches the next
+    modules: list[str]  # to import before its first line, whatever it does
+    # For an entry program, one of these names a function of rankrun's, as "module:name".
+    rehearse: str = ""  # does in a scout what the entry will do, given this plan and a way to end the scout
+    # Prepares a branch, given `data` and a function that serves forks from inside. It returns only if the
+    # branch is unfit to fork, with the culprits and the problem of each.
+    collect: str = ""
+    data: str = ""
+    guesses: list[str] = []  # noqa: RUF012  (modules that it is likely to import)
+    captures: bool = False  # a test runner replaces sys.stdout and sys.stderr for each test

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from importlib import import_module
 from types import TracebackType
 from typing import NoReturn
@@ -30,10 +31,13 @@ def main(arguments: list[str]) -> NoReturn:
     run_rank(int(arguments[0]))
 
 
-def run_rank(control_fd: int, forked_by: int | None = None) -> NoReturn:
+def run_rank(
+    control_fd: int, forked_by: int | None = None, watch: Callable[[AgentLink], object] | None = None
+) -> NoReturn:
     """Runs the program that the agent names on this descriptor, and ends the process.
 
-    `forked_by` is the pid of the parent that forked it, and that is about to hand it to the agent.
+    `forked_by` is the pid of the parent that forked it, and that is about to hand it to the agent. `watch` is
+    called just before the program.
     """
     link = _set_up(Peer(control_fd), forked_by)
     hook = sys.excepthook = _ExceptHook(silent=link.program.kind == "entry")
@@ -41,6 +45,8 @@ def run_rank(control_fd: int, forked_by: int | None = None) -> NoReturn:
     try:
         if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:  # as _boot.py set it, for rankrun's own start
             signal.signal(signal.SIGINT, signal.default_int_handler)
+        if watch:
+            watch(link)
         run_program(link)
         returned = True
     except BaseException as error:

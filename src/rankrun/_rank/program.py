@@ -50,13 +50,19 @@ def load(name: str) -> Any:
 
 
 def run_program(link: AgentLink) -> None:
-    """Runs the rank's program as __main__. An entry is a front door's function, which gets the link."""
-    kind, target, args, _ = link.program
-    namespace = _fresh_main()
-    sys.argv[:] = [{"script": target, "module": "-m"}.get(kind, "-c"), *args]
+    """Runs the rank's program. An entry is a front door's function, which gets the link."""
+    run_main(link.program)
+    if link.program.kind == "entry":
+        load(link.program.target)(link)
+
+
+def run_main(program: Program) -> None:
+    """Runs a program as __main__. For an entry, that stays empty."""
+    kind, target, namespace = program.kind, program.target, _fresh_main()
+    sys.argv[:] = program.argv()
     if kind == "entry":
-        load(target)(link)
-    elif kind == "code":
+        return
+    if kind == "code":
         remember_source("<string>", target.splitlines(True))
         exec(compile(target, "<string>", "exec", dont_inherit=True), namespace)
     elif kind == "module":

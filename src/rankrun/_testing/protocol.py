@@ -67,6 +67,7 @@ class CollectFiles(NamedTuple):
     command: PytestCommand
     files: list[str]
     temp: str  # pytest's base folder
+    then: list[str]  # modules to import afterwards, since every rank would
 
 
 # From the caller to a rank's main thread, between tests
@@ -197,7 +198,6 @@ class OrderDone(NamedTuple):
 
     operations: int | None  # begun in the default group during the test; None if that group is gone
     in_step: bool = False  # the answer to CheckGroup
-    has_dynamo: bool = False  # so later ranks had better find it preloaded
     has_unread_output: bool = False  # in its pipes
 
 

@@ -158,7 +158,7 @@ class Worker:
             self.link.say(protocol.LinesMeasured(), self._meter.stop())
         intact = process_groups.default_group() is self._group
         operations = process_groups.operations(self._group) - self._operations if intact else None
-        done = protocol.OrderDone(operations, in_step, "torch._dynamo" in sys.modules, _has_unread_output())
+        done = protocol.OrderDone(operations, in_step, _has_unread_output())
         self.link.say(done, self._passed_teardown)
         self._meter, self._passed_teardown = None, b""
 

@@ -33,7 +33,7 @@ class WorkerSpec(NamedTuple):
     """What a front end's ranks run, and where. A test's Settings add how many, and on which GPUs."""
 
     program: Program
-    preload: PreloadPlan
+    preload: PreloadPlan | None
     options: Options
     env: Mapping[str, str]
     cwd: str
@@ -75,7 +75,7 @@ class WorkerJob:
                 is_test=True,
             )
             # A template that has collected and one that has not would push each other out.
-            self._job = ranks.start(job, key=spec.preload.data is None)
+            self._job = ranks.start(job, key=not (spec.preload and spec.preload.collect))
             self._held = held.pop_all()
         self.alive = True
         self._begun = False

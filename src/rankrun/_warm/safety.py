@@ -2,58 +2,66 @@
 
 import gc
 import os
+import stat
 import sys
 import warnings
+from collections.abc import Collection
 
 from rankrun._base import proc
-from rankrun._environ.job_variables import is_rank_variable
-from rankrun._warm.shims import import_spies, thread_id
-from rankrun._warm.shims.device_count import DeviceCounter
+from rankrun._environ.job_variables import NEW_FOR_EACH_JOB
+from rankrun._warm import generators
+from rankrun._warm.shims import thread_id
 
+_STATELESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _DEVICES = ("/dev/nvidia", "/dev/dxg", "/dev/kfd", "/dev/dri/", "/dev/infiniband/", "/dev/accel")
 
 
-class ImportWatch:
-    """Watches imports for what a fork would get wrong, such as reading a variable that only a rank has."""
+def gauge() -> tuple[int, int]:
+    """Returns the number of threads and the lowest free descriptor. It is cheap enough for every module."""
+    free = os.dup(0)
+    os.close(free)
+    return os.stat("/proc/self/task").st_nlink, free
 
-    def __init__(self) -> None:
-        self.read: dict[str, None] = {}  # the variables that were asked for, in order
-        self._counter = DeviceCounter()
 
-    def start(self) -> None:
-        self._stop_noting = import_spies.note_variables(self.read)
-        self._counter.start()
+def open_files() -> dict[int, str]:
+    links = {int(fd): f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")}
+    return {fd: os.readlink(link) for fd, link in links.items() if os.path.islink(link)}
 
-    def stop(self) -> None:
-        self._stop_noting()
-        self._counter.stop()
 
-    def problem(self) -> str:
-        """Says what has happened that a fork would get wrong, if anything."""
-        if name := next(filter(is_rank_variable, self.read), None):
-            return f"reads {name} when it is imported"
-        if device := next((file for file in _open_files() if file.startswith(_DEVICES)), None):
-            return f"opens {device}"
-        return "leaves threads running" if _has_threads() else ""
+def problem(known: dict[int, str] | None = None) -> str:
+    """Says what this process has that a fork would get wrong, if anything.
+
+    With `known`, any other open file counts too, since the ranks would share its position or its data.
+    """
+    files = open_files()
+    if device := next((file for file in files.values() if file.startswith(_DEVICES)), None):
+        return f"opens {device}"
+    for fd, file in files.items() if known is not None else ():
+        if file not in (known or {}).values() and file not in _STATELESS:
+            return f"keeps {file if stat.S_ISREG(os.fstat(fd).st_mode) else 'a socket or pipe'} open"
+    return "leaves threads running" if _has_threads() else ""
+
+
+def job_problem(read: Collection[str]) -> str:
+    """Says so if one of these variables would make a template useless for the next job."""
+    return next((f"reads {name} when it is imported" for name in NEW_FOR_EACH_JOB if name in read), "")
+
+
+def has_children() -> bool:
+    try:
+        return os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+    except ChildProcessError:
+        return False
 
 
 def reseed_after_fork() -> None:
     """Gives a forked rank its own copy of all that a new interpreter would have drawn at random."""
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if sympy_random := sys.modules.get("sympy.core.random"):
-        sympy_random.seed()
+    for name in generators.MODULES[1:]:  # Python sees to its own
+        generators.reseed(name)
     if process := sys.modules.get("multiprocessing.process"):
         process.current_process().authkey = os.urandom(32)
     thread_id.renew()
     gc.enable()  # the template had it off
-
-
-def _open_files() -> list[str]:
-    links = (f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd"))
-    return [os.readlink(link) for link in links if os.path.islink(link)]
 
 
 def _has_threads() -> bool:

@@ -21,7 +21,7 @@ import os
 import signal
 import stat
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from rankrun._warm import seccomp
@@ -61,14 +61,18 @@ _HARMLESS_IOCTLS = (0x5401, 0x802C542A, 0x540F, 0x5413, 0x541B, 0x5450, 0x5451)
 # GET_THP_DISABLE, SVE_GET_VL, SME_GET_VL, GET_AUXV, SET_VMA
 _HARMLESS_PRCTLS = (1, 2, 3, 15, 16, 23, 41, 42, 51, 64, 0x41555856, 0x53564D41)
 
+_last_words: list[Callable[[str], object]] = []
 
-def enter(writable: Collection[int]) -> None:
+
+def enter(writable: Collection[int], last_words: Callable[[str], object] | None = None) -> None:
     """From now on this process ends, silently, with exit status STOPPED at the first system call that could
     have an effect. Raises OSError where the kernel or the CPU type cannot do that.
 
     Of the descriptors that are open now, it may write to `writable`, and read none. A thread of native code
     can still block SIGSYS. Then the kernel kills the process with that signal instead, without a core dump.
+    `last_words` is called before the end, with the name of the call.
     """
+    _last_words[:] = [last_words] if last_words else []
     seccomp.install(_rules(_open_descriptors(), set(writable)), _HANDLER)
     sys.dont_write_bytecode = True  # or the import of an edited module would be an effect
 
@@ -130,6 +134,8 @@ def _on_trap(_signal: int, details: Any, context: Any) -> None:
         elif _is_harmless(call.name, call.arguments):
             call.make(sixth=_CHECKED)
             made = True
+        elif _last_words:
+            _last_words.pop()(call.name)
     finally:  # ctypes would swallow an exception, and the program would go on as if the call had been made
         if not made:
             os._exit(STOPPED)

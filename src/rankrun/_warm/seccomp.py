@@ -26,16 +26,17 @@ _TABLE = """
     getresuid:118:148 getrlimit:97:163 getrusage:98:165 getsid:124:156 getsockname:51:204 gettid:186:178
     gettimeofday:96:169 getuid:102:174 getxattr:191:8 ioctl:16:29 kill:62:129 lgetxattr:192:9
     listxattr:194:11 llistxattr:195:12 lseek:8:62 lstat:6:- madvise:28:233 mbind:237:235 membarrier:324:283
-    mincore:27:232 mlock:149:228 mmap:9:222 mprotect:10:226 mremap:25:216 munlock:150:229 munmap:11:215
-    nanosleep:35:101 newfstatat:262:79 open:2:- openat:257:56 pipe:22:- pipe2:293:59 poll:7:- prctl:157:167
-    pread64:17:67 preadv:295:69 preadv2:327:286 prlimit64:302:261 read:0:63 readlink:89:- readlinkat:267:78
-    readv:19:65 recvfrom:45:207 restart_syscall:219:128 rseq:334:293 rt_sigaction:13:134
-    rt_sigpending:127:136 rt_sigprocmask:14:135 rt_sigreturn:15:139 sched_get_priority_max:146:125
-    sched_get_priority_min:147:126 sched_getaffinity:204:123 sched_getparam:143:121
-    sched_getscheduler:145:120 sched_setaffinity:203:122 sched_yield:24:124 seccomp:317:277 sendto:44:206
-    set_mempolicy:238:237 set_robust_list:273:99 set_tid_address:218:96 setitimer:38:103 setpriority:141:140
-    setrlimit:160:164 sigaltstack:131:132 socketpair:53:199 stat:4:- statfs:137:43 statx:332:291
-    sysinfo:99:179 tgkill:234:131 time:201:- times:100:153 umask:95:166 uname:63:160 write:1:64 writev:20:66
+    mincore:27:232 mkdir:83:- mkdirat:258:34 mlock:149:228 mmap:9:222 mprotect:10:226 mremap:25:216
+    munlock:150:229 munmap:11:215 nanosleep:35:101 newfstatat:262:79 open:2:- openat:257:56 pipe:22:-
+    pipe2:293:59 poll:7:- prctl:157:167 pread64:17:67 preadv:295:69 preadv2:327:286 prlimit64:302:261
+    read:0:63 readlink:89:- readlinkat:267:78 readv:19:65 recvfrom:45:207 restart_syscall:219:128
+    rseq:334:293 rt_sigaction:13:134 rt_sigpending:127:136 rt_sigprocmask:14:135 rt_sigreturn:15:139
+    sched_get_priority_max:146:125 sched_get_priority_min:147:126 sched_getaffinity:204:123
+    sched_getparam:143:121 sched_getscheduler:145:120 sched_setaffinity:203:122 sched_yield:24:124
+    seccomp:317:277 sendto:44:206 set_mempolicy:238:237 set_robust_list:273:99 set_tid_address:218:96
+    setitimer:38:103 setpriority:141:140 setrlimit:160:164 sigaltstack:131:132 socket:41:198
+    socketpair:53:199 stat:4:- statfs:137:43 statx:332:291 sysinfo:99:179 tgkill:234:131 time:201:-
+    times:100:153 umask:95:166 uname:63:160 write:1:64 writev:20:66
 """
 
 

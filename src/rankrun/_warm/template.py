@@ -1,44 +1,47 @@
-"""Preloads what the agent asks for, and forks ranks that become the agent's own children.
+"""Is a template: imports what its planner decides on, and forks ranks that become the agent's own children.
 
 request    what the template does                                           its answer
-Preload    imports each step, and exits at one that makes forks unsafe      Preloaded
-Fork       forks ranks, or a branch: a template that goes on from here      Forked
-Review     says whether it is still fit for a new command                   Preloaded
+Preload    gets ready for a job, or finds that it cannot, and exits         Preloaded
+Fork       forks ranks, or branches: templates that go on from here         Forked
 Streams    takes on other standard streams                                  none
 """
 
 import gc
 import os
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 from rankrun._rank import main as rank
-from rankrun._rank.program import importer, load
+from rankrun._rank.link import AgentLink
 from rankrun._warm import pages
-from rankrun._warm.review import ImportRecord
-from rankrun._warm.safety import ImportWatch, reseed_after_fork
+from rankrun._warm.learning import RankWatch
+from rankrun._warm.planner import GiveUp, Planner
+from rankrun._warm.safety import reseed_after_fork
 from rankrun._warm.shims import teardown
 from rankrun._wire.peer import Peer
 from rankrun._wire.rank_messages import Streams
-from rankrun._wire.template_messages import Fork, Forked, Preload, Preloaded, Review
+from rankrun._wire.template_messages import BRANCH, Fork, Forked, Preload, Preloaded
 
 _MANY_FORKS = 16
 _LULL = 0.25  # seconds
+_MOST_NAMED = 4
 
 
 def main(arguments: list[str]) -> NoReturn:
     # A collection would write to every object's page, in the template now and in each rank later.
     gc.disable()
-    _ForkServer(Peer(int(arguments[0]))).serve()
+    _ForkServer(Peer(int(arguments[0])), Planner()).serve()
 
 
 class _ForkServer:
-    def __init__(self, agent: Peer) -> None:
-        self._agent = agent
-        self._watch = ImportWatch()
+    def __init__(self, agent: Peer, planner: Planner) -> None:
+        self._agent, self._planner = agent, planner
         self._small_pages: list[int] | None = None  # those still to be moved, once listed
         self._forks = 0
-        self._record: ImportRecord | None = None
+        self._frozen: object = None  # what it had imported when it last froze its objects
+        self._read: list[str] = []  # the variables that its collection asked for
+        self._seeds: list[Callable[[], object]] = []
 
     def serve(self) -> NoReturn:
         while received := self._agent.receive():
@@ -47,10 +50,6 @@ class _ForkServer:
                 self._preload(request)
             elif isinstance(request, Fork):
                 self._fork(self._agent.take_descriptors(), request)
-            elif isinstance(request, Review) and self._record:
-                os.chdir(request.cwd)
-                importer.enter(request.program)
-                self._agent.send(Preloaded(0, self._record.adopt(request.env, self._watch.read)))
             elif isinstance(request, Streams):  # a branch gets its own
                 for number, fd in enumerate(self._agent.take_descriptors()):
                     os.dup2(fd, number)
@@ -58,55 +57,40 @@ class _ForkServer:
         os._exit(0)
 
     def _preload(self, request: Preload) -> None:
-        for part in request.parts:  # before the program's folder can stand in for a module that they need
-            __import__(part)
-        os.chdir(request.cwd)
-        importer.enter(request.program)
-        steps = request.preload.steps
-        if request.lasting:
-            self._record = self._record or ImportRecord(os.environ)
-            sys.meta_path.insert(0, self._record)
-        self._watch.start()
+        planner = self._planner
+        try:
+            verdict = planner.prepare(request)
+        except GiveUp as answer:
+            self._give_up(answer)
+        if verdict == BRANCH and planner.trunk is not None:
+            self._collect(request)
+        if (imported := (len(planner.shelf.steps), len(sys.modules))) != self._frozen:
+            teardown.freeze()
+            self._frozen, self._small_pages = imported, None
+        steps = sorted(planner.shelf.steps, key=lambda step: -step.seconds)
+        holds = list(dict.fromkeys(step.root.partition(".")[0] for step in steps if step.modules))
+        self._agent.send(Preloaded(verdict, planner.depends(self._read), holds=holds[:_MOST_NAMED]))
 
-        serving = False
+    def _collect(self, request: Preload) -> NoReturn:
+        from rankrun._warm.collecting import Collection
 
-        def finish_and_serve() -> NoReturn:
-            """Serves from inside a step that is a call, so that each rank starts within that call."""
-            nonlocal serving
-            self._check(len(steps) - 1, self._watch.problem())
-            self._finish(steps)
-            serving = True
+        collection = Collection(self._planner, self._give_up)
+
+        def serve() -> NoReturn:
+            self._read, self._seeds = list(collection.read), collection.seeds
+            self._preload(request)
             self.serve()
 
-        for done, step in enumerate(steps):
-            try:
-                if step.endswith("()"):
-                    culprits = load(step[:-2])(request.preload.data, finish_and_serve)
-                    self._check(done, "ended early", culprits)
-                loaded = len(sys.modules)
-                _import(step)
-            except BaseException as error:
-                if serving:
-                    raise  # this is a rank, on its way to Python's exit
-                self._check(done, f"raised {type(error).__name__}: {error}")
-            if len(sys.modules) != loaded:
-                self._check(done, self._watch.problem())
-        if self._record:
-            sys.meta_path.remove(self._record)
-            self._record.take(steps)
-        self._finish(steps)
+        collection.run(serve)
 
-    def _check(self, done: int, problem: str, culprits: dict[str, str] | None = None) -> None:
-        if problem:
-            self._agent.send(Preloaded(done, problem, culprits))
-            os._exit(0)
+    def _give_up(self, answer: GiveUp) -> NoReturn:
+        self._agent.send(answer.args[0])
+        os._exit(0)
 
-    def _finish(self, steps: list[str]) -> None:
-        """Makes the process ready to fork, and tells the agent."""
-        self._watch.stop()
-        teardown.freeze()
-        self._small_pages = None
-        self._agent.send(Preloaded(len(steps), ""))
+    def _watch_rank(self, link: AgentLink) -> None:
+        for restore in self._seeds:
+            restore()
+        RankWatch(self._planner.recorder, self._planner.outlook, link)
 
     def _fork(self, controls: list[int], request: Fork) -> None:
         """Forks a rank for each descriptor, from a parent that ends at once and so hands them to the agent.
@@ -152,21 +136,11 @@ class _ForkServer:
                     os.close(fd)
                 os.setsid()
                 if branch:
-                    _ForkServer(Peer(control)).serve()
+                    self._planner.trunk = list(self._planner.shelf.steps)
+                    _ForkServer(Peer(control), self._planner).serve()
                 reseed_after_fork()
-                rank.run_rank(control, parent)
+                rank.run_rank(control, parent, self._watch_rank)
             os.close(control)
             pids.append(pid)
         self._agent.send(Forked(pids, problem))
         os._exit(0)
-
-
-def _import(step: str) -> None:
-    """Imports "module", or "module:name" as a from-import would."""
-    module, _, name = step.partition(":")
-    try:
-        __import__(module, fromlist=[name] if name else [])
-    except ModuleNotFoundError as error:
-        # The program may well expect that. If it does not, it meets the same error itself.
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise

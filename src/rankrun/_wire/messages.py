@@ -48,21 +48,6 @@ class ObserverParts(NamedTuple):
     digest: str = ""  # of the messages
 
 
-class NotPreloaded(NamedTuple):
-    """A step of a PreloadPlan that would have left the template unfit to fork."""
-
-    step: str
-    problem: str  # a predicate, such as "started a thread"
-    ended_template: bool = False  # so the fault may lie in a later step
-    culprits: dict[str, str] | None = None  # as in Preloaded
-
-    @property
-    def text(self) -> str:
-        if self.ended_template:
-            return f"{self.step} and what follows were not preloaded: importing them {self.problem}"
-        return f"{self.step} was not preloaded: it {self.problem}"
-
-
 class KeepLeftovers(NamedTuple):
     """What becomes of the processes that a node's ranks leave running, if the job succeeds."""
 
@@ -88,7 +73,7 @@ class Prepare(NamedTuple):
     ranks: list[int]
     program: Program  # without its sys.path, which is the runtime's
     runtime: Runtime
-    preload: PreloadPlan
+    preload: PreloadPlan | None  # without it, ranks start cold
     keep: bool  # keep the template for a later attempt or job
     address: str  # where ports are reserved; empty for every interface
     ports: list[int]  # to reserve, with 0 for any; on rank 0's node the first is the store's
@@ -166,7 +151,19 @@ class LaterOutput(NamedTuple):
 @message(UP, crosses=True)
 class Ready(NamedTuple):
     ports: list[int]
-    not_preloaded: NotPreloaded | None = None
+
+
+@message(UP)
+class NotPreloaded(NamedTuple):
+    """One of a PreloadPlan's modules, or its `collect`, that would have left the template unfit to fork."""
+
+    step: str
+    problem: str  # such as "heavy.pool leaves threads running"; for `collect`, only the predicate
+    culprits: dict[str, str] | None = None  # the parts of it that are at fault, such as files
+
+    @property
+    def text(self) -> str:
+        return f"{self.step} was not preloaded: {self.problem}"
 
 
 @message(UP)

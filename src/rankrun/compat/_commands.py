@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rankrun._driver.api import JobSpec, RankCommand
 from rankrun._model.options import Options
 from rankrun._model.plan import NodeSpec, Plan
-from rankrun._model.program import PreloadPlan, Program
+from rankrun._model.program import Program
 from rankrun._observers.standard import standard_observers
 from rankrun._plan.options import checked
 from rankrun.compat._outer import job_variables
@@ -21,7 +21,7 @@ def plain_command(words: Sequence[str], options: Options) -> JobSpec:
         Program("command", words[0], command.args),
         checked(options),
         plan,
-        PreloadPlan([]),
+        None,
         standard_observers(),
         adapt=lambda rank, usual: command,
         keep_logs=False,

@@ -14,7 +14,7 @@ from rankrun._model.program import Program
 from rankrun._model.ranks import RankSpec
 from rankrun._model.report import Report
 from rankrun._observers.standard import standard_observers
-from rankrun._plan import joining, warmth
+from rankrun._plan import joining, preloading
 from rankrun._plan.check import check_program
 from rankrun._plan.layout import make_plan
 from rankrun._plan.options import checked
@@ -64,7 +64,7 @@ def launch(model_file: str, env: Mapping[str, str], python: str, folder: str, li
         check_program(program, options, os.getcwd())
     except UsageError as error:
         raise _BadRequest(f"test failed! {error}") from None
-    preload, _ = warmth.for_program(program, options, os.getcwd())
+    preload = preloading.for_program(program, options, os.getcwd())
     with RankPool() as pool:
         return pool.run(
             JobSpec(program, options, plan, preload, standard_observers(), _WorkerLogs(folder), environ={})

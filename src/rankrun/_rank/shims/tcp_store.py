@@ -25,6 +25,14 @@ def when_loaded(callback: Callable[[ModuleType], None]) -> None:
         sys.meta_path.insert(0, _AfterImport(_RENDEZVOUS, callback))
 
 
+def notice_loaded() -> None:
+    """Calls back now if the module has come into sys.modules without a finder, from a template's shelf."""
+    for finder in sys.meta_path if _RENDEZVOUS in sys.modules else ():
+        if isinstance(finder, _AfterImport):
+            sys.meta_path.remove(finder)
+            return finder.callback(sys.modules[_RENDEZVOUS])
+
+
 def replace(rendezvous: ModuleType, opener_for: Callable[[Any], Callable[..., Any]]) -> None:
     """Has torch open its stores with `opener_for(TCPStore)`, unless it was built without them."""
     if real := getattr(rendezvous, "TCPStore", None):
@@ -76,7 +84,7 @@ class _AfterImport:
     """A finder that calls back when one module has been imported, and then removes itself."""
 
     def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        self._name, self._callback = name, callback
+        self._name, self.callback = name, callback
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if name != self._name:
@@ -90,7 +98,7 @@ class _AfterImport:
 
             def execute_then_call(module: ModuleType) -> None:
                 execute(module)
-                self._callback(module)
+                self.callback(module)
 
             spec.loader.exec_module = execute_then_call  # type: ignore[method-assign]
         return spec

@@ -139,8 +139,6 @@ class CallerPlugin:
 
     def _learn(self, item: pytest.Item, result: OrderResult) -> list[WarningMessage]:
         """Improves what later ranks find preloaded. Returns a warning for each new obstacle to that."""
-        if any(done.has_dynamo for done in result.done.values()):
-            self._preloader.preload_dynamo()
         news = [left_out for left_out in result.not_preloaded if left_out not in self._warned_of]
         self._warned_of += news
         warnings = [pytest.PytestWarning(f"rankrun: {self._preloader.learn(left_out)}") for left_out in news]

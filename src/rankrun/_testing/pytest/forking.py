@@ -1,10 +1,10 @@
 """Watches a template's collection, so that its forks can pass for ranks that collected by themselves.
 
-A test module is imported once, before any rank exists. Some of its effects can be made right in each fork:
-a seed, a temporary folder. A module with any other kind is named, and its ranks collect it themselves.
+A test module is imported once, before any rank exists. Some of its effects can be made right in each fork,
+such as a temporary folder. A module with any other kind is named, and its ranks collect it themselves.
 """
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 
 import pytest
@@ -12,7 +12,8 @@ import pytest
 from rankrun._model.stacks import is_library
 from rankrun._rank.exit.finalizers import program_has_finalizers
 from rankrun._testing.pytest.shims import import_effects
-from rankrun._warm.safety import ImportWatch
+from rankrun._warm import safety
+from rankrun._warm.shims import import_spies
 
 _EXIT_WORK = "registers work for its exit"
 
@@ -23,13 +24,11 @@ class CollectionWatch:
     def __init__(self) -> None:
         self._exit_work = False
         self._problems: dict[str, str] = {}
-        self._restorers: list[Callable[[], object]] = []
 
     @contextmanager
     def watching(self, temp: str) -> Iterator[None]:
         """Goes around the whole of configuration and collection. `temp` is pytest's base folder."""
         with (
-            import_effects.saving_seeded(self._restorers),
             import_effects.noting_exit_handlers(self._note_exit_handler),
             import_effects.temporary_folders_in(temp),  # a template is killed, so pytest must remove them
         ):
@@ -42,22 +41,17 @@ class CollectionWatch:
             return {"a test module or conftest file": "holds an object with a __del__ of its own"}
         return {"a conftest file or plugin": _EXIT_WORK} if self._exit_work else self._problems
 
-    def restore_seeds(self) -> None:
-        """Undoes, in a rank, the fork's reseeding of what a module seeded as it was imported."""
-        for restore in self._restorers:
-            restore()
-
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, object, None]:
         if not isinstance(collector, pytest.File) or collector.path.name == "__init__.py":
             yield
             return
-        watch, earlier_exit_work, self._exit_work = ImportWatch(), self._exit_work, False
-        before = watch.problem()
-        watch.start()
-        yield
-        watch.stop()
-        if (problem := watch.problem()) != before or self._exit_work:
+        earlier_exit_work, self._exit_work = self._exit_work, False
+        before = safety.problem()
+        read: set[str] = set()
+        with import_spies.variables(read.add):
+            yield
+        if (problem := safety.job_problem(read) or safety.problem()) != before or self._exit_work:
             self._problems[str(collector.path)] = problem or _EXIT_WORK
         self._exit_work = earlier_exit_work
 

@@ -56,7 +56,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    session.config.stash[SURROUNDINGS] = Surroundings(dict(os.environ), list(sys.path))
+    # Through items(), or a template that collects would take this for a use of every variable.
+    session.config.stash[SURROUNDINGS] = Surroundings(dict(os.environ.items()), list(sys.path))
 
 
 @pytest.hookimpl(tryfirst=True)

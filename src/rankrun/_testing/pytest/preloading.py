@@ -4,6 +4,7 @@ At best that is a template which has imported the libraries and collected every 
 A file that forks cannot share gets a second template, with the libraries alone.
 """
 
+import os
 import sys
 from importlib.util import find_spec
 
@@ -11,7 +12,7 @@ import pytest
 
 from rankrun._model.options import Options
 from rankrun._model.program import PreloadPlan, Program
-from rankrun._plan.warmth import FOR_A_GROUP
+from rankrun._plan.preloading import FOR_A_GROUP, REHEARSAL
 from rankrun._testing import measuring
 from rankrun._testing.protocol import CollectFiles, PytestCommand
 from rankrun._testing.pytest import SURROUNDINGS
@@ -21,7 +22,7 @@ from rankrun._wire.codec import encode
 from rankrun._wire.messages import NotPreloaded
 
 _MODULE = "rankrun._testing.pytest.ranks"
-_COLLECT = f"{_MODULE}:collect()"
+_COLLECT = f"{_MODULE}:collect"
 
 
 class Preloader:
@@ -42,18 +43,24 @@ class Preloader:
             mark.kwargs.get("backend", "auto") and mark.kwargs.get("framework", "torch") == "torch"
             for _, mark in marked
         )
-        steps: list[str] = [name for name in ("torch", "numpy") if name in sys.modules]
-        steps += FOR_A_GROUP if grouped and find_spec("torch") else []
-        steps += ["coverage"] if measuring.wanted() else []
-        self._steps = list(dict.fromkeys([*steps, _MODULE]))
+        self._group = FOR_A_GROUP if grouped and find_spec("torch") else []
+        first = ["coverage"] * bool(measuring.wanted()) + [_MODULE]
+        # What these files import is remembered from run to run, and for the first this is a fair guess.
+        guesses = [name for name in ("torch",) if self._group or name in sys.modules]
+        self._plan = PreloadPlan(
+            f"pytest {sorted(self._files)}", first, REHEARSAL, guesses=guesses, captures=True
+        )
         env, path = config.stash[SURROUNDINGS]
+        changed = {name for name, _ in env.items() ^ os.environ.items() if not name.startswith("PYTEST_")}
+        # Ranks that collect by themselves get torch only if no conftest file has set a variable for it.
+        self._for_uncollected = [] if changed else guesses + self._group
         env = configuration.without_cov_variables(env)
         program = Program("entry", f"{_MODULE}:run", [], path)
         # A rank shows its failure before the debugger's prompt.
         capture = config.getoption("capture", "no") != "no" and not config.getoption("usepdb", False)
         self._cold = WorkerSpec(
             program,
-            PreloadPlan([]),
+            None,
             options,
             env,
             str(config.invocation_params.dir),
@@ -65,22 +72,20 @@ class Preloader:
         if sys.platform != "linux":
             return self._cold
         if file not in self._files:
-            return self._cold._replace(preload=PreloadPlan(list(self._steps)))
-        collect = CollectFiles(self.command, self._files, str(builtin_plugins.base_temp(self._config)))
-        data = encode(collect).decode()  # as text, since the agent does not know the type
-        return self._cold._replace(preload=PreloadPlan([*self._steps, _COLLECT], data=data))
-
-    def preload_dynamo(self) -> None:
-        """Adds torch._dynamo, which DDP and the optimizers import late, at a cost of seconds a rank."""
-        if "torch._dynamo" not in self._steps:
-            self._steps.append("torch._dynamo")
+            modules = list(dict.fromkeys(self._plan.modules + self._for_uncollected))
+            return self._cold._replace(preload=self._plan._replace(modules=modules, guesses=[]))
+        temp = str(builtin_plugins.base_temp(self._config))
+        # As text, since the agent does not know the type.
+        data = encode(CollectFiles(self.command, self._files, temp, self._group)).decode()
+        return self._cold._replace(preload=self._plan._replace(collect=_COLLECT, data=data))
 
     def learn(self, left_out: NotPreloaded) -> str:
         """Takes note that a node preloaded less. Returns what the user should know of it."""
         if left_out.step != _COLLECT:
             return left_out.text
         culprits = left_out.culprits or {"collection": left_out.problem}
-        # The other files get a new template. With none left, the agents already know to skip this step.
-        self._files = [file for file in self._files if file not in culprits] or self._files
+        # The other files get a new template, unless the fault lies in what all of them need.
+        others = [file for file in self._files if file not in culprits]
+        self._files = others if others != self._files else []
         why = "; ".join(f"{culprit} {problem}" for culprit, problem in culprits.items())
         return f"each rank has to collect its test by itself, which is slower, because {why}"

@@ -27,19 +27,21 @@ from rankrun._wire.codec import decode
 
 _LONGEST_WARNING = 1 << 19  # characters, which even escaped twice fit a message
 
-_collected: list[tuple["_RankPlugin", CollectionWatch]] = []  # what a template leaves to its forks
+_collected: list["_RankPlugin"] = []  # what a template leaves to its forks
 
 
 def collect(data: str, serve: Callable[[], NoReturn]) -> dict[str, str]:
-    """Collects as the template's last step, and serves forks. It returns only with what forbids that."""
+    """Collects in a branch of the template, and serves forks. It returns only with what forbids that."""
     request = decode(data.encode())
     assert isinstance(request, protocol.CollectFiles)
     watch = CollectionWatch()
     with watch.watching(request.temp):
         replay = Replay(request.command, request.files, [watch])
+    for module in request.then:
+        __import__(module)
     if culprits := watch.culprits():
         return culprits
-    _collected.append((_RankPlugin(replay), watch))
+    _collected.append(_RankPlugin(replay))
     serve()
 
 
@@ -49,8 +51,7 @@ def run(link: AgentLink) -> None:
     order, _ = worker.next_order()
     assert isinstance(order, protocol.RunTest) and order.item and order.item.command
     if _collected:
-        plugin, watch = _collected[0]
-        watch.restore_seeds()
+        plugin = _collected[0]
     else:
         try:
             plugin = _RankPlugin(Replay(order.item.command, [order.item.key[0]], []))

@@ -42,13 +42,13 @@ def pack(
     kwargs: Mapping[str, Any],
     options: Options,
     backend: str | None,
-) -> tuple[bytes, PreloadPlan]:
+) -> tuple[bytes, PreloadPlan | None]:
     """Returns a test's pickle, and what to preload. Raises TypeError for a bad body or argument."""
     from rankrun._launcher import packing
 
     case = bodies.case_of(args)
 
-    def attempt(function: Any) -> tuple[bytes, PreloadPlan]:
+    def attempt(function: Any) -> tuple[bytes, PreloadPlan | None]:
         data = list(_class_data(type(case))) if case is not None else []
         # No keyword can be empty, so the class's data rides under that name.
         return packing.pack(function, args, {**kwargs, "": data}, options, backend)

@@ -13,7 +13,7 @@ from rankrun._base.errors import StartError, UsageError
 from rankrun._base.text import STREAMS
 from rankrun._model.options import Options
 from rankrun._model.program import PreloadPlan, Program
-from rankrun._plan.warmth import FOR_A_GROUP
+from rankrun._plan.preloading import for_own_entry
 from rankrun._testing import expecting
 from rankrun._testing.gpus import TooFewGpus
 from rankrun._testing.pool import RunRequest, SuitePosition, WorkerPool
@@ -146,10 +146,8 @@ def _end_session() -> None:
         _pool.close()
 
 
-def _worker_spec(preload: PreloadPlan, options: Options) -> WorkerSpec:
-    if preload.steps:
-        steps = [_ENTRY, *preload.steps, *FOR_A_GROUP * ("torch.distributed" in preload.steps)]
-        preload = preload._replace(steps=list(dict.fromkeys(steps)))
+def _worker_spec(preload: PreloadPlan | None, options: Options) -> WorkerSpec:
+    preload = for_own_entry(preload, _ENTRY)
     return WorkerSpec(Program.entry(f"{_ENTRY}:run"), preload, options, os.environ, os.getcwd(), capture=True)
 
 

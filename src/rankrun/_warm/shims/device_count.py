@@ -25,7 +25,7 @@ _QUESTIONS = (
 
 
 class DeviceCounter:
-    """Answers those questions between start() and stop().
+    """Answers those questions inside a `with`.
 
     It is a finder only to learn that torch.cuda has loaded, which may be in the middle of a step.
     """
@@ -34,10 +34,10 @@ class DeviceCounter:
         self._real: dict[tuple[ModuleType, str], Callable[[], int]] = {}
         self._answers: dict[object, int] = {}
 
-    def start(self) -> None:
+    def __enter__(self) -> None:
         sys.meta_path.insert(0, self)
 
-    def stop(self) -> None:
+    def __exit__(self, *_: object) -> None:
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
         while self._real:
             (module, name), real = self._real.popitem()

@@ -1,44 +1,230 @@
-"""Shows what a template's imports do that Python has no hook for, or none that can be removed again.
+"""Shows what an import reads and says, where Python has no hook for that, or none that can be removed.
 
-It changes the class of `os.environ` while the template imports, to see which variables are read. It wraps
-`ctypes._dlopen` for good, to see a native library being opened in the template or in a rank.
+For as long as a `with` lasts, it changes the class of `os.environ`, and replaces `sys.argv`, `open`, two
+functions of `os.path`, `os.sched_getaffinity`, `atexit.register`, the standard streams' `write`, four methods
+of `logging.Logger` and the private `warnings._showwarnmsg_impl`. A module that takes one of these names
+meanwhile keeps the spy, which afterwards only passes its calls on.
 """
 
-import ctypes
+import atexit
+import builtins
+import io
 import os
-from collections.abc import Callable
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, update_wrapper
+from types import FrameType
 from typing import Any
 
 APPLIES_TO = "CPython 3.10 to 3.13"
 
+Note = Callable[..., object]
+_private_warnings: Any = warnings
 
-def note_variables(read: dict[str, None]) -> Callable[[], None]:
-    """Adds each name that is asked of os.environ to `read`, until the function that it returns is called."""
-    plain = type(os.environ)
 
-    class NotingEnviron(plain):  # type: ignore[valid-type,misc]
+def _ignore(*_: object) -> None:
+    pass
+
+
+@contextmanager
+def variables(read: Note, written: Note = _ignore, searched: Note = _ignore) -> Iterator[None]:
+    """Notes each name that os.environ is asked for or given, and any frame that goes through all."""
+    plain: Any = type(os.environ)
+
+    class NotingEnviron(plain):  # type: ignore[misc]
         def __getitem__(self, name: str) -> Any:
-            read[name] = None
+            read(name)
             return super().__getitem__(name)
 
-        def items(self) -> Any:
-            """Notes nothing: libraries call this to search for some prefix, not to use each variable."""
-            value_of = super().__getitem__
-            return {name: value_of(name) for name in self}.items()
+        def __setitem__(self, name: str, value: str) -> None:
+            written(name, value, sys._getframe(1))
+            super().__setitem__(name, value)
 
-    def stop() -> None:
-        os.environ.__class__ = plain
+        def __iter__(self) -> Any:
+            searched(sys._getframe(1))
+            return super().__iter__()
+
+        def items(self) -> Any:
+            """Reads no name: libraries call this to search for some prefix, not to use each variable."""
+            searched(sys._getframe(1))
+            value_of = super().__getitem__
+            return {name: value_of(name) for name in super().__iter__()}.items()
 
     os.environ.__class__ = NotingEnviron
-    return stop
+    try:
+        yield
+    finally:
+        os.environ.__class__ = plain
 
 
-def on_dlopen(callback: Callable[[], None]) -> None:
-    """Calls back before ctypes opens any library."""
-    plain = vars(ctypes)["_dlopen"]
+@contextmanager
+def arguments(used: Note) -> Iterator[None]:
+    """Notes "name" where only sys.argv[0] is looked at, and "arguments" for any other use."""
 
-    def dlopen(*args: Any, **options: Any) -> Any:
-        callback()
-        return plain(*args, **options)
+    def note(method: str, *args: object) -> None:
+        used("name" if (method, args) == ("__getitem__", (0,)) else "arguments")
 
-    vars(ctypes)["_dlopen"] = dlopen
+    plain = sys.argv
+    spy = sys.argv = _noting(list, note)(plain)
+    try:
+        yield
+    finally:
+        plain[:] = list.__iter__(sys.argv)
+        spy.__class__, sys.argv = _noting(list, _ignore), plain
+
+
+@contextmanager
+def cpus(used: Note) -> Iterator[None]:
+    """Notes "CPU count" where the affinity is asked for, and "CPUs" where more than its length is used."""
+    kind = _noting(set, lambda method, *_: method == "__len__" or used("CPUs"))
+
+    def ask(plain: Any, pid: int) -> Any:
+        used("CPU count")
+        return kind(plain(pid))
+
+    with _replacing(os, "sched_getaffinity", ask):
+        yield
+
+
+@contextmanager
+def files(used: Note) -> Iterator[None]:
+    """Notes each path that is opened for reading, or looked for."""
+
+    def open_(plain: Any, /, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
+        if "r" in mode and "+" not in mode:
+            used(file)
+        return plain(file, mode, *args, **options)
+
+    def look(plain: Any, /, path: Any) -> Any:
+        used(path)
+        return plain(path)
+
+    with ExitStack() as stack:
+        for module in (builtins, io):
+            stack.enter_context(_replacing(module, "open", open_))
+        for name in ("exists", "isfile"):
+            stack.enter_context(_replacing(os.path, name, look))
+        yield
+
+
+@contextmanager
+def exit_handlers(wanted: Callable[[str], bool], later: Note) -> Iterator[None]:
+    """Hands to `later` the registration of each handler that a wanted module asks for."""
+
+    def register(plain: Any, function: Any, /, *args: Any, **options: Any) -> Any:
+        if not wanted(str(sys._getframe(2).f_globals.get("__name__"))):
+            return plain(function, *args, **options)
+        later(partial(plain, function, *args, **options))
+        return function
+
+    with _replacing(atexit, "register", register):
+        yield
+
+
+@contextmanager
+def output(later: Note, unlogged: Note, used: Note) -> Iterator[None]:
+    """Hands to `later`, in order, a function that says each thing that is printed, logged or warned of.
+
+    Those obey the streams, levels and filters of the moment at which they are called. `unlogged` gets the
+    level of each message that only the root logger's level has kept from being made, and `used` gets
+    "log handlers" where a library asks whether there are any.
+    """
+    import logging
+
+    def write(stream: str, plain: Any, text: str) -> int:
+        later(lambda: getattr(sys, stream).write(text))
+        return len(text)
+
+    def handle(plain: Any, logger: Any, record: Any) -> None:
+        later(lambda: logger.isEnabledFor(record.levelno) and plain(logger, record))
+
+    def is_enabled(plain: Any, logger: Any, level: int) -> Any:
+        if not (enabled := plain(logger, level)) and logger.getEffectiveLevel() == logging.root.level:
+            unlogged(level)
+        return enabled
+
+    def set_level(plain: Any, logger: Any, level: Any) -> None:
+        plain(logger, level)
+        later(partial(plain, logger, level))
+
+    def has_handlers(plain: Any, logger: Any) -> Any:
+        used("log handlers")
+        return plain(logger)
+
+    def show(plain: Any, warning: Any) -> None:
+        later(partial(_warn_again, warning, _module_with(warning.filename)))
+
+    with ExitStack() as stack:
+        for name in ("stdout", "stderr"):
+            stack.enter_context(_replacing(getattr(sys, name), "write", partial(write, name)))
+        spies: dict[str, Note] = {
+            "handle": handle,
+            "isEnabledFor": is_enabled,
+            "setLevel": set_level,
+            "hasHandlers": has_handlers,
+        }
+        for name, spy in spies.items():
+            stack.enter_context(_replacing(logging.Logger, name, spy))
+        stack.enter_context(_replacing(warnings, "_showwarnmsg_impl", show))
+        yield
+
+
+def set_warning_filters(filters: list[Any]) -> None:
+    # At exit, Python obeys whichever list its last warning met, and a library may have put one in place for
+    # a moment. So this one is made to meet a warning.
+    _private_warnings.filters[:] = [("ignore", None, Warning, None, 0)]
+    warnings.warn_explicit("", Warning, "", 0)
+    _private_warnings.filters[:] = filters
+    _private_warnings._filters_mutated()
+
+
+def _module_with(file: str) -> str:
+    """Names the running module that has this file, which a filter may match."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename != file:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")) if frame else file
+
+
+def _warn_again(warning: Any, module: str) -> None:
+    file, line, frame = warning.filename, warning.lineno, sys._getframe()
+    if module.startswith("rankrun."):  # its stacklevel meant the importer
+        while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("rankrun.", "importlib")):
+            frame = frame.f_back
+        file, line, module = frame.f_code.co_filename, frame.f_lineno, str(frame.f_globals.get("__name__"))
+    warnings.warn_explicit(warning.message, warning.category, file, line, module)
+
+
+def _noting(base: type, note: Note) -> Any:
+    """Makes a subclass whose methods call `note` first."""
+
+    def wrap(name: str) -> Any:
+        def method(self: Any, *args: Any) -> Any:
+            note(name, *args)
+            return getattr(base, name)(self, *args)
+
+        return method
+
+    names = "__len__ __iter__ __getitem__ __contains__ __eq__ __repr__ index count copy".split()  # noqa: SIM905
+    return type(base.__name__, (base,), {name: wrap(name) for name in names if hasattr(base, name)})
+
+
+@contextmanager
+def _replacing(owner: Any, name: str, spy: Callable[..., Any]) -> Iterator[None]:
+    """Has `spy` take each call of a function, with the plain function ahead of the arguments."""
+    plain, was_own, active = getattr(owner, name), name in vars(owner), True
+
+    def call(*args: Any, **options: Any) -> Any:
+        return spy(plain, *args, **options) if active else plain(*args, **options)
+
+    # A class that takes a builtin as an attribute does not expect it to become a method.
+    stand_in = update_wrapper(call if isinstance(owner, type) else partial(call), plain)
+    setattr(owner, name, stand_in)
+    try:
+        yield
+    finally:
+        active = False
+        if vars(owner).get(name) is stand_in:
+            setattr(owner, name, plain) if was_own else delattr(owner, name)

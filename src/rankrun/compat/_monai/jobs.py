@@ -16,6 +16,7 @@ from rankrun._model.program import Program
 from rankrun._observers.standard import standard_observers
 from rankrun._plan.layout import make_plan
 from rankrun._plan.options import checked
+from rankrun._plan.preloading import for_own_entry
 from rankrun._testing.settings import Settings
 from rankrun._testing.unittest import bodies, case_pickle, methods
 from rankrun.compat._monai import rank
@@ -92,7 +93,7 @@ def _spec(
     plan = make_plan(options, os.environ, stay_local=True)
     payload, preload = case_pickle.pack(body, args, kwargs, options, None)
     program = Program.entry(f"{rank.__name__}:serve")
-    preload = preload._replace(steps=[rank.__name__, *preload.steps] if preload.steps else [])
+    preload = for_own_entry(preload, rank.__name__)
     return JobSpec(
         program,
         options,

@@ -1,6 +1,6 @@
-"""Patches `atexit.register`, `tempfile.mkdtemp` and the `seed` functions while a template imports tests.
+"""Patches `atexit.register` and `tempfile.mkdtemp` while a template imports tests.
 
-Test modules are imported once for many ranks, and Python has no hook for these three effects. A module
+Test modules are imported once for many ranks, and Python has no hook for these two effects. A module
 that imports one of the names meanwhile keeps the wrapper, which afterwards only passes its calls on.
 This also disarms the entries of `weakref.finalize._registry`.
 """
@@ -12,15 +12,12 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 import pytest
 
-APPLIES_TO = "CPython 3.10 to 3.13, numpy 1 and 2"
-
-# Modules with a global generator that a fork reseeds, and their functions to read and set its state.
-_GENERATORS = {"random": ("getstate", "setstate"), "numpy.random": ("get_state", "set_state")}
+APPLIES_TO = "CPython 3.10 to 3.13"
 
 
 @contextmanager
@@ -29,25 +26,6 @@ def noting_exit_handlers(note: Callable[[str], object]) -> Iterator[None]:
     with pytest.MonkeyPatch.context() as patch:
         _spy(patch, atexit, "register", lambda: note(sys._getframe(2).f_code.co_filename))
         yield
-
-
-@contextmanager
-def saving_seeded(restorers: list[Callable[[], object]]) -> Iterator[None]:
-    """Adds, for each global generator that is seeded inside, a function that restores its last state."""
-    if "numpy" in sys.modules:
-        __import__("numpy.random")  # numpy 2 would import it later, unpatched
-    seeded: set[str] = set()
-    torch = sys.modules.get("torch")
-    torch_seed = torch and torch.default_generator.initial_seed()
-    with pytest.MonkeyPatch.context() as patch:
-        for name in _GENERATORS.keys() & sys.modules.keys():
-            _spy(patch, sys.modules[name], "seed", partial(seeded.add, name))
-        yield
-    for name in seeded:
-        read, write = (getattr(sys.modules[name], function) for function in _GENERATORS[name])
-        restorers.append(partial(write, read()))
-    if torch and (generator := torch.default_generator).initial_seed() != torch_seed:
-        restorers.append(partial(generator.set_state, generator.get_state()))
 
 
 @contextmanager

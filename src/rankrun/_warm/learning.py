@@ -1,0 +1,125 @@
+"""Watches a rank's imports: undoes a wrong guess, remembers what it had to import, and tells the driver."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rankrun._rank.link import AgentLink
+from rankrun._rank.shims import tcp_store
+from rankrun._warm import binaries, settings
+from rankrun._warm.memory import LATE, Lesson, Memory
+from rankrun._warm.origins import lineage, top
+from rankrun._warm.recording import Recorder
+from rankrun._warm.settings import Changes, Settings
+from rankrun._warm.step import Step
+from rankrun._warm.verifying import Verifier
+from rankrun._wire.rank_messages import Imported
+
+WORTH_SHARING = 0.04  # seconds of CPU time; a step costs the template about half of that
+_REPORTED = ("torch._dynamo",)
+
+
+class WrongPreload(BaseException):
+    """A preloaded library is not what the program's import would give, and cannot be imported again."""
+
+
+class Outlook(NamedTuple):
+    """What a template knows of the job that its next ranks will run."""
+
+    memory: Memory
+    origin: Settings  # those of the scout's end, under which late imports are done
+    end: str  # a clause that says what ended the scout
+    confirmed: list[Step]
+    show: bool
+    reasons: Mapping[str, str]  # for each module that it has had to leave out
+    captures: bool  # as in a PreloadPlan
+
+
+class RankWatch(Verifier):
+    def __init__(self, recorder: Recorder, outlook: Outlook, link: AgentLink) -> None:
+        super().__init__(recorder, link.variables, with_streams=not outlook.captures)
+        self._outlook, self._link, self._memory = outlook, link, outlook.memory
+        self._expected = outlook.origin
+        self._began = time.monotonic()
+        self._found: list[str] = []
+        self._dropped: dict[str, str] = {}  # why, for each module of a wrong guess
+        for step in self.shelf.out:
+            self._note_found(step)
+        self._tell()
+        self.start(outlook.confirmed if outlook.show else ())
+
+    def wrong(self, step: Step, objection: str, changes: Changes) -> None:
+        why = f"the program {objection} before {self.caller()[0] or 'that'}"
+        if self._link.in_rank:
+            self._memory.learn(Lesson(step.root, LATE, why=why, stamp=self.stamp()))
+        is_native = any(step.may_read_natively(name) for name in changes.variables if name not in self.given)
+        if is_native or not step.can_be_redone or step in self.shelf.out:
+            raise _refusal(step.root, why)
+        known = set(self.shelf.owners)
+        self.shelf.drop(step)
+        self._dropped |= dict.fromkeys(known - self.shelf.owners.keys(), why)
+
+    def brought_out(self, step: Step) -> None:
+        tcp_store.notice_loaded()
+        self._expect(*step.change)
+        self._note_found(step)
+        if step.reason == LATE and (lesson := self._memory.lesson(step.root)) and lesson.missed:
+            self._memory.learn(lesson._replace(missed=0))
+        # One message serves all the imports at the top of a program.
+        if step.seconds > 10 * WORTH_SHARING or all(it in self.shelf.out for it in self._outlook.confirmed):
+            self._tell()
+
+    def missing(self, name: str) -> object:
+        where, lazily = self.caller()
+        changes = self.circumstances.changes(self._expected, lazily=lazily)
+        changes = changes._replace(variables=[it for it in changes.variables if it not in self.given])
+        is_new = top(name) not in self.shelf.owners or self.shelf.owners[top(name)] not in self.shelf.out
+        extensions = binaries.loaded() if is_new else None
+        return where or "the program", changes, settings.current(), extensions, time.thread_time()
+
+    def imported(self, name: str, token: Any, error: BaseException | None) -> None:
+        where, changes, before, extensions, started = token
+        seconds = time.thread_time() - started
+        if name in self._dropped and isinstance(error, Exception):
+            raise _refusal(name, self._dropped[name]) from error
+        self._expect(before, settings.current())
+        if error is not None or seconds < WORTH_SHARING or not self._link.in_rank:
+            return
+        reasons = {**self._outlook.reasons, **self._dropped}
+        why = next((reasons[each] for each in reversed(lineage(name)) if each in reasons), "")
+        lesson = self._memory.lesson(name)
+        if not why and lesson and lesson.why and (lesson.stamp == self.stamp() or lesson.changes == changes):
+            why = lesson.why
+        late = f"{where} imports it after {self._outlook.end}"
+        if not why and extensions is not None and binaries.loaded_since(extensions):
+            why = f"{late}, and its native code cannot be loaded on a guess. Import it before that"
+            self._memory.forget(name)
+        if not why:
+            known = (
+                lesson if lesson and not lesson.why else Lesson(name, LATE, time.monotonic() - self._began)
+            )
+            self._memory.learn(known._replace(kind=LATE, changes=changes, missed=0))
+        self._tell(name, seconds, why or f"{late}. The next run will share it", passing=not why)
+
+    def _expect(self, before: Settings, after: Settings) -> None:
+        """Takes the variables that a library has set for part of the origin, as the template will."""
+        news = dict(after.variables.items() - before.variables.items())
+        old = self._expected
+        self._expected = old._replace(
+            variables=old.variables | news, native_variables=old.native_variables | news
+        )
+
+    def _note_found(self, step: Step) -> None:
+        self._found += (name for name in (*step.found, *_REPORTED) if name in step.modules)
+
+    def _tell(self, module: str = "", seconds: float = 0.0, why: str = "", *, passing: bool = False) -> None:
+        found, self._found = self._found, []
+        if found or module:
+            self._link.send(Imported(self._link.rank, found, module, round(seconds, 2), why, passing))
+
+
+def _refusal(module: str, why: str) -> WrongPreload:
+    return WrongPreload(
+        f"rankrun imported {module} ahead, but in this run {why}, and that import cannot be redone. "
+        "Run the job again: rankrun has noted this, and will leave the import to the ranks."
+    )

@@ -1,0 +1,124 @@
+"""Tells installed libraries, which ranks may share, from the program's own modules, which are fresh."""
+
+import os
+import sys
+from importlib.util import find_spec
+from types import FrameType
+
+from rankrun._base import install
+
+STANDARD, LIBRARY, OWN, ABSENT = "standard", "library", "own", "absent"
+
+_STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
+_RANKRUN_FOLDER = install.PACKAGE + os.sep
+_SITE_FOLDERS = {"site-packages", "dist-packages"}
+
+
+def top(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def lineage(name: str) -> list[str]:
+    """Lists a module's packages, outermost first, and then the module."""
+    parts = name.split(".")
+    return [".".join(parts[: end + 1]) for end in range(len(parts))]
+
+
+def namespace(module: object) -> dict[str, object]:
+    """Returns a module's variables without running its code, which a lazy module does for any attribute."""
+    try:
+        found: dict[str, object] = object.__getattribute__(module, "__dict__")
+    except AttributeError:
+        return {}
+    return found
+
+
+def identity(file: str) -> object:
+    """Returns what changes whenever the file does."""
+    try:
+        found = os.stat(file)
+    except (OSError, ValueError):
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def location(package: str) -> str:
+    """Returns the file or folder that a top-level name stands for or would be loaded from, or ""."""
+    if package in sys.modules:
+        known = namespace(sys.modules[package])
+        file, folders = known.get("__file__"), known.get("__path__")
+    else:
+        try:
+            spec = find_spec(package)
+        except Exception:  # some finder's own; the import will meet it again
+            return ""
+        if spec is None:
+            return ""
+        file, folders = spec.origin if spec.has_location else None, spec.submodule_search_locations
+    return str(file or next(iter(folders or ()), "built-in"))  # type: ignore[call-overload]
+
+
+class Origins:
+    """Sorts modules by where their files are."""
+
+    def __init__(self) -> None:
+        self._installed: dict[str, set[str]] = {}
+        self._of_file: dict[tuple[str, str], str] = {}
+
+    def of(self, name: str) -> str:
+        return self.of_file(top(name), location(top(name)))
+
+    def of_scope(self, scope: dict[str, object]) -> str:
+        """Sorts running code by its globals."""
+        package, file = top(str(scope.get("__name__"))), scope.get("__file__")
+        if package == "__main__":
+            return OWN
+        return self.of_file(package, file) if isinstance(file, str) else STANDARD
+
+    def of_file(self, package: str, file: str) -> str:
+        if (package, file) not in self._of_file:
+            self._of_file[package, file] = self._sort(package, file)
+        return self._of_file[package, file]
+
+    def caller(self, frame: FrameType | None) -> tuple[str, bool]:
+        """Returns the program's innermost line, and whether a library's code runs inside that."""
+        through_library = False
+        while frame:
+            origin = self.of_scope(frame.f_globals)
+            if origin == OWN and frame.f_code.co_filename != install.BOOT_FILE:
+                return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}", through_library
+            through_library |= origin == LIBRARY
+            frame = frame.f_back
+        return "", through_library
+
+    def _sort(self, package: str, file: str) -> str:
+        if not file:
+            return ABSENT
+        if file == "built-in" or file.startswith(_RANKRUN_FOLDER):
+            return STANDARD
+        parts = file.split(os.sep)
+        if not _SITE_FOLDERS.isdisjoint(parts):
+            return LIBRARY
+        if file.startswith(_STANDARD_FOLDER):
+            return STANDARD
+        # pip --target, and some sites' module systems, install into a folder of any name.
+        at = max((index for index, part in enumerate(parts) if top(part) == package), default=0)
+        return LIBRARY if at and package in self._installed_in(os.sep.join(parts[:at])) else OWN
+
+    def _installed_in(self, folder: str) -> set[str]:
+        """Lists the top-level names that an installer has recorded for this folder."""
+        if folder not in self._installed:
+            names = self._installed[folder] = set()
+            for entry in listing(folder):
+                record = os.path.join(folder, entry, "RECORD")
+                if entry.endswith(".dist-info") and os.access(record, os.R_OK):
+                    with open(record, errors="replace") as lines:
+                        names.update(top(line.partition("/")[0]) for line in lines)
+        return self._installed[folder]
+
+
+def listing(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (OSError, ValueError):
+        return []

@@ -1,0 +1,306 @@
+"""Does one import in a template, and records as a Step what it depends on and what it does."""
+
+import os
+import re
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import FrameType, ModuleType
+from typing import Any
+
+from rankrun._warm import binaries, generators, safety, settings
+from rankrun._warm.origins import LIBRARY, OWN, Origins, identity, lineage, location, namespace, top
+from rankrun._warm.patches import Edit, LoadedModules, Snapshot
+from rankrun._warm.shelf import Shelf, is_extension
+from rankrun._warm.shims import arrow, import_hooks, import_spies, registrations
+from rankrun._warm.shims.device_count import DeviceCounter
+from rankrun._warm.step import Step, searches_for
+from rankrun._warm.taint import ImportGraph
+
+_STREAMS = ("stdout", "stderr")
+_NOT_SETTINGS = r"^/(proc|sys|dev)/|/(site|dist)-packages/"
+
+
+class _ReachedProgram(BaseException):
+    """A library is about to import one of the program's own modules, which must never run here."""
+
+
+class Recorder:
+    """Imports for one template. Its steps go on the shelf, and are out until the caller puts them away."""
+
+    def __init__(self, shelf: Shelf, origins: Origins) -> None:
+        self.shelf, self.origins = shelf, origins
+        self.loaded = LoadedModules()
+        self.native_packages: set[str] = set()
+
+    def record(
+        self,
+        modules: Sequence[str],
+        names: Sequence[str],
+        of_a_rank: Collection[str],
+        *,
+        any_code: bool = False,
+    ) -> tuple[Step, ImportGraph]:
+        """Imports the modules, and `names` from the last, under the settings of the moment.
+
+        `of_a_rank` are the variables that the ranks do not share. `any_code` lets the program's own run too.
+        """
+        recording = _Recording(self, modules[0], of_a_rank, any_code)
+        with recording.all_around():
+            try:
+                for module in modules:
+                    __import__(module, fromlist=names if module == modules[-1] else ())
+            except _ReachedProgram:
+                pass
+            except BaseException as error:
+                # The program may well expect that. If it does not, it meets the same error itself.
+                if not (isinstance(error, ModuleNotFoundError) and error.name in lineage(module)):
+                    recording.graph.blame(module, f"raises {type(error).__name__}")
+        self.shelf.add(recording.step)
+        return recording.step, recording.graph
+
+
+class _Recording:
+    """Watches one import. It is the ImportWatcher, and for a while a finder that only listens."""
+
+    def __init__(self, recorder: Recorder, root: str, of_a_rank: Collection[str], any_code: bool) -> None:
+        self.step, self.graph = Step(root, settings.current()), ImportGraph()
+        self._recorder, self._shelf = recorder, recorder.shelf
+        self._of_a_rank, self._any_code = of_a_rank, any_code
+        self._stack = [root]  # the modules that are being loaded
+        self._statements: set[tuple[str, str, tuple[str, ...], int, Any]] = set()
+        self._loads: set[str] = set()
+        self._paths: set[str] = set()
+        self._brought_out: list[Step] = []
+        self._generators = generators.GeneratorWatch()
+        self._open_files = safety.open_files()
+        self._gauge, self._problem = safety.gauge(), ""
+        self._suspects: list[str] = []
+
+    def asking(self, name: str, scope: dict[str, Any] | None, names: Sequence[str], level: int) -> None:
+        package = scope.get("__package__") if scope and level else None
+        self._statements.add((self._stack[-1], name, tuple(names), level, package))
+
+    def answered(self, token: object) -> None:
+        pass
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if "." not in name:
+            self.step.found[name] = ""
+
+    def loading(self, name: str) -> object:
+        self.graph.imports[self._stack[-1]].add(name)
+        for step in self._shelf.with_needs(filter(None, map(self._shelf.owners.get, lineage(name)))):
+            self._shelf.bring_out(step, with_effects=False)
+            self._brought_out.append(step)
+        if name in sys.modules:
+            return None
+        self._stack.append(name)
+        if "." not in name and not self._any_code and self._recorder.origins.of(name) == OWN:
+            self.graph.blame(self._stack.pop(), "is the program's own")
+            raise _ReachedProgram
+        return name, len(self.graph.writes)
+
+    def loaded(self, token: Any, error: BaseException | None) -> None:
+        name, writes = token
+        with suppress(ValueError):
+            self._stack.remove(name)
+        self._loads.add(name)
+        if isinstance(error, _ReachedProgram):
+            self.graph.blame(name, "imports a module of the program's own")
+        elif error is None and top(name) not in sys.stdlib_module_names:
+            self.graph.completed[name] = writes
+        if name in generators.MODULES:
+            self._generators.look()
+        if (gauge := safety.gauge()) != self._gauge:
+            before, self._gauge = self._gauge, gauge
+            if (gauge[0] > before[0] or gauge[1] > before[1]) and safety.problem(self._open_files):
+                self._suspects.append(name)
+                self._gauge = safety.gauge()
+
+    @contextmanager
+    def all_around(self) -> Iterator[None]:
+        import logging
+
+        step, loaded = self.step, self._recorder.loaded
+        before, libraries = set(sys.modules), binaries.loaded()
+        made, started = set(registrations.finalizers()), time.process_time()
+        loaded.add(sys.modules)
+        loaded.edits()
+        lists = Snapshot()
+        for name, held in (("meta_path", sys.meta_path), ("path_hooks", sys.path_hooks)):
+            lists.add(f"sys.{name}", held)
+        lists.add("logging", logging.root.handlers)
+        with self._holding_back_filters(), self._holding_back_signals(), self._spying():
+            yield
+        step.seconds = time.process_time() - started
+        self._take_modules(sys.modules.keys() - before)
+        step.libraries = binaries.loaded_since(libraries)
+        step.finalizers = [finalizer for finalizer in registrations.finalizers() if finalizer not in made]
+        if step.libraries:
+            step.others |= {"dlopen flags", "CPU count", "native libraries"}
+            step.can_be_redone = top(step.root) not in step.modules
+        self._take_edits([*loaded.edits(step.packages), *lists.edits()])
+        if any(edit.name == "logging" for edit in step.edits):
+            step.others.add("log handlers")  # basicConfig adds one only where there is none
+        loaded.add(step.modules)
+        self._take_settings()
+        self._take_generators()
+        self._judge()
+
+    @contextmanager
+    def _spying(self) -> Iterator[None]:
+        step = self.step
+
+        def unlogged(level: int) -> None:
+            step.unlogged = max(step.unlogged, level)
+
+        def is_libraries(module: str) -> bool:
+            return top(module) not in sys.stdlib_module_names
+
+        with ExitStack() as stack:
+            stack.enter_context(arrow.without_thread())
+            stack.enter_context(import_spies.variables(self._read, self._wrote, self._searched))
+            stack.enter_context(import_spies.arguments(step.others.add))
+            stack.enter_context(import_spies.cpus(step.others.add))
+            stack.enter_context(import_spies.files(self._looked_at))
+            stack.enter_context(import_spies.exit_handlers(is_libraries, step.effects.append))
+            stack.enter_context(import_spies.output(step.effects.append, unlogged, step.others.add))
+            stack.enter_context(DeviceCounter())
+            sys.meta_path.insert(0, self)
+            stack.callback(sys.meta_path.remove, self)
+            import_hooks.watch(self)
+            stack.callback(import_hooks.watch, None)
+            streams = [getattr(sys, name) for name in _STREAMS]
+            holders = [*map(sys.getrefcount, streams)]
+            yield
+            # A logging handler keeps the stream that it finds, and not one that the program puts there.
+            for name, old, new in zip(_STREAMS, holders, [*map(sys.getrefcount, streams)], strict=True):
+                step.others.update([f"sys.{name}"] * (new != old))
+
+    @contextmanager
+    def _holding_back_filters(self) -> Iterator[None]:
+        """Lets every warning through meanwhile, since only a rank knows the filters that it must pass."""
+        filters = list(warnings.filters)
+        import_spies.set_warning_filters([])
+        yield
+        if added := list(warnings.filters):
+            self.step.effects.insert(0, partial(_add_filters, added))
+        import_spies.set_warning_filters(filters)
+
+    @contextmanager
+    def _holding_back_signals(self) -> Iterator[None]:
+        handlers = {number: signal.getsignal(number) for number in range(1, signal.SIGRTMIN - 2)}
+        yield
+        for number, old in handlers.items():
+            if (new := signal.getsignal(number)) != old and old is not None:
+                signal.signal(number, old)
+                self.step.effects.append(partial(_set_handler, number, new))
+
+    def _read(self, name: str) -> None:
+        self.step.variables.add(name)
+        if name in self._of_a_rank:
+            self.graph.blame(self._stack[-1], f"reads {name}", for_one_rank=True)
+
+    def _wrote(self, name: str, value: str, frame: FrameType) -> None:
+        if frame.f_code.co_name == "setdefault" and frame.f_back:
+            frame = frame.f_back
+        self.graph.writes.append((self._stack[-1], name, value if value in frame.f_code.co_consts else None))
+
+    def _searched(self, frame: FrameType | None) -> None:
+        while frame and top(str(frame.f_globals.get("__name__"))) in sys.stdlib_module_names:
+            frame = frame.f_back
+        if frame and (file := frame.f_code.co_filename) not in self.step.searchers:
+            self.step.searchers.add(file)
+            for name in [name for name in self._of_a_rank if searches_for(file, name)][:1]:
+                self.graph.blame(self._stack[-1], f"looks for {name}", for_one_rank=True)
+
+    def _looked_at(self, path: object) -> None:
+        if isinstance(path, str | bytes | os.PathLike):
+            self._paths.add(os.fsdecode(path))
+
+    def _take_modules(self, new: set[str]) -> None:
+        step, graph, owners = self.step, self.graph, self._shelf.owners
+        for importer, name, names, level, package in self._statements:
+            if level and package:
+                name = f"{package.rsplit('.', level - 1)[0]}.{name}".rstrip(".")
+            parts = (f"{name}.{part}" for part in names)
+            graph.imports[importer].update([name], (part for part in parts if part in sys.modules))
+        used = {module for modules in graph.imports.values() for name in modules for module in lineage(name)}
+        step.packages = {*map(top, used), "builtins", "sys"}
+        step.needs = list({owners[name] for name in used & owners.keys()})
+        for name, module in list(sys.modules.items()):
+            # Cython and multiprocessing put entries of their own there, which others look up directly.
+            is_shared = name.startswith("_") and top(name) not in self._loads
+            if name in new and name not in owners and not is_shared and self._is_libraries(name):
+                step.modules[name] = module
+                if is_extension(module):
+                    self._recorder.native_packages.add(top(name))
+        step.found = {name: location(name) for name in list(step.found)}
+        # A library's own files change only with an installation, and a kept template looks out for that.
+        paths = (os.path.abspath(path) for path in self._paths if not path.endswith((".py", ".pyc", ".so")))
+        step.files = {path: identity(path) for path in paths if not re.search(_NOT_SETTINGS, path)}
+
+    def _is_libraries(self, name: str) -> bool:
+        package = top(name)
+        if package == "rankrun" or package in sys.stdlib_module_names:
+            return False
+        return (
+            package not in self._loads
+            or self._recorder.origins.of(package) in (LIBRARY, OWN)
+            or (not namespace(sys.modules.get(package)).get("__file__"))
+        )
+
+    def _take_edits(self, edits: list[Edit]) -> None:
+        theirs = {(id(edit.target), id(edit.new)) for step in self._brought_out for edit in step.edits}
+        for edit in edits:
+            package = top(edit.name)
+            if (id(edit.target), id(edit.new)) in theirs:
+                continue
+            if package in sys.stdlib_module_names:
+                # The rest is what its modules note for themselves, and they stay in sight.
+                is_patch = callable(edit.new) and not edit.is_private and not isinstance(edit.new, ModuleType)
+                if is_patch or package == "builtins" or edit.key in _STREAMS or isinstance(edit.target, list):
+                    self.step.edits.append(edit)
+            elif edit.is_private and package in self._recorder.native_packages:
+                self.step.lasting_edits.append(edit)  # it may mirror native state, which cannot be hidden
+            else:
+                self.step.edits.append(edit)
+
+    def _take_settings(self) -> None:
+        before, after = self.step.settings, settings.current()
+        # A variable that it sets to the value that it found is set all the same.
+        written = {name for _, name, _ in self.graph.writes}
+        variables = {name: it for name, it in before.variables.items() if name not in written}
+        gone = {name: it for name, it in before.variables.items() if name not in after.variables}
+        self.step.change = before._replace(variables=variables | gone), after
+        if before.cpus != after.cpus:
+            self.step.others.add("CPUs")
+
+    def _take_generators(self) -> None:
+        step = self.step
+        step.others.update(f"generator in {name}" for name in self._generators.used())
+        step.effects += [
+            partial(generators.reseed, name) for name in generators.MODULES if name in step.modules
+        ]
+        for name, restore in self._generators.seeded().items():
+            step.others.discard(f"generator in {name}")
+            step.effects.append(restore)
+
+    def _judge(self) -> None:
+        problem = safety.problem(self._open_files) or ("leaves a process running" * safety.has_children())
+        for module in (self._suspects or [self.step.root]) if problem else ():
+            self.graph.blame(module, problem)
+
+
+def _add_filters(added: list[Any]) -> None:
+    import_spies.set_warning_filters(added + [entry for entry in warnings.filters if entry not in added])
+
+
+def _set_handler(number: int, handler: Callable[..., object] | int | None) -> None:
+    with suppress(ValueError):  # in another thread, where the library's own call would have failed too
+        signal.signal(number, handler)

@@ -1,0 +1,239 @@
+"""Looks ahead: runs the start of the program in a fork that can have no effect, to see what it imports.
+
+A scout ends at the first library that the template lacks, at a preloaded one that would be wrong, at its
+first effect, or when it has computed for a moment without importing. Its output is discarded.
+"""
+
+import gc
+import io
+import marshal
+import os
+import select
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+from rankrun._base import kernel
+from rankrun._warm import sandbox, settings
+from rankrun._warm.learning import WORTH_SHARING
+from rankrun._warm.origins import LIBRARY, lineage, top
+from rankrun._warm.recording import Recorder
+from rankrun._warm.safety import reseed_after_fork
+from rankrun._warm.settings import NO_CHANGES, Changes, Settings
+from rankrun._warm.shims import import_spies
+from rankrun._warm.step import Step
+from rankrun._warm.verifying import Verifier
+
+MISSING, WRONG, ENDED, UNABLE = "missing", "wrong", "ended", "unable"
+
+_QUIET_TIME = 0.2  # seconds of CPU time without an import
+_LIBRARY_TIME = 3.0  # likewise, for a library that only ranks can import
+_DEADLINE = 15.0  # seconds; it may wait for a lock, or for a slow disk
+
+
+class Sighting(NamedTuple):
+    """How far a scout came."""
+
+    kind: str
+    settings: Settings
+    out: list[int]  # the steps that the program has asked for, by their place on the shelf
+    where: str = ""  # the program's line
+    what: str = "does something that cannot be tried"  # a predicate of it, for WRONG and ENDED
+    module: str = ""  # for MISSING, and for WRONG the step's root
+    names: list[str] = []  # noqa: RUF012  (that the statement imports from it)
+    changes: Changes = NO_CHANGES
+    stamp: str = ""
+    by_rank: bool = False  # it has read one of a rank's variables, and then asked for a library
+
+
+class Mission(NamedTuple):
+    run: Callable[[Callable[[str], NoReturn]], object]  # the program; it gets a function that ends the scout
+    given: Collection[str]  # the variables that rankrun has set
+    of_a_rank: Collection[str]
+    shown: Sequence[Step]
+    left: Collection[str]  # the libraries that it must import itself
+    expected: Collection[Step]  # that an earlier scout has reached
+    ends_there: bool
+
+
+def send_scout(recorder: Recorder, mission: Mission) -> Sighting:
+    """Runs one scout, under this process's settings."""
+    last = Sighting(
+        UNABLE, settings.current(), [], what="this system has no seccomp filters to look ahead in"
+    )
+    try:
+        data = in_child(lambda report: _Scout(recorder, mission, report).run())
+    except OSError as error:
+        return last._replace(what=f"no process could be started to look ahead ({error.strerror})")
+    stream = io.BytesIO(data)
+    with suppress(EOFError, ValueError, TypeError):
+        while True:
+            last = Sighting(*marshal.load(stream))
+    return last._replace(settings=Settings(*last.settings), changes=Changes(*last.changes))
+
+
+def in_child(work: Callable[[int], object]) -> bytes:
+    """Does work in a fork that has no streams, and returns what that wrote to the descriptor that it got."""
+    ours, theirs = os.pipe()
+    parent, chunks = os.getpid(), []
+    with open(ours, "rb", buffering=0) as pipe:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of OpenBLAS's threads
+                pid = os.fork()
+            if pid == 0:
+                try:
+                    kernel.die_with(parent)
+                    work(theirs)
+                finally:
+                    os._exit(0)
+        finally:
+            os.close(theirs)
+        waiter, end = select.poll(), time.monotonic() + _DEADLINE
+        waiter.register(pipe, select.POLLIN)
+        while waiter.poll(max(0, end - time.monotonic()) * 1000) and (chunk := pipe.read(1 << 16)):
+            chunks.append(chunk)
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+    return b"".join(chunks)
+
+
+def silence() -> None:
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for fd in range(3):
+        os.dup2(nothing, fd)
+    os.close(nothing)
+
+
+class _Scout(Verifier):
+    counts_libraries = True  # the later imports of a template would miss their patches
+
+    def __init__(self, recorder: Recorder, mission: Mission, report: int) -> None:
+        reseed_after_fork()
+        gc.disable()
+        super().__init__(recorder, mission.given)
+        self._mission, self._report = mission, report
+        self._has_read = self._by_rank = self._is_trying = False
+
+    def run(self) -> None:
+        self._fake_terminals()
+        silence()
+        sandbox.enter([1, 2, self._report], self._held_back)
+        self._tell(ENDED)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGPROF, lambda *_: self._end("computes for a while"))
+        sys.addaudithook(self._audit)
+        self.progress()
+        self.start(self._mission.shown)
+        try:
+            with import_spies.variables(self._read):
+                self._mission.run(self._end)
+        except BaseException as error:
+            self._end(
+                "ends" if isinstance(error, SystemExit) else f"raises {type(error).__name__} when tried"
+            )
+        self._end("ends")
+
+    def progress(self, seconds: float = _QUIET_TIME) -> None:
+        seconds *= 1 if self._has_arrived() else 4  # or chance could decide how far a scout comes
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        signal.setitimer(
+            signal.ITIMER_VIRTUAL, 1.5 * seconds
+        )  # kills, where native code keeps Python waiting
+
+    def wrong(self, step: Step, objection: str, changes: Changes) -> None:
+        self._by_rank = self._has_read
+        self._end(objection, WRONG, module=step.root, changes=tuple(changes))
+
+    def brought_out(self, step: Step) -> None:
+        if self._is_trying:
+            self._end("")  # the template must see how they depend on each other
+        self._by_rank = self._has_read
+        if self._mission.ends_there and self._has_arrived():
+            self._end("")
+        self._tell(ENDED)
+        self.progress(_LIBRARY_TIME if self._importing else _QUIET_TIME)
+
+    def missing(self, name: str) -> object:
+        if any(each in self._mission.left for each in lineage(name)):
+            self._tell(ENDED, what=f"imports {name}")
+            self.progress(_LIBRARY_TIME)
+            return None
+        (asked, names), (_, lazily) = self.statement, self.caller()
+        changes = self.circumstances.changes(settings.current(), lazily=lazily)
+        wanted = [str(each) for each in names] if asked == name else []
+        by_rank, self._by_rank = self._by_rank, self._has_read
+        self._tell(MISSING, module=name, names=wanted, changes=tuple(changes), stamp=self.stamp())
+        if not (lazily and top(name) in sys.modules):
+            os._exit(0)
+        # Libraries load many small parts as they work, and none is worth another scout. So it has a try,
+        # and what it has just reported stands unless that is over quickly.
+        self._is_trying, self._by_rank = True, by_rank
+        signal.setitimer(signal.ITIMER_PROF, WORTH_SHARING)
+        return None
+
+    def imported(self, name: str, token: Any, error: BaseException | None) -> None:
+        self.progress()
+        if self._is_trying:
+            self._is_trying = False
+            self.circumstances.excuse()
+            self._tell(ENDED)
+
+    def _has_arrived(self) -> bool:
+        return all(step in self.shelf.out for step in self._mission.expected)
+
+    def _read(self, name: str) -> None:
+        self._has_read |= name in self._mission.of_a_rank
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        # Libraries that are loaded later would take symbols from this one.
+        if event == "ctypes.dlopen" and args[0] and not str(args[0]).startswith("libc."):
+            scope = sys._getframe(2).f_globals
+            if self.origins.of_scope(scope) != LIBRARY:
+                self.circumstances.others.add("native libraries")
+
+    def _fake_terminals(self) -> None:
+        """Answers for the rank's streams, which are like the template's, and not for /dev/null."""
+        plain, answers = os.isatty, {fd: os.isatty(fd) for fd in (1, 2)}
+
+        def isatty(fd: int) -> bool:
+            return self._end("asks about its input") if fd == 0 else answers.get(fd) or plain(fd)
+
+        os.isatty = isatty
+        for fd, stream in enumerate((sys.stdin, sys.stdout, sys.stderr)):
+            vars(stream)["isatty"] = partial(isatty, fd)
+
+    def _held_back(self, call: str) -> None:
+        self._end(_EFFECTS.get(call, "has an effect"))
+
+    def _end(self, what: str, kind: str = ENDED, **details: Any) -> NoReturn:
+        try:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            if not self._is_trying:
+                self._tell(kind, what=what, stamp=self.stamp(), **details)
+        finally:
+            os._exit(0)
+
+    def _tell(self, kind: str, **details: Any) -> None:
+        """Reports as it goes, since the kernel may end it without a word."""
+        out = [index for index, step in enumerate(self.shelf.steps) if step in self.shelf.out]
+        state: Any = tuple(settings.current())
+        sighting = Sighting(kind, state, out, self.caller()[0], by_rank=self._by_rank, **details)
+        data = marshal.dumps(tuple(sighting._replace(changes=tuple(sighting.changes))))  # type: ignore[arg-type]
+        while data:
+            data = data[os.write(self._report, data) :]
+
+
+_EFFECTS = {
+    **dict.fromkeys(("open", "openat"), "writes a file or opens a device"),
+    **dict.fromkeys(("mkdir", "mkdirat"), "makes a folder"),
+    "clone": "starts a process",
+    "socket": "opens a socket",
+    "read": "reads its input",
+    "clock_nanosleep": "sleeps",
+}

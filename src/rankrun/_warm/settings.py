@@ -1,0 +1,158 @@
+"""The state of a process that an import may depend on, and how one such state differs from another.
+
+Settings are read from the process itself. So it does not matter by which way a program has changed them.
+"""
+
+import _locale
+import ctypes
+import os
+import resource
+import sys
+from contextlib import suppress
+from typing import NamedTuple
+
+from rankrun._base import kernel
+
+_WARNING = 30
+_LIMITS = (resource.RLIMIT_NOFILE, resource.RLIMIT_STACK, resource.RLIMIT_MEMLOCK, resource.RLIMIT_NPROC)
+# The shell and pytest change these all the time, and no import is known to mind.
+_RESTLESS = {"_", "OLDPWD", "PWD", "SHLVL", "PYTEST_CURRENT_TEST"}
+
+
+class Settings(NamedTuple):
+    variables: dict[str, str]
+    native_variables: dict[str, str]  # putenv and native code change these alone
+    path: list[str]
+    argv: list[str]
+    folder: str
+    cpus: list[int]
+    limits: list[int]
+    dlopen_flags: int
+    locale: str
+    log_level: int  # of the root logger
+    log_handlers: int
+
+
+class Changes(NamedTuple):
+    """What a program has changed. It has names only, since it is stored, and a value may be a secret."""
+
+    variables: list[str]
+    folders: list[str]  # on sys.path
+    others: list[str]  # such as "working folder"; an import lists those that it depends on
+    patched: list[str]  # attributes of modules, by their dotted names
+    log_level: int = 100  # the root logger's, if it was lowered
+
+    def union(self, other: "Changes") -> "Changes":
+        a, b, c, d = (sorted({*ours, *theirs}) for ours, theirs in zip(self[:4], other[:4], strict=True))
+        return Changes(a, b, c, d, min(self.log_level, other.log_level))
+
+
+NO_CHANGES = Changes([], [], [], [])
+
+
+def native_variables() -> dict[str, str]:
+    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(kernel.libc, "environ")
+    found, index = {}, 0
+    while entries and (entry := entries[index]) is not None:
+        name, _, value = os.fsdecode(entry).partition("=")
+        found[name] = value
+        index += 1
+    return found
+
+
+def python_variables() -> dict[str, str]:
+    """Copies os.environ by way of its twin, so that no spy on it takes this for the program's doing."""
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in os.environb.items()}
+
+
+def current() -> Settings:
+    try:
+        folder = os.getcwd()
+    except OSError:
+        folder = ""  # the program has removed it
+    root = getattr(sys.modules.get("logging"), "root", None)
+    return Settings(
+        python_variables(),
+        native_variables(),
+        [entry for entry in sys.path if isinstance(entry, str)],
+        [str(word) for word in list.__iter__(sys.argv)],
+        folder,
+        sorted(os.sched_getaffinity(0)),
+        [resource.getrlimit(limit)[0] for limit in _LIMITS],
+        sys.getdlopenflags(),
+        _locale.setlocale(_locale.LC_ALL),
+        root.level if root else _WARNING,
+        len(root.handlers) if root else 0,
+    )
+
+
+def adopt(wanted: Settings) -> None:
+    """Gives a template those settings. An import may ask whether there are log handlers, but logs to none."""
+    here = current()
+    carry_over(here, wanted)
+    sys.path[:] = wanted.path
+    if here.log_handlers != wanted.log_handlers:
+        import logging
+
+        del logging.root.handlers[wanted.log_handlers :]
+        logging.root.handlers += (
+            logging.NullHandler() for _ in range(here.log_handlers, wanted.log_handlers)
+        )
+
+
+def carry_over(before: Settings, after: Settings) -> None:
+    """Makes here the changes that led from one state to the other, and leaves all else."""
+    for name in _differing(before.variables, after.variables):
+        if name in after.variables:
+            os.environ[name] = after.variables[name]
+        else:
+            os.environ.pop(name, None)
+    changed = _differing(before.native_variables, after.native_variables)
+    for name in changed | _differing(before.variables, after.variables):
+        value = after.native_variables.get(name)
+        os.unsetenv(name) if value is None else os.putenv(name, value)
+    if before.path != after.path:
+        kept = next((index for index, entry in enumerate(after.path) if entry in before.path), 0)
+        rest = [entry for entry in sys.path if entry in after.path or entry not in before.path]
+        sys.path[:] = after.path[:kept] + rest + [it for it in after.path[kept:] if it not in before.path]
+    if before.argv != after.argv:
+        sys.argv[:] = after.argv
+    if before.folder != after.folder:
+        os.chdir(after.folder)
+    if before.cpus != after.cpus:
+        os.sched_setaffinity(0, after.cpus)
+    for limit, old, new in zip(_LIMITS, before.limits, after.limits, strict=True):
+        if old != new:
+            with suppress(ValueError):  # the program has raised the hard limit too
+                resource.setrlimit(limit, (new, resource.getrlimit(limit)[1]))
+    if before.dlopen_flags != after.dlopen_flags:
+        sys.setdlopenflags(after.dlopen_flags)
+    if before.locale != after.locale:
+        _locale.setlocale(_locale.LC_ALL, after.locale)
+    if before.log_level != after.log_level:
+        import logging
+
+        logging.root.setLevel(after.log_level)
+
+
+def changes(old: Settings, new: Settings) -> Changes:
+    names = _differing(old.variables, new.variables) | _differing(old.native_variables, new.native_variables)
+    moved = set(old.path) ^ set(new.path)
+    if [it for it in old.path if it not in moved] != [it for it in new.path if it not in moved]:
+        moved = {*old.path, *new.path}
+    others = {
+        "working folder": old.folder != new.folder,
+        "name": old.argv[:1] != new.argv[:1],
+        "arguments": old.argv != new.argv,
+        "CPU count": len(old.cpus) != len(new.cpus),
+        "CPUs": old.cpus != new.cpus,
+        "dlopen flags": old.dlopen_flags != new.dlopen_flags,
+        "locale": old.locale != new.locale,
+        "log handlers": bool(old.log_handlers) != bool(new.log_handlers),
+    }
+    found = Changes(sorted(names - _RESTLESS), sorted(moved), [name for name in others if others[name]], [])
+    return found._replace(log_level=new.log_level) if new.log_level < old.log_level else found
+
+
+def _differing(old: dict[str, str], new: dict[str, str]) -> set[str]:
+    return {name for name, _ in old.items() ^ new.items()}

@@ -1,0 +1,88 @@
+"""Shows a watcher every import, for which Python has no hook that can be removed again.
+
+It replaces importlib's private `_find_and_load`, which every import of a module that is not in sys.modules
+goes through, and `builtins.__import__`, which every import statement does. A finder would not do: it would
+have to answer `importlib.util.find_spec` too, with a spec that is not the module's own. torch's private
+`set_eval_frame` keeps the watcher out of compiled code.
+"""
+
+import builtins
+import sys
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+APPLIES_TO = "CPython 3.10 to 3.13, torch 2.6 to 2.14"
+
+_bootstrap: Any = sys.modules["_frozen_importlib"]
+_plain_load, _plain_import = _bootstrap._find_and_load, builtins.__import__
+
+
+class ImportWatcher(Protocol):
+    def asking(self, name: str, scope: dict[str, Any] | None, names: Sequence[str], level: int) -> object:
+        """Hears of an import statement. If this returns anything but None, `answered` follows with that."""
+
+    def answered(self, token: Any) -> None:
+        """Hears that the statement has succeeded."""
+
+    def loading(self, name: str) -> object:
+        """Hears that a module is wanted, and may put it in sys.modules. `loaded` follows in the same way."""
+
+    def loaded(self, token: Any, error: BaseException | None) -> None:
+        """Hears that the module has been loaded, or not."""
+
+
+_watcher: ImportWatcher | None = None
+
+
+def watch(watcher: ImportWatcher | None, *, statements: bool = True) -> None:
+    """Makes this the one watcher. Statements are many, so one that needs only the loads should say so."""
+    global _watcher
+    _watcher = watcher
+    _bootstrap._find_and_load = _find_and_load if watcher else _plain_load
+    # A library may have put its own function in the place of this one, and that stays.
+    if builtins.__import__ in (_plain_import, _import):
+        builtins.__import__ = _import if watcher and statements else _plain_import
+
+
+def _find_and_load(name: str, import_: object) -> Any:
+    watcher = _watcher
+    token = _call(watcher.loading, name) if watcher else None
+    try:
+        module = _plain_load(name, import_)
+    except BaseException as error:
+        if watcher and token is not None:
+            _call(watcher.loaded, token, error)
+        raise
+    if watcher and token is not None:
+        _call(watcher.loaded, token, None)
+    return module
+
+
+def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+    watcher = _watcher
+    token = _call(watcher.asking, name, globals, fromlist or (), level) if watcher else None
+    try:
+        module = _plain_import(name, globals, locals, fromlist, level)
+    except BaseException as error:
+        error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+        raise
+    if watcher and token is not None:
+        _call(watcher.answered, token)
+    return module
+
+
+def _call(method: Any, *args: object) -> object:
+    """Calls the watcher, which torch.compile would otherwise try to compile along with the program."""
+    compiler: Any = sys.modules.get("torch._C._dynamo.eval_frame")
+    if compiler is None:
+        return method(*args)
+    before = compiler.set_eval_frame(None)
+    try:
+        return method(*args)
+    finally:
+        compiler.set_eval_frame(before)
+
+
+# Tracebacks, a warning's stacklevel and torch.compile pass over the frames of this file name.
+for _function in (_find_and_load, _import, _call):
+    _function.__code__ = _function.__code__.replace(co_filename=_plain_load.__code__.co_filename)
