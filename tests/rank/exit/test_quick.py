@@ -13,7 +13,14 @@ class Diary:
         write(file := create(self.name, flags, 0o644), b"kept")
         close(file)
 
-diary, dropped = Diary("diary"), Diary("dropped")
+def session(Diary=Diary):
+    try:
+        yield
+    finally:
+        Diary("generator")
+
+diary, dropped, entered = Diary("diary"), Diary("dropped"), session()
+next(entered)
 """
 PROGRAM = """
 import os, library, keeper, own_preloaded, own_fresh
@@ -27,7 +34,7 @@ library.witness = keeper.make("taken_apart")
 del library.dropped
 assert os.path.exists("dropped")
 """
-OBJECTS = "in_main in_preloaded in_fresh in_cycle diary dropped"
+OBJECTS = "in_main in_preloaded in_fresh in_cycle diary dropped generator"
 NATIVE = "module exit_handler static_object elf_destructor"
 
 

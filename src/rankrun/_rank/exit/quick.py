@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable
 from importlib.machinery import EXTENSION_SUFFIXES
 from itertools import chain, compress
-from types import ModuleType
+from types import GeneratorType, ModuleType
 from typing import Any
 
 from rankrun._base import kernel
@@ -32,6 +32,8 @@ class _Inherited:
     allows_it = False  # a cold rank has no template, and never ends quickly
     own_modules: list[ModuleType] = []  # noqa: RUF012  (the program's, such as test modules)
     capsules: list[object] = []  # noqa: RUF012
+    # They stay frozen, since to order one among the other finalizers searches all that its frame leads to.
+    generators: weakref.WeakSet[Any] = weakref.WeakSet()  # noqa: RUF012
     torchs_handlers: list[range] = []  # noqa: RUF012
 
 
@@ -56,7 +58,10 @@ def freeze(is_library: Callable[[str], bool]) -> None:
     _Inherited.capsules += _capsules_of(modules)
     _Inherited.torchs_handlers = native_exit.handlers_of("libtorch")
     _Inherited.allows_it = True
-    python_exit.freeze_all_but([item for item in found if not issubclass(type(item), ModuleType)])
+    _Inherited.generators.update(item for item in found if type(item) is GeneratorType)
+    python_exit.freeze_all_but(
+        [one for one in found if not issubclass(type(one), ModuleType | GeneratorType)]
+    )
 
 
 def rule_out() -> None:
@@ -86,6 +91,9 @@ def doomed() -> list[Any]:
 
 def free_modules() -> None:
     """Frees the program's modules and those that the rank imported, and runs each module's own destructor."""
+    for generator in list(_Inherited.generators):
+        if not generator.gi_running:
+            python_exit.call_finalizer(generator)
     _empty(_own_modules())
     survivors, capsules = _forget_new_modules()
     # As in Python, only a module that outlives a collection is emptied, so most destructors find globals.
