@@ -58,7 +58,9 @@ def test_what_a_preloaded_library_holds_is_finished(cli, surroundings, contents,
     cli.write(f"import ctypes, os, writers\n{library}", "app/library.py")
     script = cli.write(f"import library\nlibrary.{use}", "app/main.py")
     result = cli.run("--preload", "torch,library", script, env=surroundings).ok()
-    assert (contents(cli.folder), result.stderr) == (dict.fromkeys(files, "kept"), "")
+    # A library that keeps a file open cannot be shared, so each rank imports it.
+    notice = f"rankrun: library was not preloaded: library keeps {cli.folder}/log open\n" * (files == ["log"])
+    assert (contents(cli.folder), result.stderr) == (dict.fromkeys(files, "kept"), notice)
 
 
 @pytest.mark.slow

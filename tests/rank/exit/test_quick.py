@@ -19,7 +19,8 @@ def session(Diary=Diary):
     finally:
         Diary("generator")
 
-diary, dropped, entered = Diary("diary"), Diary("dropped"), session()
+diary, entered = Diary("diary"), session()
+diary.inner = Diary("dropped")
 next(entered)
 """
 PROGRAM = """
@@ -31,7 +32,7 @@ own_preloaded.held, own_fresh.held = keeper.make("in_preloaded"), keeper.make("i
 cycle = [keeper.make("in_cycle")]
 cycle.append(cycle)
 library.witness = keeper.make("taken_apart")
-del library.dropped
+del library.diary.inner
 assert os.path.exists("dropped")
 """
 OBJECTS = "in_main in_preloaded in_fresh in_cycle diary dropped generator"
