@@ -6,6 +6,7 @@ The collection is its own scout: it runs under the verifier, before any rank exi
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any, NoReturn
 
 from rankrun._rank.program import load
@@ -17,7 +18,7 @@ from rankrun._warm.planner import GiveUp, Planner
 from rankrun._warm.settings import Changes
 from rankrun._warm.shims import import_hooks, import_spies
 from rankrun._warm.shims.device_count import DeviceCounter
-from rankrun._warm.step import Step
+from rankrun._warm.step import Step, searcher, searches_for
 from rankrun._warm.verifying import Verifier
 from rankrun._wire.messages import NotPreloaded
 from rankrun._wire.template_messages import AGAIN, Preloaded
@@ -46,7 +47,7 @@ class Collection(Verifier):
             is_serving = True
             serve()
 
-        watching.enter_context(import_spies.variables(self.read.setdefault))
+        watching.enter_context(import_spies.variables(self.read.setdefault, searched=self._searched))
         watching.enter_context(DeviceCounter())
         watching.callback(import_hooks.watch, None)
         self.start()
@@ -76,6 +77,10 @@ class Collection(Verifier):
         # Without a line of the user's it is a plugin, which pytest must import itself to rewrite it.
         if where and error is None and seconds >= WORTH_SHARING and not memory.lesson(name):
             memory.learn(Lesson(name, AHEAD, time.thread_time()))
+
+    def _searched(self, frame: FrameType) -> None:
+        file = searcher(frame)
+        self.read |= dict.fromkeys(name for name in self._planner.of_a_rank if searches_for(file, name))
 
     def _refuse(self, problem: str, culprits: dict[str, str] | None = None) -> NoReturn:
         left_out = NotPreloaded(self._planner.request.plan.collect, problem, culprits)

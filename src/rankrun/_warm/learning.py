@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import tcp_store
 from rankrun._warm import binaries, settings
-from rankrun._warm.memory import LATE, Lesson, Memory
+from rankrun._warm.memory import EARLY, LATE, Lesson, Memory
 from rankrun._warm.origins import lineage, top
 from rankrun._warm.recording import Recorder
 from rankrun._warm.settings import Changes, Settings
@@ -29,8 +29,9 @@ class Outlook(NamedTuple):
     memory: Memory
     origin: Settings  # those of the scout's end, under which late imports are done
     end: str  # a clause that says what ended the scout
+    was_impatient: bool  # it has ended for lack of time
     confirmed: list[Step]
-    show: bool
+    shown: list[Step]
     reasons: Mapping[str, str]  # for each module that it has had to leave out
     captures: bool  # as in a PreloadPlan
 
@@ -46,7 +47,7 @@ class RankWatch(Verifier):
         for step in self.shelf.out:
             self._note_found(step)
         self._tell()
-        self.start(outlook.confirmed if outlook.show else ())
+        self.start(outlook.shown)
 
     def wrong(self, step: Step, objection: str, changes: Changes) -> None:
         why = f"the program {objection} before {self.caller()[0] or 'that'}"
@@ -93,7 +94,11 @@ class RankWatch(Verifier):
         late = f"{where} imports it after {self._outlook.end}"
         if not why and extensions is not None and binaries.loaded_since(extensions):
             why = f"{late}, and its native code cannot be loaded on a guess. Import it before that"
-            self._memory.forget(name)
+            # A scout that knows of it may wait longer, but none goes past an effect.
+            if not lesson or lesson.kind != EARLY:
+                self._memory.learn(Lesson(name, EARLY))
+                if self._outlook.was_impatient:
+                    return self._tell(name, seconds, f"{late}. The next run will wait for it", passing=True)
         if not why:
             known = (
                 lesson if lesson and not lesson.why else Lesson(name, LATE, time.monotonic() - self._began)

@@ -25,7 +25,7 @@ from rankrun._warm.learning import Outlook
 from rankrun._warm.memory import AHEAD, EARLY, LATE, Lesson, Memory
 from rankrun._warm.origins import LIBRARY, Origins, identity, namespace
 from rankrun._warm.recording import Recorder
-from rankrun._warm.scout import ENDED, MISSING, UNABLE, WRONG, Mission, Sighting, send_scout
+from rankrun._warm.scout import ENDED, IMPATIENT, MISSING, UNABLE, WRONG, Mission, Sighting, send_scout
 from rankrun._warm.settings import NO_CHANGES, Settings
 from rankrun._warm.shelf import Shelf
 from rankrun._warm.startup import Startup
@@ -60,6 +60,7 @@ class Planner:
         self._tainted: set[str] = set()
         self._visit = 0
         self._show = False
+        self._shown: list[Step] = []  # those that the last scout found in sys.modules
         self._planned: object = None
         self._version: object = None
         self._confirmed: list[Step] = []
@@ -87,7 +88,11 @@ class Planner:
                 return BRANCH
             if sighting.what:
                 end = f"{sighting.where or 'the program'} {sighting.what}"
-                self._finish(sighting.settings, sighting.what if sighting.kind == UNABLE else end)
+                self._finish(
+                    sighting.settings,
+                    sighting.what if sighting.kind == UNABLE else end,
+                    impatient=sighting.what == IMPATIENT,
+                )
         self._planned, self._version = self._situation(), self.memory.version()
         return READY
 
@@ -217,11 +222,24 @@ class Planner:
         request, left = self.request, set[str]()
         if not is_same:
             self._show, self._reasons = True, {}
+        awaited = [
+            lesson.module
+            for lesson in self.memory.lessons()
+            if lesson.kind == EARLY and not (lesson.why or lesson.in_branch)
+        ]
         for number in range(_MOST_SCOUTS):
             known = self._confirmed
             shown, ends_there = known if self._show else [], is_same and not number and bool(known)
+            is_patient = not all(module in self.shelf.owners for module in awaited)
             mission = Mission(
-                self._program(), request.rank.variables, self.of_a_rank, shown, left, known, ends_there
+                self._program(),
+                request.rank.variables,
+                self.of_a_rank,
+                shown,
+                left,
+                known,
+                ends_there,
+                is_patient,
             )
             with self._under(self.of_rank(), ()):
                 sighting = send_scout(self.recorder, mission)
@@ -246,8 +264,9 @@ class Planner:
             elif sighting.kind == MISSING and (outcome := self._supply(sighting, left)) != ENDED:
                 if outcome == BRANCH:
                     return None
-            elif not self._show or set(self._confirmed) == set(known):
+            else:
                 break
+        self._shown = list(shown)
         return sighting._replace(what=f"imports {sighting.module}") if sighting.kind == MISSING else sighting
 
     def _may_differ(self, sighting: Sighting) -> bool:
@@ -277,7 +296,7 @@ class Planner:
             step, graph = self._record([module], sighting.names, EARLY)
             self._accept(step, graph)
         if module in step.modules:
-            self._confirmed.append(step)
+            self._confirmed = self.shelf.with_needs([*out, step])
         else:
             left.add(module)
         if self.trunk is not None:
@@ -318,12 +337,14 @@ class Planner:
                 for step in filter(None, map(self.shelf.owners.get, modules)):
                     step.job = self.request.job
 
-    def _finish(self, origin: Settings, end: str) -> None:
+    def _finish(self, origin: Settings, end: str, *, impatient: bool = False) -> None:
         """Deals with the steps that no scout has confirmed, and leaves what ranks need to know."""
         self._check_unconfirmed(origin)
         self._import_late(origin, for_branches=False)
         is_test = self.request.plan.captures
-        self.outlook = Outlook(self.memory, origin, end, self._confirmed, self._show, self._reasons, is_test)
+        self.outlook = Outlook(
+            self.memory, origin, end, impatient, self._confirmed, self._shown, self._reasons, is_test
+        )
 
     def _check_unconfirmed(self, origin: Settings) -> None:
         given, plan = self.request.rank.variables, self.request.plan
@@ -346,7 +367,7 @@ class Planner:
             lesson
             for lesson in self.memory.lessons()
             if lesson.kind == LATE and not lesson.why and self._is_wanted(lesson.module)
-            if not (lesson.in_branch and for_branches)
+            if not for_branches or (top(lesson.module) in self.shelf.owners and not lesson.in_branch)
         ]
         with self._under(origin, self.shelf.hidden) if lessons else nullcontext():
             for lesson in lessons:

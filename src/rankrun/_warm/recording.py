@@ -18,7 +18,7 @@ from rankrun._warm.patches import Edit, LoadedModules, Snapshot
 from rankrun._warm.shelf import Shelf, is_extension
 from rankrun._warm.shims import arrow, import_hooks, import_spies, registrations
 from rankrun._warm.shims.device_count import DeviceCounter
-from rankrun._warm.step import Step, searches_for
+from rankrun._warm.step import Step, searcher, searches_for
 from rankrun._warm.taint import ImportGraph
 
 _STREAMS = ("stdout", "stderr")
@@ -201,23 +201,22 @@ class _Recording:
                 signal.signal(number, old)
                 self.step.effects.append(partial(_set_handler, number, new))
 
-    def _read(self, name: str) -> None:
+    def _read(self, name: str, by: str = "") -> None:
         self.step.variables.add(name)
         if name in self._of_a_rank:
-            self.graph.blame(self._stack[-1], f"reads {name}", for_one_rank=True)
+            self.graph.blame(by or self._stack[-1], f"reads {name}", for_one_rank=True)
 
     def _wrote(self, name: str, value: str, frame: FrameType) -> None:
         if frame.f_code.co_name == "setdefault" and frame.f_back:
             frame = frame.f_back
         self.graph.writes.append((self._stack[-1], name, value if value in frame.f_code.co_consts else None))
 
-    def _searched(self, frame: FrameType | None) -> None:
-        while frame and top(str(frame.f_globals.get("__name__"))) in sys.stdlib_module_names:
-            frame = frame.f_back
-        if frame and (file := frame.f_code.co_filename) not in self.step.searchers:
-            self.step.searchers.add(file)
-            for name in [name for name in self._of_a_rank if searches_for(file, name)][:1]:
-                self.graph.blame(self._stack[-1], f"looks for {name}", for_one_rank=True)
+    def _searched(self, frame: FrameType) -> Callable[[str], object]:
+        self.step.searchers.add(file := searcher(frame))
+        for name in self._of_a_rank:
+            if searches_for(file, name):
+                self._read(name)
+        return partial(self._read, by=self._stack[-1])
 
     def _looked_at(self, path: object) -> None:
         if isinstance(path, str | bytes | os.PathLike):

@@ -31,8 +31,12 @@ from rankrun._warm.verifying import Verifier
 
 MISSING, WRONG, ENDED, UNABLE = "missing", "wrong", "ended", "unable"
 
-_QUIET_TIME = 0.2  # seconds of CPU time without an import
-_LIBRARY_TIME = 3.0  # likewise, for a library that only ranks can import
+IMPATIENT = "computes for a while"
+
+# Seconds of CPU time without an import, after which a scout ends. Every job waits for the first.
+_QUIET_TIME = 0.05
+_PATIENT_TIME = 0.4  # while an import is known, or likely, to be still to come
+_LIBRARY_TIME = 3.0  # inside a library that only ranks can import
 _DEADLINE = 15.0  # seconds; it may wait for a lock, or for a slow disk
 
 
@@ -43,7 +47,7 @@ class Sighting(NamedTuple):
     settings: Settings
     out: list[int]  # the steps that the program has asked for, by their place on the shelf
     where: str = ""  # the program's line
-    what: str = "does something that cannot be tried"  # a predicate of it, for WRONG and ENDED
+    what: str = IMPATIENT  # a predicate of it, for WRONG and ENDED
     module: str = ""  # for MISSING, and for WRONG the step's root
     names: list[str] = []  # noqa: RUF012  (that the statement imports from it)
     changes: Changes = NO_CHANGES
@@ -59,6 +63,7 @@ class Mission(NamedTuple):
     left: Collection[str]  # the libraries that it must import itself
     expected: Collection[Step]  # that an earlier scout has reached
     ends_there: bool
+    is_patient: bool  # a rank has met an import that no scout has waited for
 
 
 def send_scout(recorder: Recorder, mission: Mission) -> Sighting:
@@ -126,12 +131,12 @@ class _Scout(Verifier):
         sandbox.enter([1, 2, self._report], self._held_back)
         self._tell(ENDED)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGPROF, lambda *_: self._end("computes for a while"))
+        signal.signal(signal.SIGPROF, lambda *_: self._end(IMPATIENT))
         sys.addaudithook(self._audit)
         self.progress()
         self.start(self._mission.shown)
         try:
-            with import_spies.variables(self._read):
+            with import_spies.variables(self._read, searched=self._searched):
                 self._mission.run(self._end)
         except BaseException as error:
             self._end(
@@ -139,11 +144,15 @@ class _Scout(Verifier):
             )
         self._end("ends")
 
-    def progress(self, seconds: float = _QUIET_TIME) -> None:
-        seconds *= 1 if self._has_arrived() else 4  # or chance could decide how far a scout comes
+    def progress(self) -> None:
+        is_patient = self._mission.is_patient or not (self.shelf.out and self._has_arrived())
+        seconds = _LIBRARY_TIME if self._importing else _PATIENT_TIME if is_patient else _QUIET_TIME
+        self._limit(seconds)
+
+    def _limit(self, seconds: float) -> None:
         signal.setitimer(signal.ITIMER_PROF, seconds)
         signal.setitimer(
-            signal.ITIMER_VIRTUAL, 1.5 * seconds
+            signal.ITIMER_VIRTUAL, seconds + _QUIET_TIME
         )  # kills, where native code keeps Python waiting
 
     def wrong(self, step: Step, objection: str, changes: Changes) -> None:
@@ -157,12 +166,12 @@ class _Scout(Verifier):
         if self._mission.ends_there and self._has_arrived():
             self._end("")
         self._tell(ENDED)
-        self.progress(_LIBRARY_TIME if self._importing else _QUIET_TIME)
+        self.progress()
 
     def missing(self, name: str) -> object:
         if any(each in self._mission.left for each in lineage(name)):
             self._tell(ENDED, what=f"imports {name}")
-            self.progress(_LIBRARY_TIME)
+            self._limit(_LIBRARY_TIME)
             return None
         (asked, names), (_, lazily) = self.statement, self.caller()
         changes = self.circumstances.changes(settings.current(), lazily=lazily)
@@ -174,7 +183,7 @@ class _Scout(Verifier):
         # Libraries load many small parts as they work, and none is worth another scout. So it has a try,
         # and what it has just reported stands unless that is over quickly.
         self._is_trying, self._by_rank = True, by_rank
-        signal.setitimer(signal.ITIMER_PROF, WORTH_SHARING)
+        self._limit(WORTH_SHARING)
         return None
 
     def imported(self, name: str, token: Any, error: BaseException | None) -> None:
@@ -189,6 +198,9 @@ class _Scout(Verifier):
 
     def _read(self, name: str) -> None:
         self._has_read |= name in self._mission.of_a_rank
+
+    def _searched(self, frame: object) -> None:
+        self._has_read |= not self._importing
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         # Libraries that are loaded later would take symbols from this one.
@@ -214,6 +226,7 @@ class _Scout(Verifier):
     def _end(self, what: str, kind: str = ENDED, **details: Any) -> NoReturn:
         try:
             signal.setitimer(signal.ITIMER_PROF, 0)
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             if not self._is_trying:
                 self._tell(kind, what=what, stamp=self.stamp(), **details)
         finally:

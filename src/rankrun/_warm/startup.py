@@ -4,10 +4,13 @@ import json
 import os
 import site
 import sys
+from types import FrameType
 
+from rankrun._environ.job_variables import RANK_VARIABLES
 from rankrun._warm import sandbox, scout
 from rankrun._warm.origins import STANDARD, Origins, identity, listing, namespace
 from rankrun._warm.shims import import_spies
+from rankrun._warm.step import searcher, searches_for
 
 # The loader, libc and the interpreter read these, and only once.
 _PREFIXES = ("LD_", "GLIBC_", "MALLOC_", "PYTHON", "LC_", "LANG", "TZ", "HOME")
@@ -55,13 +58,18 @@ def _repeat_site(custom: list[str], variables: dict[str, str], report: int) -> N
     def read(name: str) -> None:
         os.write(report, json.dumps(name).encode() + b"\n")
 
+    def searched(frame: FrameType) -> None:
+        for name in RANK_VARIABLES:
+            if searches_for(searcher(frame), name):
+                read(name)
+
     for name in custom:
         del sys.modules[name]
     os.environ.clear()
     os.environ.update(variables)
     scout.silence()
     sandbox.enter([1, 2, report])
-    with import_spies.variables(read):
+    with import_spies.variables(read, searched=searched):
         read("")
         site.main()
     os.write(report, b".")

@@ -1,10 +1,12 @@
 """One import that a template has done: its modules, what it depended on, and its held-back effects."""
 
+import functools
 import os
 import re
 import sys
 from collections.abc import Callable, Collection
 from importlib.machinery import PathFinder
+from types import FrameType
 from typing import Any
 
 from rankrun._warm import binaries
@@ -95,13 +97,25 @@ def is_changed(file: str, known: object) -> bool:
     return identity(file) != known and not (known and os.path.isdir(file))
 
 
+def searcher(frame: FrameType) -> str:
+    """Returns the file of the code that goes through all variables, by way of the standard library."""
+    while frame.f_back and top(str(frame.f_globals.get("__name__"))) in sys.stdlib_module_names:
+        frame = frame.f_back
+    return frame.f_code.co_filename
+
+
 def searches_for(file: str, variable: str) -> bool:
     """Whether code that goes through all variables may be after this one: it spells out the name's start."""
     start = variable.partition("_")[0]
     if start.lower() in file.split(os.sep):
         return True
+    return start in _quoted_starts(file)
+
+
+@functools.cache
+def _quoted_starts(file: str) -> set[str]:
     try:
         with open(file, errors="replace") as stream:
-            return bool(re.search(f"[\"']{re.escape(start)}[_\"']", stream.read()))
+            return set(re.findall(r"[\"']([A-Za-z0-9]+)(?=[_\"'])", stream.read()))
     except OSError:
-        return False
+        return set()

@@ -56,8 +56,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    # Through items(), or a template that collects would take this for a use of every variable.
-    session.config.stash[SURROUNDINGS] = Surroundings(dict(os.environ.items()), list(sys.path))
+    # By way of its twin, or a template that collects would take this for a use of every variable.
+    env = {os.fsdecode(name): os.fsdecode(value) for name, value in os.environb.items()}
+    session.config.stash[SURROUNDINGS] = Surroundings(env, list(sys.path))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -12,6 +12,7 @@ import io
 import os
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, update_wrapper
@@ -28,35 +29,51 @@ def _ignore(*_: object) -> None:
     pass
 
 
+class _Copied(str):
+    """A variable's value in a copy of them all. A weak reference to it shows whether it has been kept."""
+
+    def __reduce__(self) -> Any:
+        return str, (str(self),)
+
+
 @contextmanager
 def variables(read: Note, written: Note = _ignore, searched: Note = _ignore) -> Iterator[None]:
-    """Notes each name that os.environ is asked for or given, and any frame that goes through all."""
+    """Notes each name that os.environ is asked for or given.
+
+    Libraries go through all variables in search of some prefix, which is no use of each. `searched` gets the
+    frame that does so, and may return a function for the names whose values are still held at the end.
+    Without one, those count as read.
+    """
     plain: Any = type(os.environ)
+    copies: list[tuple[str, weakref.ref[_Copied], Any]] = []
+    in_turn: list[tuple[str, Any]] = []  # what a search will ask for, the next one last
 
     class NotingEnviron(plain):  # type: ignore[misc]
         def __getitem__(self, name: str) -> Any:
-            read(name)
-            return super().__getitem__(name)
+            if not (in_turn and in_turn[-1][0] is name):
+                read(name)
+                return super().__getitem__(name)
+            value = _Copied(super().__getitem__(name))
+            copies.append((name, weakref.ref(value), in_turn.pop()[1]))
+            return value
 
         def __setitem__(self, name: str, value: str) -> None:
             written(name, value, sys._getframe(1))
             super().__setitem__(name, value)
 
         def __iter__(self) -> Any:
-            searched(sys._getframe(1))
-            return super().__iter__()
-
-        def items(self) -> Any:
-            """Reads no name: libraries call this to search for some prefix, not to use each variable."""
-            searched(sys._getframe(1))
-            value_of = super().__getitem__
-            return {name: value_of(name) for name in super().__iter__()}.items()
+            names, kept = list(super().__iter__()), searched(sys._getframe(1)) or read
+            in_turn[:] = ((name, kept) for name in reversed(names))
+            return iter(names)
 
     os.environ.__class__ = NotingEnviron
     try:
         yield
     finally:
         os.environ.__class__ = plain
+    for name, value, kept in copies:
+        if value() is not None:
+            kept(name)
 
 
 @contextmanager
