@@ -23,7 +23,7 @@ from rankrun._rank.program import importer, load, run_main
 from rankrun._warm import settings
 from rankrun._warm.learning import Outlook
 from rankrun._warm.memory import AHEAD, EARLY, LATE, Lesson, Memory
-from rankrun._warm.origins import LIBRARY, Origins, identity, namespace
+from rankrun._warm.origins import LIBRARY, Origins, identity, namespace, top
 from rankrun._warm.recording import Recorder
 from rankrun._warm.scout import ENDED, IMPATIENT, MISSING, UNABLE, WRONG, Mission, Sighting, send_scout
 from rankrun._warm.settings import NO_CHANGES, Settings
@@ -392,6 +392,7 @@ class Planner:
     def _record(
         self, modules: Sequence[str], names: Sequence[str], reason: str, *, any_code: bool = False
     ) -> tuple[Step, ImportGraph]:
+        self.recorder.serves_one_rank = self.trunk is not None and not self.collected
         step, graph = self.recorder.record(modules, names, self.of_a_rank, any_code=any_code)
         step.reason, step.job = reason, self.request.job
         if self.request.visit:
@@ -402,7 +403,7 @@ class Planner:
     def _accept(self, step: Step, graph: ImportGraph) -> None:
         """Gives up if the step has left this template unfit to fork."""
         unfit = graph.verdict()
-        if unfit and not (unfit.for_one_rank and self.trunk is not None and not self.collected):
+        if unfit and not (unfit.for_one_rank and self.recorder.serves_one_rank):
             self.memory.learn_unfit(step.root, unfit)
             self.give_up(step)
 

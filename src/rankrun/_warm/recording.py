@@ -12,6 +12,7 @@ from functools import partial
 from types import FrameType, ModuleType
 from typing import Any
 
+from rankrun._environ.job_variables import NEW_FOR_EACH_JOB
 from rankrun._warm import binaries, generators, safety, settings
 from rankrun._warm.origins import LIBRARY, OWN, Origins, identity, lineage, location, namespace, top
 from rankrun._warm.patches import Edit, LoadedModules, Snapshot
@@ -22,11 +23,20 @@ from rankrun._warm.step import Step, searcher, searches_for
 from rankrun._warm.taint import ImportGraph
 
 _STREAMS = ("stdout", "stderr")
+_EFFECTS = {
+    "socket.connect",
+    "socket.bind",
+    "subprocess.Popen",
+    "os.system",
+    "os.mkdir",
+    "os.remove",
+    "os.rename",
+}
 _NOT_SETTINGS = r"^/(proc|sys|dev)/|/(site|dist)-packages/"
 
 
-class _ReachedProgram(BaseException):
-    """A library is about to import one of the program's own modules, which must never run here."""
+class _Abort(BaseException):
+    """Ends an import at something that must not happen here, such as a module of the program's own."""
 
 
 class Recorder:
@@ -36,6 +46,7 @@ class Recorder:
         self.shelf, self.origins = shelf, origins
         self.loaded = LoadedModules()
         self.native_packages: set[str] = set()
+        self.serves_one_rank = False
 
     def record(
         self,
@@ -54,7 +65,7 @@ class Recorder:
             try:
                 for module in modules:
                     __import__(module, fromlist=names if module == modules[-1] else ())
-            except _ReachedProgram:
+            except _Abort:
                 pass
             except BaseException as error:
                 # The program may well expect that. If it does not, it meets the same error itself.
@@ -80,6 +91,7 @@ class _Recording:
         self._open_files = safety.open_files()
         self._gauge, self._problem = safety.gauge(), ""
         self._suspects: list[str] = []
+        self._doomed: set[str] = set()  # the packages that are known to be unfit
 
     def asking(self, name: str, scope: dict[str, Any] | None, names: Sequence[str], level: int) -> None:
         package = scope.get("__package__") if scope and level else None
@@ -101,8 +113,8 @@ class _Recording:
             return None
         self._stack.append(name)
         if "." not in name and not self._any_code and self._recorder.origins.of(name) == OWN:
-            self.graph.blame(self._stack.pop(), "is the program's own")
-            raise _ReachedProgram
+            self.graph.blame(self._stack.pop(), "is a module of the program's own")
+            raise _Abort
         return name, len(self.graph.writes)
 
     def loaded(self, token: Any, error: BaseException | None) -> None:
@@ -110,9 +122,7 @@ class _Recording:
         with suppress(ValueError):
             self._stack.remove(name)
         self._loads.add(name)
-        if isinstance(error, _ReachedProgram):
-            self.graph.blame(name, "imports a module of the program's own")
-        elif error is None and top(name) not in sys.stdlib_module_names:
+        if error is None and top(name) not in sys.stdlib_module_names:
             self.graph.completed[name] = writes
         if name in generators.MODULES:
             self._generators.look()
@@ -137,6 +147,7 @@ class _Recording:
         lists.add("logging", logging.root.handlers)
         with self._holding_back_filters(), self._holding_back_signals(), self._spying():
             yield
+            self._stack.clear()
         step.seconds = time.process_time() - started
         self._take_modules(sys.modules.keys() - before)
         step.libraries = binaries.loaded_since(libraries)
@@ -204,7 +215,30 @@ class _Recording:
     def _read(self, name: str, by: str = "") -> None:
         self.step.variables.add(name)
         if name in self._of_a_rank:
-            self.graph.blame(by or self._stack[-1], f"reads {name}", for_one_rank=True)
+            # With the job's port it may be about to wait for ranks that do not exist yet.
+            is_meeting = name in NEW_FOR_EACH_JOB
+            self.graph.blame(by or self._stack[-1], f"reads {name}", for_one_rank=not is_meeting)
+            if is_meeting and not by:
+                raise _Abort
+            if not (by or self._recorder.serves_one_rank):
+                self._go_on_without_effects()
+
+    def _go_on_without_effects(self) -> None:
+        """Lets an import that will be thrown away go on, to find its fit parts, but not act as a rank."""
+
+        def audit(event: str, args: tuple[Any, ...]) -> None:
+            is_write = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
+            if (is_write or event in _EFFECTS) and "__pycache__" not in str(args[:1]):
+                stop()
+
+        def stop(*_: object) -> None:
+            if self._stack and top(self._stack[-1]) in self._doomed:
+                raise _Abort
+
+        if not self._doomed:
+            sys.addaudithook(audit)
+            time.sleep = stop  # type: ignore[assignment]
+        self._doomed.update(map(top, self._stack))
 
     def _wrote(self, name: str, value: str, frame: FrameType) -> None:
         if frame.f_code.co_name == "setdefault" and frame.f_back:
