@@ -8,10 +8,10 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
+from rankrun._plan.warmth import for_program, libraries, modules
 
 from rankrun._model.options import Options
 from rankrun._model.program import Program
-from rankrun._plan.warmth import for_program, libraries, modules
 
 pytestmark = pytest.mark.torch  # only what is installed is preloaded
 

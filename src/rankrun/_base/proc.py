@@ -35,8 +35,8 @@ def processes() -> list[int]:
 
 def libraries(pid: int | str, prefix: str = "") -> list[str]:
     """Lists the paths of the process's shared libraries whose file name starts with `prefix`."""
-    lines = [line for line in read(f"{pid}/maps").splitlines() if b".so" in line and b"/" in line]
-    paths = {os.fsdecode(line[line.index(b"/") :]) for line in lines}
+    names = {line.partition(b"/")[2] for line in read(f"{pid}/maps").splitlines()}
+    paths = (os.fsdecode(b"/" + name) for name in names if b".so" in name)
     return sorted(path for path in paths if os.path.basename(path).startswith(prefix))
 
 

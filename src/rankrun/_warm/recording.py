@@ -82,6 +82,7 @@ class _Recording:
         self.step, self.graph = Step(root, settings.current()), ImportGraph()
         self._recorder, self._shelf = recorder, recorder.shelf
         self._of_a_rank, self._any_code = of_a_rank, any_code
+        self._began = time.time()
         self._stack = [root]  # the modules that are being loaded
         self._statements: set[tuple[str, str, tuple[str, ...], int, Any]] = set()
         self._loads: set[str] = set()
@@ -112,7 +113,7 @@ class _Recording:
         if name in sys.modules:
             return None
         self._stack.append(name)
-        if "." not in name and not self._any_code and self._recorder.origins.of(name) == OWN:
+        if "." not in name and not self._any_code and self._is_programs(name):
             self.graph.blame(self._stack.pop(), "is a module of the program's own")
             raise _Abort
         return name, len(self.graph.writes)
@@ -237,7 +238,7 @@ class _Recording:
 
         if not self._doomed:
             sys.addaudithook(audit)
-            time.sleep = stop  # type: ignore[assignment]
+            time.sleep = stop
         self._doomed.update(map(top, self._stack))
 
     def _wrote(self, name: str, value: str, frame: FrameType) -> None:
@@ -277,6 +278,14 @@ class _Recording:
         # A library's own files change only with an installation, and a kept template looks out for that.
         paths = (os.path.abspath(path) for path in self._paths if not path.endswith((".py", ".pyc", ".so")))
         step.files = {path: identity(path) for path in paths if not re.search(_NOT_SETTINGS, path)}
+
+    def _is_programs(self, package: str) -> bool:
+        """A library may write a module into a folder that it puts on the path, and that is its own."""
+        added = tuple(os.path.join(entry, "") for entry in sys.path if entry not in self.step.settings.path)
+        if self._recorder.origins.of(package) != OWN:
+            return False
+        place = location(package)
+        return not (place.startswith(added) and os.path.getmtime(place) > self._began - 1)
 
     def _is_libraries(self, name: str) -> bool:
         package = top(name)
