@@ -3,7 +3,7 @@
 import pytest
 
 LIBRARY = """
-import os
+import collections, os
 
 class Diary:
     def __init__(self, name):
@@ -20,7 +20,7 @@ def session(Diary=Diary):
         Diary("generator")
 
 diary, entered = Diary("diary"), session()
-diary.inner = Diary("dropped")
+queue = collections.deque([Diary("dropped")])
 next(entered)
 """
 PROGRAM = """
@@ -32,7 +32,7 @@ own_preloaded.held, own_fresh.held = keeper.make("in_preloaded"), keeper.make("i
 cycle = [keeper.make("in_cycle")]
 cycle.append(cycle)
 library.witness = keeper.make("taken_apart")
-del library.diary.inner
+library.queue.clear()
 assert os.path.exists("dropped")
 """
 OBJECTS = "in_main in_preloaded in_fresh in_cycle diary dropped generator"
