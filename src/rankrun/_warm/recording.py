@@ -107,8 +107,10 @@ class _Recording:
 
     def loading(self, name: str) -> object:
         self.graph.imports[self._stack[-1]].add(name)
-        for step in self._shelf.with_needs(filter(None, map(self._shelf.owners.get, lineage(name)))):
+        owners = map(self._shelf.owners.get, lineage(name)) if top(name) in self._shelf.owners else ()
+        for step in self._shelf.with_needs(filter(None, owners)):
             self._shelf.bring_out(step, with_effects=False)
+            self._recorder.loaded.add(step.modules)
             self._brought_out.append(step)
         if name in sys.modules:
             return None
@@ -159,7 +161,6 @@ class _Recording:
         self._take_edits([*loaded.edits(step.packages), *lists.edits()])
         if any(edit.name == "logging" for edit in step.edits):
             step.others.add("log handlers")  # basicConfig adds one only where there is none
-        loaded.add(step.modules)
         self._take_settings()
         self._take_generators()
         self._judge()
@@ -264,7 +265,7 @@ class _Recording:
                 name = f"{package.rsplit('.', level - 1)[0]}.{name}".rstrip(".")
             parts = (f"{name}.{part}" for part in names)
             graph.imports[importer].update([name], (part for part in parts if part in sys.modules))
-        used = {module for modules in graph.imports.values() for name in modules for module in lineage(name)}
+        used = {module for name in set().union(*graph.imports.values()) for module in lineage(name)}
         step.packages = {*map(top, used), "builtins", "sys"}
         step.needs = list({owners[name] for name in used & owners.keys()})
         for name, module in list(sys.modules.items()):

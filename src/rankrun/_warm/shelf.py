@@ -42,7 +42,7 @@ class Shelf:
             if (step := unseen.pop()) not in wanted and step not in self.out:
                 wanted.add(step)
                 unseen += step.needs
-        return [step for step in self.steps if step in wanted]
+        return [step for step in self.steps if step in wanted] if wanted else []
 
     def bring_out(self, step: Step, *, with_effects: bool = True) -> None:
         self.out[step] = None
