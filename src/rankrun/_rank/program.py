@@ -35,7 +35,8 @@ class Importer:
         added = [entry for entry in sys.path if entry not in self._entered]
         self._entered = _search_path(program)
         sys.path[:] = self._entered + added
-        importlib.invalidate_caches()
+        for entry in sys.path:  # importlib.invalidate_caches would write to a page for each package
+            sys.path_importer_cache.pop(entry or os.getcwd(), None)
         if program.kind != "entry":
             _unshadow(sys.path[0], self._ours)
 

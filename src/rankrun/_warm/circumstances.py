@@ -114,14 +114,20 @@ class Circumstances:
                 self._snapshot.add(name, variables, is_namespace=True)
 
     def _matters(self, edit: Edit) -> bool:
-        package = top(edit.name)
+        package, is_new = top(edit.name), is_addition(edit) and edit.name.endswith(f".{edit.key}")
+        if edit.name == "builtins.__import__":
+            return top(str(_module_of(edit.new))) not in ("builtins", "rankrun")
         if package in sys.stdlib_module_names and package != "builtins":
-            return package != "sys" and not edit.is_private and callable(edit.old) and not is_addition(edit)
-        if is_addition(edit) and edit.name.endswith(f".{edit.key}"):
+            # Settings stand for sys's variables, and an import's warnings are held back until it is asked for.
+            is_covered = (package == "sys" and not is_new) or edit.name.startswith(("warnings.", "sys.last_"))
+            return not (is_covered or edit.is_private or (is_new and isinstance(edit.new, ModuleType)))
+        if is_new:
             # A lazy package keeps each name that it is asked for.
-            is_lazy = isinstance(edit.new, ModuleType) or top(str(_module_of(edit.new))) == package
+            is_lazy = (
+                isinstance(edit.new, ModuleType) or top(str(_module_of(edit.new))) == package != "builtins"
+            )
             return not (edit.is_private or is_lazy)
-        return not (edit.is_private and package in self._native_packages) and edit.key != "__import__"
+        return not (edit.is_private and package in self._native_packages)
 
 
 def _module_of(value: object) -> object:

@@ -172,6 +172,10 @@ class _Recording:
         def unlogged(level: int) -> None:
             step.unlogged = max(step.unlogged, level)
 
+        def warn_later(effect: Callable[[], object]) -> None:
+            step.effects.append(effect)
+            step.warning_effects.append(effect)
+
         def is_libraries(module: str) -> bool:
             return top(module) not in sys.stdlib_module_names
 
@@ -183,6 +187,7 @@ class _Recording:
             stack.enter_context(import_spies.files(self._looked_at))
             stack.enter_context(import_spies.exit_handlers(is_libraries, step.effects.append))
             stack.enter_context(import_spies.output(step.effects.append, unlogged, step.others.add))
+            stack.enter_context(import_spies.warned(warn_later))
             stack.enter_context(DeviceCounter())
             sys.meta_path.insert(0, self)
             stack.callback(sys.meta_path.remove, self)
@@ -202,7 +207,8 @@ class _Recording:
         import_spies.set_warning_filters([])
         yield
         if added := list(warnings.filters):
-            self.step.effects.insert(0, partial(_add_filters, added))
+            for effects in (self.step.effects, self.step.warning_effects):
+                effects.insert(0, partial(_add_filters, added))
         import_spies.set_warning_filters(filters)
 
     @contextmanager

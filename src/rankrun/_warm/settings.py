@@ -8,12 +8,14 @@ import ctypes
 import os
 import resource
 import sys
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from rankrun._base import kernel
+from rankrun._base import kernel, proc
 
 _WARNING = 30
+_LEAST_DEPTH = 200  # for a template's own calls
 _LIMITS = (resource.RLIMIT_NOFILE, resource.RLIMIT_STACK, resource.RLIMIT_MEMLOCK, resource.RLIMIT_NPROC)
 # The shell and pytest change these all the time, and no import is known to mind.
 _RESTLESS = {"_", "OLDPWD", "PWD", "SHLVL", "PYTEST_CURRENT_TEST"}
@@ -29,6 +31,9 @@ class Settings(NamedTuple):
     limits: list[int]
     dlopen_flags: int
     locale: str
+    time_zone: str
+    umask: int
+    recursion_limit: int
     log_level: int  # of the root logger
     log_handlers: int
 
@@ -81,6 +86,9 @@ def current() -> Settings:
         [resource.getrlimit(limit)[0] for limit in _LIMITS],
         sys.getdlopenflags(),
         _locale.setlocale(_locale.LC_ALL),
+        str(time.tzname),
+        int(proc.read("self/status").partition(b"Umask:")[2][:5] or b"22", 8),  # os.umask would change it
+        sys.getrecursionlimit(),
         root.level if root else _WARNING,
         len(root.handlers) if root else 0,
     )
@@ -129,6 +137,12 @@ def carry_over(before: Settings, after: Settings) -> None:
         sys.setdlopenflags(after.dlopen_flags)
     if before.locale != after.locale:
         _locale.setlocale(_locale.LC_ALL, after.locale)
+    if before.time_zone != after.time_zone:
+        time.tzset()
+    if before.umask != after.umask:
+        os.umask(after.umask)
+    if before.recursion_limit != after.recursion_limit:
+        sys.setrecursionlimit(max(after.recursion_limit, _LEAST_DEPTH))
     if before.log_level != after.log_level:
         import logging
 
@@ -148,6 +162,7 @@ def changes(old: Settings, new: Settings) -> Changes:
         "CPUs": old.cpus != new.cpus,
         "dlopen flags": old.dlopen_flags != new.dlopen_flags,
         "locale": old.locale != new.locale,
+        "time zone": old.time_zone != new.time_zone,
         "log handlers": bool(old.log_handlers) != bool(new.log_handlers),
     }
     found = Changes(sorted(names - _RESTLESS), sorted(moved), [name for name in others if others[name]], [])

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Collection
 from importlib.machinery import PathFinder
 from types import FrameType
@@ -29,7 +30,11 @@ class Step:
         self.settings = settings
         self.variables: set[str] = set()  # that Python code read
         self.searchers: set[str] = set()  # the files of code that went through all variables
-        self.others = {"working folder", "locale"}  # as in Changes; any relative path depends on the folder
+        self.others = {
+            "working folder",
+            "locale",
+            "time zone",
+        }  # as in Changes; any relative path depends on the folder
         self.packages: set[str] = set()  # that it used
         self.found: dict[str, str] = {}  # the location of each top-level name that it looked for
         self.files: dict[str, object] = {}  # the identity of each that it read or looked for
@@ -40,6 +45,7 @@ class Step:
         self.change = settings, settings  # from the one to the other
         self.edits: list[Edit] = []
         self.effects: list[Callable[[], object]] = []  # in order
+        self.warning_effects: list[Callable[[], object]] = []  # those among them that filter or warn
         self.lasting_edits: list[Edit] = []  # in force all along, and taken back only if the step is dropped
         self.finalizers: list[Any] = []
         # An extension module can be loaded only once. The one that a library loads for a lazy part of its
@@ -82,13 +88,20 @@ class Step:
         return ""
 
     def outdated(self) -> str:
-        """Says what has changed on the disk, or in sys.modules, that the import looked at."""
+        """Says what has changed on the disk, or inside Python, that the import would have met."""
         if file := next((file for file, known in self.files.items() if is_changed(file, known)), None):
             return f"changes {file}"
         if name := next(iter(self.modules.keys() & self.found.keys() & sys.modules.keys()), None):
             return f"puts its own {name} in sys.modules"
         if edit := next((edit for edit in self.edits if edit.collides()), None):
             return f"changes {edit.name}"
+        if any(entry[0] == "error" for entry in warnings.filters):
+            try:
+                with warnings.catch_warnings(record=True):
+                    for effect in self.warning_effects:
+                        effect()
+            except Warning:
+                return "makes an error of a warning"
         return self.moved([name for name, place in self.found.items() if not place])
 
 

@@ -23,7 +23,7 @@ from rankrun._wire.peer import Peer
 from rankrun._wire.rank_messages import Streams
 from rankrun._wire.template_messages import BRANCH, Fork, Forked, Preload, Preloaded
 
-_MANY_FORKS = 16
+_MANY_FORKS = 6
 _LULL = 0.25  # seconds
 _MOST_NAMED = 4
 

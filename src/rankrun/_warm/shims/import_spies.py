@@ -142,9 +142,9 @@ def exit_handlers(wanted: Callable[[str], bool], later: Note) -> Iterator[None]:
 
 @contextmanager
 def output(later: Note, unlogged: Note, used: Note) -> Iterator[None]:
-    """Hands to `later`, in order, a function that says each thing that is printed, logged or warned of.
+    """Hands to `later`, in order, a function that says each thing that is printed or logged.
 
-    Those obey the streams, levels and filters of the moment at which they are called. `unlogged` gets the
+    Those obey the streams and levels of the moment at which they are called. `unlogged` gets the
     level of each message that only the root logger's level has kept from being made, and `used` gets
     "log handlers" where a library asks whether there are any.
     """
@@ -170,9 +170,6 @@ def output(later: Note, unlogged: Note, used: Note) -> Iterator[None]:
         used("log handlers")
         return plain(logger)
 
-    def show(plain: Any, warning: Any) -> None:
-        later(partial(_warn_again, warning, _module_with(warning.filename)))
-
     with ExitStack() as stack:
         for name in ("stdout", "stderr"):
             stack.enter_context(_replacing(getattr(sys, name), "write", partial(write, name)))
@@ -184,7 +181,17 @@ def output(later: Note, unlogged: Note, used: Note) -> Iterator[None]:
         }
         for name, spy in spies.items():
             stack.enter_context(_replacing(logging.Logger, name, spy))
-        stack.enter_context(_replacing(warnings, "_showwarnmsg_impl", show))
+        yield
+
+
+@contextmanager
+def warned(later: Note) -> Iterator[None]:
+    """Likewise for each warning that would be shown."""
+
+    def show(plain: Any, warning: Any) -> None:
+        later(partial(_warn_again, warning, _module_with(warning.filename)))
+
+    with _replacing(warnings, "_showwarnmsg_impl", show):
         yield
 
 
