@@ -118,7 +118,7 @@ class Circumstances:
         if edit.name == "builtins.__import__":
             return top(str(_module_of(edit.new))) not in ("builtins", "rankrun")
         if package in sys.stdlib_module_names and package != "builtins":
-            # Settings stand for sys's variables, and an import's warnings are held back until it is asked for.
+            # Settings stand for sys's variables, and a step holds its warnings back.
             is_covered = (package == "sys" and not is_new) or edit.name.startswith(("warnings.", "sys.last_"))
             return not (is_covered or edit.is_private or (is_new and isinstance(edit.new, ModuleType)))
         if is_new:

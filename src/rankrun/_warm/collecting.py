@@ -16,7 +16,7 @@ from rankrun._warm.learning import WORTH_SHARING
 from rankrun._warm.memory import AHEAD, Lesson
 from rankrun._warm.planner import GiveUp, Planner
 from rankrun._warm.settings import Changes
-from rankrun._warm.shims import import_hooks, import_spies
+from rankrun._warm.shims import arrow, import_hooks, import_spies
 from rankrun._warm.shims.device_count import DeviceCounter
 from rankrun._warm.step import Step, searcher, searches_for
 from rankrun._warm.verifying import Verifier
@@ -48,6 +48,7 @@ class Collection(Verifier):
             serve()
 
         watching.enter_context(import_spies.variables(self.read.setdefault, searched=self._searched))
+        watching.enter_context(arrow.without_thread())
         watching.enter_context(DeviceCounter())
         watching.callback(import_hooks.watch, None)
         self.start()

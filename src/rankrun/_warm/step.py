@@ -45,7 +45,7 @@ class Step:
         self.change = settings, settings  # from the one to the other
         self.edits: list[Edit] = []
         self.effects: list[Callable[[], object]] = []  # in order
-        self.warning_effects: list[Callable[[], object]] = []  # those among them that filter or warn
+        self.warning_effects: list[Callable[[], object]] = []  # some of those
         self.lasting_edits: list[Edit] = []  # in force all along, and taken back only if the step is dropped
         self.finalizers: list[Any] = []
         # An extension module can be loaded only once. The one that a library loads for a lazy part of its
