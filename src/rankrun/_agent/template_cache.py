@@ -1,6 +1,6 @@
 """Keeps a node's templates from one attempt to the next, and finds for each rank the one to fork it from.
 
-There is one trunk, and it may have branches (see _warm/planner.py). The templates decide what they import.
+There is one trunk, and it may have branches (see _warm/stock.py). The templates decide what they import.
 This asks them, and replaces each that gives up.
 """
 

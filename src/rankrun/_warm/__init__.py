@@ -3,7 +3,9 @@
 Importing torch takes each rank seconds, and a fork takes milliseconds. Nothing here reads the program's
 source or knows a library by its name: what can be shared is observed.
 
-    template, planner       the process, and what it does for each job
+    template, stock         the process, and what it holds
+    review, planner, guessing
+                            the three stages in which it gets ready for a job
     scout, sandbox, seccomp a fork that runs the start of the program with no effect, to see what it imports
     rehearsal, collecting   the same for a function, and for pytest
     recording, step, taint  one import, with all that it read and did, and which of its modules are unfit

@@ -14,28 +14,28 @@ from rankrun._warm import safety, settings
 from rankrun._warm.generators import GeneratorWatch
 from rankrun._warm.learning import WORTH_SHARING
 from rankrun._warm.memory import AHEAD, Lesson
-from rankrun._warm.planner import GiveUp, Planner
 from rankrun._warm.settings import Changes
 from rankrun._warm.shims import arrow, import_hooks, import_spies
 from rankrun._warm.shims.device_count import DeviceCounter
 from rankrun._warm.step import Step, searcher, searches_for
+from rankrun._warm.stock import GiveUp, Stock
 from rankrun._warm.verifying import Verifier
 from rankrun._wire.messages import NotPreloaded
 from rankrun._wire.template_messages import AGAIN, Preloaded
 
 
 class Collection(Verifier):
-    def __init__(self, planner: Planner, give_up: Callable[[GiveUp], NoReturn]) -> None:
-        settings.adopt(planner.of_rank())
-        super().__init__(planner.recorder, planner.request.rank.variables, with_streams=False)
+    def __init__(self, stock: Stock, give_up: Callable[[GiveUp], NoReturn]) -> None:
+        settings.adopt(stock.rank_settings())
+        super().__init__(stock.recorder, stock.request.rank.variables, with_streams=False)
         self.read: dict[str, None] = {}  # the variables that it has asked for
         self.seeds: list[Callable[[], object]] = []  # restore, in a rank, what a test module has seeded
-        self._planner, self._give_up = planner, give_up
+        self._stock, self._give_up = stock, give_up
         self._generators = GeneratorWatch()
 
     def run(self, serve: Callable[[], NoReturn]) -> NoReturn:
         """Calls `serve` from inside the plan's function, so that each rank starts within that call."""
-        plan, watching, is_serving = self._planner.request.plan, ExitStack(), False
+        plan, watching, is_serving = self._stock.request.plan, ExitStack(), False
 
         def finish() -> NoReturn:
             nonlocal is_serving
@@ -43,7 +43,7 @@ class Collection(Verifier):
             if problem := safety.problem() or safety.job_problem(self.read):
                 self._refuse(problem)
             self.seeds += self._generators.seeded().values()
-            self._planner.note_collected()
+            self._stock.keep_collection()
             is_serving = True
             serve()
 
@@ -61,7 +61,7 @@ class Collection(Verifier):
 
     def wrong(self, step: Step, objection: str, changes: Changes) -> None:
         try:
-            self._planner.found_wrong(step, f"a test module {objection} before it")
+            self._stock.found_wrong(step, f"a test module {objection} before it")
         except GiveUp as answer:  # pytest would take it for an error of that module
             self._give_up(answer)
 
@@ -74,15 +74,15 @@ class Collection(Verifier):
     def imported(self, name: str, token: Any, error: BaseException | None) -> None:
         self._generators.look()
         (where, _), started = token
-        memory, seconds = self._planner.memory, time.thread_time() - started
+        memory, seconds = self._stock.memory, time.thread_time() - started
         # Without a line of the user's it is a plugin, which pytest must import itself to rewrite it.
         if where and error is None and seconds >= WORTH_SHARING and not memory.lesson(name):
             memory.learn(Lesson(name, AHEAD, time.thread_time()))
 
     def _searched(self, frame: FrameType) -> None:
         file = searcher(frame)
-        self.read |= dict.fromkeys(name for name in self._planner.of_a_rank if searches_for(file, name))
+        self.read |= dict.fromkeys(name for name in self._stock.of_a_rank if searches_for(file, name))
 
     def _refuse(self, problem: str, culprits: dict[str, str] | None = None) -> NoReturn:
-        left_out = NotPreloaded(self._planner.request.plan.collect, problem, culprits)
+        left_out = NotPreloaded(self._stock.request.plan.collect, problem, culprits)
         self._give_up(GiveUp(Preloaded(AGAIN, left_out=left_out)))

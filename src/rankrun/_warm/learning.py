@@ -8,7 +8,7 @@ from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import tcp_store
 from rankrun._warm import binaries, settings
 from rankrun._warm.memory import EARLY, LATE, Lesson, Memory
-from rankrun._warm.origins import lineage, top
+from rankrun._warm.origins import lineage, stamp_of, top
 from rankrun._warm.recording import Recorder
 from rankrun._warm.settings import Changes, Settings
 from rankrun._warm.step import Step
@@ -52,7 +52,7 @@ class RankWatch(Verifier):
     def wrong(self, step: Step, objection: str, changes: Changes) -> None:
         why = f"the program {objection} before {self.caller()[0] or 'that'}"
         if self._link.in_rank:
-            self._memory.learn(Lesson(step.root, LATE, why=why, stamp=self.stamp()))
+            self._memory.learn(Lesson(step.root, LATE, why=why, stamp=stamp_of(self.own_files())))
         is_native = any(step.may_read_natively(name) for name in changes.variables if name not in self.given)
         if is_native or not step.can_be_redone or step in self.shelf.out:
             raise _refusal(step.root, why)
@@ -65,7 +65,7 @@ class RankWatch(Verifier):
         self._expect(*step.change)
         self._note_found(step)
         if step.reason == LATE and (lesson := self._memory.lesson(step.root)) and lesson.missed:
-            self._memory.learn(lesson._replace(missed=0))
+            self._memory.learn(lesson._replace(missed=[]))
         # One message serves all the imports at the top of a program.
         if step.seconds > 10 * WORTH_SHARING or all(it in self.shelf.out for it in self._outlook.confirmed):
             self._tell()
@@ -89,7 +89,12 @@ class RankWatch(Verifier):
         reasons = {**self._outlook.reasons, **self._dropped}
         why = next((reasons[each] for each in reversed(lineage(name)) if each in reasons), "")
         lesson = self._memory.lesson(name)
-        if not why and lesson and lesson.why and (lesson.stamp == self.stamp() or lesson.changes == changes):
+        if (
+            not why
+            and lesson
+            and lesson.why
+            and (lesson.stamp == stamp_of(self.own_files()) or lesson.changes == changes)
+        ):
             why = lesson.why
         late = f"{where} imports it after {self._outlook.end}"
         if not why and extensions is not None and binaries.loaded_since(extensions):
@@ -103,16 +108,13 @@ class RankWatch(Verifier):
             known = (
                 lesson if lesson and not lesson.why else Lesson(name, LATE, time.monotonic() - self._began)
             )
-            self._memory.learn(known._replace(kind=LATE, changes=changes, missed=0))
+            self._memory.learn(known._replace(kind=LATE, changes=changes, missed=[]))
         self._tell(name, seconds, why or f"{late}. The next run will share it", passing=not why)
 
     def _expect(self, before: Settings, after: Settings) -> None:
         """Takes the variables that a library has set for part of the origin, as the template will."""
         news = dict(after.variables.items() - before.variables.items())
-        old = self._expected
-        self._expected = old._replace(
-            variables=old.variables | news, native_variables=old.native_variables | news
-        )
+        self._expected = self._expected.with_variables(news)
 
     def _note_found(self, step: Step) -> None:
         self._found += (name for name in (*step.found, *_REPORTED) if name in step.modules)

@@ -33,7 +33,7 @@ class Lesson(NamedTuple):
     why: str = ""  # it must not be preloaded
     stamp: str = ""  # of the program's files, for as long as `why` holds
     in_branch: bool = False  # only a branch may preload it
-    missed: int = 0  # templates that have loaded it since a rank last asked for it
+    missed: list[str] = []  # noqa: RUF012  (the runs that have loaded it since a rank last asked for it)
     variables: dict[str, str] | None = None  # as in a Part
 
 

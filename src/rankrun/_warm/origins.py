@@ -2,6 +2,7 @@
 
 import os
 import sys
+from binascii import crc32
 from importlib.util import find_spec
 from types import FrameType
 
@@ -40,6 +41,11 @@ def identity(file: str) -> object:
     except (OSError, ValueError):
         return None
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def stamp_of(files: list[str]) -> str:
+    """Sums up files, so that what was learned about them ends with an edit."""
+    return f"{crc32(ascii([*map(identity, files)]).encode()):x}"
 
 
 def location(package: str) -> str:

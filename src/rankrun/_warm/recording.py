@@ -46,7 +46,6 @@ class Recorder:
         self.shelf, self.origins = shelf, origins
         self.loaded = LoadedModules()
         self.native_packages: set[str] = set()
-        self.serves_one_rank = False
 
     def record(
         self,
@@ -54,13 +53,15 @@ class Recorder:
         names: Sequence[str],
         of_a_rank: Collection[str],
         *,
+        for_one_rank: bool = False,
         any_code: bool = False,
     ) -> tuple[Step, ImportGraph]:
         """Imports the modules, and `names` from the last, under the settings of the moment.
 
-        `of_a_rank` are the variables that the ranks do not share. `any_code` lets the program's own run too.
+        `of_a_rank` are the variables that the ranks do not share, unless this template is
+        `for_one_rank`. `any_code` lets the program's own run too.
         """
-        recording = _Recording(self, modules[0], of_a_rank, any_code)
+        recording = _Recording(self, modules[0], of_a_rank, for_one_rank, any_code)
         with recording.all_around():
             try:
                 for module in modules:
@@ -78,10 +79,12 @@ class Recorder:
 class _Recording:
     """Watches one import. It is the ImportWatcher, and for a while a finder that only listens."""
 
-    def __init__(self, recorder: Recorder, root: str, of_a_rank: Collection[str], any_code: bool) -> None:
+    def __init__(
+        self, recorder: Recorder, root: str, of_a_rank: Collection[str], for_one_rank: bool, any_code: bool
+    ) -> None:
         self.step, self.graph = Step(root, settings.current()), ImportGraph()
         self._recorder, self._shelf = recorder, recorder.shelf
-        self._of_a_rank, self._any_code = of_a_rank, any_code
+        self._of_a_rank, self._for_one_rank, self._any_code = of_a_rank, for_one_rank, any_code
         self._began = time.time()
         self._stack = [root]  # the modules that are being loaded
         self._statements: set[tuple[str, str, tuple[str, ...], int, Any]] = set()
@@ -228,7 +231,7 @@ class _Recording:
             self.graph.blame(by or self._stack[-1], f"reads {name}", for_one_rank=not is_meeting)
             if is_meeting and not by:
                 raise _Abort
-            if not (by or self._recorder.serves_one_rank):
+            if not (by or self._for_one_rank):
                 self._go_on_without_effects()
 
     def _go_on_without_effects(self) -> None:

@@ -51,7 +51,7 @@ class Sighting(NamedTuple):
     module: str = ""  # for MISSING, and for WRONG the step's root
     names: list[str] = []  # noqa: RUF012  (that the statement imports from it)
     changes: Changes = NO_CHANGES
-    stamp: str = ""
+    own_files: list[str] = []  # noqa: RUF012
     by_rank: bool = False  # it has read one of a rank's variables, and then asked for a library
 
 
@@ -177,7 +177,7 @@ class _Scout(Verifier):
         changes = self.circumstances.changes(settings.current(), lazily=lazily)
         wanted = [str(each) for each in names] if asked == name else []
         by_rank, self._by_rank = self._by_rank, self._has_read
-        self._tell(MISSING, module=name, names=wanted, changes=tuple(changes), stamp=self.stamp())
+        self._tell(MISSING, module=name, names=wanted, changes=tuple(changes))
         if not (lazily and top(name) in sys.modules):
             os._exit(0)
         # Libraries load many small parts as they work, and none is worth another scout. So it has a try,
@@ -228,7 +228,7 @@ class _Scout(Verifier):
             signal.setitimer(signal.ITIMER_PROF, 0)
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             if not self._is_trying:
-                self._tell(kind, what=what, stamp=self.stamp(), **details)
+                self._tell(kind, what=what, **details)
         finally:
             os._exit(0)
 
@@ -236,7 +236,9 @@ class _Scout(Verifier):
         """Reports as it goes, since the kernel may end it without a word."""
         out = [index for index, step in enumerate(self.shelf.steps) if step in self.shelf.out]
         state: Any = tuple(settings.current())
-        sighting = Sighting(kind, state, out, self.caller()[0], by_rank=self._by_rank, **details)
+        sighting = Sighting(
+            kind, state, out, self.caller()[0], own_files=self.own_files(), by_rank=self._by_rank, **details
+        )
         data = marshal.dumps(tuple(sighting._replace(changes=tuple(sighting.changes))))  # type: ignore[arg-type]
         while data:
             data = data[os.write(self._report, data) :]

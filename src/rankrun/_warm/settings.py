@@ -37,6 +37,9 @@ class Settings(NamedTuple):
     log_level: int  # of the root logger
     log_handlers: int
 
+    def with_variables(self, more: dict[str, str]) -> "Settings":
+        return self._replace(variables=self.variables | more, native_variables=self.native_variables | more)
+
 
 class Changes(NamedTuple):
     """What a program has changed. It has names only, since it is stored, and a value may be a secret."""

@@ -19,7 +19,7 @@ _METADATA = (".dist-info", ".egg-info", ".egg-link", ".pth")
 
 
 class Startup:
-    def __init__(self, variables: dict[str, str], origins: Origins) -> None:
+    def __init__(self, variables: dict[str, str], origins: Origins, *, is_kept: bool) -> None:
         """Call it before the first import. `variables` are those that the process was started with."""
         self._variables, self._folder = variables, os.getcwd()
         self._path = list(sys.path)
@@ -29,24 +29,29 @@ class Startup:
         self._files = [*files, sys.executable, os.path.join(sys.prefix, "pyvenv.cfg")]
         # sitecustomize and .pth files run again in a scout, this time under a spy.
         answer = scout.in_child(lambda report: _repeat_site(custom, variables, report))
-        self.is_known = answer.endswith(b"\n.")  # they have run to their end, and had no effect
-        self.read: set[str] = {json.loads(line) for line in answer.split(b"\n")[:-1]}
-        self._installed: object = None
+        self._has_ended = answer.endswith(b"\n.")  # they have run to their end, and had no effect
+        self._read: set[str] = {json.loads(line) for line in answer.split(b"\n")[:-1]}
+        self._installed = self._installation() if is_kept else None
 
-    def remember_files(self) -> None:
-        self._installed = self._installed or self._installation()
+    def why_cold(self, of_a_rank: set[str]) -> str:
+        """Says why each rank must start Python itself, if it must."""
+        if name := min(self._read & of_a_rank, default=None):
+            return f"sitecustomize or a .pth file reads {name}"
+        # With nothing read, there was no sandbox to try them in.
+        has_effect = self._read and not self._has_ended
+        return "sitecustomize or a .pth file has an effect, such as a write" if has_effect else ""
 
     def is_stale(self, variables: dict[str, str], folder: str) -> bool:
         """Whether an interpreter that was started now, with these, could be any different."""
         changed = {name for name, _ in variables.items() ^ self._variables.items()}
-        if any(name.startswith(_PREFIXES) or name in self.read for name in changed):
+        if any(name.startswith(_PREFIXES) or name in self._read for name in changed):
             return True
         entries = (
             entry for name in _SEARCH_PATHS if variables.get(name) for entry in variables[name].split(":")
         )
         if folder != self._folder and not all(map(os.path.isabs, entries)):
             return True
-        return self._installed is not None and self._installed != self._installation()
+        return self._installed != self._installation()
 
     def _installation(self) -> object:
         files = [os.path.join(folder, name) for folder in self._path for name in listing(folder)]

@@ -19,8 +19,8 @@ from rankrun._warm.settings import Changes, Settings
 class Step:
     def __init__(self, root: str, settings: Settings) -> None:
         self.root = root  # the module that was asked for
-        self.reason = ""  # why the template imported it, in the planner's words
-        self.job = 0  # the last that wanted it
+        self.reason = ""  # why the template imported it, as stock.py names them
+        self.job, self.program = 0, ""  # for which
         self.seconds = 0.0
         self.modules: dict[str, Any] = {}  # those of the standard library stay in sys.modules
         self.needs: list[Step] = []  # whose modules it imported

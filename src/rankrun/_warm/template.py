@@ -16,9 +16,10 @@ from rankrun._rank import main as rank
 from rankrun._rank.link import AgentLink
 from rankrun._warm import pages
 from rankrun._warm.learning import RankWatch
-from rankrun._warm.planner import GiveUp, Planner
+from rankrun._warm.planner import Planner
 from rankrun._warm.safety import reseed_after_fork
 from rankrun._warm.shims import teardown
+from rankrun._warm.stock import GiveUp
 from rankrun._wire.peer import Peer
 from rankrun._wire.rank_messages import Streams
 from rankrun._wire.template_messages import BRANCH, Fork, Forked, Preload, Preloaded
@@ -36,7 +37,7 @@ def main(arguments: list[str]) -> NoReturn:
 
 class _ForkServer:
     def __init__(self, agent: Peer, planner: Planner) -> None:
-        self._agent, self._planner = agent, planner
+        self._agent, self._planner, self._stock = agent, planner, planner.stock
         self._small_pages: list[int] | None = None  # those still to be moved, once listed
         self._forks = 0
         self._frozen: object = None  # what it had imported when it last froze its objects
@@ -57,24 +58,24 @@ class _ForkServer:
         os._exit(0)
 
     def _preload(self, request: Preload) -> None:
-        planner = self._planner
+        stock = self._stock
         try:
-            verdict = planner.prepare(request)
+            verdict = self._planner.prepare(request)
         except GiveUp as answer:
             self._give_up(answer)
-        if verdict == BRANCH and planner.trunk is not None:
+        if verdict == BRANCH and stock.is_branch:
             self._collect(request)
-        if (imported := (len(planner.shelf.steps), len(sys.modules))) != self._frozen:
+        if (imported := (len(stock.shelf.steps), len(sys.modules))) != self._frozen:
             teardown.freeze()
             self._frozen, self._small_pages = imported, None
-        steps = sorted(planner.shelf.steps, key=lambda step: -step.seconds)
+        steps = sorted(stock.shelf.steps, key=lambda step: -step.seconds)
         holds = list(dict.fromkeys(step.root.partition(".")[0] for step in steps if step.modules))
-        self._agent.send(Preloaded(verdict, planner.depends(self._read), holds=holds[:_MOST_NAMED]))
+        self._agent.send(Preloaded(verdict, stock.depends(self._read), holds=holds[:_MOST_NAMED]))
 
     def _collect(self, request: Preload) -> NoReturn:
         from rankrun._warm.collecting import Collection
 
-        collection = Collection(self._planner, self._give_up)
+        collection = Collection(self._stock, self._give_up)
 
         def serve() -> NoReturn:
             self._read, self._seeds = list(collection.read), collection.seeds
@@ -90,7 +91,7 @@ class _ForkServer:
     def _watch_rank(self, link: AgentLink) -> None:
         for restore in self._seeds:
             restore()
-        RankWatch(self._planner.recorder, self._planner.outlook, link)
+        RankWatch(self._stock.recorder, self._planner.outlook, link)
 
     def _fork(self, controls: list[int], request: Fork) -> None:
         """Forks a rank for each descriptor, from a parent that ends at once and so hands them to the agent.
@@ -136,7 +137,7 @@ class _ForkServer:
                     os.close(fd)
                 os.setsid()
                 if branch:
-                    self._planner.trunk = list(self._planner.shelf.steps)
+                    self._stock.trunk = list(self._stock.shelf.steps)
                     _ForkServer(Peer(control), self._planner).serve()
                 reseed_after_fork()
                 rank.run_rank(control, parent, self._watch_rank)

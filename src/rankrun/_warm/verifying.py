@@ -7,13 +7,12 @@ do about a preloaded import that is wrong, and about one that is missing.
 import _imp
 import _thread
 import sys
-from binascii import crc32
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from rankrun._warm.circumstances import Circumstances
 from rankrun._warm.memory import EARLY, LATE
-from rankrun._warm.origins import LIBRARY, OWN, identity, lineage, location, namespace, top
+from rankrun._warm.origins import LIBRARY, OWN, lineage, namespace, top
 from rankrun._warm.recording import Recorder
 from rankrun._warm.settings import Changes
 from rankrun._warm.shims import import_hooks
@@ -29,7 +28,7 @@ class Verifier:
         """`given` are the variables that rankrun has set for this rank."""
         self.shelf, self.origins, self.given = recorder.shelf, recorder.origins, given
         self.circumstances = Circumstances(self.origins, recorder.native_packages, with_streams=with_streams)
-        self.own_files: list[str] = []
+        self._own_modules = ["__main__"]
         self.statement: tuple[str, Sequence[str]] = "", ()  # the program's latest
         self._shown: dict[str, object] = {}
         self._unasked: dict[str, Step] = {}  # the roots of steps that came out for another of their modules
@@ -70,7 +69,7 @@ class Verifier:
             return None
         origin = self.origins.of(name)
         if origin == OWN:
-            self.own_files.append(name)
+            self._own_modules.append(name)
             self.progress()
         if origin != LIBRARY:
             return None
@@ -145,11 +144,10 @@ class Verifier:
     def _watch(self) -> None:
         import_hooks.watch(self, statements=self.counts_libraries or bool(self.shelf.hidden))
 
-    def stamp(self) -> str:
-        """Sums up the program's files so far, so that a lesson about them ends with an edit."""
-        names = ("__main__", *self.own_files)
-        files = (namespace(sys.modules.get(name)).get("__file__") or location(top(name)) for name in names)
-        return f"{crc32(ascii([identity(str(file)) for file in files]).encode()):x}"
+    def own_files(self) -> list[str]:
+        """Lists the program's files that have run so far."""
+        files = (namespace(sys.modules.get(name)).get("__file__") for name in self._own_modules)
+        return [file for file in files if isinstance(file, str)]
 
     def progress(self) -> None:
         """The program is about to load a module of its own."""

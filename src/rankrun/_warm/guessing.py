@@ -1,0 +1,101 @@
+"""Imports in a template what no scout of this job has asked for, and sees that no such guess can do harm.
+
+guess     is known from                               and is made safe by
+a part    the first import of an unfit library        the scout that imports that library
+ahead     what branches imported in an earlier run    the branches' scouts, or their collection
+late      what ranks imported in an earlier run       the rank, which can undo it
+"""
+
+from collections.abc import Sequence
+
+from rankrun._warm import settings
+from rankrun._warm.memory import AHEAD, LATE, Lesson
+from rankrun._warm.origins import top
+from rankrun._warm.settings import NO_CHANGES, Changes, Settings
+from rankrun._warm.step import Step
+from rankrun._warm.stock import PART, Stock
+from rankrun._warm.taint import Part
+
+_MOST_MISSES = 3  # runs in a row that load a late import for nothing
+_MOST_WRONG_PARTS = 2  # of one library; each has cost a template, and more would follow
+
+
+def import_parts(
+    stock: Stock,
+    parts: list[Part],
+    under: Settings,
+    out: Sequence[Step],
+    changes: Changes = NO_CHANGES,
+    reason: str = PART,
+) -> None:
+    """`changes` are what the program has done by then, beyond its settings."""
+    lessons = [stock.memory.lesson(part.modules[0]) for part in parts]
+    right = [part for part, it in zip(parts, lessons, strict=True) if not (it and (it.why or it.in_branch))]
+    if len(parts) - len(right) > _MOST_WRONG_PARTS:
+        return
+    with stock.under(under, out):
+        for modules, variables in right:
+            if wanted := [name for name in modules if stock.lacks(name) and not stock.memory.unfit(name)]:
+                settings.adopt(settings.current().with_variables(variables))
+                step, _ = stock.record(wanted, (), reason)
+                if objection := step.objection(changes, ()):
+                    stock.found_wrong(step, f"the program {objection} before it")
+
+
+def import_ahead(stock: Stock, under: Settings, first: Sequence[str] = ()) -> None:
+    """Imports in the trunk what its branches will want."""
+    lessons = {name: Lesson(name, AHEAD) for name in first} | {it.module: it for it in stock.memory.lessons()}
+    for module, lesson in lessons.items():
+        if lesson.kind == AHEAD and not (lesson.why or lesson.in_branch) and stock.lacks(module):
+            unfit = stock.memory.unfit(module)
+            parts = unfit.parts if unfit else [Part([module], lesson.variables or {})]
+            import_parts(stock, parts, under, stock.shelf.hidden, reason=PART if unfit else AHEAD)
+    import_late(stock, under, for_branches=True)
+
+
+def import_late(stock: Stock, origin: Settings, *, for_branches: bool = False) -> None:
+    lessons = [
+        it for it in stock.memory.lessons() if it.kind == LATE and not it.why and stock.lacks(it.module)
+    ]
+    if for_branches:  # the rest may need what only a branch has
+        lessons = [it for it in lessons if top(it.module) in stock.shelf.owners and not it.in_branch]
+    if not lessons:
+        return
+    run = stock.request.rank.variables.get("RANKRUN_RUN_ID", "")
+    with stock.under(origin, stock.shelf.hidden):
+        for lesson in lessons:
+            unfit, missed = stock.memory.unfit(lesson.module), sorted({*lesson.missed, run})
+            if len(missed) > _MOST_MISSES:
+                stock.memory.forget(lesson.module)
+            elif unfit and not (unfit.for_one_rank and stock.serves_one_rank):
+                stock.reasons[lesson.module] = unfit.why
+            elif stock.lacks(lesson.module):
+                stock.memory.learn(lesson._replace(missed=missed))
+                _import_lesson(stock, lesson)
+
+
+def check_unconfirmed(stock: Stock, origin: Settings, confirmed: Sequence[Step]) -> None:
+    """Gives up for a step that a rank could find wrong without being able to undo it, or is sure to."""
+    plan = stock.request.plan
+    # A series of functions would lose its template at each call that needs less than the one before.
+    is_series = plan.rehearse and not plan.collect
+    with stock.under(origin, confirmed):
+        for step in stock.shelf.hidden:
+            lesson = stock.memory.lesson(step.root)
+            changes = settings.changes(step.settings, settings.current())
+            changes = changes.union(lesson.changes if lesson and lesson.kind == LATE else NO_CHANGES)
+            is_awaited = step.reason == PART and step.program == plan.name
+            if not (step.can_be_redone or is_awaited or is_series):
+                stock.found_wrong(step, "the program no longer imports it at its start")
+            if not is_awaited and (objection := step.objection(changes, stock.request.rank.variables)):
+                stock.found_wrong(step, f"the program {objection} before it")
+            stock.shelf.bring_out(step, with_effects=False)
+
+
+def _import_lesson(stock: Stock, lesson: Lesson) -> None:
+    step, _ = stock.record([lesson.module], (), LATE)
+    objection = step.objection(lesson.changes, stock.request.rank.variables)
+    if objection or not step.can_be_redone:
+        why = f"the program {objection} before it" if objection else "its native code is loaded late"
+        stock.memory.learn(lesson._replace(why=why))
+        stock.give_up(step)
