@@ -192,6 +192,7 @@ class _Recording:
             stack.enter_context(import_spies.output(step.effects.append, unlogged, step.others.add))
             stack.enter_context(import_spies.warned(warn_later))
             stack.enter_context(DeviceCounter())
+            stack.enter_context(registrations.kept_apart())
             sys.meta_path.insert(0, self)
             stack.callback(sys.meta_path.remove, self)
             import_hooks.watch(self)

@@ -28,9 +28,14 @@ _real: dict[str, tuple[ModuleType, Callable[[], int]]] = {}
 _answers: dict[tuple[str | None, ...], int | None] = {}
 
 
-def find_out(question: str) -> None:
-    """Asks the driver, under the variables of the moment, and keeps the answer for all counters."""
-    _answers[_key(question)] = _in_child(_real[question][1])
+def find_out(question: str) -> bool:
+    """Asks the driver, under the variables of the moment, and keeps the answer for all counters.
+
+    Returns False if this process has no torch to ask with, as when a scout has had to import its own.
+    """
+    if question in _real:
+        _answers[_key(question)] = _in_child(_real[question][1])
+    return question in _real
 
 
 class DeviceCounter:
