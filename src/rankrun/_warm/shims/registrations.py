@@ -6,6 +6,7 @@ Here each gets an entry in the private `weakref.finalize._registry`, which shows
     a new torch.library.Library     has an entry already, and its private `_destroy` empties it
     an addition to an older one     cannot be removed singly, so it goes to a new twin of that library
     an operator's Python kernel     is noted by a wrapper of the private `OperatorBase.py_impl`
+    a node of torch's C++ pytrees   is found in optree's private `_NODETYPE_REGISTRY`
     an opaque type                  cannot be removed, so `torch._C._register_opaque_type` accepts it again
 """
 
@@ -19,6 +20,7 @@ from typing import Any
 APPLIES_TO = "torch 2.6 to 2.14, CPython 3.10 to 3.13"
 
 _KERNEL_TABLES = ("py_kernels", "python_key_table", "functorch_table")
+_tree_nodes: set[object] = set()  # that have a finalizer
 
 
 def finalizers() -> list[Any]:
@@ -37,6 +39,11 @@ def kept_apart() -> Iterator[None]:
         if libraries:  # torch itself may be out of sys.modules
             stack.enter_context(_noting_kernels(libraries[0][1].__globals__["torch"]._ops.OperatorBase))
         yield
+    if registry := sys.modules.get("optree.registry"):
+        for key in registry._NODETYPE_REGISTRY.keys() - _tree_nodes:
+            _tree_nodes.add(key)
+            if isinstance(key, tuple):  # the others are optree's own, and in no namespace
+                weakref.finalize(registry, _remove_tree_node, registry._C, *key).atexit = False
 
 
 def take_back(made: Iterable[Any]) -> None:
@@ -48,7 +55,7 @@ def take_back(made: Iterable[Any]) -> None:
         with suppress(Exception):  # the import then fails, with a better message
             if _is_torchs(function):
                 owner._destroy()  # torch 2.6's finalizer leaves that to the garbage collector
-            if _is_torchs(function) or function is _remove_kernel:
+            if _is_torchs(function) or function in (_remove_kernel, _remove_tree_node):
                 finalizer()
     native: Any = sys.modules.get("torch._C")
     if plain := getattr(native, "_register_opaque_type", None):
@@ -87,6 +94,10 @@ def _remove_kernel(reference: Callable[[], Any], key: object) -> None:
         for table in _KERNEL_TABLES:
             getattr(operator, table).pop(key, None)
         operator._dispatch_cache.clear()
+
+
+def _remove_tree_node(native: Any, namespace: str, kind: type) -> None:
+    native.unregister_node(kind, namespace)
 
 
 class _Detour:
