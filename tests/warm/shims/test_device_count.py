@@ -31,11 +31,9 @@ def test_each_question_is_put_in_a_child(plain_torch, setting, counts):
         torch._C._cuda_getDeviceCount = native
         torch.cuda._device_count_nvml, torch.cuda._device_count_amdsmi = driver(2), driver(3)
         {setting}
-        counter = DeviceCounter()
-        counter.start()
-        importlib.util.find_spec("any_module")
-        assert torch.cuda.is_available() and torch.cuda.device_count() == {counts[1]}
-        counter.stop()
+        with DeviceCounter():
+            importlib.util.find_spec("any_module")
+            assert torch.cuda.is_available() and torch.cuda.device_count() == {counts[1]}
         with open("asked") as file:
             assert set(file.read().splitlines()) == {{f"{{count}} False" for count in {counts}}}
         assert torch._C._cuda_getDeviceCount is native
