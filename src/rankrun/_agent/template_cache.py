@@ -22,7 +22,7 @@ from rankrun._wire.messages import Message, NotPreloaded, Prepare
 from rankrun._wire.peer import MAX_DESCRIPTORS
 
 _KILLED_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
-_MOST_TRIES = 8  # each has taught the next something
+_MOST_TRIES = 24  # each has taught the next something
 _SPARE_BRANCHES = 8  # that no rank of this job is forked from
 
 OnFailure = Callable[[str], object]
@@ -192,7 +192,7 @@ class TemplateCache:
                     self.discard()
                     return Sources([], why_cold)
         self.discard()
-        return Sources([], "the program's imports were different each time that they were tried")
+        return Sources([], "one template after another met an import that it could not share")
 
     def _choose(
         self, ranks: list[t.RankStart], trunk: Template, prepare: Prepare

@@ -7,6 +7,7 @@ source or knows a library by its name: what can be shared is observed.
     review, planner, guessing
                             the three stages in which it gets ready for a job
     scout, sandbox, seccomp a fork that runs the start of the program with no effect, to see what it imports
+    stand_ins               what it gets in place of a library that only ranks can import
     rehearsal, collecting   the same for a function, and for pytest
     recording, step, taint  one import, with all that it read and did, and which of its modules are unfit
     shelf                   keeps those imports hidden until the program asks for them

@@ -2,8 +2,11 @@
 
 import functools
 import mmap
+import os
 import re
 import struct
+from collections.abc import Sequence
+from contextlib import suppress
 
 from rankrun._base import proc
 
@@ -11,6 +14,7 @@ from rankrun._base import proc
 _HEADER = struct.Struct("=40xQ12xHH")
 _SECTION = struct.Struct("=I20xQQ24x")
 _EXTENSION = r"-packages/|\.(cpython-[^/]*|abi3)\.so$"
+_SMALL, _SYMBOLS = 1 << 20, 64 << 10  # bytes; the names that a library links to come first
 _SHORT = 8  # a name below this length turns up in other words by chance
 
 
@@ -43,6 +47,17 @@ def mentions(file: str, variable: str) -> bool:
             return _has_word(data, whole, start, end) or (is_composed and data.find(rest, start, end) >= 0)
     except (OSError, ValueError, struct.error):
         return True
+
+
+def small_and_reads(file: str, variables: Sequence[str]) -> str:
+    """Returns one of these that a small library names, if it calls getenv at all.
+
+    A large one, such as torch's or NCCL's, names a rank's variables for when a group is made.
+    """
+    with suppress(OSError), open(file, "rb") as stream:
+        if os.fstat(stream.fileno()).st_size < _SMALL and b"getenv\0" in stream.read(_SYMBOLS):
+            return next((name for name in variables if mentions(file, name)), "")
+    return ""
 
 
 def _has_word(data: mmap.mmap, word: bytes, start: int, end: int) -> bool:

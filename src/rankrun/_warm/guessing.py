@@ -35,8 +35,11 @@ def import_parts(
         return
     with stock.under(under, out):
         for modules, variables in right:
-            if wanted := [name for name in modules if stock.lacks(name) and not stock.memory.unfit(name)]:
-                settings.adopt(settings.current().with_variables(variables))
+            here = settings.current().with_variables(variables)
+            if wanted := [
+                name for name in modules if stock.lacks(name) and not stock.memory.unfit(name, here)
+            ]:
+                settings.adopt(here)
                 step, _ = stock.record(wanted, (), reason)
                 if objection := step.objection(changes, ()):
                     stock.found_wrong(step, f"the program {objection} before it")
@@ -47,7 +50,7 @@ def import_ahead(stock: Stock, under: Settings, first: Sequence[str] = ()) -> No
     lessons = {name: Lesson(name, AHEAD) for name in first} | {it.module: it for it in stock.memory.lessons()}
     for module, lesson in lessons.items():
         if lesson.kind == AHEAD and not (lesson.why or lesson.in_branch) and stock.lacks(module):
-            unfit = stock.memory.unfit(module)
+            unfit = stock.memory.unfit(module, under)
             parts = unfit.parts if unfit else [Part([module], lesson.variables or {})]
             import_parts(stock, parts, under, stock.shelf.hidden, reason=PART if unfit else AHEAD)
     import_late(stock, under, for_branches=True)
@@ -64,7 +67,10 @@ def import_late(stock: Stock, origin: Settings, *, for_branches: bool = False) -
     run = stock.request.rank.variables.get("RANKRUN_RUN_ID", "")
     with stock.under(origin, stock.shelf.hidden):
         for lesson in lessons:
-            unfit, missed = stock.memory.unfit(lesson.module), sorted({*lesson.missed, run})
+            unfit, missed = (
+                stock.memory.unfit(lesson.module, settings.current()),
+                sorted({*lesson.missed, run}),
+            )
             if len(missed) > _MOST_MISSES:
                 stock.memory.forget(lesson.module)
             elif unfit and not (unfit.for_one_rank and stock.serves_one_rank):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from rankrun._records.state import state_folder
 from rankrun._warm.origins import identity, lineage, listing, location, top
-from rankrun._warm.settings import NO_CHANGES, Changes
+from rankrun._warm.settings import NO_CHANGES, Changes, Settings
 from rankrun._warm.taint import Part, Unfit
 
 LATE, AHEAD, EARLY = "late", "ahead", "early"
@@ -67,17 +67,18 @@ class Memory:
         """Returns what changes with any news of the program."""
         return identity(self._program)
 
-    def unfit(self, module: str) -> Unfit | None:
+    def unfit(self, module: str, under: Settings) -> Unfit | None:
         """Returns what is known against this module, or else against a package of it."""
         for name in reversed(lineage(module)):
             with suppress(TypeError, ValueError):
-                installed, why, for_one_rank, parts = _read(self._libraries, name)
-                if installed == _installation(name):
-                    return Unfit(why, for_one_rank, [Part(*part) for part in parts])
+                stamp, *fields = _read(self._libraries, name)
+                unfit = Unfit(*fields)
+                if stamp == _stamp(name, unfit, under):
+                    return unfit._replace(parts=[Part(*part) for part in unfit.parts])
         return None
 
-    def learn_unfit(self, module: str, unfit: Unfit) -> None:
-        self._write(self._libraries, module, [_installation(module), *unfit])
+    def learn_unfit(self, module: str, unfit: Unfit, under: Settings) -> None:
+        self._write(self._libraries, module, [_stamp(module, unfit, under), *unfit])
 
     def _folder(self, key: str) -> str:
         digest = crc32(ascii([sys.executable, key]).encode())
@@ -110,10 +111,14 @@ def _read(folder: str, name: str) -> Any:
         return None
 
 
-def _installation(module: str) -> str:
-    """Returns what changes when this package, or any other beside it, is installed anew."""
+def _stamp(module: str, unfit: Unfit, under: Settings) -> str:
+    """Returns what changes with any installation beside this package, or a variable that may be the cause.
+
+    The variables have so few bits of it that nothing can be learned of their values.
+    """
+    values = crc32(ascii([*map(under.variables.get, unfit.variables)]).encode()) & 0xFFF
     place = location(top(module))
     is_package = os.path.basename(place).startswith("__init__.")
     folder = os.path.dirname(os.path.dirname(place) if is_package else place)
     names = [name for name in listing(folder) if name.endswith("-info")]
-    return f"{crc32(ascii([place, identity(place), sorted(names)]).encode()):x}"
+    return f"{crc32(ascii([place, identity(place), sorted(names)]).encode()):x} {values}"

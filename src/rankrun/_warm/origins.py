@@ -3,8 +3,10 @@
 import os
 import sys
 from binascii import crc32
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from types import FrameType
+from typing import Any
 
 from rankrun._base import install
 
@@ -50,6 +52,12 @@ def stamp_of(files: list[str]) -> str:
 
 def location(package: str) -> str:
     """Returns the file or folder that a top-level name stands for or would be loaded from, or ""."""
+    return _places(package)[0]
+
+
+def _places(package: str) -> tuple[str, list[str]]:
+    """Returns its location, and the folders in which its modules are looked for."""
+    folders: Any
     if package in sys.modules:
         known = namespace(sys.modules[package])
         file, folders = known.get("__file__"), known.get("__path__")
@@ -57,11 +65,12 @@ def location(package: str) -> str:
         try:
             spec = find_spec(package)
         except Exception:  # some finder's own; the import will meet it again
-            return ""
+            spec = None
         if spec is None:
-            return ""
+            return "", []
         file, folders = spec.origin if spec.has_location else None, spec.submodule_search_locations
-    return str(file or next(iter(folders or ()), "built-in"))  # type: ignore[call-overload]
+    folders = list(folders or ())
+    return str(file or next(iter(folders), "built-in")), folders
 
 
 class Origins:
@@ -72,7 +81,15 @@ class Origins:
         self._of_file: dict[tuple[str, str], str] = {}
 
     def of(self, name: str) -> str:
-        return self.of_file(top(name), location(top(name)))
+        """Sorts a module that may not have been loaded. Its package's parts may have different origins."""
+        package = top(name)
+        place, folders = _places(package)
+        if len(folders) < 2:
+            return self.of_file(package, place)
+        part = PathFinder.find_spec(name.split(".")[1], folders) if "." in name else None
+        if part and part.origin:
+            return self.of_file(package, part.origin)
+        return LIBRARY if any(self.of_file(package, folder) == LIBRARY for folder in folders) else OWN
 
     def of_scope(self, scope: dict[str, object]) -> str:
         """Sorts running code by its globals."""
@@ -108,8 +125,8 @@ class Origins:
         if file.startswith(_STANDARD_FOLDER):
             return STANDARD
         # pip --target, and some sites' module systems, install into a folder of any name.
-        at = max((index for index, part in enumerate(parts) if top(part) == package), default=0)
-        return LIBRARY if at and package in self._installed_in(os.sep.join(parts[:at])) else OWN
+        folders = (os.sep.join(parts[:index]) for index, part in enumerate(parts) if top(part) == package)
+        return LIBRARY if any(package in self._installed_in(folder) for folder in folders) else OWN
 
     def _installed_in(self, folder: str) -> set[str]:
         """Lists the top-level names that an installer has recorded for this folder."""

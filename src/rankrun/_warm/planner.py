@@ -26,7 +26,7 @@ from rankrun._warm.scout import ENDED, IMPATIENT, MISSING, UNABLE, WRONG, Missio
 from rankrun._warm.settings import Settings
 from rankrun._warm.step import Step
 from rankrun._warm.stock import Stock
-from rankrun._warm.taint import ImportGraph, Part
+from rankrun._warm.taint import ImportGraph, Part, Unfit
 from rankrun._wire.template_messages import BRANCH, READY, Preload
 
 _MOST_SCOUTS = 200
@@ -77,7 +77,7 @@ class Planner:
 
     def _look_ahead(self, *, is_same: bool) -> Sighting | None:
         """Returns the last scout's sighting, or None if it is for branches to go on."""
-        stock, left = self.stock, set[str]()
+        stock, left = self.stock, dict[str, Unfit | None]()
         if not is_same:
             self._may_show, stock.reasons = True, {}
         lessons = stock.memory.lessons()
@@ -101,7 +101,7 @@ class Planner:
                 return None
         return seen._replace(what=f"imports {seen.module}") if seen.kind == MISSING else seen
 
-    def _scout(self, left: set[str], *, is_patient: bool, only_to_confirm: bool) -> Sighting:
+    def _scout(self, left: dict[str, Unfit | None], *, is_patient: bool, only_to_confirm: bool) -> Sighting:
         stock, known = self.stock, self._confirmed
         self._shown = known if self._may_show else []
         given, ends_there = stock.request.rank.variables, only_to_confirm and bool(known)
@@ -119,10 +119,10 @@ class Planner:
         """Whether another rank may come to the same imports under other settings."""
         return self.stock.request.has_peers and (seen.by_rank or self.stock.request.is_uneven)
 
-    def _supply(self, seen: Sighting, left: set[str]) -> str:
+    def _supply(self, seen: Sighting, left: dict[str, Unfit | None]) -> str:
         """Imports what a scout has missed, or what can be shared of it. MISSING asks for another scout."""
         stock, module = self.stock, seen.module
-        lesson, unfit = self._lesson_for(seen), stock.memory.unfit(module)
+        lesson, unfit = self._lesson_for(seen), stock.memory.unfit(module, seen.settings)
         if lesson and lesson.why:
             stock.reasons[module] = lesson.why
             return ENDED
@@ -133,14 +133,14 @@ class Planner:
             if unfit.for_one_rank:
                 return BRANCH
             stock.reasons[module] = unfit.why
-            left.add(module)
+            left[module] = unfit
             return MISSING
         with stock.under(seen.settings, self._confirmed):
             step, graph = stock.record([module], seen.names, EARLY)
         if module in step.modules:
             self._confirmed = stock.shelf.with_needs([*self._confirmed, step])
         else:
-            left.add(module)
+            left[module] = None
         if stock.is_branch:
             self._teach_trunk(step, graph)
         return MISSING

@@ -22,6 +22,7 @@ from rankrun._warm.shims.device_count import DeviceCounter
 from rankrun._warm.step import Step, searcher, searches_for
 from rankrun._warm.taint import ImportGraph
 
+_HANDLERS = "a logger's handlers"
 _STREAMS = ("stdout", "stderr")
 _EFFECTS = {
     "socket.connect",
@@ -66,6 +67,7 @@ class Recorder:
             try:
                 for module in modules:
                     __import__(module, fromlist=names if module == modules[-1] else ())
+                recording.is_complete = True
             except _Abort:
                 pass
             except BaseException as error:
@@ -85,6 +87,7 @@ class _Recording:
         self.step, self.graph = Step(root, settings.current()), ImportGraph()
         self._recorder, self._shelf = recorder, recorder.shelf
         self._of_a_rank, self._for_one_rank, self._any_code = of_a_rank, for_one_rank, any_code
+        self.is_complete = False
         self._began = time.time()
         self._stack = [root]  # the modules that are being loaded
         self._statements: set[tuple[str, str, tuple[str, ...], int, Any]] = set()
@@ -93,7 +96,9 @@ class _Recording:
         self._brought_out: list[Step] = []
         self._generators = generators.GeneratorWatch()
         self._open_files = safety.open_files()
-        self._gauge, self._problem = safety.gauge(), ""
+        self._gauge = safety.gauge()
+        self._lists = Snapshot()  # of the standard library's tables
+        self._folders: dict[str, str] = {}  # temporary ones, and who made each
         self._suspects: list[str] = []
         self._doomed: set[str] = set()  # the packages that are known to be unfit
 
@@ -118,7 +123,7 @@ class _Recording:
         if name in sys.modules:
             return None
         self._stack.append(name)
-        if "." not in name and not self._any_code and self._is_programs(name):
+        if not self._any_code and self._is_programs(name):
             self.graph.blame(self._stack.pop(), "is a module of the program's own")
             raise _Abort
         return name, len(self.graph.writes)
@@ -140,17 +145,13 @@ class _Recording:
 
     @contextmanager
     def all_around(self) -> Iterator[None]:
-        import logging
-
         step, loaded = self.step, self._recorder.loaded
         before, libraries = set(sys.modules), binaries.loaded()
         made, started = set(registrations.finalizers()), time.process_time()
         loaded.add(sys.modules)
         loaded.edits()
-        lists = Snapshot()
-        for name, held in (("meta_path", sys.meta_path), ("path_hooks", sys.path_hooks)):
-            lists.add(f"sys.{name}", held)
-        lists.add("logging", logging.root.handlers)
+        for name, table in import_spies.standard_tables().items():
+            self._lists.add(name, table)
         with self._holding_back_filters(), self._holding_back_signals(), self._spying():
             yield
             self._stack.clear()
@@ -161,9 +162,14 @@ class _Recording:
         if step.libraries:
             step.others |= {"dlopen flags", "CPU count", "native libraries"}
             step.can_be_redone = top(step.root) not in step.modules
-        self._take_edits([*loaded.edits(step.packages), *lists.edits()])
+        self._take_edits(loaded.edits(step.packages))
+        step.edits += self._lists.edits()
         if any(edit.name == "logging" for edit in step.edits):
             step.others.add("log handlers")  # basicConfig adds one only where there is none
+        for finalizer in step.finalizers:
+            if finalizer.atexit and not _is_torchs(finalizer):
+                finalizer.atexit = False
+                step.effects.append(partial(setattr, finalizer, "atexit", True))
         self._take_settings()
         self._take_generators()
         self._judge()
@@ -191,6 +197,8 @@ class _Recording:
             stack.enter_context(import_spies.exit_handlers(is_libraries, step.effects.append))
             stack.enter_context(import_spies.output(step.effects.append, unlogged, step.others.add))
             stack.enter_context(import_spies.warned(warn_later))
+            stack.enter_context(import_spies.log_handlers(partial(self._lists.add, _HANDLERS)))
+            stack.enter_context(import_spies.temporary_folders(self._made_folder))
             stack.enter_context(DeviceCounter())
             stack.enter_context(registrations.kept_apart())
             sys.meta_path.insert(0, self)
@@ -226,7 +234,9 @@ class _Recording:
 
     def _read(self, name: str, by: str = "") -> None:
         self.step.variables.add(name)
-        if name in self._of_a_rank:
+        if name not in self._of_a_rank:
+            self.graph.reads[by or self._stack[-1]].add(name)
+        else:
             # With the job's port it may be about to wait for ranks that do not exist yet.
             is_meeting = name in NEW_FOR_EACH_JOB
             self.graph.blame(by or self._stack[-1], f"reads {name}", for_one_rank=not is_meeting)
@@ -264,6 +274,9 @@ class _Recording:
                 self._read(name)
         return partial(self._read, by=self._stack[-1])
 
+    def _made_folder(self, folder: str) -> None:
+        self._folders[folder] = self._stack[-1]
+
     def _looked_at(self, path: object) -> None:
         if isinstance(path, str | bytes | os.PathLike):
             self._paths.add(os.fsdecode(path))
@@ -290,12 +303,12 @@ class _Recording:
         paths = (os.path.abspath(path) for path in self._paths if not path.endswith((".py", ".pyc", ".so")))
         step.files = {path: identity(path) for path in paths if not re.search(_NOT_SETTINGS, path)}
 
-    def _is_programs(self, package: str) -> bool:
+    def _is_programs(self, module: str) -> bool:
         """A library may write a module into a folder that it puts on the path, and that is its own."""
-        added = tuple(os.path.join(entry, "") for entry in sys.path if entry not in self.step.settings.path)
-        if self._recorder.origins.of(package) != OWN:
+        if self._recorder.origins.of(module) != OWN:
             return False
-        place = location(package)
+        added = tuple(os.path.join(entry, "") for entry in sys.path if entry not in self.step.settings.path)
+        place = location(top(module))
         return not (place.startswith(added) and os.path.getmtime(place) > self._began - 1)
 
     def _is_libraries(self, name: str) -> bool:
@@ -317,7 +330,7 @@ class _Recording:
             if package in sys.stdlib_module_names:
                 # The rest is what its modules note for themselves, and they stay in sight.
                 is_patch = callable(edit.new) and not edit.is_private and not isinstance(edit.new, ModuleType)
-                if is_patch or package == "builtins" or edit.key in _STREAMS or isinstance(edit.target, list):
+                if is_patch or package == "builtins" or edit.key in _STREAMS:
                     self.step.edits.append(edit)
             elif edit.is_private and package in self._recorder.native_packages:
                 self.step.lasting_edits.append(edit)  # it may mirror native state, which cannot be hidden
@@ -348,6 +361,29 @@ class _Recording:
         problem = safety.problem(self._open_files) or ("leaves a process running" * safety.has_children())
         for module in (self._suspects or [self.step.root]) if problem else ():
             self.graph.blame(module, problem)
+        for folder, module in self._folders.items():
+            if os.path.isdir(folder) and folder not in sys.path:  # there it holds code, which ranks only read
+                self.graph.blame(module, "makes a temporary folder")
+        step, graph = self.step, self.graph
+        for file in step.libraries:
+            if name := binaries.small_and_reads(
+                file, ("RANK", "LOCAL_RANK", "SLURM_PROCID", "SLURM_LOCALID")
+            ):
+                files = {namespace(module).get("__file__"): each for each, module in step.modules.items()}
+                step.variables.add(name)
+                graph.blame(files.get(file, step.root), f"reads {name} in native code", for_one_rank=True)
+        before, after = step.settings, step.change[1]
+        graph.is_discreet = (
+            self.is_complete
+            and after == before._replace(variables=after.variables, native_variables=after.native_variables)
+            and set(settings.changes(before, after).variables) <= {name for _, name, _ in graph.writes}
+            and all(isinstance(edit.new, ModuleType) or edit.name == _HANDLERS for edit in step.edits)
+        )
+
+
+def _is_torchs(finalizer: Any) -> bool:
+    """Whether it only takes an operator back, which no rank does at its exit."""
+    return getattr(finalizer.peek()[1], "__module__", "") == "torch.library"
 
 
 def _add_filters(added: list[Any]) -> None:

@@ -13,13 +13,13 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from rankrun._base import kernel
-from rankrun._warm import sandbox, settings
+from rankrun._warm import sandbox, settings, stand_ins
 from rankrun._warm.learning import WORTH_SHARING
 from rankrun._warm.origins import LIBRARY, lineage, top
 from rankrun._warm.recording import Recorder
@@ -27,6 +27,7 @@ from rankrun._warm.safety import reseed_after_fork
 from rankrun._warm.settings import NO_CHANGES, Changes, Settings
 from rankrun._warm.shims import import_spies
 from rankrun._warm.step import Step
+from rankrun._warm.taint import Unfit
 from rankrun._warm.verifying import Verifier
 
 MISSING, WRONG, ENDED, UNABLE = "missing", "wrong", "ended", "unable"
@@ -60,7 +61,7 @@ class Mission(NamedTuple):
     given: Collection[str]  # the variables that rankrun has set
     of_a_rank: Collection[str]
     shown: Sequence[Step]
-    left: Collection[str]  # the libraries that it must import itself
+    left: Mapping[str, Unfit | None]  # the libraries that no template imports
     expected: Collection[Step]  # that an earlier scout has reached
     ends_there: bool
     is_patient: bool  # a rank has met an import that no scout has waited for
@@ -169,9 +170,16 @@ class _Scout(Verifier):
         self.progress()
 
     def missing(self, name: str) -> object:
-        if any(each in self._mission.left for each in lineage(name)):
+        for unfit in [self._mission.left[each] for each in lineage(name) if each in self._mission.left][-1:]:
             self._tell(ENDED, what=f"imports {name}")
             self._limit(_LIBRARY_TIME)
+            if unfit and unfit.is_discreet:
+                for module in (module for part in unfit.parts for module in part.modules):
+                    if module in self.shelf.owners:
+                        __import__(module)
+                stand_ins.put_in_place(
+                    name, self.shelf.owners.__contains__, partial(self._end, f"uses {name}")
+                )
             return None
         (asked, names), (_, lazily) = self.statement, self.caller()
         changes = self.circumstances.changes(settings.current(), lazily=lazily)

@@ -7,6 +7,7 @@ import _locale
 import ctypes
 import os
 import resource
+import socket
 import sys
 import time
 from contextlib import suppress
@@ -34,6 +35,7 @@ class Settings(NamedTuple):
     time_zone: str
     umask: int
     recursion_limit: int
+    socket_timeout: float | None
     log_level: int  # of the root logger
     log_handlers: int
 
@@ -92,6 +94,7 @@ def current() -> Settings:
         str(time.tzname),
         int(proc.read("self/status").partition(b"Umask:")[2][:5] or b"22", 8),  # os.umask would change it
         sys.getrecursionlimit(),
+        socket.getdefaulttimeout(),
         root.level if root else _WARNING,
         len(root.handlers) if root else 0,
     )
@@ -146,6 +149,8 @@ def carry_over(before: Settings, after: Settings) -> None:
         os.umask(after.umask)
     if before.recursion_limit != after.recursion_limit:
         sys.setrecursionlimit(max(after.recursion_limit, _LEAST_DEPTH))
+    if before.socket_timeout != after.socket_timeout:
+        socket.setdefaulttimeout(after.socket_timeout)
     if before.log_level != after.log_level:
         import logging
 

@@ -4,10 +4,12 @@ import json
 import os
 import site
 import sys
+from importlib import import_module
 from types import FrameType
 
 from rankrun._environ.job_variables import RANK_VARIABLES
 from rankrun._warm import sandbox, scout
+from rankrun._warm.generators import GeneratorWatch
 from rankrun._warm.origins import STANDARD, Origins, identity, listing, namespace
 from rankrun._warm.shims import import_spies
 from rankrun._warm.step import searcher, searches_for
@@ -39,7 +41,7 @@ class Startup:
             return f"sitecustomize or a .pth file reads {name}"
         # With nothing read, there was no sandbox to try them in.
         has_effect = self._read and not self._has_ended
-        return "sitecustomize or a .pth file has an effect, such as a write" if has_effect else ""
+        return "sitecustomize or a .pth file has an effect, such as a write or a seed" if has_effect else ""
 
     def is_stale(self, variables: dict[str, str], folder: str) -> bool:
         """Whether an interpreter that was started now, with these, could be any different."""
@@ -72,9 +74,12 @@ def _repeat_site(custom: list[str], variables: dict[str, str], report: int) -> N
         del sys.modules[name]
     os.environ.clear()
     os.environ.update(variables)
+    import_module("random")
+    generators = GeneratorWatch()
     scout.silence()
     sandbox.enter([1, 2, report])
     with import_spies.variables(read, searched=searched):
         read("")
         site.main()
-    os.write(report, b".")
+    if not generators.seeded():  # a fork draws a new seed
+        os.write(report, b".")

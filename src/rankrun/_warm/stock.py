@@ -98,7 +98,7 @@ class Stock:
             step.code = {file: identity(file) for file in (*files, *step.libraries) if isinstance(file, str)}
         unfit = graph.verdict()
         if unfit and reason != PINNED and not (unfit.for_one_rank and self.serves_one_rank):
-            self.memory.learn_unfit(step.root, unfit)
+            self.memory.learn_unfit(step.root, unfit, step.settings)
             self.give_up(step)
         return step, graph
 

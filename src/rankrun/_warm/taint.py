@@ -17,6 +17,8 @@ class Unfit(NamedTuple):
     why: str  # a clause, such as "lightning.fabric.utilities.rank_zero reads RANK"
     for_one_rank: bool  # a template that serves one rank alone may import it
     parts: list[Part]
+    is_discreet: bool = False  # it changes nothing outside its own modules that a later import could notice
+    variables: list[str] = []  # noqa: RUF012  (that the modules at fault read, and that may be why)
 
 
 class ImportGraph:
@@ -26,6 +28,8 @@ class ImportGraph:
         self.imports: dict[str, set[str]] = defaultdict(set)
         self.writes: list[tuple[str, str, str | None]] = []  # a module, a variable, and its value if constant
         self.completed: dict[str, int] = {}  # the libraries' modules, each with the count of earlier writes
+        self.reads: dict[str, set[str]] = defaultdict(set)
+        self.is_discreet = False
         self.faults: dict[str, tuple[str, bool]] = {}  # what a module does, and whether one rank may
 
     def blame(self, module: str, predicate: str, *, for_one_rank: bool = False) -> None:
@@ -68,4 +72,7 @@ class ImportGraph:
         if not self.faults:
             return None
         module, (predicate, for_one_rank) = min(self.faults.items(), key=lambda fault: fault[1][1])
-        return Unfit(f"{module} {predicate}", for_one_rank, self.parts(self.tainted(set())))
+        tainted = self.tainted(set())
+        is_discreet = self.is_discreet and not any(by in tainted for by, _, _ in self.writes)
+        variables = [] if for_one_rank else sorted({name for it in tainted for name in self.reads[it]})
+        return Unfit(f"{module} {predicate}", for_one_rank, self.parts(tainted), is_discreet, variables)

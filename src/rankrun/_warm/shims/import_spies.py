@@ -1,9 +1,9 @@
 """Shows what an import reads and says, where Python has no hook for that, or none that can be removed.
 
-For as long as a `with` lasts, it changes the class of `os.environ`, and replaces `sys.argv`, `open`, two
-functions of `os.path`, `os.sched_getaffinity`, `atexit.register`, the standard streams' `write`, four methods
-of `logging.Logger` and the private `warnings._showwarnmsg_impl`. A module that takes one of these names
-meanwhile keeps the spy, which afterwards only passes its calls on.
+For as long as a `with` lasts, it changes the class of `os.environ` and `os.environb`. It replaces `sys.argv`,
+`open`, `os.path.exists` and `isfile`, `os.sched_getaffinity`, `atexit.register`, `tempfile.mkdtemp`, the
+standard streams' `write`, several methods of `logging.Logger` and the private `warnings._showwarnmsg_impl`.
+A module that takes one of these names meanwhile keeps the spy, which afterwards only passes its calls on.
 """
 
 import atexit
@@ -44,7 +44,9 @@ def variables(read: Note, written: Note = _ignore, searched: Note = _ignore) -> 
     frame that does so, and may return a function for the names whose values are still held at the end.
     Without one, those count as read.
     """
-    plain: Any = type(os.environ)
+    environ = os.environ
+    plain: Any = type(environ)
+    plain_bytes: Any = type(os.environb)
     copies: list[tuple[str, weakref.ref[_Copied], Any]] = []
     in_turn: list[tuple[str, Any]] = []  # what a search will ask for, the next one last
 
@@ -66,11 +68,20 @@ def variables(read: Note, written: Note = _ignore, searched: Note = _ignore) -> 
             in_turn[:] = ((name, kept) for name in reversed(names))
             return iter(names)
 
-    os.environ.__class__ = NotingEnviron
+    class NotingBytes(plain_bytes):  # type: ignore[misc]
+        def __getitem__(self, name: bytes) -> Any:
+            read(os.fsdecode(name))
+            return super().__getitem__(name)
+
+        def items(self) -> Any:
+            """Notes nothing, since rankrun takes its own copies in this way."""
+            return self._data.items()
+
+    environ.__class__, os.environb.__class__ = NotingEnviron, NotingBytes
     try:
         yield
     finally:
-        os.environ.__class__ = plain
+        environ.__class__, os.environb.__class__ = plain, plain_bytes
     for name, value, kept in copies:
         if value() is not None:
             kept(name)
@@ -154,6 +165,10 @@ def output(later: Note, unlogged: Note, used: Note) -> Iterator[None]:
         later(lambda: getattr(sys, stream).write(text))
         return len(text)
 
+    def write_bytes(plain: Any, data: bytes) -> int:
+        later(partial(plain, bytes(data)))
+        return len(data)
+
     def handle(plain: Any, logger: Any, record: Any) -> None:
         later(lambda: logger.isEnabledFor(record.levelno) and plain(logger, record))
 
@@ -173,6 +188,7 @@ def output(later: Note, unlogged: Note, used: Note) -> Iterator[None]:
     with ExitStack() as stack:
         for name in ("stdout", "stderr"):
             stack.enter_context(_replacing(getattr(sys, name), "write", partial(write, name)))
+            stack.enter_context(_replacing(getattr(sys, name).buffer, "write", write_bytes))
         spies: dict[str, Note] = {
             "handle": handle,
             "isEnabledFor": is_enabled,
@@ -193,6 +209,53 @@ def warned(later: Note) -> Iterator[None]:
 
     with _replacing(warnings, "_showwarnmsg_impl", show):
         yield
+
+
+@contextmanager
+def log_handlers(changing: Note) -> Iterator[None]:
+    """Notes, once for each logger but the root, its list of handlers before that is changed."""
+    import logging
+
+    seen = {logging.root}
+
+    def change(plain: Any, logger: Any, handler: Any) -> None:
+        if logger not in seen:
+            seen.add(logger)
+            changing(logger.handlers)
+        plain(logger, handler)
+
+    with (
+        _replacing(logging.Logger, "addHandler", change),
+        _replacing(logging.Logger, "removeHandler", change),
+    ):
+        yield
+
+
+@contextmanager
+def temporary_folders(made: Note) -> Iterator[None]:
+    import tempfile
+
+    def make(plain: Any, /, *args: Any, **options: Any) -> Any:
+        made(os.fsdecode(folder := plain(*args, **options)))
+        return folder
+
+    with _replacing(tempfile, "mkdtemp", make):
+        yield
+
+
+def standard_tables() -> dict[str, Any]:
+    """Gives, by what a user calls them, the standard library's containers that imports add to."""
+    import copyreg
+    import logging
+    import multiprocessing
+
+    return {
+        "sys.meta_path": sys.meta_path,
+        "sys.path_hooks": sys.path_hooks,
+        "logging": logging.root.handlers,
+        "copyreg": copyreg.dispatch_table,
+        "the start method": vars(vars(multiprocessing.context)["_default_context"]),
+    }
 
 
 def set_warning_filters(filters: list[Any]) -> None:
