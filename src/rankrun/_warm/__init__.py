@@ -10,6 +10,7 @@ source or knows a library by its name: what can be shared is observed.
     stand_ins               what it gets in place of a library that only ranks can import
     rehearsal, collecting   the same for a function, and for pytest
     recording, step, taint  one import, with all that it read and did, and which of its modules are unfit
+    effects                 holds back what it did
     shelf                   keeps those imports hidden until the program asks for them
     verifying, learning     check each at that moment, and in a rank remember what was missing or wrong
     settings, circumstances, patches, generators, binaries

@@ -14,7 +14,8 @@ from rankrun._base import proc
 _HEADER = struct.Struct("=40xQ12xHH")
 _SECTION = struct.Struct("=I20xQQ24x")
 _EXTENSION = r"-packages/|\.(cpython-[^/]*|abi3)\.so$"
-_SMALL, _SYMBOLS = 1 << 20, 64 << 10  # bytes; the names that a library links to come first
+_SMALL = 1 << 20  # bytes
+_UNREADABLE = (OSError, ValueError, IndexError, struct.error)
 _SHORT = 8  # a name below this length turns up in other words by chance
 
 
@@ -36,28 +37,38 @@ def mentions(file: str, variable: str) -> bool:
     name = variable.encode(errors="surrogateescape")
     prefix, _, rest = name.partition(b"_")
     try:
-        with (
-            open(file, "rb") as stream,
-            mmap.mmap(stream.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as data,
-        ):
-            start, end = _constants(data)
+        with _mapped(file) as data:
+            start, end = _section(data, b".rodata")
             # Rust ends no string with a zero. Some libraries put a name together from a prefix and the rest.
             whole = name if len(name) >= _SHORT else name + b"\0"
             is_composed = bool(rest) and _has_word(data, prefix + b"_\0", start, end)
             return _has_word(data, whole, start, end) or (is_composed and data.find(rest, start, end) >= 0)
-    except (OSError, ValueError, struct.error):
+    except _UNREADABLE:
+        return True
+
+
+def calls_getenv(file: str) -> bool:
+    try:
+        with _mapped(file) as data:
+            return data.find(b"getenv\0", *_section(data, b".dynstr")) >= 0
+    except _UNREADABLE:
         return True
 
 
 def small_and_reads(file: str, variables: Sequence[str]) -> str:
-    """Returns one of these that a small library names, if it calls getenv at all.
+    """Returns one of these that a small library names, if it reads variables at all.
 
     A large one, such as torch's or NCCL's, names a rank's variables for when a group is made.
     """
-    with suppress(OSError), open(file, "rb") as stream:
-        if os.fstat(stream.fileno()).st_size < _SMALL and b"getenv\0" in stream.read(_SYMBOLS):
+    with suppress(OSError):
+        if os.path.getsize(file) < _SMALL and calls_getenv(file):
             return next((name for name in variables if mentions(file, name)), "")
     return ""
+
+
+def _mapped(file: str) -> mmap.mmap:
+    with open(file, "rb") as stream:
+        return mmap.mmap(stream.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
 
 
 def _has_word(data: mmap.mmap, word: bytes, start: int, end: int) -> bool:
@@ -68,11 +79,11 @@ def _has_word(data: mmap.mmap, word: bytes, start: int, end: int) -> bool:
     return False
 
 
-def _constants(data: mmap.mmap) -> tuple[int, int]:
+def _section(data: mmap.mmap, wanted: bytes) -> tuple[int, int]:
     offset, count, of_names = _HEADER.unpack_from(data)
     sections = [_SECTION.unpack_from(data, offset + _SECTION.size * index) for index in range(count)]
     for name, start, size in sections:
         at = sections[of_names][1] + name
-        if data[at : at + 8] == b".rodata\0":
+        if data[at : at + len(wanted) + 1] == wanted + b"\0":
             return start, start + size
     return (0, 0) if sections else (0, len(data))

@@ -17,7 +17,7 @@ from rankrun._warm.memory import AHEAD, Lesson
 from rankrun._warm.settings import Changes
 from rankrun._warm.shims import arrow, import_hooks, import_spies
 from rankrun._warm.shims.device_count import DeviceCounter
-from rankrun._warm.step import Step, searcher, searches_for
+from rankrun._warm.step import Step, searchers, searches_for
 from rankrun._warm.stock import GiveUp, Stock
 from rankrun._warm.verifying import Verifier
 from rankrun._wire.messages import NotPreloaded
@@ -80,8 +80,8 @@ class Collection(Verifier):
             memory.learn(Lesson(name, AHEAD, time.thread_time()))
 
     def _searched(self, frame: FrameType) -> None:
-        file = searcher(frame)
-        self.read |= dict.fromkeys(name for name in self._stock.of_a_rank if searches_for(file, name))
+        files = searchers(frame)
+        self.read |= dict.fromkeys(name for name in self._stock.of_a_rank if searches_for(files, name))
 
     def _refuse(self, problem: str, culprits: dict[str, str] | None = None) -> NoReturn:
         left_out = NotPreloaded(self._stock.request.plan.collect, problem, culprits)

@@ -8,7 +8,7 @@ late      what ranks imported in an earlier run       the rank, which can undo i
 
 from collections.abc import Sequence
 
-from rankrun._warm import settings
+from rankrun._warm import binaries, settings
 from rankrun._warm.memory import AHEAD, LATE, Lesson
 from rankrun._warm.origins import top
 from rankrun._warm.settings import NO_CHANGES, Changes, Settings
@@ -101,7 +101,9 @@ def check_unconfirmed(stock: Stock, origin: Settings, confirmed: Sequence[Step])
 def _import_lesson(stock: Stock, lesson: Lesson) -> None:
     step, _ = stock.record([lesson.module], (), LATE)
     objection = step.objection(lesson.changes, stock.request.rank.variables)
-    if objection or not step.can_be_redone:
+    # torch._dynamo brings triton, and only a variable of triton's own could make that guess fatal.
+    is_risky = not lesson.lazily and any(map(binaries.calls_getenv, step.libraries))
+    if objection or is_risky or not step.can_be_redone:
         why = f"the program {objection} before it" if objection else "its native code is loaded late"
         stock.memory.learn(lesson._replace(why=why))
         stock.give_up(step)

@@ -40,7 +40,7 @@ class RankWatch(Verifier):
     def __init__(self, recorder: Recorder, outlook: Outlook, link: AgentLink) -> None:
         super().__init__(recorder, link.variables, with_streams=not outlook.captures)
         self._outlook, self._link, self._memory = outlook, link, outlook.memory
-        self._expected = outlook.origin
+        self._expected, self.confirmed = outlook.origin, outlook.confirmed
         self._began = time.monotonic()
         self._found: list[str] = []
         self._dropped: dict[str, str] = {}  # why, for each module of a wrong guess
@@ -76,10 +76,10 @@ class RankWatch(Verifier):
         changes = changes._replace(variables=[it for it in changes.variables if it not in self.given])
         is_new = top(name) not in self.shelf.owners or self.shelf.owners[top(name)] not in self.shelf.out
         extensions = binaries.loaded() if is_new else None
-        return where or "the program", changes, settings.current(), extensions, time.thread_time()
+        return where or "the program", lazily, changes, settings.current(), extensions, time.thread_time()
 
     def imported(self, name: str, token: Any, error: BaseException | None) -> None:
-        where, changes, before, extensions, started = token
+        where, lazily, changes, before, extensions, started = token
         seconds = time.thread_time() - started
         if name in self._dropped and isinstance(error, Exception):
             raise _refusal(name, self._dropped[name]) from error
@@ -108,7 +108,7 @@ class RankWatch(Verifier):
             known = (
                 lesson if lesson and not lesson.why else Lesson(name, LATE, time.monotonic() - self._began)
             )
-            self._memory.learn(known._replace(kind=LATE, changes=changes, missed=[]))
+            self._memory.learn(known._replace(kind=LATE, changes=changes, missed=[], lazily=lazily))
         self._tell(name, seconds, why or f"{late}. The next run will share it", passing=not why)
 
     def _expect(self, before: Settings, after: Settings) -> None:

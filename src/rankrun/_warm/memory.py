@@ -34,6 +34,7 @@ class Lesson(NamedTuple):
     stamp: str = ""  # of the program's files, for as long as `why` holds
     in_branch: bool = False  # only a branch may preload it
     missed: list[str] = []  # noqa: RUF012  (the runs that have loaded it since a rank last asked for it)
+    lazily: bool = False  # a library asked for it, as a part of itself
     variables: dict[str, str] | None = None  # as in a Part
 
 
@@ -53,7 +54,8 @@ class Memory:
     def lesson(self, module: str) -> Lesson | None:
         with suppress(TypeError):
             lesson = Lesson(*_read(self._program, module))
-            return lesson._replace(changes=Changes(*lesson.changes))
+            if lesson.module == module:
+                return lesson._replace(changes=Changes(*lesson.changes))
         return None
 
     def learn(self, lesson: Lesson) -> None:
@@ -91,7 +93,8 @@ class Memory:
                 self._prune()
             draft = os.path.join(folder, f".{os.uname().nodename}-{os.getpid()}")
             with open(draft, "w") as stream:
-                json.dump(record, stream)
+                text = json.dumps(record)
+                stream.write(f"{_checksum(text)} {text}")
             os.replace(draft, os.path.join(folder, name))
 
     def _prune(self) -> None:
@@ -103,10 +106,16 @@ class Memory:
                     os.rmdir(folder)
 
 
+def _checksum(text: str) -> str:
+    """Keeps out a record that is damaged, or that another rankrun wrote with other fields."""
+    return f"{crc32(ascii([text, Lesson._fields, Changes._fields, Unfit._fields]).encode()):x}"
+
+
 def _read(folder: str, name: str) -> Any:
     try:
         with open(os.path.join(folder or os.devnull, name)) as stream:
-            return None if name.startswith(".") else json.load(stream)
+            checksum, _, text = stream.read().partition(" ")
+        return json.loads(text) if checksum == _checksum(text) else None
     except (OSError, ValueError):
         return None
 

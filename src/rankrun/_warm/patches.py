@@ -33,7 +33,9 @@ class Edit(NamedTuple):
     def collides(self) -> bool:
         """Whether someone else has meanwhile changed the entry that this would change."""
         now = _view(self.target).get(self.key, _NOTHING) if isinstance(self.target, dict | type) else self.old
-        return self.old is not _NOTHING and now is not self.old and now is not self.new
+        if self.old is _NOTHING or now is self.old or now is self.new:
+            return False
+        return top(str(getattr(now, "__module__", ""))) != "rankrun"  # a rank has hooks that a scout has not
 
     def apply(self) -> None:
         self._put(self.old, self.new)

@@ -2,10 +2,8 @@
 
 import os
 import re
-import signal
 import sys
 import time
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -13,17 +11,16 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from rankrun._environ.job_variables import NEW_FOR_EACH_JOB
-from rankrun._warm import binaries, generators, safety, settings
-from rankrun._warm.origins import LIBRARY, OWN, Origins, identity, lineage, location, namespace, top
+from rankrun._warm import binaries, effects, generators, safety, settings
+from rankrun._warm.origins import LIBRARY, OWN, Origins, lineage, location, namespace, top
 from rankrun._warm.patches import Edit, LoadedModules, Snapshot
 from rankrun._warm.shelf import Shelf, is_extension
 from rankrun._warm.shims import arrow, import_hooks, import_spies, registrations
 from rankrun._warm.shims.device_count import DeviceCounter
-from rankrun._warm.step import Step, searcher, searches_for
+from rankrun._warm.step import Step, searchers, searches_for, state_of
 from rankrun._warm.taint import ImportGraph
 
 _HANDLERS = "a logger's handlers"
-_STREAMS = ("stdout", "stderr")
 _EFFECTS = {
     "socket.connect",
     "socket.bind",
@@ -147,18 +144,17 @@ class _Recording:
     def all_around(self) -> Iterator[None]:
         step, loaded = self.step, self._recorder.loaded
         before, libraries = set(sys.modules), binaries.loaded()
-        made, started = set(registrations.finalizers()), time.process_time()
+        started = time.process_time()
         loaded.add(sys.modules)
         loaded.edits()
         for name, table in import_spies.standard_tables().items():
             self._lists.add(name, table)
-        with self._holding_back_filters(), self._holding_back_signals(), self._spying():
+        with effects.holding_back(step), self._spying():
             yield
             self._stack.clear()
         step.seconds = time.process_time() - started
         self._take_modules(sys.modules.keys() - before)
         step.libraries = binaries.loaded_since(libraries)
-        step.finalizers = [finalizer for finalizer in registrations.finalizers() if finalizer not in made]
         if step.libraries:
             step.others |= {"dlopen flags", "CPU count", "native libraries"}
             step.can_be_redone = top(step.root) not in step.modules
@@ -166,27 +162,13 @@ class _Recording:
         step.edits += self._lists.edits()
         if any(edit.name == "logging" for edit in step.edits):
             step.others.add("log handlers")  # basicConfig adds one only where there is none
-        for finalizer in step.finalizers:
-            if finalizer.atexit and not _is_torchs(finalizer):
-                finalizer.atexit = False
-                step.effects.append(partial(setattr, finalizer, "atexit", True))
         self._take_settings()
-        self._take_generators()
+        effects.take_generators(step, self._generators)
         self._judge()
 
     @contextmanager
     def _spying(self) -> Iterator[None]:
         step = self.step
-
-        def unlogged(level: int) -> None:
-            step.unlogged = max(step.unlogged, level)
-
-        def warn_later(effect: Callable[[], object]) -> None:
-            step.effects.append(effect)
-            step.warning_effects.append(effect)
-
-        def is_libraries(module: str) -> bool:
-            return top(module) not in sys.stdlib_module_names
 
         with ExitStack() as stack:
             stack.enter_context(arrow.without_thread())
@@ -194,9 +176,6 @@ class _Recording:
             stack.enter_context(import_spies.arguments(step.others.add))
             stack.enter_context(import_spies.cpus(step.others.add))
             stack.enter_context(import_spies.files(self._looked_at))
-            stack.enter_context(import_spies.exit_handlers(is_libraries, step.effects.append))
-            stack.enter_context(import_spies.output(step.effects.append, unlogged, step.others.add))
-            stack.enter_context(import_spies.warned(warn_later))
             stack.enter_context(import_spies.log_handlers(partial(self._lists.add, _HANDLERS)))
             stack.enter_context(import_spies.temporary_folders(self._made_folder))
             stack.enter_context(DeviceCounter())
@@ -205,32 +184,7 @@ class _Recording:
             stack.callback(sys.meta_path.remove, self)
             import_hooks.watch(self)
             stack.callback(import_hooks.watch, None)
-            streams = [getattr(sys, name) for name in _STREAMS]
-            holders = [*map(sys.getrefcount, streams)]
             yield
-            # A logging handler keeps the stream that it finds, and not one that the program puts there.
-            for name, old, new in zip(_STREAMS, holders, [*map(sys.getrefcount, streams)], strict=True):
-                step.others.update([f"sys.{name}"] * (new != old))
-
-    @contextmanager
-    def _holding_back_filters(self) -> Iterator[None]:
-        """Lets every warning through meanwhile, since only a rank knows the filters that it must pass."""
-        filters = list(warnings.filters)
-        import_spies.set_warning_filters([])
-        yield
-        if added := list(warnings.filters):
-            for effects in (self.step.effects, self.step.warning_effects):
-                effects.insert(0, partial(_add_filters, added))
-        import_spies.set_warning_filters(filters)
-
-    @contextmanager
-    def _holding_back_signals(self) -> Iterator[None]:
-        handlers = {number: signal.getsignal(number) for number in range(1, signal.SIGRTMIN - 2)}
-        yield
-        for number, old in handlers.items():
-            if (new := signal.getsignal(number)) != old and old is not None:
-                signal.signal(number, old)
-                self.step.effects.append(partial(_set_handler, number, new))
 
     def _read(self, name: str, by: str = "") -> None:
         self.step.variables.add(name)
@@ -268,18 +222,18 @@ class _Recording:
         self.graph.writes.append((self._stack[-1], name, value if value in frame.f_code.co_consts else None))
 
     def _searched(self, frame: FrameType) -> Callable[[str], object]:
-        self.step.searchers.add(file := searcher(frame))
+        self.step.searchers.update(files := searchers(frame))
         for name in self._of_a_rank:
-            if searches_for(file, name):
+            if searches_for(files, name):
                 self._read(name)
         return partial(self._read, by=self._stack[-1])
 
     def _made_folder(self, folder: str) -> None:
         self._folders[folder] = self._stack[-1]
 
-    def _looked_at(self, path: object) -> None:
+    def _looked_at(self, path: object, listed: bool = False) -> None:
         if isinstance(path, str | bytes | os.PathLike):
-            self._paths.add(os.fsdecode(path))
+            self._paths.add(os.path.join(os.fsdecode(path), "") if listed else os.fsdecode(path))
 
     def _take_modules(self, new: set[str]) -> None:
         step, graph, owners = self.step, self.graph, self._shelf.owners
@@ -299,9 +253,14 @@ class _Recording:
                 if is_extension(module):
                     self._recorder.native_packages.add(top(name))
         step.found = {name: location(name) for name in list(step.found)}
-        # A library's own files change only with an installation, and a kept template looks out for that.
-        paths = (os.path.abspath(path) for path in self._paths if not path.endswith((".py", ".pyc", ".so")))
-        step.files = {path: identity(path) for path in paths if not re.search(_NOT_SETTINGS, path)}
+        # A library's own files change only with an installation, which shows in the first of them.
+        firsts = (namespace(step.modules.get(name)).get("__file__") for name in (*step.found, step.root))
+        step.files = {file: state_of(file) for file in firsts if isinstance(file, str)}
+        searched = {os.path.join(os.path.abspath(entry), "") for entry in sys.path}
+        for path in (path for path in self._paths if not path.endswith((".py", ".pyc", ".so"))):
+            path = os.path.abspath(path) + os.sep * path.endswith(os.sep)
+            if path not in searched and not re.search(_NOT_SETTINGS, path):
+                step.files[path] = state_of(path)
 
     def _is_programs(self, module: str) -> bool:
         """A library may write a module into a folder that it puts on the path, and that is its own."""
@@ -330,7 +289,7 @@ class _Recording:
             if package in sys.stdlib_module_names:
                 # The rest is what its modules note for themselves, and they stay in sight.
                 is_patch = callable(edit.new) and not edit.is_private and not isinstance(edit.new, ModuleType)
-                if is_patch or package == "builtins" or edit.key in _STREAMS:
+                if is_patch or package == "builtins" or edit.key in effects.STREAMS:
                     self.step.edits.append(edit)
             elif edit.is_private and package in self._recorder.native_packages:
                 self.step.lasting_edits.append(edit)  # it may mirror native state, which cannot be hidden
@@ -346,16 +305,6 @@ class _Recording:
         self.step.change = before._replace(variables=variables | gone), after
         if before.cpus != after.cpus:
             self.step.others.add("CPUs")
-
-    def _take_generators(self) -> None:
-        step = self.step
-        step.others.update(f"generator in {name}" for name in self._generators.used())
-        step.effects += [
-            partial(generators.reseed, name) for name in generators.MODULES if name in step.modules
-        ]
-        for name, restore in self._generators.seeded().items():
-            step.others.discard(f"generator in {name}")
-            step.effects.append(restore)
 
     def _judge(self) -> None:
         problem = safety.problem(self._open_files) or ("leaves a process running" * safety.has_children())
@@ -379,17 +328,3 @@ class _Recording:
             and set(settings.changes(before, after).variables) <= {name for _, name, _ in graph.writes}
             and all(isinstance(edit.new, ModuleType) or edit.name == _HANDLERS for edit in step.edits)
         )
-
-
-def _is_torchs(finalizer: Any) -> bool:
-    """Whether it only takes an operator back, which no rank does at its exit."""
-    return getattr(finalizer.peek()[1], "__module__", "") == "torch.library"
-
-
-def _add_filters(added: list[Any]) -> None:
-    import_spies.set_warning_filters(added + [entry for entry in warnings.filters if entry not in added])
-
-
-def _set_handler(number: int, handler: Callable[..., object] | int | None) -> None:
-    with suppress(ValueError):  # in another thread, where the library's own call would have failed too
-        signal.signal(number, handler)

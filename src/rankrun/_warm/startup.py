@@ -12,7 +12,7 @@ from rankrun._warm import sandbox, scout
 from rankrun._warm.generators import GeneratorWatch
 from rankrun._warm.origins import STANDARD, Origins, identity, listing, namespace
 from rankrun._warm.shims import import_spies
-from rankrun._warm.step import searcher, searches_for
+from rankrun._warm.step import searchers, searches_for
 
 # The loader, libc and the interpreter read these, and only once.
 _PREFIXES = ("LD_", "GLIBC_", "MALLOC_", "PYTHON", "LC_", "LANG", "TZ", "HOME")
@@ -67,7 +67,7 @@ def _repeat_site(custom: list[str], variables: dict[str, str], report: int) -> N
 
     def searched(frame: FrameType) -> None:
         for name in RANK_VARIABLES:
-            if searches_for(searcher(frame), name):
+            if searches_for(searchers(frame), name):
                 read(name)
 
     for name in custom:

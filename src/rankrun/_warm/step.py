@@ -4,8 +4,7 @@ import functools
 import os
 import re
 import sys
-import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from importlib.machinery import PathFinder
 from types import FrameType
 from typing import Any
@@ -37,15 +36,15 @@ class Step:
         }  # as in Changes; any relative path depends on the folder
         self.packages: set[str] = set()  # that it used
         self.found: dict[str, str] = {}  # the location of each top-level name that it looked for
-        self.files: dict[str, object] = {}  # the identity of each that it read or looked for
+        self.files: dict[str, object] = {}  # the state of each that it read or looked for
         self.code: dict[str, object] = {}  # likewise for its modules, in a template that is kept
-        self.unlogged = 0  # the highest level of a message that was not logged
+        self.unlogged = 0  # the highest level of a message that the root logger's level kept back
+        self.conditions: list[Callable[[], str]] = []  # each gives an objection, or ""
 
         # What it did, beside making its modules.
         self.change = settings, settings  # from the one to the other
         self.edits: list[Edit] = []
         self.effects: list[Callable[[], object]] = []  # in order
-        self.warning_effects: list[Callable[[], object]] = []  # some of those
         self.lasting_edits: list[Edit] = []  # in force all along, and taken back only if the step is dropped
         self.finalizers: list[Any] = []
         # An extension module can be loaded only once. The one that a library loads for a lazy part of its
@@ -75,7 +74,7 @@ class Step:
         return any(binaries.mentions(file, variable) for file in self.libraries)
 
     def reads(self, variable: str) -> bool:
-        return variable in self.variables or any(searches_for(file, variable) for file in self.searchers)
+        return variable in self.variables or searches_for(self.searchers, variable)
 
     def moved(self, packages: Collection[str]) -> str:
         """Says which of these packages would now be found elsewhere."""
@@ -87,48 +86,50 @@ class Step:
                 return f"changes what {name} stands for"
         return ""
 
-    def outdated(self) -> str:
-        """Says what has changed on the disk, or inside Python, that the import would have met."""
-        if file := next((file for file, known in self.files.items() if is_changed(file, known)), None):
-            return f"changes {file}"
+    def conflict(self) -> str:
+        """Says what the import would have met inside Python, beyond the changes, as a predicate."""
         if name := next(iter(self.modules.keys() & self.found.keys() & sys.modules.keys()), None):
             return f"puts its own {name} in sys.modules"
         if edit := next((edit for edit in self.edits if edit.collides()), None):
             return f"changes {edit.name}"
-        if any(entry[0] == "error" for entry in warnings.filters):
-            try:
-                with warnings.catch_warnings(record=True):
-                    for effect in self.warning_effects:
-                        effect()
-            except Warning:
-                return "makes an error of a warning"
+        absent = [name for name, place in self.found.items() if not place and name in sys.modules]
+        return next(filter(None, (condition() for condition in self.conditions)), "") or self.moved(absent)
+
+    def outdated(self) -> str:
+        """Says what has changed on the disk that the import looked at."""
+        if file := next((file for file, known in self.files.items() if state_of(file) != known), None):
+            return f"changes {file}"
         return self.moved([name for name, place in self.found.items() if not place])
 
 
-def is_changed(file: str, known: object) -> bool:
-    """A folder's entries come and go, so only its being there counts."""
-    return identity(file) != known and not (known and os.path.isdir(file))
+def state_of(path: str) -> object:
+    """Returns what an import may have learned of a path. A final slash means that it listed the folder."""
+    if path.endswith(os.sep):
+        return sorted(listing(path))
+    return os.path.isdir(path) or identity(path)
 
 
-def searcher(frame: FrameType) -> str:
-    """Returns the file of the code that goes through all variables, by way of the standard library."""
-    while frame.f_back and top(str(frame.f_globals.get("__name__"))) in sys.stdlib_module_names:
-        frame = frame.f_back
-    return frame.f_code.co_filename
+def searchers(frame: FrameType | None) -> list[str]:
+    """Lists the files of the code that goes through all variables, out to the first that is not Python's."""
+    files = []
+    while frame:
+        files.append(frame.f_code.co_filename)
+        is_pythons = top(str(frame.f_globals.get("__name__"))) in sys.stdlib_module_names
+        frame = frame.f_back if is_pythons else None
+    return [file for file in files if os.path.basename(file) not in ("os.py", "_collections_abc.py")]
 
 
-def searches_for(file: str, variable: str) -> bool:
-    """Whether code that goes through all variables may be after this one: it spells out the name's start."""
-    start = variable.partition("_")[0]
-    if start.lower() in file.split(os.sep):
-        return True
-    return start in _quoted_starts(file)
+def searches_for(files: Iterable[str], variable: str) -> bool:
+    """Whether code that goes through all variables may be after this one: it quotes its start or its end."""
+    start, end = variable.partition("_")[0], f"_{variable.rpartition('_')[2].lower()}"
+    return any(start.lower() in file.split(os.sep)[-2:] or {start, end} & _quoted(file) for file in files)
 
 
 @functools.cache
-def _quoted_starts(file: str) -> set[str]:
+def _quoted(file: str) -> set[str]:
     try:
         with open(file, errors="replace") as stream:
-            return set(re.findall(r"[\"']([A-Za-z0-9]+)(?=[_\"'])", stream.read()))
+            found = re.findall(r"[\"']([A-Za-z0-9]+(?=[_\"'])|_[A-Za-z0-9]+(?=[\"']))", stream.read())
     except OSError:
         return set()
+    return {word.lower() if word.startswith("_") else word for word in found}

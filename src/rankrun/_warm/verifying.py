@@ -28,6 +28,7 @@ class Verifier:
         """`given` are the variables that rankrun has set for this rank."""
         self.shelf, self.origins, self.given = recorder.shelf, recorder.origins, given
         self.circumstances = Circumstances(self.origins, recorder.native_packages, with_streams=with_streams)
+        self.confirmed: Collection[Step] = ()
         self._own_modules = ["__main__"]
         self.statement: tuple[str, Sequence[str]] = "", ()  # the program's latest
         self._shown: dict[str, object] = {}
@@ -126,7 +127,10 @@ class Verifier:
             sys.modules[step.root] = step.modules[step.root]
             return False
         changes = self.circumstances.changes(step.settings, lazily=self.caller()[1])
-        objection = step.objection(changes, self.given) or step.outdated()
+        objection = step.objection(changes, self.given) or step.conflict()
+        # Where a scout has come without an effect, only someone else can have changed a file since.
+        if not objection and step not in self.confirmed:
+            objection = step.outdated()
         if not objection and self.circumstances.intercepts(step.found):
             objection = "adds an import hook"
         if objection:

@@ -1,9 +1,10 @@
 """Shows what an import reads and says, where Python has no hook for that, or none that can be removed.
 
-For as long as a `with` lasts, it changes the class of `os.environ` and `os.environb`. It replaces `sys.argv`,
-`open`, `os.path.exists` and `isfile`, `os.sched_getaffinity`, `atexit.register`, `tempfile.mkdtemp`, the
-standard streams' `write`, several methods of `logging.Logger` and the private `warnings._showwarnmsg_impl`.
-A module that takes one of these names meanwhile keeps the spy, which afterwards only passes its calls on.
+For as long as a `with` lasts, it changes the class of `os.environ` and `os.environb`. It replaces
+`sys.argv`, `open`, `stat`, `listdir`, `scandir` and `sched_getaffinity` of `os`, `atexit.register`,
+`tempfile.mkdtemp`, the standard streams' `write`, several methods of `logging.Logger` and the private
+`warnings._showwarnmsg_impl`. A module that takes one of these names meanwhile keeps the spy, which
+afterwards only passes its calls on.
 """
 
 import atexit
@@ -118,22 +119,28 @@ def cpus(used: Note) -> Iterator[None]:
 
 @contextmanager
 def files(used: Note) -> Iterator[None]:
-    """Notes each path that is opened for reading, or looked for."""
+    """Notes each path that is opened for reading or looked for, and whether it is listed."""
 
     def open_(plain: Any, /, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
         if "r" in mode and "+" not in mode:
             used(file)
         return plain(file, mode, *args, **options)
 
-    def look(plain: Any, /, path: Any) -> Any:
-        used(path)
-        return plain(path)
+    def look(listed: bool, plain: Any, /, path: Any = ".", **options: Any) -> Any:
+        if options.get("dir_fd") is None:
+            used(path, listed)
+        return plain(path, **options)
 
     with ExitStack() as stack:
         for module in (builtins, io):
             stack.enter_context(_replacing(module, "open", open_))
-        for name in ("exists", "isfile"):
-            stack.enter_context(_replacing(os.path, name, look))
+        for name in ("stat", "listdir", "scandir"):
+            plain = getattr(os, name)
+            stack.enter_context(_replacing(os, name, partial(look, name != "stat")))
+            for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+                if plain in able:  # shutil and others look a function up there
+                    able.add(getattr(os, name))
+                    stack.callback(able.discard, getattr(os, name))
         yield
 
 
@@ -155,9 +162,8 @@ def exit_handlers(wanted: Callable[[str], bool], later: Note) -> Iterator[None]:
 def output(later: Note, unlogged: Note, used: Note) -> Iterator[None]:
     """Hands to `later`, in order, a function that says each thing that is printed or logged.
 
-    Those obey the streams and levels of the moment at which they are called. `unlogged` gets the
-    level of each message that only the root logger's level has kept from being made, and `used` gets
-    "log handlers" where a library asks whether there are any.
+    Those obey the streams and levels of the moment at which they are called. `unlogged` gets the logger and
+    level of each message that is not made, and `used` gets "log handlers" where a library asks for any.
     """
     import logging
 
@@ -173,8 +179,8 @@ def output(later: Note, unlogged: Note, used: Note) -> Iterator[None]:
         later(lambda: logger.isEnabledFor(record.levelno) and plain(logger, record))
 
     def is_enabled(plain: Any, logger: Any, level: int) -> Any:
-        if not (enabled := plain(logger, level)) and logger.getEffectiveLevel() == logging.root.level:
-            unlogged(level)
+        if not (enabled := plain(logger, level)):
+            unlogged(logger, level)
         return enabled
 
     def set_level(plain: Any, logger: Any, level: Any) -> None:
