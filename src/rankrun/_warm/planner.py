@@ -8,6 +8,7 @@ Before that comes the `review`, and after it the `guessing`. A scout ends in one
       that no fork can share                   imports its parts                   the same
       that was wrong in this program before    looks no further                    the same
     a preloaded library wrong                  gives up                            the same
+    a question for a GPU's driver              has a child ask it                  the same
     an effect, or its time over                is ready, unless ranks may differ   is ready
 """
 
@@ -22,8 +23,9 @@ from rankrun._warm.learning import WORTH_SHARING, Outlook
 from rankrun._warm.memory import AHEAD, EARLY, Lesson, Memory
 from rankrun._warm.origins import stamp_of
 from rankrun._warm.review import Review
-from rankrun._warm.scout import ENDED, IMPATIENT, MISSING, UNABLE, WRONG, Mission, Sighting, send_scout
+from rankrun._warm.scout import ASKED, ENDED, IMPATIENT, MISSING, UNABLE, WRONG, Mission, Sighting, send_scout
 from rankrun._warm.settings import Settings
+from rankrun._warm.shims import device_count
 from rankrun._warm.step import Step
 from rankrun._warm.stock import Stock
 from rankrun._warm.taint import ImportGraph, Part, Unfit
@@ -88,6 +90,8 @@ class Planner:
             if self._shown and (seen.kind == WRONG or not set(self._shown) <= set(self._confirmed)):
                 # The first was shown an earlier job's. After that, the program must have looked for them.
                 self._may_show = not number
+            elif seen.kind == ASKED and self._answer(seen):
+                continue
             elif seen.kind == WRONG:
                 step = next(step for step in stock.shelf.steps if step.root == seen.module)
                 why = f"the program {seen.what} before {seen.where or 'that'}"
@@ -114,6 +118,10 @@ class Planner:
         self._confirmed = [step for step in steps if step not in stock.shelf.out]
         self._own_files = seen.own_files if seen.what or seen.kind != ENDED else self._own_files
         return seen
+
+    def _answer(self, seen: Sighting) -> bool:
+        with self.stock.under(seen.settings, self._confirmed):
+            return device_count.find_out(seen.module)
 
     def _may_differ(self, seen: Sighting) -> bool:
         """Whether another rank may come to the same imports under other settings."""

@@ -178,7 +178,7 @@ class _Recording:
             stack.enter_context(import_spies.files(self._looked_at))
             stack.enter_context(import_spies.log_handlers(partial(self._lists.add, _HANDLERS)))
             stack.enter_context(import_spies.temporary_folders(self._made_folder))
-            stack.enter_context(DeviceCounter())
+            stack.enter_context(DeviceCounter(put_off=step.effects.append))
             stack.enter_context(registrations.kept_apart())
             sys.meta_path.insert(0, self)
             stack.callback(sys.meta_path.remove, self)

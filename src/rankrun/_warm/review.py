@@ -7,6 +7,7 @@ change a variable or go to another folder. Scouts check the imports that they re
 from rankrun._rank.program import importer
 from rankrun._warm import settings
 from rankrun._warm.origins import identity
+from rankrun._warm.shims.device_count import DeviceCounter
 from rankrun._warm.startup import Startup
 from rankrun._warm.stock import PINNED, GiveUp, Stock
 from rankrun._wire.messages import NotPreloaded
@@ -78,8 +79,9 @@ class Review:
         stock.shelf.leave_out()
         settings.adopt(stock.base._replace(log_handlers=step.change[1].log_handlers))
         settings.carry_over(*step.change)
-        for effect in step.effects:
-            effect()
+        with DeviceCounter():
+            for effect in step.effects:
+                effect()
         stock.base = settings.current()
         self._set_by_pinned.update(settings.changes(*step.change).variables)
         self._pinned.append(module)

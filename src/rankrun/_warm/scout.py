@@ -26,11 +26,12 @@ from rankrun._warm.recording import Recorder
 from rankrun._warm.safety import reseed_after_fork
 from rankrun._warm.settings import NO_CHANGES, Changes, Settings
 from rankrun._warm.shims import import_spies
+from rankrun._warm.shims.device_count import DeviceCounter
 from rankrun._warm.step import Step
 from rankrun._warm.taint import Unfit
 from rankrun._warm.verifying import Verifier
 
-MISSING, WRONG, ENDED, UNABLE = "missing", "wrong", "ended", "unable"
+MISSING, WRONG, ASKED, ENDED, UNABLE = "missing", "wrong", "asked", "ended", "unable"
 
 IMPATIENT = "computes for a while"
 
@@ -49,7 +50,7 @@ class Sighting(NamedTuple):
     out: list[int]  # the steps that the program has asked for, by their place on the shelf
     where: str = ""  # the program's line
     what: str = IMPATIENT  # a predicate of it, for WRONG and ENDED
-    module: str = ""  # for MISSING, and for WRONG the step's root
+    module: str = ""  # for MISSING, for WRONG the step's root, and for ASKED the question
     names: list[str] = []  # noqa: RUF012  (that the statement imports from it)
     changes: Changes = NO_CHANGES
     own_files: list[str] = []  # noqa: RUF012
@@ -135,6 +136,7 @@ class _Scout(Verifier):
         signal.signal(signal.SIGPROF, lambda *_: self._end(IMPATIENT))
         sys.addaudithook(self._audit)
         self.progress()
+        DeviceCounter(unknown=lambda it: self._end("counts the GPUs", ASKED, module=it)).__enter__()
         self.start(self._mission.shown)
         try:
             with import_spies.variables(self._read, searched=self._searched):
