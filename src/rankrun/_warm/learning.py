@@ -96,6 +96,8 @@ class RankWatch(Verifier):
             and (lesson.stamp == stamp_of(self.own_files()) or lesson.changes == changes)
         ):
             why = lesson.why
+        if why and where not in why:
+            why = f"{where} imports it, and {why}"
         late = f"{where} imports it after {self._outlook.end}"
         if not why and extensions is not None and binaries.loaded_since(extensions):
             why = f"{late}, and its native code cannot be loaded on a guess. Import it before that"

@@ -174,6 +174,7 @@ class _Recording:
             stack.enter_context(arrow.without_thread())
             stack.enter_context(import_spies.variables(self._read, self._wrote, self._searched))
             stack.enter_context(import_spies.arguments(step.others.add))
+            stack.enter_context(import_spies.standard_input(self._wants_input))
             stack.enter_context(import_spies.cpus(step.others.add))
             stack.enter_context(import_spies.files(self._looked_at))
             stack.enter_context(import_spies.log_handlers(partial(self._lists.add, _HANDLERS)))
@@ -227,6 +228,10 @@ class _Recording:
             if searches_for(files, name):
                 self._read(name)
         return partial(self._read, by=self._stack[-1])
+
+    def _wants_input(self) -> None:
+        self.graph.blame(self._stack[-1], "reads its input")
+        raise _Abort
 
     def _made_folder(self, folder: str) -> None:
         self._folders[folder] = self._stack[-1]

@@ -2,7 +2,7 @@
 
 For as long as a `with` lasts, it changes the class of `os.environ` and `os.environb`. It replaces
 `sys.argv`, `open`, `stat`, `listdir`, `scandir` and `sched_getaffinity` of `os`, `atexit.register`,
-`tempfile.mkdtemp`, the standard streams' `write`, several methods of `logging.Logger` and the private
+`tempfile.mkdtemp`, the standard streams' methods, several methods of `logging.Logger` and the private
 `warnings._showwarnmsg_impl`. A module that takes one of these names meanwhile keeps the spy, which
 afterwards only passes its calls on.
 """
@@ -141,6 +141,16 @@ def files(used: Note) -> Iterator[None]:
                 if plain in able:  # shutil and others look a function up there
                     able.add(getattr(os, name))
                     stack.callback(able.discard, getattr(os, name))
+        yield
+
+
+@contextmanager
+def standard_input(wanted: Note) -> Iterator[None]:
+    """Calls `wanted` in place of each read."""
+    with ExitStack() as stack:
+        for stream in (sys.stdin, sys.stdin.buffer):
+            for name in ("read", "readline", "readlines"):
+                stack.enter_context(_replacing(stream, name, lambda *_: wanted()))
         yield
 
 
