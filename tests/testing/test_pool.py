@@ -8,9 +8,9 @@ from rankrun._testing import pool as module
 from rankrun._testing.pool import RunRequest, SuitePosition, WorkerPool
 from rankrun._testing.protocol import FAILED, LOST, TEARDOWN, RunTest
 from rankrun._testing.results import TEARDOWN_TIME, OrderResult
-from rankrun._testing.settings import Settings
+from rankrun._testing.settings import RanksSettings
 
-REUSED = Settings(2, reuse=True)
+REUSED = RanksSettings(2, reuse=True)
 NEXT = SuitePosition("module", "class", ["file", "next"])
 
 
@@ -64,7 +64,7 @@ def run(pool, settings=REUSED, following=NEXT, test="test"):
 
 
 @pytest.mark.parametrize(
-    ("settings", "following"), [(Settings(2), NEXT), (REUSED, None), (REUSED, SuitePosition("another"))]
+    ("settings", "following"), [(RanksSettings(2), NEXT), (REUSED, None), (REUSED, SuitePosition("another"))]
 )
 def test_workers_that_no_test_can_reuse_end_with_their_test(pool, jobs, settings, following):
     run(pool, settings, following)
@@ -125,7 +125,7 @@ def test_workers_without_fixtures_are_stopped_at_once_when_out_of_step(jobs):
 
 
 def test_workers_for_the_session_outlast_their_family(pool, jobs):
-    session, other = Settings(2, reuse="session"), SuitePosition("another", "its class", ["other", "a"])
+    session, other = RanksSettings(2, reuse="session"), SuitePosition("another", "its class", ["other", "a"])
     third = SuitePosition("a third", "its module", ["third", "b"])
     run(pool, session, other)
     run(pool, REUSED, other)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
 from rankrun._environ.gpus import visible_gpus
-from rankrun._testing.settings import Settings
+from rankrun._testing.settings import RanksSettings
 
 _POLL = 0.02
 
@@ -19,7 +19,11 @@ class TooFewGpus(Exception):
 
 
 def choose_gpus(
-    settings: Settings, env: Mapping[str, str], local: bool, make_room: Callable[[], object], held: ExitStack
+    settings: RanksSettings,
+    env: Mapping[str, str],
+    local: bool,
+    make_room: Callable[[], object],
+    held: ExitStack,
 ) -> list[str] | None:
     """Returns the devices, or None for all that each node has. They are taken until `held` is closed."""
     if settings.gpus == 0:

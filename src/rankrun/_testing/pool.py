@@ -1,7 +1,7 @@
 """Finds workers for each test, and keeps those of `reuse` from one test to the next.
 
 Both front ends go through here. Workers are kept for a *family* of tests, which is a module under pytest
-and a class under unittest, and for one value of the Settings. With `reuse="session"` they are kept for
+and a class under unittest, and for one value of the RanksSettings. With `reuse="session"` they are kept for
 all families, so for them the table's "family" is the whole session.
 
     workers   event                                                     next
@@ -23,7 +23,7 @@ from rankrun._driver.api import RankPool
 from rankrun._testing import measuring
 from rankrun._testing.protocol import LOST, ItemKey, PytestItem, RunTest, TearDown
 from rankrun._testing.results import TEARDOWN_TIME, OrderResult
-from rankrun._testing.settings import Settings
+from rankrun._testing.settings import RanksSettings
 from rankrun._testing.tracker import IsExpected
 from rankrun._testing.worker_job import WorkerJob, WorkerSpec
 
@@ -41,7 +41,7 @@ class SuitePosition(NamedTuple):
 class RunRequest(NamedTuple):
     """One test, as a front end asks for it."""
 
-    settings: Settings
+    settings: RanksSettings
     limit: float  # seconds
     spec: Callable[[], WorkerSpec]  # is asked only for a new job
     family: object
@@ -70,7 +70,7 @@ class WorkerPool:
         """Takes `on_teardown` where ranks hold fixtures. It gets their last test and a TearDown's result."""
         self._ranks = RankPool()
         self._on_teardown = on_teardown
-        self._kept: dict[tuple[object, Settings], _Kept] = {}
+        self._kept: dict[tuple[object, RanksSettings], _Kept] = {}
 
     def run(self, request: RunRequest) -> OrderResult:
         """Runs a test. Raises TooFewGpus, UsageError or StartError."""
@@ -116,7 +116,7 @@ class WorkerPool:
         """Ends all workers, with no teardown, and their agents."""
         self._ranks.close()
 
-    def _keep(self, key: tuple[object, Settings], kept: _Kept, after: OrderResult) -> None:
+    def _keep(self, key: tuple[object, RanksSettings], kept: _Kept, after: OrderResult) -> None:
         if kept.workers.in_step(after):
             self._kept[key] = kept
         elif self._on_teardown:

@@ -29,7 +29,7 @@ TEARDOWN_TIME = 5.0  # after a failure
 CULPRIT_TIME = 5.0  # for the rank behind a lost connection, which may be in a slow finally
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     """One rank's result for a phase or a subtest."""
 
     rank: int
@@ -45,16 +45,16 @@ class StepResults:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.all: list[Step] = []
+        self.all: list[StepResult] = []
         self.disconnected: set[int] = set()
         self.raising: set[int] = set()  # have begun to write up an exception
-        self._points: dict[str, list[Step]] = {}
-        self._trouble: list[Step] = []  # those that did not pass
+        self._points: dict[str, list[StepResult]] = {}
+        self._trouble: list[StepResult] = []  # those that did not pass
         self._past_call: set[int] = set()
 
     def add(self, rank: int, phase: str, point: str, kind: str, payload: bytes = b"") -> bool:
         """Returns True if every rank has now reached this point, and some wait to hear so."""
-        step = Step(rank, phase, point, kind, bool(self.disconnected - {rank}), payload)
+        step = StepResult(rank, phase, point, kind, bool(self.disconnected - {rank}), payload)
         self.all.append(step)
         if kind != PASSED:
             self._trouble.append(step)
@@ -92,10 +92,10 @@ class StepResults:
         """Returns the ranks that are still in the test's body, and have not come to this point."""
         return set(range(self.size)) - {step.rank for step in self._points[point]} - self._past_call
 
-    def of(self, phase: str) -> list[Step]:
+    def of(self, phase: str) -> list[StepResult]:
         return sorted((step for step in self.all if step.phase == phase), key=lambda step: step.rank)
 
-    def body(self) -> list[Step]:
+    def body(self) -> list[StepResult]:
         """Returns why the test did not pass before its teardown, the leading reason first."""
         steps = self._decisive()
         own = [step for step in steps if step.phase != SUBTEST]
@@ -103,13 +103,13 @@ class StepResults:
         cut_short = not self.all_past_call or any(step.kind == LOST for step in self._trouble)
         return _ranked(steps if cut_short else own)
 
-    def teardown(self) -> list[Step]:
+    def teardown(self) -> list[StepResult]:
         """Returns the teardowns that did not pass, but no lost connection that an earlier step explains."""
         explained = any(step.phase != TEARDOWN for step in self._trouble)
         steps = [step for step in self._trouble if step.phase == TEARDOWN]
         return _ranked(step for step in steps if not (explained and step.kind == LOST))
 
-    def subtests(self) -> list[list[Step]]:
+    def subtests(self) -> list[list[StepResult]]:
         """Returns the ranks' results, the leading one first, for each subtest that no lost peer spoiled."""
         found = [_ranked(steps) for steps in self._points.values() if steps[0].phase == SUBTEST]
         leader = self.body()[:1]
@@ -128,7 +128,7 @@ class StepResults:
         set_up = {step.rank for step in self.of(SETUP)}
         return CALL if set_up and set_up >= set(ranks) else SETUP
 
-    def _decisive(self) -> list[Step]:
+    def _decisive(self) -> list[StepResult]:
         """Returns the steps that ended a rank's test. It goes on after a subtest that all left together."""
         return [
             step
@@ -187,5 +187,5 @@ class OrderResult:
         return self.steps.reached(blamed if self.crashed and blamed else range(self.steps.size))
 
 
-def _ranked(steps: Iterable[Step]) -> list[Step]:
+def _ranked(steps: Iterable[StepResult]) -> list[StepResult]:
     return sorted(steps, key=lambda step: (KINDS.index(step.kind), step.late, step.rank))

@@ -11,7 +11,7 @@ from rankrun._model.plan import MAX_RANKS
 DEFAULT_TIMEOUT = 60.0
 
 
-class Settings(NamedTuple):
+class RanksSettings(NamedTuple):
     """The arguments of `ranks`, for one count of ranks."""
 
     n: int
@@ -22,9 +22,9 @@ class Settings(NamedTuple):
     framework: str = "torch"
 
 
-def read_settings(counts: Sequence[Any], keywords: Mapping[str, Any]) -> list[Settings]:
-    """Returns one Settings for each count. Raises UsageError."""
-    known = Settings._fields[1:]
+def read_settings(counts: Sequence[Any], keywords: Mapping[str, Any]) -> list[RanksSettings]:
+    """Returns one RanksSettings for each count. Raises UsageError."""
+    known = RanksSettings._fields[1:]
     if unknown := [name for name in keywords if name not in known]:
         raise UsageError(
             f"ranks() has no keyword {unknown[0]!r}. It takes counts, then any of {', '.join(known)}."
@@ -36,7 +36,7 @@ def read_settings(counts: Sequence[Any], keywords: Mapping[str, Any]) -> list[Se
             raise UsageError(
                 f"ranks() takes whole numbers from 1, not {count!r}. Write ranks(2), or ranks(1, 2, 4)."
             )
-    given = Settings(counts[0], **keywords)
+    given = RanksSettings(counts[0], **keywords)
     backend, timeout, gpus, reuse, framework = given[1:]
     for name, good, wanted in (
         ("backend", backend is None or (isinstance(backend, str) and backend), "a backend's name or None"),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rankrun._model.stack_groups import name_ranks
 from rankrun._testing.protocol import CALL, EXPECTED, FAILED, LOST, TEARDOWN
-from rankrun._testing.results import OrderResult, Step, StepResults
+from rankrun._testing.results import OrderResult, StepResult, StepResults
 
 _MOST_IN_FULL = 3
 # The frames of pytest and pluggy, written out or folded, which would bury the test's own.
@@ -19,7 +19,7 @@ _RUNNER_FRAMES = re.compile(
 class StepFailure(NamedTuple):
     """A step that did not pass, in its front end's words."""
 
-    step: Step
+    step: StepResult
     summary: str  # the same for ranks that failed alike
     text: str
 

@@ -20,7 +20,7 @@ from rankrun._plan.options import checked
 from rankrun._testing.gpus import choose_gpus
 from rankrun._testing.protocol import CheckGroup, Order, RunTest
 from rankrun._testing.results import OrderResult
-from rankrun._testing.settings import Settings
+from rankrun._testing.settings import RanksSettings
 from rankrun._testing.tracker import START_TIME, IsExpected, OrderTracker
 from rankrun._transport.table import is_all_local
 
@@ -30,7 +30,7 @@ _DEFAULTS = {"OMP_NUM_THREADS": "1"}  # for a lone rank too, which would otherwi
 
 
 class WorkerSpec(NamedTuple):
-    """What a front end's ranks run, and where. A test's Settings add how many, and on which GPUs."""
+    """What a front end's ranks run, and where. A test's RanksSettings add how many, and on which GPUs."""
 
     program: Program
     preload: PreloadPlan | None
@@ -45,7 +45,7 @@ class WorkerJob:
     """One job of workers. It is alive until an order is the last, or ends badly."""
 
     def __init__(
-        self, ranks: RankPool, settings: Settings, spec: WorkerSpec, free_gpus: Callable[[], object]
+        self, ranks: RankPool, settings: RanksSettings, spec: WorkerSpec, free_gpus: Callable[[], object]
     ) -> None:
         """Starts the job. Raises TooFewGpus or UsageError. `free_gpus` must end this process's other jobs."""
         options = _options(settings, spec)
@@ -165,7 +165,7 @@ class _CapturedOutput(OutputSink):
         return {key: text for key, text in texts.items() if text}
 
 
-def _options(settings: Settings, spec: WorkerSpec) -> Options:
+def _options(settings: RanksSettings, spec: WorkerSpec) -> Options:
     defaults = {name: value for name, value in _DEFAULTS.items() if name not in spec.env}
     return checked(
         spec.options._replace(

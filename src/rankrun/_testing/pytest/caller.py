@@ -26,7 +26,7 @@ from rankrun._testing.pytest.preloading import Preloader
 from rankrun._testing.pytest.shims import builtin_plugins, marks, running
 from rankrun._testing.pytest.shims.reports import add_section
 from rankrun._testing.results import OrderResult
-from rankrun._testing.settings import Settings
+from rankrun._testing.settings import RanksSettings
 from rankrun._wire.messages import NotPreloaded
 
 
@@ -89,7 +89,7 @@ class CallerPlugin:
         except (UsageError, StartError) as error:
             return _without_ranks(item, "failed", f"rankrun: {error}")
 
-    def _on_ranks(self, item: pytest.Item, following: pytest.Item | None, settings: Settings) -> Reports:
+    def _on_ranks(self, item: pytest.Item, following: pytest.Item | None, settings: RanksSettings) -> Reports:
         in_context = self._config.getoption("cov_context", None) == "test"
         request = RunRequest(
             settings,

@@ -9,7 +9,7 @@ from rankrun._base.numbers import is_seconds
 from rankrun._model.options import Options, flag
 from rankrun._testing.pytest import TIMER
 from rankrun._testing.pytest.shims import running
-from rankrun._testing.settings import DEFAULT_TIMEOUT, Settings, read_settings
+from rankrun._testing.settings import DEFAULT_TIMEOUT, RanksSettings, read_settings
 from rankrun._transport.table import TRANSPORTS
 
 _PARAMETER = "_ranks"
@@ -46,8 +46,8 @@ def parametrize(metafunc: pytest.Metafunc, mark: pytest.Mark) -> None:
     running.add_parameter(metafunc, _PARAMETER, counts, [f"ranks{count}" for count in counts])
 
 
-def settings_of(item: pytest.Item) -> list[Settings]:
-    """Returns the test's Settings: several where pytest cannot parametrize. Raises UsageError."""
+def settings_of(item: pytest.Item) -> list[RanksSettings]:
+    """Returns the test's RanksSettings: several where pytest cannot parametrize. Raises UsageError."""
     mark = item.get_closest_marker("ranks")
     assert mark is not None
     count = running.parameters(item).get(_PARAMETER)
@@ -55,7 +55,7 @@ def settings_of(item: pytest.Item) -> list[Settings]:
     return [settings for settings in every if settings.n == count] or every
 
 
-def limit_of(item: pytest.Item, settings: Settings, choices: Choices) -> float:
+def limit_of(item: pytest.Item, settings: RanksSettings, choices: Choices) -> float:
     """Returns the shorter of rankrun's and pytest-timeout's limits, or the default if neither is set."""
     given = (settings.timeout or choices.timeout, item.stash.get(TIMER, None))
     return min(filter(None, given), default=DEFAULT_TIMEOUT)

@@ -17,7 +17,7 @@ from rankrun._model.stack_groups import name_ranks
 from rankrun._model.symptoms import symptom_of
 from rankrun._testing.protocol import CALL, LOST, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN
 from rankrun._testing.pytest.shims import marks, reports
-from rankrun._testing.results import OrderResult, Step
+from rankrun._testing.results import OrderResult, StepResult
 from rankrun._testing.wording import StepFailure, accident_text, notes_on
 
 Reports = list[pytest.TestReport]
@@ -126,7 +126,7 @@ class ReportMerger:
             max(steps, key=lambda it: (data[it]["outcome"] == "failed", reports.XFAIL_REASON in data[it]))
         )
 
-    def _lead(self, steps: list[Step], *, whole: bool = True) -> pytest.TestReport:
+    def _lead(self, steps: list[StepResult], *, whole: bool = True) -> pytest.TestReport:
         """Returns the first step's report with notes on the others, as the `whole` test's or a subtest's."""
         report = self._read(steps[0])
         if whole and steps[0].phase == SUBTEST:  # it cut the test short
@@ -166,7 +166,7 @@ class ReportMerger:
         report.sections = [it for it in self._sections if report.when == TEARDOWN or TEARDOWN not in it[0]]
         report.user_properties = list(self._properties)
 
-    def _read(self, step: Step) -> pytest.TestReport:
+    def _read(self, step: StepResult) -> pytest.TestReport:
         return reports.load(self._item, step.payload)
 
 

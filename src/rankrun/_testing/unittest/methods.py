@@ -18,8 +18,8 @@ from rankrun._testing import expecting
 from rankrun._testing.gpus import TooFewGpus
 from rankrun._testing.pool import RunRequest, SuitePosition, WorkerPool
 from rankrun._testing.protocol import EXPECTED, PASSED, SKIPPED, CannotRun
-from rankrun._testing.results import OrderResult, Step
-from rankrun._testing.settings import DEFAULT_TIMEOUT, Settings, read_settings
+from rankrun._testing.results import OrderResult, StepResult
+from rankrun._testing.settings import DEFAULT_TIMEOUT, RanksSettings, read_settings
 from rankrun._testing.shims import unittest_state
 from rankrun._testing.shims.tracebacks import placed_in
 from rankrun._testing.unittest import bodies, case_pickle
@@ -61,7 +61,7 @@ def run_method(
     body: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    settings: Settings,
+    settings: RanksSettings,
     options: Options = Options(),  # noqa: B008
 ) -> None:
     """Calls `body(*args, **kwargs)` on every rank. A TestCase comes first in `args`.
@@ -107,7 +107,7 @@ def _run_on_ranks(
     body: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    settings: Settings,
+    settings: RanksSettings,
     options: Options,
 ) -> OrderResult:
     case = bodies.case_of(args)
@@ -152,7 +152,7 @@ def _worker_spec(preload: PreloadPlan | None, options: Options) -> WorkerSpec:
 
 
 def _raise(
-    body: Callable[..., Any], steps: list[Step], result: OrderResult, afterwards: str | None
+    body: Callable[..., Any], steps: list[StepResult], result: OrderResult, afterwards: str | None
 ) -> NoReturn:
     """Raises what the first step stands for, with the ranks' tracebacks as its cause."""
     lead = _report(steps[0])
@@ -178,7 +178,7 @@ def _error(report: MethodReport) -> BaseException:
     return error
 
 
-def _report(step: Step) -> MethodReport:
+def _report(step: StepResult) -> MethodReport:
     report: MethodReport = pickle.loads(step.payload)
     return report
 

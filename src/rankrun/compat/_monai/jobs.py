@@ -17,7 +17,7 @@ from rankrun._observers.standard import standard_observers
 from rankrun._plan.layout import make_plan
 from rankrun._plan.options import checked
 from rankrun._plan.preloading import for_own_entry
-from rankrun._testing.settings import Settings
+from rankrun._testing.settings import RanksSettings
 from rankrun._testing.unittest import bodies, case_pickle, methods
 from rankrun.compat._monai import rank
 from rankrun.compat._outer import job_variables
@@ -46,7 +46,7 @@ def distributed(
         return
     assert options.n
     try:
-        methods.run_method(call, args, kwargs, Settings(options.n, None, float("inf")), options)
+        methods.run_method(call, args, kwargs, RanksSettings(options.n, None, float("inf")), options)
     except Exception as error:
         told = error.__cause__  # the ranks' tracebacks
         if told is None and not isinstance(error, AssertionError):
