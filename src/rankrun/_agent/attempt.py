@@ -3,7 +3,7 @@
 state       begins with                           and is left by
 preparing   Prepare: ports, variables, a template sending Ready, or Refused
 ready       that Ready                            Start
-warming     Start: the templates import           their answers, at once for a cold start
+warming     Start: the templates import           their answers or standstill; at once for a cold start
 running     forks or spawns                       Stop, which also ends the three above
 sweeping    Stop: see sweep.py                    sending Closed, after which nothing is sent
 """
@@ -19,7 +19,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from rankrun._agent import resources, runtime, tree
+from rankrun._agent import resources, runtime, standstill, tree
 from rankrun._agent.children import Children
 from rankrun._agent.rank_process import RankProcess
 from rankrun._agent.streams import InputPipe
@@ -56,7 +56,7 @@ class NodeAttempt:
         self._prepare, self._on_closed = prepare, on_closed
         self._runtime: runtime.NodeRuntime  # set before the driver hears Ready
         self._late_env: dict[str, str] = {}
-        self._warming = False
+        self._warming: standstill.StandstillWatch | None = None
         self._ports: list[socket.socket] = []
         self._ranks: dict[int, RankProcess] = {}
         self._unborn: dict[int, tuple[RunProgram, socket.socket]] = {}
@@ -83,16 +83,18 @@ class NodeAttempt:
             self._stop(message)
         elif isinstance(message, m.Credit):
             self._change_credit(message.size)
-        elif isinstance(message, m.Input):
-            if self._input:
-                self._input.feed(payload)
         elif isinstance(message, m.Sync):
             for rank in self._ranks.values():
                 for pipe in rank.pipes:
                     pipe.drain()
             self._driver.send(message)
+        elif self._warming and isinstance(message, m.Signal) and message.signal in _USER_SIGNALS:
+            pass  # a new rank would get it before it has a handler, and die
         elif self._warming or self._unborn:
             self._early.append((message, payload))  # a rank must hear RunProgram first
+        elif isinstance(message, m.Input):
+            if self._input:
+                self._input.feed(payload)
         else:
             wanted = getattr(message, "rank", None)
             for rank in self._ranks.values() if wanted is None else filter(None, [self._ranks.get(wanted)]):
@@ -136,6 +138,7 @@ class NodeAttempt:
 
     def _refuse(self, why: str) -> None:
         self._refused = True
+        self._end_warming()
         if not self._sweep:
             self._driver.send(m.Refused(why))
 
@@ -156,14 +159,28 @@ class NodeAttempt:
         ]
         if not self._prepare.preload:
             return self._start_ranks(ranks, Sources([]))
-        self._warming = True
+        self._warming = standstill.StandstillWatch(
+            self._loop, lambda: self._templates.pids, partial(self._start_cold, ranks)
+        )
         self._templates.warm_up(
             self._prepare, self._runtime, ranks,
             done=partial(self._start_ranks, ranks), failed=self._refuse, left_out=self._driver.send,
         )  # fmt: skip
 
+    def _start_cold(self, ranks: list[RankStart]) -> None:
+        self._templates.discard()
+        why = f"an import stood still for {standstill.SECONDS} s when it was done ahead of the ranks"
+        self._driver.send(m.Notice(f"the ranks start cold, since {why}. With --cold they need not wait."))
+        self._start_ranks(ranks, Sources([], why))
+
+    def _end_warming(self) -> None:
+        if self._warming:
+            self._warming.cancel()
+        self._warming = None
+
     def _start_ranks(self, ranks: list[RankStart], sources: Sources) -> None:
-        self._warming, numbers = False, self._prepare.ranks
+        self._end_warming()
+        numbers = self._prepare.ranks
         if self._sweep:
             return
         if sources.why_cold:
@@ -274,7 +291,7 @@ class NodeAttempt:
 
     def _stop(self, order: m.Stop) -> None:
         if not self._sweep:
-            self._warming = False
+            self._end_warming()
             self._templates.end_attempt(self._prepare.keep)
             while self._unborn:
                 self._unborn.popitem()[1][1].close()

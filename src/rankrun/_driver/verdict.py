@@ -271,6 +271,7 @@ class Verdict:
             slow = [evidence.stuck(rank, "still in its exit handlers") for rank in exiting]
             blames = evidence.blames_of(unstarted + evidence.hanging(seen) + slow, self.ranks)
             return self.conclude("timeout", blames)
+        seen += [m.Stack(rank.rank_spec.rank, "starting", []) for rank in still if rank.pid is None]
         candidates = self._finishers[: self._finished_first], self._finishers
         first, at_all = (evidence.needed_by(self._symptoms, ranks) for ranks in candidates)
         self._blame(evidence.explain(self._symptoms, first or at_all, seen))
