@@ -43,6 +43,17 @@ def pytest_runtest_setup(item):
             pytest.skip("this torch has no flight recorder for gloo")
 
 
+def another_state_folder():
+    """What a warm start learns from one run changes the next, so no test may find what another has left."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", tempfile.mkdtemp(prefix="", dir=os.environ["XDG_STATE_HOME"]))
+        yield
+
+
+state_of_module = pytest.fixture(another_state_folder, scope="module", autouse=True, name="state_of_module")
+state_of_test = pytest.fixture(another_state_folder, autouse=True, name="state_of_test")
+
+
 @pytest.fixture(autouse=True)
 def no_leaks(request, tmp_path_factory):
     """Fixtures with a wider scope are set up before this one, so what they start does not count."""

@@ -137,7 +137,9 @@ def test_each_run_has_its_own_folder_input_and_ranks(shell, cli):
         code = "print(os.path.basename(os.getcwd()), sys.stdin.read(), os.environ['WORLD_SIZE'], sep='/')"
         printed = shell.run(code, "-n", 3, cwd=cli.folder / "other", stdin=text)
     assert sorted(printed.splitlines()) == ["other//3", "other//3", "other/hello/3"]
-    assert shell.imports == 1
+    assert shell.imports == 2  # an import may have depended on its folder
+    assert shell.run("print(1)", "-n", 2, cwd=cli.folder / "other").split() == ["1", "1"]
+    assert shell.imports == 2
 
 
 def test_each_run_has_its_own_limits_and_umask(shell):

@@ -11,7 +11,7 @@ from rankrun._driver.api import JobSpec, Outcome
 from rankrun._driver.observing import Runner
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan, numbered
-from rankrun._model.program import PreloadPlan, Program
+from rankrun._model.program import Program
 from rankrun._model.report import FORMAT, Report
 from rankrun._wire.loop import Loop
 
@@ -26,7 +26,7 @@ class Scene:
         self.runner = mock.Mock(spec=Runner, decides=True, members=None)
         monkeypatch.setattr(lifecycle, "_launching", self._make_runner)
         plan = Plan("local", "", numbered([("here", 1, ())]))
-        spec = JobSpec(Program("code", "", []), Options(log_dir=str(log_dir)), plan, PreloadPlan([]), [])
+        spec = JobSpec(Program("code", "", []), Options(log_dir=str(log_dir)), plan, None, [])
         self.life = lifecycle.Lifecycle(self.loop, AgentPool(self.loop), spec, pytest.fail, self._end)
 
     def run(self):

@@ -8,7 +8,7 @@ from support.waiting import alive, until
 
 from rankrun._driver.api import JobSpec, OutputSink, RankCommand, RankPool
 from rankrun._model.options import Options
-from rankrun._model.program import PreloadPlan, Program
+from rankrun._model.program import Program
 from rankrun._plan.layout import make_plan
 from rankrun._plan.options import checked
 
@@ -26,7 +26,7 @@ class Printed(OutputSink):
 def shell(command, n=1):
     options = checked(Options(n, timeout=60))
     program, plan = Program("command", "sh", ["-c", command]), make_plan(options, {})
-    return JobSpec(program, options, plan, PreloadPlan([]), [], Printed(), keep_logs=False)
+    return JobSpec(program, options, plan, None, [], Printed(), keep_logs=False)
 
 
 def agent_of(pool, key=None):

@@ -40,8 +40,13 @@ def module_from(tmp_path, monkeypatch):
     return make
 
 
-def steps_for(function, *args, backend=None, **options):
-    return pack(function, args, {}, Options(**options), backend)[1].steps
+@pytest.fixture
+def installed(cli, monkeypatch):
+    """A library that tells which process imported it, and under what setting."""
+    cli.write("import os\nPID, MODE = os.getpid(), os.environ.get('LIB_MODE')", "site-packages/installed.py")
+    monkeypatch.syspath_prepend(cli.folder / "site-packages")
+    yield
+    sys.modules.pop("installed", None)
 
 
 def test_closures_lambdas_and_other_callables(run):
@@ -252,58 +257,63 @@ def test_what_cannot_be_unpickled_is_named(run):
         run(Brittle)
 
 
-@pytest.mark.torch
-def test_a_functions_imports_are_preloaded():
+@pytest.mark.usefixtures("installed")
+@pytest.mark.parametrize(("cold", "importers"), [(False, 1), (True, 2)])
+def test_a_functions_imports_are_preloaded(cold, importers):
     def train():
-        import numpy.linalg  # noqa: F401
-        from torch.optim import SGD
-
         os.environ.setdefault("MASTER_ADDR", "localhost")
-        return SGD, os.environ["RANK"], os.environ.get("HOME"), "CI" in os.environ
+        import installed
 
-    assert {"numpy.linalg", "torch.optim:SGD", "torch._dynamo"} <= set(steps_for(train))
-    assert steps_for(train, cold=True) == []
+        return installed.PID, os.environ["RANK"], os.environ.get("HOME"), "CI" in os.environ
+
+    results = rankrun.Launcher(2, backend=None, timeout=60, cold=cold).run(train)
+    assert len({pid for pid, *_ in results}) == importers
 
 
-@pytest.mark.torch
 def test_torch_is_preloaded_for_a_group():
-    assert "torch" in steps_for(print, backend="auto")
-    assert "torch._dynamo" not in steps_for(print, backend="auto")
-    assert "torch" not in steps_for(print, backend="auto", framework="jax")
-    assert "torch" not in steps_for(print)
-    assert "cloudpickle" in steps_for(print)
+    def modules(backend, **options):
+        return pack(print, (), {}, Options(**options), backend)[1].modules
+
+    assert "torch" in modules("auto") and "torch._dynamo" not in modules("auto")
+    assert "torch" not in modules("auto", framework="jax")
+    assert "torch" not in modules(None) and "cloudpickle" in modules(None)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        "os.environ['TORCH_LOGS'] = 'all'",
-        "os.environ['TORCH_LOGS'] = str(1)",
-        "os.environ[name] = '1'",
-        "os.environ.setdefault('TORCH_LOGS', 'all')",
-        "os.environ.update(settings)",
-        "os.putenv('TORCH_LOGS', 'all')",
-        "from os import environ as env; env['TORCH_LOGS'] = 'all'",
-        "[os.environ.pop(name) for name in names]",
-        "exec(settings)",
-    ],
-)
+CHANGES = {
+    "os.environ['LIB_MODE'] = 'a'": "a",
+    "os.environ['LIB_MODE'] = str(1)": "1",
+    "os.environ['_'.join(['LIB', 'MODE'])] = 'b'": "b",
+    "del os.environ['LIB_MODE']; os.environ.setdefault('LIB_MODE', 'c')": "c",
+    "os.environ.update(LIB_MODE='d')": "d",
+    "os.putenv('LIB_MODE', 'e')": "given",
+    "from os import environ as env; env['LIB_MODE'] = 'f'": "f",
+    "[os.environ.pop(name) for name in ['LIB_MODE']]": None,
+    "exec('import os; os.environ.update(LIB_MODE=chr(103))')": "g",
+}
+
+
+@pytest.mark.usefixtures("installed")
 @pytest.mark.parametrize("on_path", [True, False])
-def test_a_function_that_changes_the_environment_imports_for_itself(module_from, change, on_path):
-    code = f"import os\ndef train():\n {change}\n import torch\n torch.optim.SGD"
-    train = module_from("changing", code, on_path=on_path).train
-    assert "torch" not in steps_for(train)
-    assert "torch._dynamo" not in steps_for(train, backend="gloo")
+def test_a_functions_change_to_the_environment_reaches_its_imports(module_from, on_path):
+    code = "import os\n" + "".join(
+        f"def train{index}():\n {change}\n import installed\n return installed.MODE\n"
+        for index, change in enumerate(CHANGES)
+    )
+    module = module_from("changing", code, on_path=on_path)
+    with rankrun.Launcher(2, backend=None, timeout=60, env={"LIB_MODE": "given"}) as launcher:
+        seen = {change: launcher.run(vars(module)[f"train{index}"]) for index, change in enumerate(CHANGES)}
+    assert seen == {change: [mode, mode] for change, mode in CHANGES.items()}
 
 
-@pytest.mark.torch
+@pytest.mark.usefixtures("installed")
 def test_an_edited_module_is_read_again(module_from):
-    module = module_from("edited", "import numpy\ndef train(): pass", on_path=True)
-    assert "numpy" in steps_for(module.train)
-    with open(module.__file__, "w") as file:
-        file.write("import os\nos.environ['OMP_NUM_THREADS'] = '2'\nimport numpy\ndef train(): pass")
-    os.utime(module.__file__, (1, 1))
-    assert "numpy" not in steps_for(module.train)
+    code = "import installed\ndef train(): return installed.MODE"
+    module = module_from("edited", code, on_path=True)
+    with rankrun.Launcher(2, backend=None, timeout=60) as launcher:
+        assert launcher.run(module.train) == [None, None]
+        with open(module.__file__, "w") as file:
+            file.write(f"import os\nos.environ['LIB_MODE'] = 'edited'\n{code}")
+        assert launcher.run(module.train) == ["edited", "edited"]
 
 
 @pytest.mark.torch

@@ -164,6 +164,7 @@ def test_files_are_closed_for_a_program_that_freezes_the_collector(run, cli, tmp
 def test_a_ddp_model_that_outlives_its_group_does_not_deadlock(run, cli):
     script = cli.write("""
         import os, weakref, torch, torch.distributed as dist
+        import torch._dynamo  # DDP's own import of it would leave the model in a cycle
 
         def train():
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
@@ -189,7 +190,12 @@ def test_the_example_trains_the_same_warm_and_cold(run):
     assert float(steps[-1].split()[-1]) < float(steps[0].split()[-1]) / 2
 
 
-def test_the_example_finds_everything_imported(cli):
-    cli.write("import sys\nprint({'torch', 'torch._dynamo'} <= set(sys.modules))", "spy.py")
-    script = cli.write("import spy\n" + (ROOT / "examples/train_ddp.py").read_text())
-    assert cli.run(script, "--steps", 1).ok().stdout.startswith("True\n")
+@pytest.mark.slow
+def test_the_example_finds_everything_imported_from_its_second_run(cli):
+    def start():
+        cli.run("--log-dir=logs", ROOT / "examples/train_ddp.py", "--steps", 1).ok()
+        return cli.report()["start"]
+
+    first, second = start(), start()
+    assert "torch" in first["preloaded"] and "torch._dynamo" in first["why"]
+    assert {"torch", "torch._dynamo"} <= set(second["preloaded"]) and second["why"] == ""

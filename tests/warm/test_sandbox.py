@@ -330,7 +330,8 @@ def test_where_it_cannot_be_set_up_the_caller_is_told(scout, before):
 
 def test_each_name_in_a_rule_is_a_known_call():
     names = [name for rule in sandbox._rules(set(), set()) for name in rule.names.split()]
-    assert sorted([*names, "seccomp"]) == sorted(seccomp.CPUS["x86_64"].numbers)
+    named_when_refused = ["mkdir", "mkdirat", "socket"]
+    assert sorted([*names, *named_when_refused, "seccomp"]) == sorted(seccomp.CPUS["x86_64"].numbers)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_an_unfit_module_is_left_to_the_ranks(preload, code, reason):
 
 
 def test_an_import_that_ends_the_template_means_a_cold_start(preload):
-    result = preload("if 'RANK' not in dict(os.environ):\n os._exit(1)").ok()
+    result = preload("if not os.path.exists('tried'):\n os.mkdir('tried')\n os._exit(1)").ok()
     assert result.lines == ["0 False False", "1 False False"]
     assert "ended the interpreter" in result.stderr
 

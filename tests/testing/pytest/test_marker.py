@@ -149,7 +149,7 @@ def test_ranks_that_collect_other_tests_run_none_of_them(suite):
 @pytest.mark.parametrize(
     ("code", "check", "why"),
     [
-        ("RANK = os.environ.get('RANK')", "RANK == str(rank)", "reads RANK"),
+        ("PORT = os.environ.get('MASTER_PORT')", "PORT == os.environ['MASTER_PORT']", "reads MASTER_PORT"),
         (
             "import threading; t = threading.Thread(target=time.sleep, args=[99], daemon=True); t.start()",
             "t.is_alive()",
@@ -176,7 +176,7 @@ def test_a_module_that_cannot_be_forked_is_collected_by_each_rank(suite, code, c
     ("code", "why"),
     [
         ("import atexit; atexit.register(int)", "a conftest file or plugin registers work for its exit"),
-        ("os.environ.get('RANK')", "collection reads RANK when it is imported"),
+        ("os.environ.get('MASTER_PORT')", "collection reads MASTER_PORT"),
     ],
     ids=["exit", "variable"],
 )
@@ -187,6 +187,23 @@ def test_a_conftest_file_that_cannot_be_forked_is_warned_of_once(suite, code, wh
     run = suite.run()
     run.result.assert_outcomes(passed=2, warnings=1)
     assert f"which is slower, because {why}" in run.stdout
+
+
+@pytest.mark.parametrize("file", ["test_it.py", "conftest.py"])
+def test_a_file_that_reads_its_rank_is_collected_once_for_each_rank(suite, file):
+    reads = "SEEN = os.environ.get('RANK'), os.getpid()\n"
+    test = """
+@pytest.mark.ranks(2, backend=None)
+@pytest.mark.parametrize("turn", range(3))
+def test_it(rank, turn):
+    assert SEEN[0] == str(rank) and SEEN[1] != os.getpid()
+    with open("seen", "a") as file:
+        print(*SEEN, file=file)
+"""
+    suite.write(reads * (file == "conftest.py"), "conftest.py")
+    suite.write((reads if file == "test_it.py" else "from conftest import SEEN\n") + test)
+    suite.run().result.assert_outcomes(passed=3, warnings=0)
+    assert len(set(suite.lines("seen"))) == 2
 
 
 def test_what_a_module_made_or_seeded_at_import_is_there_on_every_rank(suite, monkeypatch):

@@ -1,13 +1,10 @@
 """The patched functions are still the ones through which a module has these effects."""
 
 import atexit
-import importlib
 import os
 import subprocess
 import sys
 import tempfile
-
-import pytest
 
 from rankrun._testing.pytest.shims import import_effects
 
@@ -17,25 +14,6 @@ def test_the_file_that_registers_an_exit_handler_is_noted():
     with import_effects.noting_exit_handlers(noted.append):
         atexit.unregister(atexit.register(lambda: None))
     assert noted == [__file__] and atexit.register is plain
-
-
-@pytest.mark.parametrize(
-    ("module", "seed", "draw"),
-    [
-        ("random", "seed", lambda it: it.random()),
-        ("numpy.random", "seed", lambda it: it.random()),
-        pytest.param("torch", "manual_seed", lambda it: it.rand(1).item(), marks=pytest.mark.torch),
-    ],
-)
-def test_a_seeded_generator_is_restored_and_no_other(module, seed, draw):
-    pytest.importorskip(module.partition(".")[0])
-    library, restorers = importlib.import_module(module), []
-    with import_effects.saving_seeded(restorers):
-        getattr(library, seed)(int.from_bytes(os.urandom(3), "big"))
-        draw(library)
-    [restore], following = restorers, draw(library)
-    restore()
-    assert draw(library) == following
 
 
 def test_temporary_folders_go_elsewhere_for_a_while(tmp_path):
