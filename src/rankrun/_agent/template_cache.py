@@ -37,7 +37,7 @@ class Sources(NamedTuple):
     why_cold: str = ""
 
 
-class _Lost(Exception):
+class _Killed(Exception):
     """Something from outside has killed a template."""
 
 
@@ -91,7 +91,7 @@ class TemplateCache:
                 requests = search.send(answers)
             except StopIteration as end:
                 done(end.value)
-            except _Lost as lost:
+            except _Killed as lost:
                 failed(_lost(lost.args[0]))
             else:
                 _ask_all(requests, advance)
@@ -219,7 +219,7 @@ class TemplateCache:
         """Replaces what has given up. Returns the reason if the ranks must start cold."""
         if isinstance(answer, int):
             if answer in _KILLED_FROM_OUTSIDE:
-                raise _Lost(answer)
+                raise _Killed(answer)
             problem = "importing them ended the interpreter"
             if template is not self._trunk and plan.collect:
                 answer = t.Preloaded(t.AGAIN, left_out=NotPreloaded(plan.collect, "ended the interpreter"))

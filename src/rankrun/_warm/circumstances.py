@@ -11,7 +11,7 @@ from typing import Any
 
 from rankrun._warm import settings
 from rankrun._warm.generators import GeneratorWatch
-from rankrun._warm.origins import OWN, Origins, lineage, namespace, top
+from rankrun._warm.origins import OWN, Origins, lineage, namespace, top, whole
 from rankrun._warm.patches import Edit, Snapshot, is_addition
 from rankrun._warm.settings import Changes, Settings
 
@@ -138,5 +138,5 @@ def _module_of(value: object) -> object:
 
 
 def _torch_modes() -> list[object]:
-    known: dict[str, Any] = namespace(sys.modules.get("torch"))
+    known: dict[str, Any] = namespace(whole("torch"))
     return [known[name]() for name in _TORCH_MODES if name in known]

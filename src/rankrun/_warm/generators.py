@@ -6,13 +6,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from rankrun._warm.origins import whole
+from rankrun._warm.shims import built_in
+
 MODULES = ("random", "numpy.random", "torch", "sympy.core.random")
 _BLOCK = 624  # words in the state of a Mersenne Twister
 _MOST_BLOCKS = 2000
 
 
 def reseed(name: str) -> None:
-    if module := sys.modules.get(name):
+    if module := whole(name):
         (module.default_generator if name == "torch" else module).seed()
 
 
@@ -42,7 +45,7 @@ class GeneratorWatch:
 
 def _state(name: str) -> Any:
     """Returns what stands for the seed, and then what drawing changes."""
-    module: Any = sys.modules.get(name)
+    module = whole(name)
     try:
         if name == "torch":
             generator = module.default_generator
@@ -61,9 +64,7 @@ def _follows(first: Any, last: Any) -> bool:
     """Whether drawing alone can have led from one state to the other."""
     if first[0] == last[0] or isinstance(first[0], int):
         return bool(first[0] == last[0])
-    from _random import Random
-
-    twin = Random()
+    twin = built_in.mersenne_twister()
     twin.setstate((*first[0], _BLOCK))
     for _ in range(_MOST_BLOCKS):
         twin.getrandbits(32 * _BLOCK)

@@ -94,7 +94,7 @@ def check_unconfirmed(stock: Stock, origin: Settings, confirmed: Sequence[Step])
             if not (step.can_be_redone or is_awaited or is_series):
                 stock.found_wrong(step, "the program no longer imports it at its start")
             if not is_awaited and (objection := step.objection(changes, stock.request.rank.variables)):
-                stock.found_wrong(step, f"the program {objection} before it")
+                stock.found_wrong(step, f"the program {objection} before {lesson.where if lesson else 'it'}")
             stock.shelf.bring_out(step, with_effects=False)
 
 
@@ -104,6 +104,10 @@ def _import_lesson(stock: Stock, lesson: Lesson) -> None:
     # torch._dynamo brings triton, and only a variable of triton's own could make that guess fatal.
     is_risky = not lesson.lazily and any(map(binaries.calls_getenv, step.libraries))
     if objection or is_risky or not step.can_be_redone:
-        why = f"the program {objection} before it" if objection else "its native code is loaded late"
+        why = (
+            f"the program {objection} before {lesson.where}"
+            if objection
+            else "its native code is loaded late"
+        )
         stock.memory.learn(lesson._replace(why=why))
         stock.give_up(step)

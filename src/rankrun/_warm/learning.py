@@ -33,6 +33,7 @@ class Outlook(NamedTuple):
     confirmed: list[Step]
     shown: list[Step]
     reasons: Mapping[str, str]  # for each module that it has had to leave out
+    job: int
     captures: bool  # as in a PreloadPlan
 
 
@@ -66,6 +67,9 @@ class RankWatch(Verifier):
         self._note_found(step)
         if step.reason == LATE and (lesson := self._memory.lesson(step.root)) and lesson.missed:
             self._memory.learn(lesson._replace(missed=[]))
+        if step.job == self._outlook.job and (why := self._outlook.reasons.get(step.root)):
+            # A branch has imported it just now, for this rank alone.
+            self._tell(step.root, step.seconds, f"{self.caller()[0] or 'the program'} imports it, and {why}")
         # One message serves all the imports at the top of a program.
         if step.seconds > 10 * WORTH_SHARING or all(it in self.shelf.out for it in self._outlook.confirmed):
             self._tell()
@@ -110,7 +114,9 @@ class RankWatch(Verifier):
             known = (
                 lesson if lesson and not lesson.why else Lesson(name, LATE, time.monotonic() - self._began)
             )
-            self._memory.learn(known._replace(kind=LATE, changes=changes, missed=[], lazily=lazily))
+            self._memory.learn(
+                known._replace(kind=LATE, changes=changes, missed=[], lazily=lazily, where=where)
+            )
         self._tell(name, seconds, why or f"{late}. The next run will share it", passing=not why)
 
     def _expect(self, before: Settings, after: Settings) -> None:

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from rankrun._base import install
+from rankrun._warm.shims import built_in
 
 STANDARD, LIBRARY, OWN, ABSENT = "standard", "library", "own", "absent"
 
@@ -34,6 +35,12 @@ def namespace(module: object) -> dict[str, object]:
     except AttributeError:
         return {}
     return found
+
+
+def whole(name: str) -> Any:
+    """Returns a module that has been loaded to its end, or None. To call into half of torch can crash."""
+    module = sys.modules.get(name)
+    return None if built_in.is_loading(namespace(module).get("__spec__")) else module
 
 
 def identity(file: str) -> object:

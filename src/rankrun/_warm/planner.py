@@ -46,6 +46,8 @@ class Planner:
         self._may_show = True
         self._own_files: list[str] = []  # that it ran
         self._tainted: set[str] = set()  # the modules that only this branch may have
+        self._set_here: dict[str, str] = {}  # the variables that they have set to constants
+        self._fault = ""  # why they are tainted
 
     def prepare(self, request: Preload) -> str:
         """Returns READY, or BRANCH: for a trunk to fork some, or for a branch to collect. Raises GiveUp."""
@@ -169,6 +171,16 @@ class Planner:
         """Remembers what of a branch's import the next trunk can do for all ranks."""
         self._tainted = graph.tainted(self._tainted)
         parts = graph.parts(self._tainted) if step.root in self._tainted else [Part([step.root], {})]
+        parts = [Part(modules, self._set_here | variables) for modules, variables in parts]
+        self._set_here |= {
+            name: it for by, name, it in graph.writes if by in self._tainted and it is not None
+        }
+        unfit, lesson = graph.verdict(), self.stock.memory.lesson(step.root)
+        if unfit or step.root in self._tainted:
+            self._fault = why = unfit.why if unfit else self._fault
+            self.stock.reasons[step.root] = why
+        elif lesson and lesson.in_branch:
+            self.stock.reasons[step.root] = "the ranks come to it with different settings"
         for modules, variables in parts if step.seconds >= WORTH_SHARING / 4 else ():
             for module in modules:
                 if module in graph.completed and not self.stock.memory.lesson(module):
@@ -182,7 +194,15 @@ class Planner:
         guessing.import_late(stock, origin)
         captures = stock.request.plan.captures
         self.outlook = Outlook(
-            stock.memory, origin, end, impatient, self._confirmed, self._shown, stock.reasons, captures
+            stock.memory,
+            origin,
+            end,
+            impatient,
+            self._confirmed,
+            self._shown,
+            stock.reasons,
+            stock.request.job,
+            captures,
         )
 
     def _situation(self) -> object:

@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from rankrun._base import kernel
@@ -39,7 +40,8 @@ IMPATIENT = "computes for a while"
 _QUIET_TIME = 0.05
 _PATIENT_TIME = 0.4  # while an import is known, or likely, to be still to come
 _LIBRARY_TIME = 3.0  # inside a library that only ranks can import
-_DEADLINE = 15.0  # seconds; it may wait for a lock, or for a slow disk
+_WAIT_TICK = 0.1  # seconds on the clock, as is the next
+_DEADLINE = 15.0  # for a wait in native code, or for a slow disk
 
 
 class Sighting(NamedTuple):
@@ -126,6 +128,7 @@ class _Scout(Verifier):
         super().__init__(recorder, mission.given)
         self._mission, self._report = mission, report
         self._has_read = self._by_rank = self._is_trying = False
+        self._times: list[float] = []  # its CPU time at each tick
 
     def run(self) -> None:
         self._fake_terminals()
@@ -134,6 +137,8 @@ class _Scout(Verifier):
         self._tell(ENDED)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGPROF, lambda *_: self._end(IMPATIENT))
+        signal.signal(signal.SIGALRM, self._end_if_waiting)
+        signal.setitimer(signal.ITIMER_REAL, _WAIT_TICK, _WAIT_TICK)
         sys.addaudithook(self._audit)
         self.progress()
         DeviceCounter(unknown=lambda it: self._end("counts the GPUs", ASKED, module=it)).__enter__()
@@ -203,6 +208,13 @@ class _Scout(Verifier):
             self.circumstances.excuse()
             self._tell(ENDED)
 
+    def _end_if_waiting(self, _: int, frame: FrameType | None) -> None:
+        """The sandbox must allow a wait for a lock. One inside importlib is for a slow disk."""
+        self._times.append(time.process_time())
+        is_importing = frame and frame.f_code.co_filename.startswith("<frozen importlib")
+        if len(self._times) > 2 and self._times[-1] - self._times[-3] < _WAIT_TICK / 50 and not is_importing:
+            self._end("waits")
+
     def _has_arrived(self) -> bool:
         return all(step in self.shelf.out for step in self._mission.expected)
 
@@ -235,8 +247,8 @@ class _Scout(Verifier):
 
     def _end(self, what: str, kind: str = ENDED, **details: Any) -> NoReturn:
         try:
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            for timer in (signal.ITIMER_PROF, signal.ITIMER_VIRTUAL, signal.ITIMER_REAL):
+                signal.setitimer(timer, 0)
             if not self._is_trying:
                 self._tell(kind, what=what, **details)
         finally:

@@ -3,7 +3,6 @@
 Settings are read from the process itself. So it does not matter by which way a program has changed them.
 """
 
-import _locale
 import ctypes
 import os
 import resource
@@ -14,6 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from rankrun._base import kernel, proc
+from rankrun._warm.shims import built_in
 
 _WARNING = 30
 _LEAST_DEPTH = 200  # for a template's own calls
@@ -90,7 +90,7 @@ def current() -> Settings:
         sorted(os.sched_getaffinity(0)),
         [resource.getrlimit(limit)[0] for limit in _LIMITS],
         sys.getdlopenflags(),
-        _locale.setlocale(_locale.LC_ALL),
+        built_in.locale(),
         str(time.tzname),
         int(proc.read("self/status").partition(b"Umask:")[2][:5] or b"22", 8),  # os.umask would change it
         sys.getrecursionlimit(),
@@ -142,7 +142,7 @@ def carry_over(before: Settings, after: Settings) -> None:
     if before.dlopen_flags != after.dlopen_flags:
         sys.setdlopenflags(after.dlopen_flags)
     if before.locale != after.locale:
-        _locale.setlocale(_locale.LC_ALL, after.locale)
+        built_in.locale(after.locale)
     if before.time_zone != after.time_zone:
         time.tzset()
     if before.umask != after.umask:

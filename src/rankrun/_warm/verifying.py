@@ -4,7 +4,6 @@ A rank, a scout and a template that collects tests all run the program under thi
 do about a preloaded import that is wrong, and about one that is missing.
 """
 
-import _imp
 import _thread
 import sys
 from collections.abc import Collection, Sequence
@@ -15,7 +14,7 @@ from rankrun._warm.memory import EARLY, LATE
 from rankrun._warm.origins import LIBRARY, OWN, lineage, namespace, top
 from rankrun._warm.recording import Recorder
 from rankrun._warm.settings import Changes
-from rankrun._warm.shims import import_hooks
+from rankrun._warm.shims import built_in, import_hooks
 from rankrun._warm.step import Step
 
 
@@ -60,11 +59,11 @@ class Verifier:
         if name in sys.modules:
             return None
         if top(name) in self.shelf.owners:
-            _imp.acquire_lock()
+            built_in.acquire_import_lock()
             try:
                 self._hand_over(name)
             finally:
-                _imp.release_lock()
+                built_in.release_import_lock()
         self.shelf.restore_extension(name)
         if name in sys.modules or _thread.get_ident() in self._importing:
             return None

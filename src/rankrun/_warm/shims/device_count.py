@@ -14,7 +14,7 @@ from types import ModuleType
 
 from rankrun._environ.gpus import LISTS
 
-APPLIES_TO = "torch 2.6 to 2.13"
+APPLIES_TO = "torch 2.6 to 2.14"
 
 # All that torch.cuda.is_available() and device_count() ask of a driver, each with its module.
 _QUESTIONS = {
