@@ -1,13 +1,14 @@
 """The pytest side of the cluster. tests/conftest.py offers these fixtures to every test."""
 
 import os
+import shutil
 from collections.abc import Iterator
 
 import psutil
 import pytest
 from support.waiting import until
 
-from cluster import Cluster, missing
+from cluster import Cluster, config, missing
 
 
 def require_cluster() -> None:
@@ -30,6 +31,8 @@ def cluster() -> Iterator[Cluster]:
 def lab(request, cluster):
     """The cluster, on which the test must leave no process. Damage to it is repaired."""
     assert request.node.get_closest_marker("root"), "a test that asks for lab as it runs must be marked root"
+    # XDG_STATE_HOME is not forwarded, so nodes keep what they learn of imports in the home that tests share.
+    shutil.rmtree(cluster.path("login", f"{config.HOME}/.local/state/rankrun/imports"), ignore_errors=True)
     yield cluster
     try:
         until(lambda: not any(map(cluster.processes, cluster.hosts)), "the cluster's processes to end", 10)

@@ -1,6 +1,7 @@
 """Deadlocks, healthy jobs that look like one, and stalls, on real gloo."""
 
 import contextlib
+import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -27,7 +28,8 @@ def at(comment):
 @pytest.fixture(scope="module")
 def run():
     """Runs a scenario with these options. All share one template, which saves importing torch each time."""
-    with rankrun.Launcher(3, timeout=40, preload="torch,torch._dynamo") as launcher:
+    env = {"XDG_STATE_HOME": os.environ["XDG_STATE_HOME"]}  # each test's own would cost a new template
+    with rankrun.Launcher(3, timeout=40, preload="torch,torch._dynamo", env=env) as launcher:
         usual = launcher._options
 
         def run(scenario, **options):
