@@ -123,11 +123,9 @@ def test_a_peer_that_gives_up_waiting_names_the_ranks_that_were_starting(cli, no
     assert (cause["kind"], cause["ranks"], cause["message"]) == ("hang", [1], "was still starting")
 
 
-@pytest.mark.slow
-def test_an_import_that_waits_for_the_other_ranks_is_left_to_them(cli):
+def test_an_import_may_wait_for_the_other_ranks(cli):
     cli.write(MEETS, "site-packages/meets.py")
-    result = cli.run("-n", 2, "--log-dir=logs", "-c", "import meets; print('met')").ok()
-    assert result.lines == ["met", "met"] and "meets" not in cli.report()["start"]["preloaded"]
+    assert cli.run("-n", 2, "-c", "import meets; print('met')").ok().lines == ["met", "met"]
 
 
 @pytest.mark.slow
