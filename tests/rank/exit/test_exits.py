@@ -143,7 +143,7 @@ def test_finalization_is_safe_from_gloos_threads_and_from_daemons_in_torch(cli, 
 
         def train(turn):
             global model
-            torch.log = {whole} and open("log", "w")
+            torch.open_log = {whole} and open("log", "w")
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
             model(torch.ones(4)).sum().backward()
             dist.all_reduce(torch.ones(1000), async_op=True)

@@ -359,12 +359,18 @@ def test_torch_is_as_fresh_as_in_a_new_process_and_late_imports_are_learnt(suite
             dist.all_gather_object(draws, numpy.random.rand())
             assert draws[0] != draws[1]
 
+        def runs_the_compilers_modules():
+            assert "torch._dynamo" not in sys.modules
+            ran = []
+            sys.addaudithook(lambda event, args: event == "exec" and ran.append(args[0].co_filename))
+            torch.optim.SGD([torch.ones(1, requires_grad=True)])
+            return sys.modules["torch._dynamo"].__file__ in ran
+
         @pytest.mark.ranks(1)
         def test_first_optimizer__passed():
-            assert "torch._dynamo" not in sys.modules
-            torch.optim.SGD([torch.ones(1, requires_grad=True)])
+            assert runs_the_compilers_modules()
 
         def test_later__passed():
-            assert "torch._dynamo" in sys.modules
+            assert not runs_the_compilers_modules()
         """,
     )
