@@ -81,7 +81,7 @@ def test_the_count_of_cpus_is_told_from_their_numbers(use, expected):
 )
 def test_a_file_that_is_read_or_looked_for_is_noted(tmp_path, use):
     used, path = [], tmp_path / "settings"
-    with import_spies.files(used.append):
+    with import_spies.files(lambda path, *_: used.append(path)):
         path.write_text("")
         assert used == []
         use(path)
@@ -119,7 +119,7 @@ def test_what_is_printed_and_logged_is_said_later_in_order(cli):
 import logging, sys
 from rankrun._warm.shims import import_spies
 later, unlogged, used = [], [], []
-with import_spies.output(later.append, unlogged.append, used.append):
+with import_spies.output(later.append, lambda _, level: unlogged.append(level), used.append):
     print("first")
     logging.getLogger("library").warning("second")
     logging.getLogger("library").info("too low")
