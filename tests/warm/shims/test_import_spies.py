@@ -195,3 +195,11 @@ multiprocessing.set_start_method("spawn")
 print([name for name in tables if tables[name] == before[name]])
 """
     assert cli.python("-c", code).ok().stdout == "[]\n"
+
+
+@pytest.mark.parametrize("use", [lambda it: os.listdir(it), lambda it: list(it.glob("*"))])
+def test_a_folder_that_is_listed_is_noted_as_such(tmp_path, use):
+    listed = []
+    with import_spies.files(lambda path, is_listed=False: is_listed and listed.append(Path(path))):
+        use(tmp_path)
+    assert listed == [tmp_path]
