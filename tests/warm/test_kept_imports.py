@@ -291,3 +291,15 @@ def test_a_dry_run_neither_runs_the_program_nor_says_what_will_be_shared(project
     text = project.cli.run("--dry-run", project.script, **options).ok().stdout
     plan = json.loads(project.cli.run("--dry-run", "--json", project.script, **options).ok().stdout)
     assert "some_library" not in text + str(plan) and list(project.work.iterdir()) == []
+
+
+@pytest.mark.parametrize("options", [KEEP, []], ids=["kept", "learned"])
+def test_two_libraries_with_a_common_dependency_may_change_places(kept, options):
+    kept.library("base")
+    kept.library("reader", "import base; SEEN = os.environ.get('LIB_MODE')", seconds=HEAVY)
+    kept.library("writer", "import base; os.environ['LIB_MODE'] = 'set'", seconds=HEAVY)
+    first = "" if options else EFFECT
+    kept.program(first, "import reader, writer")
+    kept.run(options=options)
+    kept.program(first, "import writer, reader; print(reader.SEEN)")
+    kept.compare(runs=1, options=options)

@@ -292,20 +292,20 @@ def prepare(project, case, *, first="", condition="True", seconds=0.0):
     project.program(case.before, first, change, "import lib; print(repr(lib.SEEN))")
 
 
-@pytest.mark.parametrize("case", cases())
+@pytest.mark.parametrize("case", list(cases()))
 def test_a_change_at_the_start(project, case):
     prepare(project, case)
     [run] = project.compare(n=1, runs=1)
     assert "lib" in run.shared or not case.is_shared, run.start
 
 
-@pytest.mark.parametrize("case", cases(without=UNCHECKED))
+@pytest.mark.parametrize("case", list(cases(without=UNCHECKED)))
 def test_a_change_in_one_rank(project, case):
     prepare(project, case, condition="os.environ['RANK'] == '1'")
     project.compare(runs=1)
 
 
-@pytest.mark.parametrize("case", cases(without=UNCHECKED))
+@pytest.mark.parametrize("case", list(cases(without=UNCHECKED)))
 def test_a_change_that_the_last_run_did_not_make(project, case):
     prepare(project, case, first=EFFECT, condition="sys.argv[1] == 'change'", seconds=HEAVY)
     project.run("keep", n=1)

@@ -17,6 +17,8 @@ UNFIT = {
     "thread": THREAD,
     "open file": "file = open(__file__, 'rb', buffering=0)\ndef use(): return file.read(6)",
     "pipe": "ends = os.pipe()\ndef use(): os.write(ends[1], b'ab'); return os.read(ends[0], 1)",
+    "child": "import subprocess\nchild = subprocess.Popen(['sleep', '60'])\n"
+    "def use(): child.kill(); return os.wait()[0] == child.pid",
     "raises": "raise RuntimeError('no driver')",
     "exits": "sys.exit('no driver')",
     "own module": "import settings\ndef use(): return settings.PID == os.getpid()",
@@ -58,7 +60,8 @@ def test_an_unfit_module_costs_only_itself_and_its_importers(project, kind):
     project.write("app/settings.py", "import os; PID = os.getpid()")
     project.program("import earlier, importer, later", "print(importer.use())")
     for run in project.compare():
-        assert run.shared >= {"earlier", "inner", "inner_later", "later"}, run.start
+        assert run.shared >= {"earlier", "inner", "inner_later"}, run.start
+        assert "later" in run.shared or kind == "child"  # no look ahead passes an effect
     assert {name: len(run.importers[name]) for name in ("earlier", "inner")} == {"earlier": 1, "inner": 1}
 
 

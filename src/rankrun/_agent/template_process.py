@@ -109,7 +109,7 @@ class Template:
     def kill(self) -> None:
         self._on_answer = None
         if self.alive and self.pid:
-            tree.send(self.pid, signal.SIGKILL)
+            tree.send(-self.pid, signal.SIGKILL)
         self._close()
 
     def _hand_over(self) -> None:

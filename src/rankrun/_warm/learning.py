@@ -44,6 +44,7 @@ class RankWatch(Verifier):
         self._expected, self.confirmed = outlook.origin, outlook.confirmed
         self._began = time.monotonic()
         self._found: list[str] = []
+        self._small: list[Lesson] = []  # imports that are worth learning only along with a later one
         self._dropped: dict[str, str] = {}  # why, for each module of a wrong guess
         for step in self.shelf.out:
             self._note_found(step)
@@ -57,6 +58,15 @@ class RankWatch(Verifier):
         is_native = any(step.may_read_natively(name) for name in changes.variables if name not in self.given)
         if is_native or not step.can_be_redone or step in self.shelf.out:
             raise _refusal(step.root, why)
+        self._drop(step, why)
+
+    def lending(self, step: Step) -> None:
+        """Drops a library that the program itself has imported in the past, since it may no longer."""
+        lesson = self._memory.lesson(step.root) if step.reason == LATE else None
+        if lesson and not lesson.lazily:
+            self._drop(step, "")
+
+    def _drop(self, step: Step, why: str) -> None:
         known = set(self.shelf.owners)
         self.shelf.drop(step)
         self._dropped |= dict.fromkeys(known - self.shelf.owners.keys(), why)
@@ -86,9 +96,15 @@ class RankWatch(Verifier):
         where, lazily, changes, before, extensions, started = token
         seconds = time.thread_time() - started
         if name in self._dropped and isinstance(error, Exception):
-            raise _refusal(name, self._dropped[name]) from error
+            raise _refusal(name, self._dropped[name] or "the order of imports is another") from error
         self._expect(before, settings.current())
-        if error is not None or seconds < WORTH_SHARING or not self._link.in_rank:
+        if error is not None or not self._link.in_rank:
+            return
+        new = Lesson(name, LATE, time.monotonic() - self._began, changes, where=where, lazily=lazily)
+        if seconds < WORTH_SHARING:
+            # A later library may import it too, and must not then be taken for its owner.
+            is_safe = not lazily and (extensions is None or not binaries.loaded_since(extensions))
+            self._small += [new] * is_safe
             return
         reasons = {**self._outlook.reasons, **self._dropped}
         why = next((reasons[each] for each in reversed(lineage(name)) if each in reasons), "")
@@ -111,12 +127,11 @@ class RankWatch(Verifier):
                 if self._outlook.was_impatient:
                     return self._tell(name, seconds, f"{late}. The next run will wait for it", passing=True)
         if not why:
-            known = (
-                lesson if lesson and not lesson.why else Lesson(name, LATE, time.monotonic() - self._began)
-            )
-            self._memory.learn(
-                known._replace(kind=LATE, changes=changes, missed=[], lazily=lazily, where=where)
-            )
+            for each in self._small:
+                if not ((old := self._memory.lesson(each.module)) and old.why):
+                    self._memory.learn(each)
+            self._memory.learn(new._replace(in_branch=bool(lesson and lesson.in_branch)))
+            self._small.clear()
         self._tell(name, seconds, why or f"{late}. The next run will share it", passing=not why)
 
     def _expect(self, before: Settings, after: Settings) -> None:

@@ -116,6 +116,11 @@ class Planner:
         )
         with stock.under(stock.rank_settings(), ()):
             seen = send_scout(stock.recorder, mission)
+        for step in (stock.shelf.steps[index] for index in seen.lent):
+            # It was imported for a program with another order of imports, which a new template will follow.
+            if not (step.may_lend or step.job == stock.request.job or stock.request.plan.rehearse):
+                stock.give_up(step)
+            step.may_lend = True
         steps = (stock.shelf.steps[index] for index in seen.out)
         self._confirmed = [step for step in steps if step not in stock.shelf.out]
         self._own_files = seen.own_files if seen.what or seen.kind != ENDED else self._own_files

@@ -183,6 +183,7 @@ class _Recording:
             stack.enter_context(registrations.kept_apart())
             sys.meta_path.insert(0, self)
             stack.callback(sys.meta_path.remove, self)
+            self._generators.look()  # the spies may have imported `random`
             import_hooks.watch(self)
             stack.callback(import_hooks.watch, None)
             yield
@@ -250,6 +251,7 @@ class _Recording:
         used = {module for name in set().union(*graph.imports.values()) for module in lineage(name)}
         step.packages = {*map(top, used), "builtins", "sys"}
         step.needs = list({owners[name] for name in used & owners.keys()})
+        step.needs_whole = [need for need in step.needs if need.root in used]
         for name, module in list(sys.modules.items()):
             # Cython and multiprocessing put entries of their own there, which others look up directly.
             is_shared = name.startswith("_") and top(name) not in self._loads

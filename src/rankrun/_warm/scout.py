@@ -56,6 +56,7 @@ class Sighting(NamedTuple):
     names: list[str] = []  # noqa: RUF012  (that the statement imports from it)
     changes: Changes = NO_CHANGES
     own_files: list[str] = []  # noqa: RUF012
+    lent: list[int] = []  # noqa: RUF012  (those of `out` that came out for a dependency of theirs)
     by_rank: bool = False  # it has read one of a rank's variables, and then asked for a library
 
 
@@ -128,6 +129,7 @@ class _Scout(Verifier):
         super().__init__(recorder, mission.given)
         self._mission, self._report = mission, report
         self._has_read = self._by_rank = self._is_trying = False
+        self._lent: list[int] = []
         self._times: list[float] = []  # its CPU time at each tick
 
     def run(self) -> None:
@@ -166,6 +168,9 @@ class _Scout(Verifier):
     def wrong(self, step: Step, objection: str, changes: Changes) -> None:
         self._by_rank = self._has_read
         self._end(objection, WRONG, module=step.root, changes=tuple(changes))
+
+    def lending(self, step: Step) -> None:
+        self._lent.append(self.shelf.steps.index(step))
 
     def brought_out(self, step: Step) -> None:
         if self._is_trying:
@@ -259,7 +264,14 @@ class _Scout(Verifier):
         out = [index for index, step in enumerate(self.shelf.steps) if step in self.shelf.out]
         state: Any = tuple(settings.current())
         sighting = Sighting(
-            kind, state, out, self.caller()[0], own_files=self.own_files(), by_rank=self._by_rank, **details
+            kind,
+            state,
+            out,
+            self.caller()[0],
+            own_files=self.own_files(),
+            lent=self._lent,
+            by_rank=self._by_rank,
+            **details,
         )
         data = marshal.dumps(tuple(sighting._replace(changes=tuple(sighting.changes))))  # type: ignore[arg-type]
         while data:

@@ -20,9 +20,11 @@ class Step:
         self.root = root  # the module that was asked for
         self.reason = ""  # why the template imported it, as stock.py names them
         self.job, self.program = 0, ""  # for which
+        self.may_lend = False  # a scout of that job has asked for another of its modules before the root
         self.seconds = 0.0
         self.modules: dict[str, Any] = {}  # those of the standard library stay in sys.modules
         self.needs: list[Step] = []  # whose modules it imported
+        self.needs_whole: list[Step] = []  # those of them whose root it imported
         self.libraries: list[str] = []  # the native code that it loaded
 
         # What it depended on.

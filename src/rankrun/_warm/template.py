@@ -8,6 +8,7 @@ Streams    takes on other standard streams                                  none
 
 import gc
 import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import NoReturn
@@ -86,6 +87,7 @@ class _ForkServer:
 
     def _give_up(self, answer: GiveUp) -> NoReturn:
         self._agent.send(answer.args[0])
+        os.killpg(os.getpid(), signal.SIGKILL)  # with any process that a trial import has started
         os._exit(0)
 
     def _watch_rank(self, link: AgentLink) -> None:

@@ -96,25 +96,25 @@ class Verifier:
         steps = self.shelf.with_needs(owners) + [self._unasked.pop(it) for it in names if it in self._unasked]
         if not steps:
             return
+        asked = [step for step in steps if step.root in names]
+        for step in asked:
+            asked += (need for need in step.needs_whole if need not in asked)
         is_programs = self.counts_libraries or _thread.get_ident() not in self._importing
         for step in steps:
+            # Only a module that it has imported is wanted. The program may ask for the step later, or never.
+            is_lending = step not in asked and step.reason in (EARLY, LATE) and step.root in step.modules
+            if is_lending and step in self.shelf.steps:
+                self.lending(step)
             if step not in self.shelf.steps:
-                continue  # it has been dropped with another
+                continue  # it has been dropped
             if is_programs:
                 self.circumstances.notice()
-            if not self._admit(step):
-                continue
-            # The program may yet change a setting, before it asks for the step's main module.
-            if (
-                step in owners
-                and step.reason in (EARLY, LATE)
-                and step.root not in names
-                and step.root in step.modules
-            ):
-                self._unasked[step.root] = step
-                del sys.modules[step.root]
-            self.circumstances.excuse()
-            self.brought_out(step)
+            if self._admit(step):
+                if is_lending:
+                    self._unasked[step.root] = step
+                    del sys.modules[step.root]
+                self.circumstances.excuse()
+                self.brought_out(step)
         self.circumstances.hold(name, ())
         self._watch()
 
@@ -158,6 +158,9 @@ class Verifier:
     def wrong(self, step: Step, objection: str, changes: Changes) -> None:
         """The step is not what the import would give here. If this returns, it must have dropped the step."""
         raise NotImplementedError
+
+    def lending(self, step: Step) -> None:
+        """The step is about to come out, effects and all, for one of its dependencies. This may drop it."""
 
     def brought_out(self, step: Step) -> None:
         """The step has been found right, and has had its effects."""
