@@ -57,7 +57,7 @@ def _output(step: Step) -> Iterator[None]:
         f"sys.{name}" for name, old, new in zip(STREAMS, before, after, strict=True) if new != old
     )
     quiet = {logger: level for logger, level in unlogged.items() if not logger.isEnabledFor(level)}
-    inherited = (level for it, level in quiet.items() if it.getEffectiveLevel() == it.root.level)
+    inherited = (level for it, level in quiet.items() if _inherits_level(it))
     step.unlogged = max(inherited, default=0)
     step.conditions.append(
         lambda: "lowers the level of logging" * any(it.isEnabledFor(level) for it, level in quiet.items())
@@ -120,6 +120,11 @@ def _finalizers(step: Step) -> Iterator[None]:
         if finalizer.atexit and getattr(finalizer.peek()[1], "__module__", "") != "torch.library":
             finalizer.atexit = False
             step.effects.append(partial(setattr, finalizer, "atexit", True))
+
+
+def _inherits_level(logger: Any) -> bool:
+    """Whether the root logger's level is the one that counts for it."""
+    return logger.parent is None or (not logger.level and _inherits_level(logger.parent))
 
 
 def _add_filters(added: list[Any]) -> None:

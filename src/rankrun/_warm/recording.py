@@ -15,7 +15,7 @@ from rankrun._warm import binaries, effects, generators, safety, settings
 from rankrun._warm.origins import LIBRARY, OWN, Origins, lineage, location, namespace, top
 from rankrun._warm.patches import Edit, LoadedModules, Snapshot
 from rankrun._warm.shelf import Shelf, is_extension
-from rankrun._warm.shims import arrow, import_hooks, import_spies, registrations
+from rankrun._warm.shims import arrow, frame_modules, import_hooks, import_spies, registrations
 from rankrun._warm.shims.device_count import DeviceCounter
 from rankrun._warm.step import Step, searchers, searches_for, state_of
 from rankrun._warm.taint import ImportGraph
@@ -171,6 +171,7 @@ class _Recording:
         step = self.step
 
         with ExitStack() as stack:
+            stack.enter_context(frame_modules.found_quickly())
             stack.enter_context(arrow.without_thread())
             stack.enter_context(import_spies.variables(self._read, self._wrote, self._searched))
             stack.enter_context(import_spies.arguments(step.others.add))
@@ -246,8 +247,9 @@ class _Recording:
         for importer, name, names, level, package in self._statements:
             if level and package:
                 name = f"{package.rsplit('.', level - 1)[0]}.{name}".rstrip(".")
-            parts = (f"{name}.{part}" for part in names)
-            graph.imports[importer].update([name], (part for part in parts if part in sys.modules))
+            graph.imports[importer].add(name)
+            if names and "__path__" in namespace(sys.modules.get(name)):
+                graph.imports[importer].update(sys.modules.keys() & [f"{name}.{part}" for part in names])
         used = {module for name in set().union(*graph.imports.values()) for module in lineage(name)}
         step.packages = {*map(top, used), "builtins", "sys"}
         step.needs = list({owners[name] for name in used & owners.keys()})
@@ -271,7 +273,9 @@ class _Recording:
 
     def _is_programs(self, module: str) -> bool:
         """A library may write a module into a folder that it puts on the path, and that is its own."""
-        if self._recorder.origins.of(module) != OWN:
+        folders: Any = namespace(sys.modules.get(top(module))).get("__path__")
+        is_plain_part = type(folders) is list and len(folders) == 1  # of a package that has been judged
+        if is_plain_part or self._recorder.origins.of(module) != OWN:
             return False
         added = tuple(os.path.join(entry, "") for entry in sys.path if entry not in self.step.settings.path)
         place = location(top(module))

@@ -12,6 +12,7 @@ from rankrun._environ.job_variables import NEW_FOR_EACH_JOB
 from rankrun._warm import generators
 from rankrun._warm.shims import thread_id
 
+_stat = os.stat  # with no spy on it
 _STATELESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _DEVICES = ("/dev/nvidia", "/dev/dxg", "/dev/kfd", "/dev/dri/", "/dev/infiniband/", "/dev/accel")
 
@@ -20,7 +21,7 @@ def gauge() -> tuple[int, int]:
     """Returns the number of threads and the lowest free descriptor. It is cheap enough for every module."""
     free = os.dup(0)
     os.close(free)
-    return os.stat("/proc/self/task").st_nlink, free
+    return _stat("/proc/self/task").st_nlink, free
 
 
 def open_files() -> dict[int, str]:
