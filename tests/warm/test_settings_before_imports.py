@@ -237,6 +237,11 @@ CASES = {
         "import logging; handler = logging.StreamHandler(); SEEN = handler.stream.fileno()",
     ),
     "descriptor redirected": Case("os.dup2(2, 1)", "SEEN = os.write(1, b'banner\\n')"),
+    "seed": Case(
+        "random.seed(1)",
+        "import random; SEEN = random.random() == random.Random(1).random()",
+        before="import random",
+    ),
     "signal handler": Case(
         "signal.signal(signal.SIGUSR1, print)",
         "import signal; SEEN = signal.signal(signal.SIGUSR1, repr)",

@@ -1,7 +1,8 @@
 """Spares a template's imports the search that `inspect.getmodule` makes for the module of a frame.
 
-It resolves the real path of every loaded module. torch asks for each operator that it defines in Python, which
-is a twentieth of its import. So this replaces the function for a while, and looks at the frame's globals first.
+It resolves the real path of every loaded module. torch asks for each operator that it defines in Python,
+which is a twentieth of its import. So this replaces the function for a while, and looks at the frame's
+globals first.
 """
 
 import sys

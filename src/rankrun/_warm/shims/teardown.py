@@ -14,6 +14,8 @@ from rankrun._rank.shims.python_exit import never_finalize
 
 APPLIES_TO = "torch 2.6 to 2.13, CPython 3.10 to 3.13"
 
+_UNDO = "torch.library", "_del_library"
+
 
 def freeze() -> None:
     """Freezes a template's objects, in place of gc.freeze. It may be called again after further imports."""
@@ -24,9 +26,9 @@ def freeze() -> None:
 
 def spare_operators() -> None:
     """Stops torch.library taking each operator back at exit, which saves nothing and outlasts a short job."""
-    undo = getattr(sys.modules.get("torch.library"), "_del_library", None)
     for finalizer, info in list(getattr(weakref.finalize, "_registry", {}).items()):
-        if info.func is undo:
+        # By its name, since torch may be hidden on the shelf.
+        if (getattr(info.func, "__module__", ""), getattr(info.func, "__name__", "")) == _UNDO:
             finalizer.atexit = False
 
 
