@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -88,6 +89,7 @@ class _Recording:
         self._began = time.time()
         self._stack = [root]  # the modules that are being loaded
         self._statements: set[tuple[str, str, tuple[str, ...], int, Any]] = set()
+        self._untouched: dict[str, dict[str, Any]] = defaultdict(dict)  # the modules before it, by package
         self._loads: set[str] = set()
         self._paths: set[str] = set()
         self._brought_out: list[Step] = []
@@ -101,7 +103,15 @@ class _Recording:
 
     def asking(self, name: str, scope: dict[str, Any] | None, names: Sequence[str], level: int) -> None:
         package = scope.get("__package__") if scope and level else None
+        if self._untouched and (first := (package or name).partition(".")[0]) in self._untouched:
+            self._touch(first)
         self._statements.add((self._stack[-1], name, tuple(names), level, package))
+
+    def _touch(self, package: str) -> None:
+        """Copies a package's modules as the import first asks for it, since it leaves most alone."""
+        if modules := self._untouched.pop(package, None):
+            self._recorder.loaded.add(modules)
+            self._recorder.loaded.edits([package])
 
     def answered(self, token: object) -> None:
         pass
@@ -112,6 +122,7 @@ class _Recording:
 
     def loading(self, name: str) -> object:
         self.graph.imports[self._stack[-1]].add(name)
+        self._touch(top(name))
         owners = map(self._shelf.owners.get, lineage(name)) if top(name) in self._shelf.owners else ()
         for step in self._shelf.with_needs(filter(None, owners)):
             self._shelf.bring_out(step, with_effects=False)
@@ -145,8 +156,11 @@ class _Recording:
         step, loaded = self.step, self._recorder.loaded
         before, libraries = set(sys.modules), binaries.loaded()
         started = time.process_time()
-        loaded.add(sys.modules)
-        loaded.edits()
+        for name, module in list(sys.modules.items()):
+            self._untouched[top(name)][name] = module
+        # The spies are about to replace some functions of these, and the copy must not have those.
+        for package in self._untouched.keys() & {*sys.stdlib_module_names, "torch"}:
+            self._touch(package)
         for name, table in import_spies.standard_tables().items():
             self._lists.add(name, table)
         with effects.holding_back(step), self._spying():
@@ -158,7 +172,7 @@ class _Recording:
         if step.libraries:
             step.others |= {"dlopen flags", "CPU count", "native libraries"}
             step.can_be_redone = top(step.root) not in step.modules
-        self._take_edits(loaded.edits(step.packages))
+        self._take_edits(loaded.edits(step.packages - self._untouched.keys()))
         step.edits += self._lists.edits()
         if any(edit.name == "logging" for edit in step.edits):
             step.others.add("log handlers")  # basicConfig adds one only where there is none

@@ -120,6 +120,8 @@ class _ForkServer:
 
     def _collapse(self, *, while_idle: bool) -> None:
         """Moves the heap into huge pages, piece by piece: all of it can take half a second in a VM."""
+        if self._stock.serves_one_rank:
+            return  # each rank's branch would make a copy of its own
         if self._small_pages is None:
             self._small_pages = pages.heap()
         while self._small_pages and not (while_idle and self._agent.has_news()):
