@@ -23,6 +23,7 @@ class Circumstances:
     def __init__(self, origins: Origins, native_packages: Collection[str], *, with_streams: bool) -> None:
         """Starts from the state of the moment. Without `with_streams`, a test runner is capturing them."""
         self.others: set[str] = set()  # changes that only the caller can see
+        self.deeply = True  # or it copies only the variables of the modules that the program names
         self._origins, self._native_packages = origins, native_packages
         self._held, self._snapshot = {id(None)}, Snapshot()
         self._patched: dict[str, bool] = {}  # whether the new value is the program's own code
@@ -60,9 +61,10 @@ class Circumstances:
             f"sys.{name}" for name, it in self._streams.items() if getattr(sys, name) is not it
         )
 
-    def excuse(self) -> None:
-        """Takes all that has been patched since for the doing of a library's import."""
-        self._snapshot.edits()
+    def excuse(self, *, patches: bool = True) -> None:
+        """Takes all that has changed since for the doing of a library's import."""
+        if patches:
+            self._snapshot.edits()
         self._generators.look()
         self._finders += (finder for finder in sys.meta_path if finder not in self._finders)
         self._streams = {name: getattr(sys, name) for name in self._streams}
@@ -93,9 +95,9 @@ class Circumstances:
         if id(module) in self._held or top(name) == "rankrun":
             return
         self._held.add(id(module))
-        is_library = top(name) not in sys.stdlib_module_names
-        self._snapshot.add_module(name, module, deeply=is_library)
-        for key, value in list(namespace(module).items()) if is_library else ():
+        deeply = self.deeply and top(name) not in sys.stdlib_module_names
+        self._snapshot.add_module(name, module, deeply=deeply)
+        for key, value in list(namespace(module).items()) if deeply else ():
             if key.startswith("_") or type(value) is FunctionType:
                 continue
             if value is sys.modules.get(f"{name}.{key}", key):

@@ -100,6 +100,7 @@ def check_unconfirmed(stock: Stock, origin: Settings, confirmed: Sequence[Step])
 
 def _import_lesson(stock: Stock, lesson: Lesson) -> None:
     step, _ = stock.record([lesson.module], (), LATE)
+    step.lazily = lesson.lazily
     objection = step.objection(lesson.changes, stock.request.rank.variables)
     # torch._dynamo brings triton, and only a variable of triton's own could make that guess fatal.
     is_risky = not lesson.lazily and any(map(binaries.calls_getenv, step.libraries))

@@ -42,6 +42,8 @@ class RankWatch(Verifier):
         super().__init__(recorder, link.variables, with_streams=not outlook.captures)
         self._outlook, self._link, self._memory = outlook, link, outlook.memory
         self._expected, self.confirmed = outlook.origin, outlook.confirmed
+        # A scout has looked that deep for the confirmed steps, and a library's own parts expect its changes.
+        self.circumstances.deeply = any(not (it in self.confirmed or it.lazily) for it in self.shelf.hidden)
         self._began = time.monotonic()
         self._found: list[str] = []
         self._small: list[Lesson] = []  # imports that are worth learning only along with a later one
@@ -62,8 +64,7 @@ class RankWatch(Verifier):
 
     def lending(self, step: Step) -> None:
         """Drops a library that the program itself has imported in the past, since it may no longer."""
-        lesson = self._memory.lesson(step.root) if step.reason == LATE else None
-        if lesson and not lesson.lazily:
+        if step.reason == LATE and not step.lazily:
             self._drop(step, "")
 
     def _drop(self, step: Step, why: str) -> None:

@@ -203,12 +203,15 @@ class _Scout(Verifier):
         # Libraries load many small parts as they work, and none is worth another scout. So it has a try,
         # and what it has just reported stands unless that is over quickly.
         self._is_trying, self._by_rank = True, by_rank
+        time_left = signal.getitimer(signal.ITIMER_PROF)[0]
         self._limit(WORTH_SHARING)
-        return None
+        return time_left
 
     def imported(self, name: str, token: Any, error: BaseException | None) -> None:
-        self.progress()
-        if self._is_trying:
+        if not self._is_trying:
+            self.progress()
+        else:
+            self._limit(token or _QUIET_TIME)
             self._is_trying = False
             self.circumstances.excuse()
             self._tell(ENDED)

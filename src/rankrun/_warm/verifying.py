@@ -99,7 +99,8 @@ class Verifier:
         asked = [step for step in steps if step.root in names]
         for step in asked:
             asked += (need for need in step.needs_whole if need not in asked)
-        is_programs = self.counts_libraries or _thread.get_ident() not in self._importing
+        if self.counts_libraries or _thread.get_ident() not in self._importing:
+            self.circumstances.notice()
         for step in steps:
             # Only a module that it has imported is wanted. The program may ask for the step later, or never.
             is_lending = step not in asked and step.reason in (EARLY, LATE) and step.root in step.modules
@@ -107,14 +108,13 @@ class Verifier:
                 self.lending(step)
             if step not in self.shelf.steps:
                 continue  # it has been dropped
-            if is_programs:
-                self.circumstances.notice()
             if self._admit(step):
                 if is_lending:
                     self._unasked[step.root] = step
                     del sys.modules[step.root]
-                self.circumstances.excuse()
+                self.circumstances.excuse(patches=False)
                 self.brought_out(step)
+        self.circumstances.excuse()
         self.circumstances.hold(name, ())
         self._watch()
 
@@ -145,7 +145,8 @@ class Verifier:
                 del sys.modules[name]
 
     def _watch(self) -> None:
-        import_hooks.watch(self, statements=self.counts_libraries or bool(self.shelf.hidden))
+        waiting = [step for step in self.shelf.hidden if self.circumstances.deeply or step in self.confirmed]
+        import_hooks.watch(self, statements=self.counts_libraries or bool(waiting))
 
     def own_files(self) -> list[str]:
         """Lists the program's files that have run so far."""
