@@ -106,7 +106,7 @@ def test_changes_have_names_and_no_values(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "path", [*sys.path, "/added"])
     monkeypatch.chdir(tmp_path)
     changes = settings.changes(before, settings.current())
-    assert changes[:3] == (["LIB_TOKEN"], ["/added"], ["working folder", "arguments"])
+    assert changes[:3] == (["LIB_TOKEN"], [], ["working folder", "arguments"])
     assert settings.changes(before, before) == settings.NO_CHANGES
     assert changes.union(settings.NO_CHANGES).variables == ["LIB_TOKEN"]
 
@@ -128,12 +128,13 @@ def test_carrying_over_keeps_what_else_is_on_the_path(monkeypatch):
     assert sys.path == ["first", "ours", "a", "last"]
 
 
-def test_another_order_of_the_path_changes_every_folder():
-    here = settings.current()
-    assert settings.changes(here._replace(path=["a", "b"]), here._replace(path=["b", "a"])).folders == [
-        "a",
-        "b",
-    ]
+def test_another_order_of_the_path_changes_what_every_folder_offers(tmp_path):
+    here, folders = settings.current(), [str(tmp_path / name) for name in "ab"]
+    for name in "ab":
+        (tmp_path / name / f"in_{name}").mkdir(parents=True)
+    changes = settings.changes(here._replace(path=folders), here._replace(path=folders[::-1]))
+    assert changes.offered == ["in_a", "in_b"]
+    assert str(tmp_path) not in str(changes)  # it is stored, and a path may come from a secret
 
 
 def test_a_native_library_may_read_only_the_variables_that_it_spells_out(project):

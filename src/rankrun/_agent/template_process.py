@@ -145,6 +145,8 @@ class Template:
 
     def _exited(self, code: int) -> None:
         self.alive = False
+        if code and self.pid:
+            tree.send(-self.pid, signal.SIGKILL)  # what its imports have started
         self._channel.drain()
         self._answered(code)
         self._close()

@@ -6,12 +6,12 @@ and compared at its next import of a library.
 
 import sys
 from collections.abc import Collection, Sequence
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 from rankrun._warm import settings
 from rankrun._warm.generators import GeneratorWatch
-from rankrun._warm.origins import OWN, Origins, lineage, namespace, top, whole
+from rankrun._warm.origins import OWN, Origins, is_module, lineage, namespace, top, whole
 from rankrun._warm.patches import Edit, Snapshot, is_addition
 from rankrun._warm.settings import Changes, Settings
 
@@ -41,7 +41,7 @@ class Circumstances:
         variables = namespace(sys.modules.get(name)) if id(sys.modules.get(name)) in self._held else {}
         for key in names if top(name) not in sys.stdlib_module_names else ():
             value = variables.get(key)
-            if isinstance(value, ModuleType):
+            if is_module(value):
                 self._hold_module(f"{name}.{key}", value)
             elif type(value) is FunctionType:  # it may be a setter, for a variable of its own module
                 self._hold_module(value.__module__, sys.modules.get(value.__module__))
@@ -122,19 +122,18 @@ class Circumstances:
         if package in sys.stdlib_module_names and package != "builtins":
             # Settings stand for sys's variables, and a step holds its warnings back.
             is_covered = (package == "sys" and not is_new) or edit.name.startswith(("warnings.", "sys.last_"))
-            return not (is_covered or edit.is_private or (is_new and isinstance(edit.new, ModuleType)))
+            return not (is_covered or edit.is_private or (is_new and is_module(edit.new)))
         if is_new:
             # A lazy package keeps each name that it is asked for.
-            is_lazy = (
-                isinstance(edit.new, ModuleType) or top(str(_module_of(edit.new))) == package != "builtins"
-            )
+            is_lazy = is_module(edit.new) or top(str(_module_of(edit.new))) == package != "builtins"
             return not (edit.is_private or is_lazy)
         return not (edit.is_private and package in self._native_packages)
 
 
 def _module_of(value: object) -> object:
     try:
-        return getattr(value, "__module__", None)
+        # A lazy object would wake if it were asked itself, so a plain one's class answers for it.
+        return (value if callable(value) else type(value)).__module__
     except Exception:  # a lazy stand-in for something that is not installed
         return None
 

@@ -6,15 +6,17 @@ ahead     what branches imported in an earlier run    the branches' scouts, or t
 late      what ranks imported in an earlier run       the rank, which can undo it
 """
 
+import os
 from collections.abc import Sequence
 
-from rankrun._warm import binaries, settings
+from rankrun._warm import binaries, sandbox, scout, settings
 from rankrun._warm.memory import AHEAD, LATE, Lesson
 from rankrun._warm.origins import top
 from rankrun._warm.settings import NO_CHANGES, Changes, Settings
 from rankrun._warm.step import Step
 from rankrun._warm.stock import PART, Stock
 from rankrun._warm.taint import Part
+from rankrun._warm.verifying import Verifier
 
 _MOST_MISSES = 3  # runs in a row that load a late import for nothing
 _MOST_WRONG_PARTS = 2  # of one library; each has cost a template, and more would follow
@@ -76,8 +78,7 @@ def import_late(stock: Stock, origin: Settings, *, for_branches: bool = False) -
             elif unfit and not (unfit.for_one_rank and stock.serves_one_rank):
                 stock.reasons[lesson.module] = unfit.why
             elif stock.lacks(lesson.module):
-                stock.memory.learn(lesson._replace(missed=missed))
-                _import_lesson(stock, lesson)
+                _import_lesson(stock, lesson._replace(missed=missed))
 
 
 def check_unconfirmed(stock: Stock, origin: Settings, confirmed: Sequence[Step]) -> None:
@@ -90,10 +91,10 @@ def check_unconfirmed(stock: Stock, origin: Settings, confirmed: Sequence[Step])
             lesson = stock.memory.lesson(step.root)
             changes = settings.changes(step.settings, settings.current())
             changes = changes.union(lesson.changes if lesson and lesson.kind == LATE else NO_CHANGES)
-            is_awaited = step.reason == PART and step.program == plan.name
-            if not (step.can_be_redone or is_awaited or is_series):
-                stock.found_wrong(step, "the program no longer imports it at its start")
-            if not is_awaited and (objection := step.objection(changes, stock.request.rank.variables)):
+            if not (step.can_be_redone or is_series):
+                stock.found_wrong(step, "no scout has come to it")
+            # A part is imported under settings that its library has yet to make.
+            if step.reason != PART and (objection := step.objection(changes, stock.request.rank.variables)):
                 stock.found_wrong(step, f"the program {objection} before {lesson.where if lesson else 'it'}")
             stock.shelf.bring_out(step, with_effects=False)
 
@@ -104,11 +105,35 @@ def _import_lesson(stock: Stock, lesson: Lesson) -> None:
     objection = step.objection(lesson.changes, stock.request.rank.variables)
     # torch._dynamo brings triton, and only a variable of triton's own could make that guess fatal.
     is_risky = not lesson.lazily and any(map(binaries.calls_getenv, step.libraries))
-    if objection or is_risky or not step.can_be_redone:
-        why = (
-            f"the program {objection} before {lesson.where}"
-            if objection
-            else "its native code is loaded late"
-        )
-        stock.memory.learn(lesson._replace(why=why))
+    why = f"the program {objection} before {lesson.where}" if objection else ""
+    if is_risky or not step.can_be_redone:
+        why = why or "its native code is loaded late"
+    elif not (why or lesson.lazily or lesson.is_proven or _can_redo(stock, step)):
+        why = "it could not be imported a second time, after a wrong guess"
+    stock.memory.learn(lesson._replace(why=why, is_proven=True))
+    if why:
         stock.give_up(step)
+
+
+def _can_redo(stock: Stock, step: Step) -> bool:
+    """Tries, in a fork, what a rank would do after a wrong guess. A second registration often raises.
+
+    A library's own lazy parts are spared this: shims/registrations.py sees to torch's, which take a second.
+    """
+
+    def trial(report: int) -> None:
+        others = [other for other in stock.shelf.out if other is not step]
+        stock.shelf.put_away()
+        for other in stock.shelf.with_needs(others):
+            stock.shelf.bring_out(other, with_effects=False)
+        settings.adopt(step.settings)
+        stock.shelf.drop(step)
+        scout.silence()
+        sandbox.enter([1, 2, report])
+        Verifier(stock.recorder, ()).start()
+        try:
+            __import__(step.root)
+        except Exception:
+            os.write(report, b"no")
+
+    return not scout.in_child(trial)

@@ -44,9 +44,11 @@ class RankWatch(Verifier):
         self._expected, self.confirmed = outlook.origin, outlook.confirmed
         # A scout has looked that deep for the confirmed steps, and a library's own parts expect its changes.
         self.circumstances.deeply = any(not (it in self.confirmed or it.lazily) for it in self.shelf.hidden)
-        self._began = time.monotonic()
+        self._order = 0.0  # of the latest lesson that it has used or taught
+        self._has_used_lessons = False
         self._found: list[str] = []
         self._small: list[Lesson] = []  # imports that are worth learning only along with a later one
+        self._untried: dict[str, str] = {}  # the roots of those that no template has tried to import again
         self._dropped: dict[str, str] = {}  # why, for each module of a wrong guess
         for step in self.shelf.out:
             self._note_found(step)
@@ -62,22 +64,28 @@ class RankWatch(Verifier):
             raise _refusal(step.root, why)
         self._drop(step, why)
 
-    def lending(self, step: Step) -> None:
-        """Drops a library that the program itself has imported in the past, since it may no longer."""
-        if step.reason == LATE and not step.lazily:
+    def lending(self, step: Step, name: str) -> None:
+        """Drops a guess, which could no longer be undone. The next run will have the order right."""
+        # A library loads its own parts in ever new orders, and to drop them would cost it the whole gain.
+        is_inside = step.lazily and top(name) == top(step.root) and self.caller()[1]
+        if step.reason == LATE and not is_inside:
             self._drop(step, "")
 
     def _drop(self, step: Step, why: str) -> None:
-        known = set(self.shelf.owners)
+        known = dict(self.shelf.owners)
         self.shelf.drop(step)
-        self._dropped |= dict.fromkeys(known - self.shelf.owners.keys(), why)
+        dropped = known.keys() - self.shelf.owners.keys()
+        self._dropped |= dict.fromkeys(dropped, why)
+        self._untried |= {name: known[name].root for name in dropped if known[name].lazily}
 
     def brought_out(self, step: Step) -> None:
         tcp_store.notice_loaded()
         self._expect(*step.change)
         self._note_found(step)
-        if step.reason == LATE and (lesson := self._memory.lesson(step.root)) and lesson.missed:
-            self._memory.learn(lesson._replace(missed=[]))
+        if step.reason == LATE and (lesson := self._memory.lesson(step.root)):
+            self._order, self._has_used_lessons = max(self._order, lesson.order), True
+            if lesson.missed:
+                self._memory.learn(lesson._replace(missed=[]))
         if step.job == self._outlook.job and (why := self._outlook.reasons.get(step.root)):
             # A branch has imported it just now, for this rank alone.
             self._tell(step.root, step.seconds, f"{self.caller()[0] or 'the program'} imports it, and {why}")
@@ -96,16 +104,18 @@ class RankWatch(Verifier):
     def imported(self, name: str, token: Any, error: BaseException | None) -> None:
         where, lazily, changes, before, extensions, started = token
         seconds = time.thread_time() - started
-        if name in self._dropped and isinstance(error, Exception):
-            raise _refusal(name, self._dropped[name] or "the order of imports is another") from error
+        if name in self._untried and isinstance(error, Exception):
+            root, why = self._untried[name], self._dropped[name] or f"{where} asks for {name} first"
+            self._memory.learn(Lesson(root, LATE, why=why, stamp=stamp_of(self.own_files())))
+            raise _refusal(root, why) from error
         self._expect(before, settings.current())
         if error is not None or not self._link.in_rank:
             return
-        new = Lesson(name, LATE, time.monotonic() - self._began, changes, where=where, lazily=lazily)
+        self._order += 1e-3 if self._has_used_lessons else 1  # a newcomer goes before the next known one
+        new = Lesson(name, LATE, self._order, changes, where=where, lazily=lazily)
         if seconds < WORTH_SHARING:
             # A later library may import it too, and must not then be taken for its owner.
-            is_safe = not lazily and (extensions is None or not binaries.loaded_since(extensions))
-            self._small += [new] * is_safe
+            self._small += [new] * (extensions is None or not binaries.loaded_since(extensions))
             return
         reasons = {**self._outlook.reasons, **self._dropped}
         why = next((reasons[each] for each in reversed(lineage(name)) if each in reasons), "")
@@ -129,7 +139,8 @@ class RankWatch(Verifier):
                     return self._tell(name, seconds, f"{late}. The next run will wait for it", passing=True)
         if not why:
             for each in self._small:
-                if not ((old := self._memory.lesson(each.module)) and old.why):
+                is_likely = not each.lazily or each.module in self._dropped
+                if is_likely and not ((old := self._memory.lesson(each.module)) and old.why):
                     self._memory.learn(each)
             self._memory.learn(new._replace(in_branch=bool(lesson and lesson.in_branch)))
             self._small.clear()

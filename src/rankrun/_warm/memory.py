@@ -35,6 +35,7 @@ class Lesson(NamedTuple):
     in_branch: bool = False  # only a branch may preload it
     missed: list[str] = []  # noqa: RUF012  (the runs that have loaded it since a rank last asked for it)
     where: str = "it"  # the program's line
+    is_proven: bool = False  # a template has tried to import it a second time
     lazily: bool = False  # a library asked for it, as a part of itself
     variables: dict[str, str] | None = None  # as in a Part
 

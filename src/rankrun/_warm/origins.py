@@ -5,7 +5,7 @@ import sys
 from binascii import crc32
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from rankrun._base import install
@@ -35,6 +35,11 @@ def namespace(module: object) -> dict[str, object]:
     except AttributeError:
         return {}
     return found
+
+
+def is_module(value: object) -> bool:
+    """Unlike isinstance, this does not wake a lazy object by asking for its __class__."""
+    return issubclass(type(value), ModuleType)
 
 
 def whole(name: str) -> Any:

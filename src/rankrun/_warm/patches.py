@@ -8,10 +8,10 @@ import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import MappingProxyType, ModuleType
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from rankrun._warm.origins import namespace, top
+from rankrun._warm.origins import is_module, namespace, top
 
 _CONTAINERS = {dict, defaultdict, OrderedDict, list, set}
 _NOTHING: Any = object()
@@ -28,7 +28,7 @@ class Edit(NamedTuple):
 
     @property
     def is_private(self) -> bool:
-        return self.name.rpartition(".")[2].startswith("_") and not isinstance(self.new, ModuleType)
+        return self.name.rpartition(".")[2].startswith("_") and not is_module(self.new)
 
     def collides(self) -> bool:
         """Whether someone else has meanwhile changed the entry that this would change."""
@@ -98,7 +98,7 @@ class Snapshot:
         found: list[Edit] = []
         if _same(self._views, self._copies):
             return found
-        for index, (view, copy) in enumerate(zip(self._views, self._copies, strict=True)):
+        for index, (view, copy) in enumerate(zip(self._views, self._copies, strict=False)):
             if not _same(view, copy):
                 name, target = self._names[index], self._targets[index]
                 now = self._copies[index] = view.copy()

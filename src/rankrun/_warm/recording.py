@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 from rankrun._environ.job_variables import NEW_FOR_EACH_JOB
 from rankrun._warm import binaries, effects, generators, safety, settings
-from rankrun._warm.origins import LIBRARY, OWN, Origins, lineage, location, namespace, top
+from rankrun._warm.origins import LIBRARY, OWN, Origins, is_module, lineage, location, namespace, top
 from rankrun._warm.patches import Edit, LoadedModules, Snapshot
 from rankrun._warm.shelf import Shelf, is_extension
 from rankrun._warm.shims import arrow, frame_modules, import_hooks, import_spies, registrations
@@ -147,7 +147,7 @@ class _Recording:
             self._generators.look()
         if (gauge := safety.gauge()) != self._gauge:
             before, self._gauge = self._gauge, gauge
-            if (gauge[0] > before[0] or gauge[1] > before[1]) and safety.problem(self._open_files):
+            if any(map(int.__gt__, gauge, before)) and safety.problem(self._open_files):
                 self._suspects.append(name)
                 self._gauge = safety.gauge()
 
@@ -313,7 +313,7 @@ class _Recording:
                 continue
             if package in sys.stdlib_module_names:
                 # The rest is what its modules note for themselves, and they stay in sight.
-                is_patch = callable(edit.new) and not edit.is_private and not isinstance(edit.new, ModuleType)
+                is_patch = callable(edit.new) and not edit.is_private and not is_module(edit.new)
                 if is_patch or package == "builtins" or edit.key in effects.STREAMS:
                     self.step.edits.append(edit)
             elif edit.is_private and package in self._recorder.native_packages:
@@ -332,7 +332,7 @@ class _Recording:
             self.step.others.add("CPUs")
 
     def _judge(self) -> None:
-        problem = safety.problem(self._open_files) or ("leaves a process running" * safety.has_children())
+        problem = safety.problem(self._open_files)
         for module in (self._suspects or [self.step.root]) if problem else ():
             self.graph.blame(module, problem)
         for folder, module in self._folders.items():
@@ -351,5 +351,5 @@ class _Recording:
             self.is_complete
             and after == before._replace(variables=after.variables, native_variables=after.native_variables)
             and set(settings.changes(before, after).variables) <= {name for _, name, _ in graph.writes}
-            and all(isinstance(edit.new, ModuleType) or edit.name == _HANDLERS for edit in step.edits)
+            and all(is_module(edit.new) or edit.name == _HANDLERS for edit in step.edits)
         )

@@ -17,11 +17,11 @@ _STATELESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _DEVICES = ("/dev/nvidia", "/dev/dxg", "/dev/kfd", "/dev/dri/", "/dev/infiniband/", "/dev/accel")
 
 
-def gauge() -> tuple[int, int]:
-    """Returns the number of threads and the lowest free descriptor. It is cheap enough for every module."""
+def gauge() -> tuple[int, int, int]:
+    """Returns the count of threads, the lowest free descriptor and whether it has children, all cheaply."""
     free = os.dup(0)
     os.close(free)
-    return _stat("/proc/self/task").st_nlink, free
+    return _stat("/proc/self/task").st_nlink, free, _has_children()
 
 
 def open_files() -> dict[int, str]:
@@ -32,7 +32,7 @@ def open_files() -> dict[int, str]:
 def problem(known: dict[int, str] | None = None) -> str:
     """Says what this process has that a fork would get wrong, if anything.
 
-    With `known`, any other open file counts too, since the ranks would share its position or its data.
+    With `known`, a child counts too, and so does any other open file, whose position ranks would share.
     """
     files = open_files()
     if device := next((file for file in files.values() if file.startswith(_DEVICES)), None):
@@ -40,6 +40,8 @@ def problem(known: dict[int, str] | None = None) -> str:
     for fd, file in files.items() if known is not None else ():
         if file not in (known or {}).values() and file not in _STATELESS:
             return f"keeps {file if stat.S_ISREG(os.fstat(fd).st_mode) else 'a socket or pipe'} open"
+    if known is not None and _has_children():
+        return "leaves a process running"
     return "leaves threads running" if _has_threads() else ""
 
 
@@ -48,7 +50,7 @@ def job_problem(read: Collection[str]) -> str:
     return next((f"reads {name} when it is imported" for name in NEW_FOR_EACH_JOB if name in read), "")
 
 
-def has_children() -> bool:
+def _has_children() -> bool:
     try:
         return os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
     except ChildProcessError:

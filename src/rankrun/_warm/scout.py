@@ -169,7 +169,7 @@ class _Scout(Verifier):
         self._by_rank = self._has_read
         self._end(objection, WRONG, module=step.root, changes=tuple(changes))
 
-    def lending(self, step: Step) -> None:
+    def lending(self, step: Step, name: str) -> None:
         self._lent.append(self.shelf.steps.index(step))
 
     def brought_out(self, step: Step) -> None:

@@ -10,9 +10,11 @@ import socket
 import sys
 import time
 from contextlib import suppress
-from typing import NamedTuple
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from rankrun._base import kernel, proc
+from rankrun._warm.origins import listing, top
 from rankrun._warm.shims import built_in
 
 _WARNING = 30
@@ -47,7 +49,7 @@ class Changes(NamedTuple):
     """What a program has changed. It has names only, since it is stored, and a value may be a secret."""
 
     variables: list[str]
-    folders: list[str]  # on sys.path
+    offered: list[str]  # the modules in folders that have come onto sys.path, left it or moved
     others: list[str]  # such as "working folder"; an import lists those that it depends on
     patched: list[str]  # attributes of modules, by their dotted names
     log_level: int = 100  # the root logger's, if it was lowered
@@ -61,18 +63,15 @@ NO_CHANGES = Changes([], [], [], [])
 
 
 def native_variables() -> dict[str, str]:
-    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(kernel.libc, "environ")
-    found, index = {}, 0
-    while entries and (entry := entries[index]) is not None:
-        name, _, value = os.fsdecode(entry).partition("=")
-        found[name] = value
-        index += 1
-    return found
+    entries: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(kernel.libc, "environ")
+    # In one loop of C's, so that no other thread changes the list meanwhile.
+    parts = (os.fsdecode(entry).partition("=") for entry in list(takewhile(bool, entries or ())))
+    return {name: value for name, _, value in parts}
 
 
 def python_variables() -> dict[str, str]:
-    """Copies os.environ by way of its twin, so that no spy on it takes this for the program's doing."""
-    return {os.fsdecode(name): os.fsdecode(value) for name, value in os.environb.items()}
+    """Copies os.environ in a way that no spy on it takes for the program's doing."""
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in built_in.variables().items()}
 
 
 def current() -> Settings:
@@ -85,7 +84,7 @@ def current() -> Settings:
         python_variables(),
         native_variables(),
         [entry for entry in sys.path if isinstance(entry, str)],
-        [str(word) for word in list.__iter__(sys.argv)],
+        [str(word) for word in (list.__iter__(sys.argv) if isinstance(sys.argv, list) else sys.argv or ())],
         folder,
         sorted(os.sched_getaffinity(0)),
         [resource.getrlimit(limit)[0] for limit in _LIMITS],
@@ -162,6 +161,7 @@ def changes(old: Settings, new: Settings) -> Changes:
     moved = set(old.path) ^ set(new.path)
     if [it for it in old.path if it not in moved] != [it for it in new.path if it not in moved]:
         moved = {*old.path, *new.path}
+    offered = sorted({top(entry) for folder in moved for entry in listing(folder or ".")})
     others = {
         "working folder": old.folder != new.folder,
         "name": old.argv[:1] != new.argv[:1],
@@ -173,7 +173,7 @@ def changes(old: Settings, new: Settings) -> Changes:
         "time zone": old.time_zone != new.time_zone,
         "log handlers": bool(old.log_handlers) != bool(new.log_handlers),
     }
-    found = Changes(sorted(names - _RESTLESS), sorted(moved), [name for name in others if others[name]], [])
+    found = Changes(sorted(names - _RESTLESS), offered, [name for name in others if others[name]], [])
     return found._replace(log_level=new.log_level) if new.log_level < old.log_level else found
 
 

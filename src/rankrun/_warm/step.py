@@ -19,7 +19,7 @@ class Step:
     def __init__(self, root: str, settings: Settings) -> None:
         self.root = root  # the module that was asked for
         self.reason = ""  # why the template imported it, as stock.py names them
-        self.job, self.program = 0, ""  # for which
+        self.job = 0  # for which
         self.lazily = False  # as in a Lesson
         self.may_lend = False  # a scout of that job has asked for another of its modules before the root
         self.seconds = 0.0
@@ -70,8 +70,7 @@ class Step:
                 return f"changes {name}"
         if changes.log_level <= self.unlogged:
             return "lowers the level of logging"
-        offered = {top(entry) for folder in changes.folders for entry in listing(folder or ".")}
-        return self.moved(offered & self.found.keys())
+        return self.moved(self.found.keys() & changes.offered)
 
     def may_read_natively(self, variable: str) -> bool:
         return any(binaries.mentions(file, variable) for file in self.libraries)

@@ -92,7 +92,7 @@ class Stock:
         step, graph = self.recorder.record(
             modules, names, self.of_a_rank, for_one_rank=self.serves_one_rank, any_code=reason == PINNED
         )
-        step.reason, step.job, step.program = reason, self.request.job, self.request.plan.name
+        step.reason, step.job = reason, self.request.job
         if self.request.visit:
             files = [namespace(module).get("__file__") for module in step.modules.values()]
             step.code = {file: identity(file) for file in (*files, *step.libraries) if isinstance(file, str)}

@@ -105,7 +105,7 @@ class Verifier:
             # Only a module that it has imported is wanted. The program may ask for the step later, or never.
             is_lending = step not in asked and step.reason in (EARLY, LATE) and step.root in step.modules
             if is_lending and step in self.shelf.steps:
-                self.lending(step)
+                self.lending(step, name)
             if step not in self.shelf.steps:
                 continue  # it has been dropped
             if self._admit(step):
@@ -160,7 +160,7 @@ class Verifier:
         """The step is not what the import would give here. If this returns, it must have dropped the step."""
         raise NotImplementedError
 
-    def lending(self, step: Step) -> None:
+    def lending(self, step: Step, name: str) -> None:
         """The step is about to come out, effects and all, for one of its dependencies. This may drop it."""
 
     def brought_out(self, step: Step) -> None:

@@ -6,6 +6,7 @@ be in sys.modules where a cold rank lacks them. The import lock has no public na
 
 import _imp
 import _locale
+import os
 from typing import Any
 
 APPLIES_TO = "CPython 3.10 to 3.13"
@@ -28,3 +29,9 @@ def mersenne_twister() -> Any:
 def is_loading(spec: object) -> bool:
     """Reads the private flag by which importlib marks a module whose code is still running."""
     return bool(getattr(spec, "_initializing", False))
+
+
+def variables() -> dict[bytes, bytes]:
+    """Copies the private dict behind os.environ in one go, since another thread may be changing it."""
+    copy: dict[bytes, bytes] = vars(os.environb)["_data"].copy()
+    return copy

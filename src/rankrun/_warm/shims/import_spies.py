@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, update_wrapper
+from operator import getitem
 from types import FrameType
 from typing import Any
 
@@ -54,7 +55,8 @@ def variables(read: Note, written: Note = _ignore, searched: Note = _ignore) -> 
     class NotingEnviron(plain):  # type: ignore[misc]
         def __getitem__(self, name: str) -> Any:
             if not (in_turn and in_turn[-1][0] is name):
-                read(name)
+                if isinstance(name, str):  # subprocess tries bytes too, and expects a TypeError
+                    read(name)
                 return super().__getitem__(name)
             value = _Copied(super().__getitem__(name))
             copies.append((name, weakref.ref(value), in_turn.pop()[1]))
@@ -75,7 +77,7 @@ def variables(read: Note, written: Note = _ignore, searched: Note = _ignore) -> 
             return super().__getitem__(name)
 
         def items(self) -> Any:
-            """Notes nothing, since rankrun takes its own copies in this way."""
+            """Notes nothing, since rankrun's pytest plugin takes its copy in this way."""
             return self._data.items()
 
     environ.__class__, os.environb.__class__ = NotingEnviron, NotingBytes
@@ -135,12 +137,7 @@ def files(used: Note) -> Iterator[None]:
         for module in (builtins, io):
             stack.enter_context(_replacing(module, "open", open_))
         for name in ("stat", "listdir", "scandir"):
-            plain = getattr(os, name)
             stack.enter_context(_replacing(os, name, partial(look, name != "stat")))
-            for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-                if plain in able:  # shutil and others look a function up there
-                    able.add(getattr(os, name))
-                    stack.callback(able.discard, getattr(os, name))
         yield
 
 
@@ -314,6 +311,21 @@ def _noting(base: type, note: Note) -> Any:
     return type(base.__name__, (base,), {name: wrap(name) for name in names if hasattr(base, name)})
 
 
+class _Spy(partial[Any]):
+    """Stands in for a function. A library that keeps it must be able to compare and pickle it as that one."""
+
+    __wrapped__: Any
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce__(self) -> Any:
+        return getitem, ([self.__wrapped__], 0)
+
+
 @contextmanager
 def _replacing(owner: Any, name: str, spy: Callable[..., Any]) -> Iterator[None]:
     """Has `spy` take each call of a function, with the plain function ahead of the arguments."""
@@ -323,7 +335,7 @@ def _replacing(owner: Any, name: str, spy: Callable[..., Any]) -> Iterator[None]
         return spy(plain, *args, **options) if active else plain(*args, **options)
 
     # A class that takes a builtin as an attribute does not expect it to become a method.
-    stand_in = update_wrapper(call if isinstance(owner, type) else partial(call), plain)
+    stand_in = update_wrapper(call if isinstance(owner, type) else _Spy(call), plain)
     setattr(owner, name, stand_in)
     try:
         yield
