@@ -19,7 +19,7 @@ def pytest_runtest_protocol(item):
     yield
     moments.append(time.perf_counter())
     if item.config.getoption("census") and len(moments) % 100 == 0:
-        import psutil  # only here: in a rank, another native library means Python's whole exit
+        import psutil
 
         helpers = psutil.Process().children(recursive=True)
         descriptors = sum(process.num_fds() for process in [psutil.Process(), *helpers])
