@@ -311,7 +311,7 @@ def _noting(base: type, note: Note) -> Any:
     return type(base.__name__, (base,), {name: wrap(name) for name in names if hasattr(base, name)})
 
 
-class _Spy(partial[Any]):
+class _FunctionSpy(partial[Any]):
     """Stands in for a function. A library that keeps it must be able to compare and pickle it as that one."""
 
     __wrapped__: Any
@@ -335,7 +335,7 @@ def _replacing(owner: Any, name: str, spy: Callable[..., Any]) -> Iterator[None]
         return spy(plain, *args, **options) if active else plain(*args, **options)
 
     # A class that takes a builtin as an attribute does not expect it to become a method.
-    stand_in = update_wrapper(call if isinstance(owner, type) else _Spy(call), plain)
+    stand_in = update_wrapper(call if isinstance(owner, type) else _FunctionSpy(call), plain)
     setattr(owner, name, stand_in)
     try:
         yield
