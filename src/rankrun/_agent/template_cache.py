@@ -14,7 +14,7 @@ from rankrun._agent.children import Children
 from rankrun._agent.runtime import NodeRuntime
 from rankrun._agent.template_process import Template
 from rankrun._base.errors import too_many_processes
-from rankrun._environ.job_variables import RANK_VARIABLES
+from rankrun._environ.job_variables import RANK_VARIABLES, differing
 from rankrun._model.program import PreloadPlan
 from rankrun._wire import template_messages as t
 from rankrun._wire.loop import Loop
@@ -259,13 +259,13 @@ def _request(
     plan: PreloadPlan, prepare: Prepare, runtime: NodeRuntime, ranks: list[t.RankStart], job: int, visit: int
 ) -> t.Preload:
     first, *peers = ranks
-    differing = {name for rank in peers for name, _ in rank.variables.items() ^ first.variables.items()}
-    is_uneven = bool(differing - (RANK_VARIABLES - {"RANKRUN_CPUS"})) or any(
+    uneven = {name for rank in peers for name in differing(rank.variables, first.variables)}
+    is_uneven = bool(uneven - (RANK_VARIABLES - {"RANKRUN_CPUS"})) or any(
         it.args != first.args for it in peers
     )
     return t.Preload(
         plan, runtime.program, runtime.folder, runtime.env, prepare.rank_parts,
-        first, bool(peers), is_uneven, sorted(differing), job, visit,
+        first, bool(peers), is_uneven, sorted(uneven), job, visit,
     )  # fmt: skip
 
 

@@ -89,6 +89,11 @@ def of_mpi_task(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if name.startswith(_MPI_TASK)}
 
 
+def differing(one: Mapping[str, str], other: Mapping[str, str]) -> set[str]:
+    """Names the variables that only one of them has, or that they have with different values."""
+    return {name for name, _ in one.items() ^ other.items()}
+
+
 def without_outer_job(env: Mapping[str, str]) -> dict[str, str]:
     """Drops what an enclosing job set for its own rank, so that jobs can nest."""
     chosen = env.get("RANKRUN_INTERFACE")

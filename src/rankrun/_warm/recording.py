@@ -103,7 +103,7 @@ class _Recording:
 
     def asking(self, name: str, scope: dict[str, Any] | None, names: Sequence[str], level: int) -> None:
         package = scope.get("__package__") if scope and level else None
-        if self._untouched and (first := (package or name).partition(".")[0]) in self._untouched:
+        if self._untouched and (first := top(package or name)) in self._untouched:
             self._touch(first)
         self._statements.add((self._stack[-1], name, tuple(names), level, package))
 

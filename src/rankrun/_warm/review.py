@@ -4,6 +4,7 @@ A template outlasts a job, and with --keep-warm its command too. Meanwhile the u
 change a variable or go to another folder. Scouts check the imports that they reach; this checks the rest.
 """
 
+from rankrun._environ.job_variables import differing
 from rankrun._rank.program import importer
 from rankrun._warm import settings
 from rankrun._warm.origins import identity
@@ -30,7 +31,7 @@ class Review:
         if why := self._startup.why_cold({*stock.of_a_rank, *request.rank.variables}):
             raise GiveUp(Preloaded(COLD, why=why))
         is_new_visit, self._visit = self._visit != request.visit, request.visit
-        changed = {name for name, _ in request.env.items() ^ self._variables.items()}
+        changed = differing(request.env, self._variables)
         if is_new_visit and (
             changed & self._set_by_pinned or self._startup.is_stale(request.env, request.cwd)
         ):

@@ -57,6 +57,13 @@ def _has_children() -> bool:
         return False
 
 
+def fork_quietly() -> int:
+    """Forks without Python's warning of other threads, which are OpenBLAS's."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return os.fork()
+
+
 def reseed_after_fork() -> None:
     """Gives a forked rank its own copy of all that a new interpreter would have drawn at random."""
     for name in generators.MODULES[1:]:  # Python sees to its own
@@ -71,10 +78,7 @@ def _has_threads() -> bool:
     if len(proc.threads("self")) == 1:
         return False
     # OpenBLAS ends its pool before any fork and restarts it on demand, so try one and count again.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        pid = os.fork()
-    if pid == 0:
+    if (pid := fork_quietly()) == 0:
         os._exit(0)
     os.waitpid(pid, 0)
     return len(proc.threads("self")) > 1

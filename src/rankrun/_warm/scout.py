@@ -12,7 +12,6 @@ import select
 import signal
 import sys
 import time
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -24,7 +23,7 @@ from rankrun._warm import sandbox, settings, stand_ins
 from rankrun._warm.learning import WORTH_SHARING
 from rankrun._warm.origins import LIBRARY, lineage, top
 from rankrun._warm.recording import Recorder
-from rankrun._warm.safety import reseed_after_fork
+from rankrun._warm.safety import fork_quietly, reseed_after_fork
 from rankrun._warm.settings import NO_CHANGES, Changes, Settings
 from rankrun._warm.shims import import_spies
 from rankrun._warm.shims.device_count import DeviceCounter
@@ -93,10 +92,7 @@ def in_child(work: Callable[[int], object]) -> bytes:
     parent, chunks = os.getpid(), []
     with open(ours, "rb", buffering=0) as pipe:
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # of OpenBLAS's threads
-                pid = os.fork()
-            if pid == 0:
+            if (pid := fork_quietly()) == 0:
                 try:
                     kernel.die_with(parent)
                     work(theirs)
@@ -161,9 +157,8 @@ class _Scout(Verifier):
 
     def _limit(self, seconds: float) -> None:
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        signal.setitimer(
-            signal.ITIMER_VIRTUAL, seconds + _QUIET_TIME
-        )  # kills, where native code keeps Python waiting
+        # This one kills, where native code keeps Python's handler waiting.
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds + _QUIET_TIME)
 
     def wrong(self, step: Step, objection: str, changes: Changes) -> None:
         self._by_rank = self._has_read
@@ -182,7 +177,8 @@ class _Scout(Verifier):
         self.progress()
 
     def missing(self, name: str) -> object:
-        for unfit in [self._mission.left[each] for each in lineage(name) if each in self._mission.left][-1:]:
+        if left := [each for each in lineage(name) if each in self._mission.left]:
+            unfit = self._mission.left[left[-1]]
             self._tell(ENDED, what=f"imports {name}")
             self._limit(_LIBRARY_TIME)
             if unfit and unfit.is_discreet:

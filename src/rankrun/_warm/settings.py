@@ -14,6 +14,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from rankrun._base import kernel, proc
+from rankrun._environ.job_variables import differing
 from rankrun._warm.origins import listing, top
 from rankrun._warm.shims import built_in
 
@@ -115,13 +116,13 @@ def adopt(wanted: Settings) -> None:
 
 def carry_over(before: Settings, after: Settings) -> None:
     """Makes here the changes that led from one state to the other, and leaves all else."""
-    for name in _differing(before.variables, after.variables):
+    for name in differing(before.variables, after.variables):
         if name in after.variables:
             os.environ[name] = after.variables[name]
         else:
             os.environ.pop(name, None)
-    changed = _differing(before.native_variables, after.native_variables)
-    for name in changed | _differing(before.variables, after.variables):
+    changed = differing(before.native_variables, after.native_variables)
+    for name in changed | differing(before.variables, after.variables):
         value = after.native_variables.get(name)
         os.unsetenv(name) if value is None else os.putenv(name, value)
     if before.path != after.path:
@@ -157,7 +158,7 @@ def carry_over(before: Settings, after: Settings) -> None:
 
 
 def changes(old: Settings, new: Settings) -> Changes:
-    names = _differing(old.variables, new.variables) | _differing(old.native_variables, new.native_variables)
+    names = differing(old.variables, new.variables) | differing(old.native_variables, new.native_variables)
     moved = set(old.path) ^ set(new.path)
     if [it for it in old.path if it not in moved] != [it for it in new.path if it not in moved]:
         moved = {*old.path, *new.path}
@@ -175,7 +176,3 @@ def changes(old: Settings, new: Settings) -> Changes:
     }
     found = Changes(sorted(names - _RESTLESS), offered, [name for name in others if others[name]], [])
     return found._replace(log_level=new.log_level) if new.log_level < old.log_level else found
-
-
-def _differing(old: dict[str, str], new: dict[str, str]) -> set[str]:
-    return {name for name, _ in old.items() ^ new.items()}

@@ -7,7 +7,7 @@ import sys
 from importlib import import_module
 from types import FrameType
 
-from rankrun._environ.job_variables import RANK_VARIABLES
+from rankrun._environ.job_variables import RANK_VARIABLES, differing
 from rankrun._warm import sandbox, scout
 from rankrun._warm.generators import GeneratorWatch
 from rankrun._warm.origins import STANDARD, Origins, identity, listing, namespace
@@ -45,7 +45,7 @@ class Startup:
 
     def is_stale(self, variables: dict[str, str], folder: str) -> bool:
         """Whether an interpreter that was started now, with these, could be any different."""
-        changed = {name for name, _ in variables.items() ^ self._variables.items()}
+        changed = differing(variables, self._variables)
         if any(name.startswith(_PREFIXES) or name in self._read for name in changed):
             return True
         entries = (

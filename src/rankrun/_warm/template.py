@@ -17,6 +17,7 @@ from rankrun._rank import main as rank
 from rankrun._rank.link import AgentLink
 from rankrun._warm import pages
 from rankrun._warm.learning import RankWatch
+from rankrun._warm.origins import top
 from rankrun._warm.planner import Planner
 from rankrun._warm.safety import reseed_after_fork
 from rankrun._warm.shims import teardown
@@ -70,7 +71,7 @@ class _ForkServer:
             teardown.freeze()
             self._frozen, self._small_pages = imported, None
         steps = sorted(stock.shelf.steps, key=lambda step: -step.seconds)
-        holds = list(dict.fromkeys(step.root.partition(".")[0] for step in steps if step.modules))
+        holds = list(dict.fromkeys(top(step.root) for step in steps if step.modules))
         self._agent.send(Preloaded(verdict, stock.depends(self._read), holds=holds[:_MOST_NAMED]))
 
     def _collect(self, request: Preload) -> NoReturn:

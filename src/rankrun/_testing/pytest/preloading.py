@@ -10,6 +10,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from rankrun._environ.job_variables import differing
 from rankrun._model.options import Options
 from rankrun._model.program import PreloadPlan, Program
 from rankrun._plan.preloading import FOR_A_GROUP, REHEARSAL
@@ -51,7 +52,7 @@ class Preloader:
             f"pytest {sorted(self._files)}", first, REHEARSAL, guesses=guesses, captures=True
         )
         env, path = config.stash[SURROUNDINGS]
-        changed = {name for name, _ in env.items() ^ os.environ.items() if not name.startswith("PYTEST_")}
+        changed = {name for name in differing(env, os.environ) if not name.startswith("PYTEST_")}
         # Ranks that collect by themselves get torch only if no conftest file has set a variable for it.
         self._for_uncollected = [] if changed else guesses + self._group
         env = configuration.without_cov_variables(env)
