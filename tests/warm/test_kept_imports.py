@@ -303,3 +303,16 @@ def test_two_libraries_with_a_common_dependency_may_change_places(kept, options)
     kept.run(options=options)
     kept.program(first, "import writer, reader; print(reader.SEEN)")
     kept.compare(runs=1, options=options)
+
+
+def test_a_patch_that_was_put_away_is_not_taken_for_a_later_imports_doing(kept):
+    kept.library("base", "VALUE = 'plain'")
+    kept.library("patcher", "import base; base.VALUE = 'patched'")
+    kept.library("user", "import base")
+    for imports, value in [
+        ("base, patcher", "patched"),
+        ("user", "plain"),
+        ("base, patcher, user", "patched"),
+    ]:
+        kept.program(f"import {imports}", "print(sys.modules['base'].VALUE)")
+        assert kept.run(options=KEEP).printed == [value] * 2

@@ -175,3 +175,30 @@ def test_torchs_compiler_is_learned_and_sees_a_variable_that_is_new(project):
     assert ["torch._dynamo" in run.start["preloaded"] for run in runs] == [False, True, False]
     assert all(run.seen.files == {"effects": b"x"} for run in runs)
     assert "TORCHDYNAMO_VERBOSE" in runs[2].start["why"]
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        "",
+        "os.environ['LIB_MODE'] = 'set'",
+        "os.environ['LIB_MODE'] = str(kit.RANK)",
+        "kit.MODE = 'patched'",
+        "import patcher",
+        "sys.exit(print(sorted(name for name in sys.modules if 'kit' in name)))",
+    ],
+    ids=["nothing", "variable", "by rank", "patch", "library", "never"],
+)
+def test_what_followed_a_ranks_library_last_time_is_right_whatever_comes_between_now(project, between):
+    project.library("base")
+    project.library("kit/__init__", "import base; RANK, MODE = os.environ['RANK'], 'plain'")
+    project.library("kit/more", "import kit; SEEN = kit.RANK, kit.MODE, os.environ.get('LIB_MODE')")
+    project.library("patcher", "import kit; kit.MODE = 'by a library'")
+    use = "import kit.more; print(kit.more.SEEN)"
+    project.program("import kit", "", use)
+    project.run()
+    [lesson] = project.root.glob("state/rankrun/imports/*/kit.more")
+    assert '"next"' in lesson.read_text()
+    project.program("import kit", between, use)
+    for run in project.compare():
+        assert run.fresh == ({"kit.more"} if "patched" in between else set())

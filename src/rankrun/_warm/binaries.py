@@ -1,6 +1,5 @@
 """Tells whether a native library may read a variable, which no spy can see it do: it must hold the name."""
 
-import functools
 import mmap
 import os
 import re
@@ -18,6 +17,9 @@ _SMALL = 1 << 20  # bytes
 _UNREADABLE = (OSError, ValueError, IndexError, struct.error)
 _SHORT = 8  # a name below this length turns up in other words by chance
 
+# What `mentions` has found. A scout hands it to its template, and so spares each rank the search.
+searched: dict[tuple[str, str], bool] = {}
+
 
 def loaded() -> set[str]:
     return set(proc.libraries("self"))
@@ -31,8 +33,13 @@ def loaded_since(before: set[str]) -> list[str]:
     return [] if is_linked else others
 
 
-@functools.cache
 def mentions(file: str, variable: str) -> bool:
+    if (file, variable) not in searched:
+        searched[file, variable] = _search(file, variable)
+    return searched[file, variable]
+
+
+def _search(file: str, variable: str) -> bool:
     """Searches only the file's constants, which are a hundredth of a library with GPU code."""
     name = variable.encode(errors="surrogateescape")
     prefix, _, rest = name.partition(b"_")

@@ -3,6 +3,7 @@
 guess     is known from                               and is made safe by
 a part    the first import of an unfit library        the scout that imports that library
 ahead     what branches imported in an earlier run    the branches' scouts, or their collection
+next      what a branch imported in an earlier run    its next scout, which it would otherwise cost
 late      what ranks imported in an earlier run       the rank, which can undo it
 """
 
@@ -10,7 +11,7 @@ import os
 from collections.abc import Sequence
 
 from rankrun._warm import binaries, sandbox, scout, settings
-from rankrun._warm.memory import AHEAD, LATE, Lesson
+from rankrun._warm.memory import AHEAD, EARLY, LATE, NEXT, Lesson
 from rankrun._warm.origins import top
 from rankrun._warm.settings import NO_CHANGES, Changes, Settings
 from rankrun._warm.step import Step
@@ -58,6 +59,25 @@ def import_ahead(stock: Stock, under: Settings, first: Sequence[str] = ()) -> No
     import_late(stock, under, for_branches=True)
 
 
+def import_next(stock: Stock, package: str) -> list[Step]:
+    """Imports in a branch, under the settings of the moment, the rest of what it wanted of this package."""
+    return [
+        stock.record([lesson.module], (), EARLY)[0]
+        for lesson in stock.memory.lessons()
+        if lesson.kind == NEXT and not (lesson.why or lesson.missed) and top(lesson.module) == package
+        if stock.lacks(lesson.module) and not stock.memory.unfit(lesson.module, settings.current())
+    ]
+
+
+def check_next(stock: Stock, guessed: Sequence[Step], seen: scout.Sighting) -> None:
+    """Gives up unless the scout has asked for each in turn, and then never guesses that one again."""
+    run = stock.request.rank.variables.get("RANKRUN_RUN_ID", "")
+    for step in guessed:
+        if (index := stock.shelf.steps.index(step)) not in seen.out or index in seen.lent:
+            stock.memory.learn(Lesson(step.root, NEXT, missed=[run]))
+            stock.give_up(step)
+
+
 def import_late(stock: Stock, origin: Settings, *, for_branches: bool = False) -> None:
     lessons = [
         it for it in stock.memory.lessons() if it.kind == LATE and not it.why and stock.lacks(it.module)
@@ -83,6 +103,8 @@ def import_late(stock: Stock, origin: Settings, *, for_branches: bool = False) -
 
 def check_unconfirmed(stock: Stock, origin: Settings, confirmed: Sequence[Step]) -> None:
     """Gives up for a step that a rank could find wrong without being able to undo it, or is sure to."""
+    if set(stock.shelf.hidden) <= set(confirmed):
+        return
     plan = stock.request.plan
     # A series of functions would lose its template at each call that needs less than the one before.
     is_series = plan.rehearse and not plan.collect

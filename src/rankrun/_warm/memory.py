@@ -17,7 +17,7 @@ from rankrun._warm.origins import identity, lineage, listing, location, top
 from rankrun._warm.settings import NO_CHANGES, Changes, Settings
 from rankrun._warm.taint import Part, Unfit
 
-LATE, AHEAD, EARLY = "late", "ahead", "early"
+LATE, AHEAD, EARLY, NEXT = "late", "ahead", "early", "next"
 _KEPT = 30 * 86400  # seconds, after a program's last news
 
 
@@ -26,7 +26,8 @@ class Lesson(NamedTuple):
 
     module: str
     # LATE: it comes after the scout's end. AHEAD: it comes after the ranks differ, or as tests are
-    # collected, and is confirmed before any rank starts. EARLY: a scout sees it.
+    # collected, and is confirmed before any rank starts. EARLY: a scout sees it. NEXT: a branch imports
+    # it straight after another module of its package.
     kind: str
     order: float = 0.0
     changes: Changes = NO_CHANGES  # since the scout's end

@@ -8,10 +8,13 @@ import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import compress
+from operator import ne
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from rankrun._warm.origins import is_module, namespace, top
+from rankrun._warm.shims import dict_versions
 
 _CONTAINERS = {dict, defaultdict, OrderedDict, list, set}
 _NOTHING: Any = object()
@@ -69,11 +72,21 @@ class Snapshot:
         self._views: list[Any] = []
         self._copies: list[Any] = []
         self._namespaces: set[int] = set()
+        self._tagged: list[int] = []  # the indexes of those that tell of their own changes
+        self._places: list[int] = []
+        self._tags: list[int] = []
+        self._untagged: list[int] = []
 
     def add(self, name: str, target: Any, *, is_namespace: bool = False) -> None:
         view = _view(target)
         if is_namespace:
             self._namespaces.add(len(self._names))
+        if place := dict_versions.place_of(view):
+            self._tagged.append(len(self._names))
+            self._places.append(place)
+            self._tags += dict_versions.read([place])
+        else:
+            self._untagged.append(len(self._names))
         self._names.append(name)
         self._targets.append(target)
         self._views.append(view)
@@ -96,10 +109,8 @@ class Snapshot:
     def edits(self) -> list[Edit]:
         """Returns what has changed since the last call, or since it was added."""
         found: list[Edit] = []
-        if _same(self._views, self._copies):
-            return found
-        for index, (view, copy) in enumerate(zip(self._views, self._copies, strict=False)):
-            if not _same(view, copy):
+        for index in self._suspects():
+            if not _same(view := self._views[index], copy := self._copies[index]):
                 name, target = self._names[index], self._targets[index]
                 now = self._copies[index] = view.copy()
                 is_namespace = index in self._namespaces
@@ -109,6 +120,13 @@ class Snapshot:
                     if not (is_namespace and key == "__warningregistry__")
                 )
         return found
+
+    def _suspects(self) -> list[int]:
+        """Lists the indexes of all that may have changed since the last call."""
+        old, self._tags = self._tags, dict_versions.read(self._places)
+        suspects = list(compress(self._tagged, map(ne, old, self._tags))) if old != self._tags else []
+        views, copies = ([*map(each.__getitem__, self._untagged)] for each in (self._views, self._copies))
+        return suspects if _same(views, copies) else sorted(suspects + self._untagged)
 
 
 class LoadedModules:

@@ -20,8 +20,8 @@ from rankrun._environ.job_variables import RANK_VARIABLES
 from rankrun._rank.program import load, run_main
 from rankrun._warm import guessing
 from rankrun._warm.learning import WORTH_SHARING, Outlook
-from rankrun._warm.memory import AHEAD, EARLY, Lesson, Memory
-from rankrun._warm.origins import stamp_of
+from rankrun._warm.memory import AHEAD, EARLY, NEXT, Lesson, Memory
+from rankrun._warm.origins import stamp_of, top
 from rankrun._warm.review import Review
 from rankrun._warm.scout import ASKED, ENDED, IMPATIENT, MISSING, UNABLE, WRONG, Mission, Sighting, send_scout
 from rankrun._warm.settings import Settings
@@ -43,6 +43,7 @@ class Planner:
         self._version: object = None  # of the memory then
         self._confirmed: list[Step] = []  # that the last scout asked for
         self._shown: list[Step] = []  # that it found in sys.modules
+        self._guessed: list[Step] = []  # that the next scout must ask for
         self._may_show = True
         self._own_files: list[str] = []  # that it ran
         self._tainted: set[str] = set()  # the modules that only this branch may have
@@ -104,6 +105,8 @@ class Planner:
                 ):
                     break
                 guessing.import_ahead(stock, seen.settings)
+                for step in stock.shelf.steps:  # or each branch would make these copies for itself
+                    stock.recorder.loaded.add(step.modules)
                 return None
         return seen._replace(what=f"imports {seen.module}") if seen.kind == MISSING else seen
 
@@ -116,6 +119,8 @@ class Planner:
         )
         with stock.under(stock.rank_settings(), ()):
             seen = send_scout(stock.recorder, mission)
+        guessing.check_next(stock, self._guessed, seen)
+        self._guessed = []
         for step in (stock.shelf.steps[index] for index in seen.lent):
             # It was imported for a program with another order of imports, which a new template will follow.
             if not (step.may_lend or step.job == stock.request.job or stock.request.plan.rehearse):
@@ -152,12 +157,15 @@ class Planner:
             return MISSING
         with stock.under(seen.settings, self._confirmed):
             step, graph = stock.record([module], seen.names, EARLY)
+            if stock.is_branch and module in step.modules:
+                self._guessed = guessing.import_next(stock, top(module))
         if module in step.modules:
             self._confirmed = stock.shelf.with_needs([*self._confirmed, step])
         else:
             left[module] = None
         if stock.is_branch:
             self._teach_trunk(step, graph)
+            self._teach_branches(step, seen)
         return MISSING
 
     def _lesson_for(self, seen: Sighting) -> Lesson | None:
@@ -191,6 +199,16 @@ class Planner:
                 if module in graph.completed and not self.stock.memory.lesson(module):
                     order = len(self.stock.shelf.steps) + list(graph.completed).index(module) / 1e6
                     self.stock.memory.learn(Lesson(module, AHEAD, order, variables=variables))
+
+    def _teach_branches(self, step: Step, seen: Sighting) -> None:
+        """Remembers an import that follows straight on this branch's last, and so needs no scout."""
+        stock = self.stock
+        order = stock.shelf.steps.index(step)
+        before = stock.shelf.steps[order - 1]
+        follows = order > len(stock.trunk or ()) and top(before.root) == top(step.root)
+        is_plain = step.root in step.modules and seen.settings == before.change[1] and not seen.by_rank
+        if follows and is_plain and step.root in self._tainted and not stock.memory.lesson(step.root):
+            stock.memory.learn(Lesson(step.root, NEXT, order))
 
     def _finish(self, origin: Settings, end: str, *, impatient: bool = False) -> None:
         """Deals with what lies past the scouts' end, and leaves what ranks need to know."""

@@ -109,7 +109,7 @@ class _Recording:
 
     def _touch(self, package: str) -> None:
         """Copies a package's modules as the import first asks for it, since it leaves most alone."""
-        if modules := self._untouched.pop(package, None):
+        if (modules := self._untouched.pop(package, None)) is not None:
             self._recorder.loaded.add(modules)
             self._recorder.loaded.edits([package])
 
@@ -125,6 +125,8 @@ class _Recording:
         self._touch(top(name))
         owners = map(self._shelf.owners.get, lineage(name)) if top(name) in self._shelf.owners else ()
         for step in self._shelf.with_needs(filter(None, owners)):
+            for package in set(map(top, step.modules)):
+                self._touch(package)
             self._shelf.bring_out(step, with_effects=False)
             self._recorder.loaded.add(step.modules)
             self._brought_out.append(step)
@@ -156,6 +158,8 @@ class _Recording:
         step, loaded = self.step, self._recorder.loaded
         before, libraries = set(sys.modules), binaries.loaded()
         started = time.process_time()
+        # A hidden package's copy is from when other steps were out, and their patches with them.
+        self._untouched.update({package: {} for package in set(map(top, self._shelf.owners))})
         for name, module in list(sys.modules.items()):
             self._untouched[top(name)][name] = module
         # The spies are about to replace some functions of these, and the copy must not have those.

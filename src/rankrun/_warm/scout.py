@@ -19,7 +19,7 @@ from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from rankrun._base import kernel
-from rankrun._warm import sandbox, settings, stand_ins
+from rankrun._warm import binaries, sandbox, settings, stand_ins
 from rankrun._warm.learning import WORTH_SHARING
 from rankrun._warm.origins import LIBRARY, lineage, top
 from rankrun._warm.recording import Recorder
@@ -57,6 +57,7 @@ class Sighting(NamedTuple):
     own_files: list[str] = []  # noqa: RUF012
     lent: list[int] = []  # noqa: RUF012  (those of `out` that came out for a dependency of theirs)
     by_rank: bool = False  # it has read one of a rank's variables, and then asked for a library
+    searched: dict[tuple[str, str], bool] = {}  # noqa: RUF012  (as in binaries.py)
 
 
 class Mission(NamedTuple):
@@ -83,6 +84,7 @@ def send_scout(recorder: Recorder, mission: Mission) -> Sighting:
     with suppress(EOFError, ValueError, TypeError):
         while True:
             last = Sighting(*marshal.load(stream))
+    binaries.searched.update(last.searched)
     return last._replace(settings=Settings(*last.settings), changes=Changes(*last.changes))
 
 
@@ -270,6 +272,7 @@ class _Scout(Verifier):
             own_files=self.own_files(),
             lent=self._lent,
             by_rank=self._by_rank,
+            searched=binaries.searched,
             **details,
         )
         data = marshal.dumps(tuple(sighting._replace(changes=tuple(sighting.changes))))  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ import resource
 import socket
 import sys
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -66,13 +67,19 @@ NO_CHANGES = Changes([], [], [], [])
 def native_variables() -> dict[str, str]:
     entries: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(kernel.libc, "environ")
     # In one loop of C's, so that no other thread changes the list meanwhile.
-    parts = (os.fsdecode(entry).partition("=") for entry in list(takewhile(bool, entries or ())))
+    parts = (entry.partition("=") for entry in _decoded(list(takewhile(bool, entries or ()))))
     return {name: value for name, _, value in parts}
 
 
 def python_variables() -> dict[str, str]:
     """Copies os.environ in a way that no spy on it takes for the program's doing."""
-    return {os.fsdecode(name): os.fsdecode(value) for name, value in built_in.variables().items()}
+    variables = built_in.variables()
+    return dict(zip(_decoded(variables), _decoded(variables.values()), strict=True))
+
+
+def _decoded(words: Collection[bytes]) -> list[str]:
+    """Decodes them in one call, since every check of an import reads all the variables."""
+    return os.fsdecode(b"\0".join(words)).split("\0") if words else []
 
 
 def current() -> Settings:
