@@ -202,3 +202,38 @@ def test_what_followed_a_ranks_library_last_time_is_right_whatever_comes_between
     project.program("import kit", between, use)
     for run in project.compare():
         assert run.fresh == ({"kit.more"} if "patched" in between else set())
+
+
+LAZY = "def __getattr__(name): return __import__('importlib').import_module(f'kit.{name}')"
+# It stands for pyarrow's table of types, which no rank can empty.
+ONCE = (
+    "import threading; assert not hasattr(threading.Thread.__dict__['run'], 'x'); threading.Thread.run.x = 1"
+)
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+@pytest.mark.parametrize("uses", ["from data import Table", "from data import SIZE"])
+def test_a_lazy_part_is_no_guess_if_it_brings_a_library_that_cannot_be_imported_twice(
+    project, is_native, uses
+):
+    """TRL's script imports `datasets` after its first effect, and then a trainer that needs it."""
+    project.extension("data.native", 'seen = getenv("LIB_MODE");')
+    native = "from . import native" * is_native
+    project.library("data/__init__", f"{ONCE}\n{native}\nSIZE = 1\nclass Table: pass", seconds=HEAVY)
+    project.library("kit/__init__", LAZY)
+    project.library("kit/trainer", uses, seconds=HEAVY)
+    project.program("import kit", EFFECT, "import data", "print(kit.trainer.__name__)")
+    *_, last = project.compare(runs=3)
+    assert (last.shared, last.fresh) == ({"kit"}, {"data", "kit.trainer"})
+
+
+def test_a_guess_does_not_take_over_a_small_part_that_the_program_needs_under_other_settings(project):
+    """ignite's example loads transformers' tokenizers, sets a variable for them, and later loads a model."""
+    project.extension("kit.native", 'seen = getenv("LIB_MODE");')
+    project.library("kit/__init__", LAZY)
+    project.library("kit/small", "from kit.native import SEEN")
+    project.library("kit/model", "import kit.small", seconds=HEAVY)
+    change = "os.environ['LIB_MODE'] = 'set'"
+    project.program("import kit; print(repr(kit.small.SEEN))", change, EFFECT, "kit.model")
+    *_, last = project.compare(runs=3)
+    assert not last.fresh

@@ -54,7 +54,7 @@ def _search(file: str, variable: str) -> bool:
         return True
 
 
-def calls_getenv(file: str) -> bool:
+def _calls_getenv(file: str) -> bool:
     try:
         with _mapped(file) as data:
             return data.find(b"getenv\0", *_section(data, b".dynstr")) >= 0
@@ -68,7 +68,7 @@ def small_and_reads(file: str, variables: Sequence[str]) -> str:
     A large one, such as torch's or NCCL's, names a rank's variables for when a group is made.
     """
     with suppress(OSError):
-        if os.path.getsize(file) < _SMALL and calls_getenv(file):
+        if os.path.getsize(file) < _SMALL and _calls_getenv(file):
             return next((name for name in variables if mentions(file, name)), "")
     return ""
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from rankrun._warm import settings
 from rankrun._warm.generators import GeneratorWatch
-from rankrun._warm.origins import OWN, Origins, is_module, lineage, namespace, top, whole
+from rankrun._warm.origins import OWN, Origins, is_module, lineage, module_of, namespace, top, whole
 from rankrun._warm.patches import Edit, Snapshot, is_addition
 from rankrun._warm.settings import Changes, Settings
 
@@ -52,7 +52,7 @@ class Circumstances:
         """Takes all that has been patched since the last call for the program's doing."""
         for edit in self._snapshot.edits():
             if self._matters(edit):
-                module = sys.modules.get(str(_module_of(edit.new)))
+                module = sys.modules.get(str(module_of(edit.new)))
                 self._patched[edit.name] = bool(module) and self._origins.of_scope(namespace(module)) == OWN
         for name, old, new in zip(_TORCH_MODES, self._torch_modes, _torch_modes(), strict=False):
             if old != new:
@@ -102,7 +102,7 @@ class Circumstances:
                 continue
             if value is sys.modules.get(f"{name}.{key}", key):
                 self._snapshot.add_module(f"{name}.{key}", value, deeply=False)
-            elif top(str(_module_of(type(value)))) == top(name) and not callable(value):
+            elif top(str(module_of(type(value)))) == top(name) and not callable(value):
                 self._hold_object(f"{name}.{key}", value)
 
     def _hold_object(self, name: str, value: Any) -> None:
@@ -118,24 +118,16 @@ class Circumstances:
     def _matters(self, edit: Edit) -> bool:
         package, is_new = top(edit.name), is_addition(edit) and edit.name.endswith(f".{edit.key}")
         if edit.name == "builtins.__import__":
-            return top(str(_module_of(edit.new))) not in ("builtins", "rankrun")
+            return top(str(module_of(edit.new))) not in ("builtins", "rankrun")
         if package in sys.stdlib_module_names and package != "builtins":
             # Settings stand for sys's variables, and a step holds its warnings back.
             is_covered = (package == "sys" and not is_new) or edit.name.startswith(("warnings.", "sys.last_"))
             return not (is_covered or edit.is_private or (is_new and is_module(edit.new)))
         if is_new:
             # A lazy package keeps each name that it is asked for.
-            is_lazy = is_module(edit.new) or top(str(_module_of(edit.new))) == package != "builtins"
+            is_lazy = is_module(edit.new) or top(str(module_of(edit.new))) == package != "builtins"
             return not (edit.is_private or is_lazy)
         return not (edit.is_private and package in self._native_packages)
-
-
-def _module_of(value: object) -> object:
-    try:
-        # A lazy object would wake if it were asked itself, so a plain one's class answers for it.
-        return (value if callable(value) else type(value)).__module__
-    except Exception:  # a lazy stand-in for something that is not installed
-        return None
 
 
 def _torch_modes() -> list[object]:

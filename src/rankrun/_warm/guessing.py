@@ -10,7 +10,7 @@ late      what ranks imported in an earlier run       the rank, which can undo i
 import os
 from collections.abc import Sequence
 
-from rankrun._warm import binaries, sandbox, scout, settings
+from rankrun._warm import sandbox, scout, settings
 from rankrun._warm.memory import AHEAD, EARLY, LATE, NEXT, Lesson
 from rankrun._warm.origins import top
 from rankrun._warm.settings import NO_CHANGES, Changes, Settings
@@ -123,14 +123,13 @@ def check_unconfirmed(stock: Stock, origin: Settings, confirmed: Sequence[Step])
 
 def _import_lesson(stock: Stock, lesson: Lesson) -> None:
     step, _ = stock.record([lesson.module], (), LATE)
-    step.lazily = lesson.lazily
+    step.lazily, step.is_trusted = lesson.lazily, lesson.is_trusted
     objection = step.objection(lesson.changes, stock.request.rank.variables)
-    # torch._dynamo brings triton, and only a variable of triton's own could make that guess fatal.
-    is_risky = not lesson.lazily and any(map(binaries.calls_getenv, step.libraries))
     why = f"the program {objection} before {lesson.where}" if objection else ""
-    if is_risky or not step.can_be_redone:
+    # torch._dynamo brings triton, and only a variable of triton's own could make that guess fatal.
+    if step.libraries and not lesson.is_trusted:
         why = why or "its native code is loaded late"
-    elif not (why or lesson.lazily or lesson.is_proven or _can_redo(stock, step)):
+    elif not (why or lesson.is_trusted or lesson.is_proven or _can_redo(stock, step)):
         why = "it could not be imported a second time, after a wrong guess"
     stock.memory.learn(lesson._replace(why=why, is_proven=True))
     if why:
@@ -138,10 +137,7 @@ def _import_lesson(stock: Stock, lesson: Lesson) -> None:
 
 
 def _can_redo(stock: Stock, step: Step) -> bool:
-    """Tries, in a fork, what a rank would do after a wrong guess. A second registration often raises.
-
-    A library's own lazy parts are spared this: shims/registrations.py sees to torch's, which take a second.
-    """
+    """Tries, in a fork, what a rank would do after a wrong guess. A second registration often raises."""
 
     def trial(report: int) -> None:
         others = [other for other in stock.shelf.out if other is not step]

@@ -1,16 +1,19 @@
 """Watches a rank's imports: undoes a wrong guess, remembers what it had to import, and tells the driver."""
 
+import sys
 import time
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import tcp_store
 from rankrun._warm import binaries, settings
 from rankrun._warm.memory import EARLY, LATE, Lesson, Memory
-from rankrun._warm.origins import lineage, stamp_of, top
+from rankrun._warm.origins import lineage, packages_in, stamp_of, top
 from rankrun._warm.recording import Recorder
 from rankrun._warm.settings import Changes, Settings
+from rankrun._warm.shelf import is_extension
 from rankrun._warm.step import Step
 from rankrun._warm.verifying import Verifier
 from rankrun._wire.rank_messages import Imported
@@ -37,6 +40,16 @@ class Outlook(NamedTuple):
     captures: bool  # as in a PreloadPlan
 
 
+class _Import(NamedTuple):
+    """One that a rank does itself, and the state before it."""
+
+    lesson: Lesson
+    settings: Settings
+    modules: int
+    libraries: set[str] | None  # the native ones, unless the rank has the package already
+    started: float
+
+
 class RankWatch(Verifier):
     def __init__(self, recorder: Recorder, outlook: Outlook, link: AgentLink) -> None:
         super().__init__(recorder, link.variables, with_streams=not outlook.captures)
@@ -48,8 +61,9 @@ class RankWatch(Verifier):
         self._has_used_lessons = False
         self._found: list[str] = []
         self._small: list[Lesson] = []  # imports that are worth learning only along with a later one
-        self._untried: dict[str, str] = {}  # the roots of those that no template has tried to import again
+        self._untried: dict[str, tuple[str, str]] = {}  # a root and why, if no template has tried it twice
         self._dropped: dict[str, str] = {}  # why, for each module of a wrong guess
+        self._left: set[str] = set()  # the packages that no later run will have either
         for step in self.shelf.out:
             self._note_found(step)
         self._tell()
@@ -69,14 +83,14 @@ class RankWatch(Verifier):
         # A library loads its own parts in ever new orders, and to drop them would cost it the whole gain.
         is_inside = step.lazily and top(name) == top(step.root) and self.caller()[1]
         if step.reason == LATE and not is_inside:
-            self._drop(step, "")
+            self._drop(step, f"{self.caller()[0] or 'the program'} asks for {name} first", is_lasting=False)
 
-    def _drop(self, step: Step, why: str) -> None:
+    def _drop(self, step: Step, why: str, *, is_lasting: bool = True) -> None:
         known = dict(self.shelf.owners)
         self.shelf.drop(step)
         dropped = known.keys() - self.shelf.owners.keys()
-        self._dropped |= dict.fromkeys(dropped, why)
-        self._untried |= {name: known[name].root for name in dropped if known[name].lazily}
+        self._dropped |= dict.fromkeys(dropped, why if is_lasting else "")
+        self._untried |= {name: (known[name].root, why) for name in dropped if known[name].is_trusted}
 
     def brought_out(self, step: Step) -> None:
         tcp_store.notice_loaded()
@@ -97,54 +111,64 @@ class RankWatch(Verifier):
         where, lazily = self.caller()
         changes = self.circumstances.changes(self._expected, lazily=lazily)
         changes = changes._replace(variables=[it for it in changes.variables if it not in self.given])
-        is_new = top(name) not in self.shelf.owners or self.shelf.owners[top(name)] not in self.shelf.out
-        extensions = binaries.loaded() if is_new else None
-        return where or "the program", lazily, changes, settings.current(), extensions, time.thread_time()
+        lesson = Lesson(name, LATE, changes=changes, where=where or "the program", lazily=lazily)
+        is_new = self.shelf.owners.get(top(name)) not in self.shelf.out
+        libraries = binaries.loaded() if is_new else None
+        return _Import(lesson, settings.current(), len(sys.modules), libraries, time.thread_time())
 
-    def imported(self, name: str, token: Any, error: BaseException | None) -> None:
-        where, lazily, changes, before, extensions, started = token
-        seconds = time.thread_time() - started
+    def imported(self, name: str, token: _Import, error: BaseException | None) -> None:
+        seconds = time.thread_time() - token.started
         if name in self._untried and isinstance(error, Exception):
-            root, why = self._untried[name], self._dropped[name] or f"{where} asks for {name} first"
+            root, why = self._untried[name]
             self._memory.learn(Lesson(root, LATE, why=why, stamp=stamp_of(self.own_files())))
             raise _refusal(root, why) from error
-        self._expect(before, settings.current())
+        self._expect(token.settings, settings.current())
         if error is not None or not self._link.in_rank:
             return
         self._order += 1e-3 if self._has_used_lessons else 1  # a newcomer goes before the next known one
-        new = Lesson(name, LATE, self._order, changes, where=where, lazily=lazily)
+        lesson = token.lesson._replace(order=self._order)
+        newest = list(islice(reversed(sys.modules.items()), max(0, len(sys.modules) - token.modules)))
+        modules = {each: it for each, it in newest if each not in self.shelf.owners}
+        late = f"{lesson.where} imports it after {self._outlook.end}"
+        is_native = _is_native(token, modules)
         if seconds < WORTH_SHARING:
             # A later library may import it too, and must not then be taken for its owner.
-            self._small += [new] * (extensions is None or not binaries.loaded_since(extensions))
-            return
-        reasons = {**self._outlook.reasons, **self._dropped}
-        why = next((reasons[each] for each in reversed(lineage(name)) if each in reasons), "")
-        lesson = self._memory.lesson(name)
-        if (
-            not why
-            and lesson
-            and lesson.why
-            and (lesson.stamp == stamp_of(self.own_files()) or lesson.changes == changes)
-        ):
-            why = lesson.why
-        if why and where not in why:
-            why = f"{where} imports it, and {why}"
-        late = f"{where} imports it after {self._outlook.end}"
-        if not why and extensions is not None and binaries.loaded_since(extensions):
-            why = f"{late}, and its native code cannot be loaded on a guess. Import it before that"
-            # A scout that knows of it may wait longer, but none goes past an effect.
-            if not lesson or lesson.kind != EARLY:
-                self._memory.learn(Lesson(name, EARLY))
-                if self._outlook.was_impatient:
-                    return self._tell(name, seconds, f"{late}. The next run will wait for it", passing=True)
-        if not why:
-            for each in self._small:
-                is_likely = not each.lazily or each.module in self._dropped
-                if is_likely and not ((old := self._memory.lesson(each.module)) and old.why):
-                    self._memory.learn(each)
-            self._memory.learn(new._replace(in_branch=bool(lesson and lesson.in_branch)))
-            self._small.clear()
-        self._tell(name, seconds, why or f"{late}. The next run will share it", passing=not why)
+            self._small += [lesson] * (not is_native)
+        elif (why := self._why_left(lesson, modules)) or is_native:
+            self._left |= {each for each in modules if "." not in each} - sys.stdlib_module_names
+            if not why and self._await(name):
+                return self._tell(name, seconds, f"{late}. The next run will wait for it", passing=True)
+            why = why or f"{late}, and its native code cannot be loaded on a guess. Import it before that"
+            self._tell(name, seconds, why)
+        else:
+            self._teach(lesson)
+            self._tell(name, seconds, f"{late}. The next run will share it", passing=True)
+
+    def _why_left(self, new: Lesson, modules: dict[str, Any]) -> str:
+        """Gives what is known against sharing an import that has made these modules."""
+        reasons, old = {**self._outlook.reasons, **self._dropped}, self._memory.lesson(new.module)
+        why = next((reasons[each] for each in reversed(lineage(new.module)) if each in reasons), "")
+        if not why and old and old.why:
+            why = old.why if old.stamp == stamp_of(self.own_files()) or old.changes == new.changes else ""
+        if not why and self._left and (used := self._left & packages_in(modules.values())):
+            why = f"it needs {min(used)}, which the rank has imported itself"
+        return f"{new.where} imports it, and {why}" if why and new.where not in why else why
+
+    def _await(self, module: str) -> bool:
+        """Tells the next scout of a module. Returns whether that helps, since none goes past an effect."""
+        if (lesson := self._memory.lesson(module)) and lesson.kind == EARLY:
+            return False
+        self._memory.learn(Lesson(module, EARLY))
+        return self._outlook.was_impatient
+
+    def _teach(self, new: Lesson) -> None:
+        for each in self._small:
+            is_likely = not each.lazily or each.module in self._dropped
+            if is_likely and not ((old := self._memory.lesson(each.module)) and old.why):
+                self._memory.learn(each)
+        self._small.clear()
+        old = self._memory.lesson(new.module)
+        self._memory.learn(new._replace(in_branch=bool(old and old.in_branch)))
 
     def _expect(self, before: Settings, after: Settings) -> None:
         """Takes the variables that a library has set for part of the origin, as the template will."""
@@ -158,6 +182,14 @@ class RankWatch(Verifier):
         found, self._found = self._found, []
         if found or module:
             self._link.send(Imported(self._link.rank, found, module, round(seconds, 2), why, passing))
+
+
+def _is_native(done: _Import, modules: dict[str, Any]) -> bool:
+    """Whether a template would refuse the import as a guess, for the native code that it has loaded."""
+    if done.libraries is not None:
+        return bool(binaries.loaded_since(done.libraries))
+    extensions = {top(name) for name, module in modules.items() if is_extension(module)}
+    return not done.lesson.is_trusted and bool(extensions - sys.stdlib_module_names)
 
 
 def _refusal(module: str, why: str) -> WrongPreload:

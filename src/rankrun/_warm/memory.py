@@ -40,6 +40,11 @@ class Lesson(NamedTuple):
     lazily: bool = False  # a library asked for it, as a part of itself
     variables: dict[str, str] | None = None  # as in a Part
 
+    @property
+    def is_trusted(self) -> bool:
+        """Whether it is the one import whose undoing is tested with rankrun, and so needs no trial."""
+        return self.lazily and self.module == "torch._dynamo"
+
 
 class Memory:
     """The records of one program, and of its interpreter's libraries."""

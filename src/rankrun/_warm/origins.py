@@ -3,9 +3,10 @@
 import os
 import sys
 from binascii import crc32
+from collections.abc import Iterable
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from rankrun._base import install
@@ -40,6 +41,26 @@ def namespace(module: object) -> dict[str, object]:
 def is_module(value: object) -> bool:
     """Unlike isinstance, this does not wake a lazy object by asking for its __class__."""
     return issubclass(type(value), ModuleType)
+
+
+def module_of(value: object) -> object:
+    """Returns the name of the module that defines a class, a function or an object's class."""
+    try:
+        # A lazy object would wake if it were asked itself, so a plain one's class answers for it.
+        return (value if callable(value) else type(value)).__module__
+    except Exception:  # a lazy stand-in for something that is not installed
+        return None
+
+
+def packages_in(modules: Iterable[object]) -> set[str]:
+    """Names the packages whose modules, classes or functions these modules have among their variables."""
+    values = [value for module in modules for value in list(namespace(module).values())]
+    names = (
+        namespace(value).get("__name__") if is_module(value) else module_of(value)
+        for value in values
+        if issubclass(type(value), ModuleType | FunctionType | type)
+    )
+    return set(map(top, map(str, names)))
 
 
 def whole(name: str) -> Any:

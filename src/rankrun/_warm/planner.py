@@ -20,7 +20,7 @@ from rankrun._environ.job_variables import RANK_VARIABLES
 from rankrun._rank.program import load, run_main
 from rankrun._warm import guessing
 from rankrun._warm.learning import WORTH_SHARING, Outlook
-from rankrun._warm.memory import AHEAD, EARLY, NEXT, Lesson, Memory
+from rankrun._warm.memory import AHEAD, EARLY, LATE, NEXT, Lesson, Memory
 from rankrun._warm.origins import stamp_of, top
 from rankrun._warm.review import Review
 from rankrun._warm.scout import ASKED, ENDED, IMPATIENT, MISSING, UNABLE, WRONG, Mission, Sighting, send_scout
@@ -86,10 +86,8 @@ class Planner:
         if not is_same:
             self._may_show, stock.reasons = True, {}
         lessons = stock.memory.lessons()
-        awaited = {it.module for it in lessons if it.kind == EARLY and not (it.why or it.in_branch)}
         for number in range(_MOST_SCOUTS):
-            is_patient = not awaited <= stock.shelf.owners.keys()
-            seen = self._scout(left, is_patient=is_patient, only_to_confirm=is_same and not number)
+            seen = self._scout(left, lessons, only_to_confirm=is_same and not number)
             if self._shown and (seen.kind == WRONG or not set(self._shown) <= set(self._confirmed)):
                 # The first was shown an earlier job's. After that, the program must have looked for them.
                 self._may_show = not number
@@ -110,12 +108,18 @@ class Planner:
                 return None
         return seen._replace(what=f"imports {seen.module}") if seen.kind == MISSING else seen
 
-    def _scout(self, left: dict[str, Unfit | None], *, is_patient: bool, only_to_confirm: bool) -> Sighting:
+    def _scout(
+        self, left: dict[str, Unfit | None], lessons: list[Lesson], *, only_to_confirm: bool
+    ) -> Sighting:
         stock, known = self.stock, self._confirmed
         self._shown = known if self._may_show else []
         given, ends_there = stock.request.rank.variables, only_to_confirm and bool(known)
+        awaited = {it.module for it in lessons if it.kind == EARLY and not (it.why or it.in_branch)}
+        is_patient = not awaited <= stock.shelf.owners.keys()
+        late = [it.module for it in lessons if it.kind == LATE and not (it.why or it.is_trusted)]
+        guessed = {top(module) for module in late if module not in stock.shelf.owners}
         mission = Mission(
-            self._program(), given, stock.of_a_rank, self._shown, left, known, ends_there, is_patient
+            self._program(), given, stock.of_a_rank, self._shown, left, known, ends_there, is_patient, guessed
         )
         with stock.under(stock.rank_settings(), ()):
             seen = send_scout(stock.recorder, mission)

@@ -69,6 +69,7 @@ class Mission(NamedTuple):
     expected: Collection[Step]  # that an earlier scout has reached
     ends_there: bool
     is_patient: bool  # a rank has met an import that no scout has waited for
+    guessed: Collection[str]  # the packages whose late imports would take over any part that is left out
 
 
 def send_scout(recorder: Recorder, mission: Mission) -> Sighting:
@@ -196,7 +197,7 @@ class _Scout(Verifier):
         wanted = [str(each) for each in names] if asked == name else []
         by_rank, self._by_rank = self._by_rank, self._has_read
         self._tell(MISSING, module=name, names=wanted, changes=tuple(changes))
-        if not (lazily and top(name) in sys.modules):
+        if not (lazily and top(name) in sys.modules) or top(name) in self._mission.guessed:
             os._exit(0)
         # Libraries load many small parts as they work, and none is worth another scout. So it has a try,
         # and what it has just reported stands unless that is over quickly.

@@ -20,7 +20,7 @@ class Step:
         self.root = root  # the module that was asked for
         self.reason = ""  # why the template imported it, as stock.py names them
         self.job = 0  # for which
-        self.lazily = False  # as in a Lesson
+        self.lazily = self.is_trusted = False  # as in a Lesson
         self.may_lend = False  # a scout of that job has asked for another of its modules before the root
         self.seconds = 0.0
         self.modules: dict[str, Any] = {}  # those of the standard library stay in sys.modules
