@@ -116,7 +116,7 @@ class Planner:
         given, ends_there = stock.request.rank.variables, only_to_confirm and bool(known)
         awaited = {it.module for it in lessons if it.kind == EARLY and not (it.why or it.in_branch)}
         is_patient = not awaited <= stock.shelf.owners.keys()
-        late = [it.module for it in lessons if it.kind == LATE and not (it.why or it.is_trusted)]
+        late = [it.module for it in lessons if it.kind == LATE and not it.why]
         guessed = {top(module) for module in late if module not in stock.shelf.owners}
         mission = Mission(
             self._program(), given, stock.of_a_rank, self._shown, left, known, ends_there, is_patient, guessed
