@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Mapping
-from itertools import islice
 from typing import Any, NamedTuple
 
 from rankrun._rank.link import AgentLink
@@ -45,7 +44,7 @@ class _Import(NamedTuple):
 
     lesson: Lesson
     settings: Settings
-    modules: int
+    modules: int  # how many were loaded
     libraries: set[str] | None  # the native ones, unless the rank has the package already
     started: float
 
@@ -127,8 +126,8 @@ class RankWatch(Verifier):
             return
         self._order += 1e-3 if self._has_used_lessons else 1  # a newcomer goes before the next known one
         lesson = token.lesson._replace(order=self._order)
-        newest = list(islice(reversed(sys.modules.items()), max(0, len(sys.modules) - token.modules)))
-        modules = {each: it for each, it in newest if each not in self.shelf.owners}
+        newest = list(sys.modules)[token.modules :]
+        modules = {each: sys.modules.get(each) for each in newest if each not in self.shelf.owners}
         late = f"{lesson.where} imports it after {self._outlook.end}"
         is_native = _is_native(token, modules)
         if seconds < WORTH_SHARING:
