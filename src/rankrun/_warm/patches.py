@@ -78,19 +78,21 @@ class Snapshot:
         self._untagged: list[int] = []
 
     def add(self, name: str, target: Any, *, is_namespace: bool = False) -> None:
-        view = _view(target)
+        view, index = _view(target), len(self._names)
+        place = dict_versions.place_of(view)
+        self._tags += dict_versions.read([place] if place else [])
         if is_namespace:
-            self._namespaces.add(len(self._names))
-        if place := dict_versions.place_of(view):
-            self._tagged.append(len(self._names))
-            self._places.append(place)
-            self._tags += dict_versions.read([place])
-        else:
-            self._untagged.append(len(self._names))
+            self._namespaces.add(index)
         self._names.append(name)
         self._targets.append(target)
         self._views.append(view)
         self._copies.append(view.copy())
+        # Last, since another thread's import may be asking for the edits.
+        if place:
+            self._tagged.append(index)
+            self._places.append(place)
+        else:
+            self._untagged.append(index)
 
     def add_module(self, name: str, module: object, *, deeply: bool) -> None:
         variables = namespace(module)
