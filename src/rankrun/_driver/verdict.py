@@ -29,6 +29,7 @@ _CULPRIT_TIME = 5.0  # it may be in a slow finally
 _JOIN_TIME = 1.0  # news that a peer got through after all may be under way
 _MOST_GATHERINGS = 6
 _EXIT_CODES = {"timeout": 124, "deadlock": 124, "error": 125, "interrupted": 130}
+_INTERRUPTED = {128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)}
 
 
 VerdictPhase = Enum("VerdictPhase", "RUNNING SUSPECTING LOOKING GATHERING DECIDED")
@@ -236,7 +237,8 @@ class Verdict:
         if self.ending:
             return
         if self._causes:
-            if not self._open:
+            # A scheduler signals one process after another, and this one's turn may be yet to come.
+            if not (self._open or all(cause.code in _INTERRUPTED for cause in self._causes)):
                 self._blame(self._causes)
         elif self._unseen == set() or (self._symptoms and not self._open):
             self._explain()
