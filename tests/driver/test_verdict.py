@@ -257,14 +257,17 @@ def test_it_passes_through_the_phases_of_its_table():
     assert [cause.ranks for cause in verdict.ending.causes] == [[1]]
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGQUIT])
 @pytest.mark.parametrize("is_signalled_too", [True, False])
-def test_ranks_that_all_die_of_sigterm_are_blamed_unless_the_launchers_turn_comes_next(is_signalled_too):
+def test_ranks_that_all_die_of_a_signal_are_blamed_unless_the_launchers_turn_comes_next(
+    is_signalled_too, number
+):
     verdict = Verdict(rank_specs_of(numbered([("node", 2, ())])))
     for rank in range(2):
-        verdict.hear(m.Exited(rank, None, signal.SIGTERM), 0.0)
+        verdict.hear(m.Exited(rank, None, number), 0.0)
     assert verdict.ending is None
     if is_signalled_too:
-        verdict.interrupt(signal.SIGTERM)
+        verdict.interrupt(number)
     verdict.tick(verdict.deadline)
-    expected = ("interrupted", 143, 0) if is_signalled_too else ("failed", 143, 1)
+    expected = ("interrupted", 128 + number, 0) if is_signalled_too else ("failed", 128 + number, 1)
     assert (verdict.ending.status, verdict.ending.exit_code, len(verdict.ending.causes)) == expected

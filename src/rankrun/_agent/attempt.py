@@ -261,7 +261,10 @@ class NodeAttempt:
     def _ended(self, rank: RankProcess, status: int) -> None:
         if rank.rank == 0:
             self._ports[0].close()  # it may be listening, and a late peer should be refused
-        self._driver.send(rank.ended(status, lambda: resources.out_of_memory_kills() > self._memory_kills))
+        self._driver.send(rank.ended(status, self._has_run_out_of_memory, self._children.memory))
+
+    def _has_run_out_of_memory(self) -> bool:
+        return resources.out_of_memory_kills() > self._memory_kills
 
     def _explain(self, error: OSError) -> str:
         if error.errno in (errno.EAGAIN, errno.ENOMEM):

@@ -17,6 +17,7 @@ class Children:
         self._unclaimed: dict[int, int] = {}
         self._forking: set[object] = set()
         self.any = False
+        self.memory = 0  # for a watcher: the most bytes that its child had resident
         # The agent holds descriptors for every rank. Ranks get the user's own limit back.
         self.user_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.limit = descriptor_limit()
@@ -57,6 +58,7 @@ class Children:
 
     def watch(self, pid: int, on_exit: OnExit) -> None:
         if pid in self._unclaimed:
+            self.memory = 0
             on_exit(self._unclaimed.pop(pid))
         else:
             self._watchers[pid] = on_exit
@@ -70,13 +72,14 @@ class Children:
     def reap(self) -> None:
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 self.any = False
                 return
             if pid == 0:
                 return
             if on_exit := self._watchers.pop(pid, None):
+                self.memory = usage.ru_maxrss * (1024 if kernel.LINUX else 1)
                 on_exit(os.waitstatus_to_exitcode(status))
             elif self._forking:
                 self._unclaimed[pid] = os.waitstatus_to_exitcode(status)

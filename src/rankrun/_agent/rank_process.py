@@ -18,7 +18,6 @@ from rankrun._wire.peer import send_descriptors
 from rankrun._wire.rank_messages import Streams
 
 _TAIL = 64 << 10
-_LAST_WORDS = 4 << 10
 
 
 class RankProcess:
@@ -48,6 +47,7 @@ class RankProcess:
         # Where observers hook in. A message without a handler is passed on, to the rank or to the driver.
         self.from_driver: dict[type, Callable[[Any], object]] = {AskUnwinding: self._ask_unwinding}
         self.from_rank: dict[type, Callable[[Any], object]] = {Unwinding: self._serve_handler}
+        self.on_stderr: list[Callable[[bytes], object]] = []
         self.on_exit: list[Callable[[], object]] = []  # before its last words are read
         self.on_close: list[Callable[[], object]] = []  # nothing may be reported after these
 
@@ -75,6 +75,8 @@ class RankProcess:
         if stream == 2:
             self._stderr += data
             del self._stderr[:-_TAIL]
+            for callback in self.on_stderr:
+                callback(data)
         self._output(self.rank, stream, data)
 
     def report(self, message: Message, payload: bytes = b"") -> None:
@@ -150,7 +152,7 @@ class RankProcess:
             self.wrote(2, rest)
         return stacks.main_thread(text.decode(errors="replace"))
 
-    def ended(self, status: int, out_of_memory: Callable[[], bool]) -> Exited:
+    def ended(self, status: int, out_of_memory: Callable[[], bool], memory: int) -> Exited:
         """Passes on all that the rank said and printed, so that none of it follows the news of its end."""
         self.alive = False
         for callback in self.on_exit:
@@ -164,14 +166,9 @@ class RankProcess:
             tree.send(-self.pid, signal.SIGTERM)  # the only way to its descendants there
         if status == 0:
             return Exited(self.rank, 0, None)
-        from rankrun._model import stacks
+        from rankrun._agent.last_words import bad_end
 
-        text = self._stderr.decode(errors="replace")
-        words = stacks.before_crash(text)[-_LAST_WORDS:]
-        if status > 0:
-            return Exited(self.rank, status, None, words)
-        starved = status == -signal.SIGKILL and out_of_memory()
-        return Exited(self.rank, None, -status, words, stacks.crashed_thread(text), starved)
+        return bad_end(self.rank, status, self._stderr.decode(errors="replace"), out_of_memory, memory)
 
     def close(self) -> None:
         self.end_store()
@@ -183,6 +180,11 @@ class RankProcess:
         for pipe in self.pipes:
             pipe.drain()
             pipe.close()
+
+    @property
+    def program_pid(self) -> int:
+        """The process that runs the program, and answers on the control socket."""
+        return self.pid
 
     @property
     def is_python(self) -> bool:

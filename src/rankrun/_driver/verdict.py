@@ -29,7 +29,7 @@ _CULPRIT_TIME = 5.0  # it may be in a slow finally
 _JOIN_TIME = 1.0  # news that a peer got through after all may be under way
 _MOST_GATHERINGS = 6
 _EXIT_CODES = {"timeout": 124, "deadlock": 124, "error": 125, "interrupted": 130}
-_INTERRUPTED = {128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)}
+_INTERRUPTED = {128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)}
 
 
 VerdictPhase = Enum("VerdictPhase", "RUNNING SUSPECTING LOOKING GATHERING DECIDED")

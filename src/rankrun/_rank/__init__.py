@@ -8,6 +8,7 @@ is doing. `main` is the path of a rank from start to end.
     function, pickles       the entry for Launcher.run, and the way back for values and exceptions
     store, store_host       the job's TCPStore
     group/                  rankrun.init(), which starts the process group
+    reporting               tells the driver of an uncaught exception
     failure, stack, threads describe an exception, a live stack and the native threads
     exit/                   ends the rank without losing what Python would have saved
     shims/                  every patch of torch or Python

@@ -37,6 +37,7 @@ class AgentLink:
         self.end_fd = store_fds[1] if store_fds else None
         # The pipes of the rank's output, which the program may have under other numbers too.
         self.streams = {(status.st_dev, status.st_ino) for status in map(os.fstat, (1, 2))}
+        self.dump_fd = 2  # where faulthandler writes
         self.linger = 0.0  # how long to stay, after a good end, while other ranks run
         self.all_meet = False  # every rank is known to open the job's store itself, and not in a child
         self.harness_timeouts: set[float] = set()  # those that a test harness has set, and not the program

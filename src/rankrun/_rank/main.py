@@ -10,21 +10,18 @@ import sys
 import time
 from collections.abc import Callable
 from importlib import import_module
-from types import TracebackType
 from typing import NoReturn
 
 from rankrun._base import kernel
 from rankrun._base.errors import too_many_processes
 from rankrun._rank import store
-from rankrun._rank.exit import flush_streams, leave, unwinding
+from rankrun._rank.exit import leave, unwinding
 from rankrun._rank.link import AgentLink
 from rankrun._rank.program import importer, run_program
+from rankrun._rank.reporting import ExceptHook, report
 from rankrun._rank.shims import python_start
-from rankrun._rank.stack import is_rankruns
 from rankrun._wire.peer import Peer
-from rankrun._wire.rank_messages import Failed, Refused, RunProgram
-
-_LONGEST_SUMMARY = 8 << 10
+from rankrun._wire.rank_messages import Refused, RunProgram
 
 
 def main(arguments: list[str]) -> NoReturn:
@@ -40,7 +37,7 @@ def run_rank(
     called just before the program.
     """
     link = _set_up(Peer(control_fd), forked_by)
-    hook = sys.excepthook = _ExceptHook(silent=link.program.kind == "entry")
+    hook = sys.excepthook = ExceptHook(silent=link.program.kind == "entry")
     code, returned = 0, False
     try:
         if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:  # as _boot.py set it, for rankrun's own start
@@ -50,8 +47,8 @@ def run_rank(
         run_program(link)
         returned = True
     except BaseException as error:
-        code = _report(link, error, hook)
-    leave(link, code, returned, lambda error: _report(link, error, hook))
+        code = report(link, error, hook)
+    leave(link, code, returned, lambda error: report(link, error, hook))
 
 
 def _set_up(peer: Peer, forked_by: int | None) -> AgentLink:
@@ -74,6 +71,7 @@ def _set_up(peer: Peer, forked_by: int | None) -> AgentLink:
         sys.orig_argv = order.program.command_line(sys.executable)
         kernel.set_command_line(sys.orig_argv)
     link = AgentLink(peer, order, fds[3:])
+    link.dump_fd = fds[2]
     store.provide(link)
     for part in order.parts:
         import_module(part).serve(link)
@@ -102,58 +100,3 @@ def _adopt_streams(fds: list[int]) -> None:
     # faulthandler puts the former action back when Python finalizes, and the default would kill the rank.
     kernel.libc.signal(kernel.DUMP_SIGNAL, int(signal.SIG_IGN))
     faulthandler.register(kernel.DUMP_SIGNAL, fds[2])
-
-
-class _ExceptHook:
-    """Keeps quiet about the exception that the driver will print, once for all ranks."""
-
-    def __init__(self, *, silent: bool) -> None:
-        """Unless this is `silent`, a hook that the site or a library installed still gets that exception."""
-        self.reported: BaseException | None = None
-        self._previous = sys.excepthook
-        self._silent = silent or self._previous is sys.__excepthook__
-
-    def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if error is not self.reported or not self._silent:
-            self._previous(kind, error, trace)
-
-
-def _report(link: AgentLink, error: BaseException, hook: _ExceptHook) -> int:
-    """Tells the driver of an uncaught exception, waits to be released, and returns the exit status."""
-    given = error.code if isinstance(error, SystemExit) else 1
-    code = given & 0xFF if isinstance(given, int) else int(given is not None)
-    if code == 0:
-        return 0
-    try:
-        flush_streams()
-        failed, pickled = _describe(link.rank, error, code)
-        code = failed.code
-        if link.in_rank and link.fail(failed, pickled):
-            hook.reported = error
-        if not isinstance(error, SystemExit):
-            sys.excepthook(type(error), error, error.__traceback__)
-        elif not isinstance(error.code, int):
-            print(error.code, file=sys.stderr)
-    except BaseException:
-        pass  # a signal's handler or the program's own hook raised; the first failure stands
-    hook.reported = None  # its frames would keep the program's objects until the builtins are gone
-    return code
-
-
-def _describe(rank: int, error: BaseException, code: int) -> tuple[Failed, bytes]:
-    """Returns the failure's message and the pickled exception, or a plainer message if it must."""
-    try:
-        from rankrun._rank import failure, pickles
-
-        return failure.describe(rank, error), pickles.pickle_exception(error)
-    except Exception:
-        pass  # nothing can be imported: descriptors or memory have run out, or a module is shadowed
-    text, trace = "", error.__traceback__
-    while trace:
-        frame = trace.tb_frame
-        if not is_rankruns(frame):
-            file, function = frame.f_code.co_filename, frame.f_code.co_name
-            text += f'  File "{file}", line {trace.tb_lineno}, in {function}\n'
-        trace = trace.tb_next
-    summary = f"{type(error).__name__}: {error}".removesuffix(": ")[:_LONGEST_SUMMARY]
-    return Failed(rank, "exception", code, summary, f"{text[-_LONGEST_SUMMARY:]}{summary}\n"), b""

@@ -193,6 +193,7 @@ class Exited(NamedTuple):
     stderr: str = ""  # its last words, if it did not end well
     frames: list[Frame] | None = None  # where a fatal signal met it
     out_of_memory: bool = False
+    memory: int = 0  # the most bytes that it had resident, if a signal ended it
 
 
 @message(UP, crosses=True)
