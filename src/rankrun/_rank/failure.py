@@ -4,10 +4,11 @@ A rank imports this only when it fails, since the traceback module is slow to lo
 """
 
 import traceback
-from collections.abc import Iterator
 
 from rankrun._model import stacks
 from rankrun._model.symptoms import symptom_of
+from rankrun._rank.first_error import chain
+from rankrun._rank.first_error import is_propagating as is_propagating
 from rankrun._rank.shims import c10d
 from rankrun._wire.rank_messages import Failed
 
@@ -40,7 +41,7 @@ def _symptom(error: BaseException) -> tuple[str, bool, list[list[int]] | None]:
 
     It searches the chain, oldest first, since programs wrap errors, and clean-up code meets new ones.
     """
-    for index, link in enumerate(reversed(list(_chain(error)))):
+    for index, link in enumerate(reversed(list(chain(error)))):
         if isinstance(link, RuntimeError) and (symptom := symptom_of(_summary(link))):
             return symptom, index > 0, _partners(link)
     return "", False, None
@@ -52,14 +53,6 @@ def _partners(error: BaseException) -> list[list[int]] | None:
         return c10d.partners_in(innermost)
     except Exception:  # the group has been destroyed since, or this is another version of torch
         return None
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def _summary(error: BaseException) -> str:
