@@ -7,11 +7,25 @@ from typing import NamedTuple
 from rankrun._model import stacks
 from rankrun._model.ranks import RankSpec
 from rankrun._model.report import Cause, RankReport
-from rankrun._model.symptoms import LOST, TIMEOUT, is_about_a_connection, quoted_symptom, symptom_of
+from rankrun._model.symptoms import (
+    LOST,
+    TIMEOUT,
+    is_a_gpu_error,
+    is_about_a_connection,
+    quoted_symptom,
+    symptom_of,
+)
 from rankrun._wire.messages import Exited, Failed, Stack
 
 _LAST_LINES = 12
 _CLEAN_UP = ("During handling of the above exception", "Exception ignored in atexit callback")
+_SHORT_OF_MEMORY = (
+    "Load less at once, run fewer ranks or workers on that node, or give the job more memory.\n"
+)
+_WHO_KILLS = (
+    "Most often a limit on memory sends it, or else a scheduler or a person.\n"
+    "Look in that node's `dmesg`, and at what the scheduler or the container says of the job.\n"
+)
 
 
 class Failure(NamedTuple):
@@ -76,22 +90,38 @@ def of_exit(exited: Exited) -> Failure:
         own = _before_clean_up(exited.stderr) if symptom else ""
         message = f"exited with code {code}"
         return Failure(exited.rank, "exit", code, message, _last_lines(own) or words, symptom, bool(own))
-    state = f"killed by {signal_name(exited.signal)}"
+    state, text, symptom = f"killed by {signal_name(exited.signal)}", "", ""
     if exited.out_of_memory:
         state += ", and the kernel reports that it ran out of memory"
     elif exited.signal in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         state += ", which rankrun did not send"
-    aborted = exited.signal == signal.SIGABRT
-    text = (words if aborted else "") + stacks.format_frames(exited.frames or ())
-    symptom = symptom_of(words) if aborted else ""
+    if exited.signal == signal.SIGKILL:
+        text = _after_a_kill(exited)
+    elif exited.signal == signal.SIGABRT:
+        from rankrun._model import aborts
+
+        if abort := aborts.abort_in(exited.stderr):
+            state, text, symptom = f"{state}: {abort.reason}", abort.text, symptom_of(abort.text)
+        else:
+            text, symptom = words, symptom_of(aborts.without_warnings(words))
+    text = stacks.format_frames(exited.frames or ()) + text
     said = was_or_were(state)
     return Failure(exited.rank, "signal", 128 + exited.signal, said[0], text, symptom, predicates=said)
 
 
+def _after_a_kill(exited: Exited) -> str:
+    """SIGKILL leaves no stack, so its memory is all that is known of the rank."""
+    mebibytes = exited.memory / (1 << 20)
+    size = f"{mebibytes:.0f} MiB" if mebibytes < 1024 else f"{mebibytes / 1024:.1f} GiB"
+    peak = f"Rank {exited.rank}'s peak use of main memory was {size}, without any workers that still ran.\n"
+    return (peak if exited.memory else "") + (_SHORT_OF_MEMORY if exited.out_of_memory else _WHO_KILLS)
+
+
 def may_be_a_consequence(failure: Failure) -> bool:
     """Whether a peer's death could explain it, in a framework whose errors are not known by name."""
-    aborted = failure.kind == "signal" and failure.code == 128 + signal.SIGABRT
-    return aborted or failure.kind == "exit" or is_a_broken_connection(failure)
+    if failure.kind == "signal" and failure.code == 128 + signal.SIGABRT:
+        return not is_a_gpu_error(failure.message)
+    return failure.kind == "exit" or is_a_broken_connection(failure)
 
 
 def is_a_broken_connection(failure: Failure) -> bool:
@@ -104,12 +134,11 @@ def blames_of(failures: Iterable[Failure], ranks: list[RankState]) -> list[Blame
     """Makes one cause of each group of identical failures."""
     groups: dict[tuple[str, str, str], tuple[Failure, list[int]]] = {}
     for failure in failures:
-        # The last words of a process that exits are whatever it happened to print.
-        key = (
-            failure.kind,
-            failure.message,
-            failure.traceback if failure.held or failure.kind != "exit" else "",
-        )
+        # The last words of a process that exits are whatever it happened to print. Those on a killed one
+        # differ only in its memory.
+        is_killed = (failure.kind, failure.code) == ("signal", 128 + signal.SIGKILL)
+        is_incidental = is_killed or (failure.kind == "exit" and not failure.held)
+        key = failure.kind, failure.message, "" if is_incidental else failure.traceback
         groups.setdefault(key, (failure, []))[1].append(failure.rank)
     return [
         Blame(

@@ -23,21 +23,38 @@ _PHRASES = {
         "failed to recv",
         "remote process exited",
         "ncclremoteerror",
-        "communicator was aborted",
+        "closed by remote peer",
+        "software caused connection abort",
+        "ibv_wc_retry_exc_err",
+        "exceeded error retry count",
+        "net/ofi request",
     ),
     TIMEOUT: ("timed out", "wait timeout", "socket timeout", "connect timeout", "operation timeout"),
 }
-_MONITORED_BARRIER = "failed to pass monitoredbarrier"
+# These need no source. The second is how NCCL's monitor ends a rank, after any rank's time-out.
+_GIVING_UP = ("failed to pass monitoredbarrier", "terminating the process after attempting to dump")
+_ABORTED = "communicator was aborted"  # after a time-out too, which the text then quotes
+_GPU_ERRORS = ("cuda error", "cuda driver error", "cuda failure", "hip error")
 
 
 def symptom_of(text: str) -> str:
     """LOST, TIMEOUT or nothing, for an error's type and message or for a native abort's words."""
     text = text.lower()
+    if is_a_gpu_error(text):
+        return ""
     if any(source in text for source in _SOURCES):
         for symptom, phrases in _PHRASES.items():
             if any(phrase in text for phrase in phrases):
                 return symptom
-    return TIMEOUT if _MONITORED_BARRIER in text else ""
+        if _ABORTED in text:
+            return LOST
+    return TIMEOUT if any(phrase in text for phrase in _GIVING_UP) else ""
+
+
+def is_a_gpu_error(text: str) -> bool:
+    """Whether it tells of the rank's own GPU, even if NCCL met that, and even if a kernel "timed out"."""
+    text = text.lower()
+    return any(phrase in text for phrase in _GPU_ERRORS)
 
 
 def quoted_symptom(text: str) -> str:
