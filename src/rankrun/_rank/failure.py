@@ -4,10 +4,11 @@ A rank imports this only when it fails, since the traceback module is slow to lo
 """
 
 import traceback
+from collections.abc import Sequence
 
 from rankrun._model import stacks
 from rankrun._model.symptoms import symptom_of
-from rankrun._rank.first_error import chain
+from rankrun._rank.first_error import chain, first_error
 from rankrun._rank.first_error import is_propagating as is_propagating
 from rankrun._rank.shims import c10d
 from rankrun._wire.rank_messages import Failed
@@ -25,14 +26,20 @@ def exit_code(error: BaseException) -> int:
     return error.code & 0xFF if isinstance(error.code, int) else 1
 
 
-def describe(rank: int, error: BaseException) -> Failed:
-    code = exit_code(error)
-    kind, message = "exception", _summary(error)
-    if isinstance(error, SystemExit):
-        words = "" if error.code is None or isinstance(error.code, int) else f": {error.code}"
+def describe(rank: int, error: BaseException, interruptions: Sequence[BaseException] = ()) -> Failed:
+    """Names the first error, and shows all. The status is that of the last, as under Python."""
+    code, first = exit_code(error), first_error(error, interruptions)
+    kind, message = "exception", _summary(first)
+    if isinstance(first, SystemExit):
+        words = "" if first.code is None or isinstance(first.code, int) else f": {first.code}"
         kind, message = "exit", f"exited with code {code}{words}"
-    symptom, displaced, partners = _symptom(error)
-    message, text = _clip(message, _LONGEST_MESSAGE), _clip(_traceback(error), _LONGEST_TRACEBACK)
+    text = _traceback(error)
+    if first not in interruptions and not _is_shown(first, error):
+        text = f"{_traceback(first)}\nThe clean-up after that failed too:\n\n{text}"
+    for late in interruptions:
+        text += f"\nThen a signal's handler raised:\n\n{_traceback(late, whole_chain=False)}"
+    symptom, displaced, partners = _symptom(first)
+    message, text = _clip(message, _LONGEST_MESSAGE), _clip(text, _LONGEST_TRACEBACK)
     return Failed(rank, kind, code, message, text, symptom, displaced, partners)
 
 
@@ -63,14 +70,22 @@ def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def _traceback(error: BaseException) -> str:
-    """Formats the whole chain without rankrun's frames."""
+def _is_shown(older: BaseException, error: BaseException) -> bool:
+    """Whether the error's traceback includes it, which a `from None` between the two prevents."""
+    for link in chain(error):
+        if link is older or (link.__suppress_context__ and link.__cause__ is None):
+            return link is older
+    return False
+
+
+def _traceback(error: BaseException, *, whole_chain: bool = True) -> str:
+    """Formats it without rankrun's frames."""
     whole = traceback.TracebackException.from_exception(error)
     parts = [whole]
     for part in parts:
         part.stack[:] = [frame for frame in part.stack if not stacks.is_ours(frame.filename)]
         parts += [link for link in (part.__cause__, part.__context__) if link is not None]
-    return "".join(whole.format())
+    return "".join(whole.format(chain=whole_chain))
 
 
 def _clip(text: str, limit: int) -> str:

@@ -5,19 +5,31 @@ it had dealt with that. It is wrong if it only broke into the clean-up after an 
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType, TracebackType
 
 from rankrun._rank.shims.python_handlers import HandlerStep, reads_its_arguments
 from rankrun._rank.stack import module_of, outwards
 
 
-def first_error(error: BaseException) -> BaseException:
+def first_error(error: BaseException, interruptions: Sequence[BaseException] = ()) -> BaseException:
+    """`interruptions` are what signal handlers raised after the program had ended with this error."""
+    if interruptions and has_lost_a_child(error):
+        return interruptions[0]
     first = error
     for older in list(chain(error))[1:]:
-        if isinstance(older, Exception) and _broke_into_clean_up(first, older):
+        if (
+            isinstance(older, Exception)
+            and not _is_a_lost_child(older)
+            and _broke_into_clean_up(first, older)
+        ):
             first = older
     return first
+
+
+def has_lost_a_child(error: BaseException) -> bool:
+    """Whether a connection to a worker broke. The worker's end came first, though it is known only later."""
+    return any(map(_is_a_lost_child, chain(error)))
 
 
 def is_propagating(error: BaseException) -> bool:
@@ -40,6 +52,11 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
+
+
+def _is_a_lost_child(error: BaseException) -> bool:
+    is_broken = isinstance(error, ConnectionError | EOFError | FileNotFoundError)
+    return is_broken and any(_package(last.tb_frame) == "multiprocessing" for last in _entries(error)[-1:])
 
 
 def _broke_into_clean_up(error: BaseException, older: BaseException) -> bool:

@@ -47,7 +47,10 @@ def run_rank(
         run_program(link)
         returned = True
     except BaseException as error:
-        code = report(link, error, hook)
+        try:
+            code = report(link, error, hook)
+        except BaseException as late:  # from a signal's handler, before the report could guard against that
+            code = report(link, error, hook, late)
     leave(link, code, returned, lambda error: report(link, error, hook))
 
 

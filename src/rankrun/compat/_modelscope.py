@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from rankrun._environ.placement import current
 from rankrun._rank import failure, function, pickles
+from rankrun._rank.first_error import first_error
 from rankrun._wire.messages import Failed
 
 # It ignores its arguments, such as --local-rank, and finds the rest beside itself.
@@ -42,7 +43,7 @@ def serve(folder: Path) -> None:
         _save(folder, "result", pickles.pickle_value(wrapped(*args)))
     except BaseException as error:
         if failure.exit_code(error):
-            told = failure.describe(_rank(), error), pickles.pickle_exception(error)
+            told = failure.describe(_rank(), error), pickles.pickle_exception(first_error(error))
             _save(folder, "failure", pickle.dumps(told))
         raise
 

@@ -14,6 +14,7 @@ from warnings import WarningMessage
 import pytest
 
 from rankrun._base.text import shorten
+from rankrun._rank.first_error import first_error
 from rankrun._rank.link import AgentLink
 from rankrun._testing import protocol
 from rankrun._testing.protocol import CALL, EXPECTED, FAILED, LOST, PASSED, SETUP, SKIPPED, SUBTEST
@@ -126,8 +127,11 @@ class _RankPlugin:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         phase = point = str(report.when)
         kind = _kind(report, self._error)
-        if kind == FAILED and self._error and isinstance(self._order, protocol.RunTest) and self._order.debug:
-            self._debug(report, self._error)
+        if kind == FAILED and self._error:
+            if (first := first_error(self._error)) is not self._error:
+                reports.set_crash(report, first)
+            if isinstance(self._order, protocol.RunTest) and self._order.debug:
+                self._debug(report, first)
         self._error = None
         if (message := reports.subtest_message(report)) is not None:
             self._subtests += 1

@@ -16,6 +16,7 @@ from types import CoroutineType
 from typing import Any, NamedTuple
 
 from rankrun._rank import failure, pickles
+from rankrun._rank.first_error import chain, first_error
 from rankrun._rank.link import AgentLink
 from rankrun._testing.protocol import CALL, EXPECTED, PASSED, SETUP, SKIPPED, SUBTEST, TEARDOWN, RunTest
 from rankrun._testing.shims import tracebacks, unittest_state
@@ -119,8 +120,10 @@ class _MethodRun:
             return SKIPPED, MethodReport(str(error))
         if pytest and isinstance(error, pytest.xfail.Exception):
             return EXPECTED, MethodReport(str(error))
-        tracebacks.drop_unittest_frames(error)
+        for link in chain(error):
+            tracebacks.drop_unittest_frames(link)
         described = failure.describe(self._worker.link.rank, error)
+        error = first_error(error)
         assertion = getattr(self._case, "failureException", AssertionError)
         is_assertion = isinstance(error, assertion) or bool(
             pytest and isinstance(error, pytest.fail.Exception)

@@ -32,6 +32,12 @@ def crash_of(report: pytest.TestReport) -> Any:
     return getattr(report.longrepr, "reprcrash", None)
 
 
+def set_crash(report: pytest.TestReport, error: BaseException) -> None:
+    """Makes the short summary name this error. The change is in place, since the chain holds it too."""
+    if (crash := crash_of(report)) and (own := pytest.ExceptionInfo.from_exception(error)._getreprcrash()):
+        crash.path, crash.lineno, crash.message = own.path, own.lineno, own.message
+
+
 def add_section(report: pytest.TestReport, title: str, text: str) -> None:
     """Adds to the failure itself, which is shown even where captured output is not."""
     if hasattr(report.longrepr, "addsection"):
