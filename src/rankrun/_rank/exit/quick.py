@@ -74,12 +74,12 @@ def loses_nothing(link: AgentLink) -> bool:
     # NCCL's threads must be stopped, by torch's destructors, before CUDA's own exit handlers run.
     if not _Inherited.allows_it or groups.uses_gpus():
         return False
-    listed = set(map(id, gc.get_objects()))
-    if id(link) not in listed or id(sys) in listed:
-        return False  # the program has frozen its own objects, or thawed the template's
     try:
+        listed = set(map(id, gc.get_objects()))
+        if id(link) not in listed or id(sys) in listed:
+            return False  # the program has frozen its own objects, or thawed the template's
         return not _is_writing(link) and not python_exit.has_native_cleanup()
-    except OSError:
+    except (OSError, MemoryError):
         return False
 
 
