@@ -20,7 +20,7 @@ SUBCOMMANDS = {
     "stacks": ("rankrun._cli.live", "stacks"),
     "logs": ("rankrun._cli.live", "logs"),
     "stop": ("rankrun._cli.live", "stop"),
-    "doctor": ("rankrun._cli.doctor", "main"),
+    "doctor": ("rankrun._cli.doctor.command", "main"),
     "submit": ("rankrun._cli.submit.main", "main"),
 }
 

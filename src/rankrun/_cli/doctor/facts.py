@@ -1,4 +1,4 @@
-"""What `rankrun doctor` runs, as one rank on each node. Each check prints one line of findings."""
+"""What `rankrun doctor` runs first, as one rank on each node. It prints one line, and needs no torch."""
 
 import contextlib
 import json
@@ -12,7 +12,6 @@ from rankrun._base.version import __version__
 from rankrun._environ import network
 from rankrun._environ.gpus import visible_gpus
 from rankrun._environ.placement import Placement, current
-from rankrun._rank.group import init
 
 _REACH_TIME = 8.0
 
@@ -37,22 +36,8 @@ def facts() -> dict[str, str]:
     }
 
 
-def all_reduce() -> dict[str, str]:
-    import torch
-    import torch.distributed as dist
-
-    place = init()
-    backend = dist.get_backend()
-    total = torch.tensor(place.rank + 1, device="cuda" if backend == "nccl" else "cpu")
-    dist.all_reduce(total)
-    if int(total) != place.world_size * (place.world_size + 1) // 2:
-        raise ArithmeticError(f"all_reduce gave the wrong sum, {int(total)}")
-    return {"all_reduce": f"ok ({backend})" if place.world_size > 1 else f"ok ({backend}, alone)"}
-
-
-def report(check: str) -> None:
-    found = {"facts": facts, "all_reduce": all_reduce}[check]()
-    print("\n" + json.dumps(found), flush=True)
+def report() -> None:
+    print("\n" + json.dumps(facts()), flush=True)
 
 
 def _meet(place: Placement) -> bool:
