@@ -16,6 +16,7 @@ FRAMES = [Frame("train.py", 3, "step", "work()")]
 @pytest.fixture
 def rank(monkeypatch):
     monkeypatch.setattr(spy, "start", lambda *_: None)  # as where py-spy is not installed
+    monkeypatch.setattr(spy, "read_memory", lambda *_: None)
     rank = StillRank()
     rank.dumped = FRAMES
     StackSampler(rank)

@@ -6,6 +6,7 @@ from support.still_time import StillLoop
 class StillRank:
     def __init__(self, rank=0):
         self.rank, self.pid, self.loop = rank, 2**30, StillLoop()  # above the highest pid that Linux gives
+        self.program_pid = self.pid
         self.alive = self.is_python = True
         self.ending = self.signalled_group = False
         self.printed = 0

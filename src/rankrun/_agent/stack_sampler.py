@@ -4,12 +4,13 @@ step      is taken if                                       and gives the state
 asking    it is a Python rank, and is not stopped           answered
 spying    it gave no answer, or native frames are wanted    stopped, busy, silent or foreign
 dumping   py-spy found nothing, and the look is forced      the same, with faulthandler's frames
+reading   frames are still missing, or a child's are wanted the same, with those in the processes' memory
 """
 
 import linecache
 from collections.abc import Callable
 
-from rankrun._agent import spy, tree
+from rankrun._agent import companions, spy, tree
 from rankrun._agent.rank_process import RankProcess
 from rankrun._base import kernel, proc
 from rankrun._model import stacks
@@ -44,7 +45,7 @@ class StackSampler:
         if self._looking:
             return
         self._looking = True
-        if tree.is_stopped(rank.pid):
+        if tree.is_stopped(rank.program_pid):
             self._from_outside("stopped")
         elif rank.is_python:
             rank.tell(GetStack(force))
@@ -58,9 +59,9 @@ class StackSampler:
         self._asked.cancel()
         self._asked = None
         if self._native:
-            self._spy(True, lambda found: self._end(seen._replace(frames=seen.frames + _native_part(found))))
+            self._spy(True, lambda found: self._read(seen._replace(frames=seen.frames + _native_part(found))))
         else:
-            self._end(seen)
+            self._read(seen)
 
     def hurry(self) -> None:
         """Takes a dump that is under way as it is."""
@@ -80,7 +81,7 @@ class StackSampler:
 
     def _unanswered(self, waits: int, before: int | None) -> None:
         self._asked = None
-        pid = self._rank.pid
+        pid = self._rank.program_pid
         switches = _link_switches(pid)
         if tree.is_stopped(pid):
             self._from_outside("stopped")
@@ -96,16 +97,25 @@ class StackSampler:
             if not frames and self._force and self._rank.alive and self._rank.is_python:
                 self._dump(state)
             else:
-                self._end(Stack(self._rank.rank, state, frames))
+                self._read(Stack(self._rank.rank, state, frames))
 
         # Native frames need a pause, whose end could resume a stopped rank.
         self._spy((self._force or self._native) and state != "stopped", spied)
 
     def _spy(self, native: bool, done: Callable[[list[Frame]], object]) -> None:
         limit = _NATIVE_TIME if self._native else _FORCED_TIME if self._force else _GENTLE_TIME
-        self._busy = spy.start(self._loop, self._rank.pid, native, limit, done) if self._rank.alive else None
+        rank = self._rank
+        self._busy = spy.start(self._loop, rank.program_pid, native, limit, done) if rank.alive else None
         if not self._busy:
             done([])
+
+    def _read(self, seen: Stack) -> None:
+        search = companions.CompanionSearch(seen, self._rank.program_pid)
+        pids = search.pids if self._rank.alive else []
+        limit = _FORCED_TIME / 2 if self._force else _GENTLE_TIME * 2
+        self._busy = spy.read_memory(self._loop, pids, limit, lambda found: self._end(search.result(found)))
+        if not self._busy:
+            self._end(search.result({}))
 
     def _dump(self, state: str) -> None:
         self._rank.begin_dump()
@@ -115,7 +125,8 @@ class StackSampler:
     def _end(self, seen: Stack) -> None:
         self._looking = self._force = self._native = False
         self._busy = None
-        self._rank.report(seen._replace(frames=with_source(seen.frames)))
+        others = [one._replace(frames=with_source(one.frames)) for one in seen.companions or ()]
+        self._rank.report(seen._replace(frames=with_source(seen.frames), companions=others or None))
 
 
 def with_source(frames: list[Frame]) -> list[Frame]:

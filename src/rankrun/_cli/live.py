@@ -15,7 +15,7 @@ from rankrun._base.text import columns, duration, shorten
 from rankrun._cli.submit.folder import of_task, tasks_with_output
 from rankrun._cli.syntax import Flag, Syntax, help_rows
 from rankrun._model import stack_groups
-from rankrun._model.frame import Frame
+from rankrun._model.frame import Companion, Frame
 from rankrun._observers.inspect import client
 from rankrun._observers.inspect.messages import AskRanks, AskStacks
 from rankrun._records import registry, tail
@@ -125,7 +125,11 @@ def _stacks(given: str | None, values: _Values) -> int:
     for place in found:
         if ranks := sorted(wanted.intersection(place["ranks"])):
             frames = [Frame(*frame) for frame in place["frames"]]
-            clause, stack = stack_groups.describe(stack_groups.Place(ranks, place["state"], frames))
+            others = [Companion(*one) for one in place.get("companions", ())]
+            others = [one._replace(frames=[Frame(*frame) for frame in one.frames]) for one in others]
+            if ranks != place["ranks"]:
+                others = [one._replace(pid=0) for one in others]  # they may be another rank's
+            clause, stack = stack_groups.describe(stack_groups.Place(ranks, place["state"], frames, others))
             blocks.append(f"{stack_groups.heading(ranks, clause)}\n{stack}".rstrip())
     _print("\n\n".join(blocks))
     if native and all(frame[1] for place in found for frame in place["frames"]):

@@ -1,15 +1,16 @@
 """Many ranks' stacks as a few places, each shown once. No I/O."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple, Protocol
 
-from rankrun._model.frame import Frame
+from rankrun._model.frame import Companion, Frame
 from rankrun._model.stacks import format_frames, installed_part, is_library, is_ours
 
 _MOST_RUNS = 12
 _MOST_FRAMES = 30
+_MOST_COMPANIONS = 4
 _STATES = {
     "stopped": "stopped by a signal",
     "busy": "holding the GIL",
@@ -31,12 +32,17 @@ class RankStack(Protocol):
     def state(self) -> str: ...
     @property
     def frames(self) -> list[Frame]: ...
+    @property
+    def companions(self) -> list[Companion] | None: ...
 
 
 class Place(NamedTuple):
     ranks: list[int]
     state: str  # as in the Stack message
     frames: list[Frame]
+    companions: Sequence[
+        Companion
+    ] = ()  # those of the first of the ranks; the others' are at the same places
 
 
 def rank_set(ranks: Iterable[int]) -> str:
@@ -65,9 +71,9 @@ def merge(stacks: Iterable[RankStack]) -> list[Place]:
     """Groups ranks by place, the minority first. Folded and native frames make no difference."""
     places: dict[object, Place] = {}
     for stack in stacks:
-        rank, state, frames = stack.rank, stack.state, stack.frames
-        key = state, tuple(part[:3] for part in _fold(frames) if isinstance(part, Frame) and part.line)
-        places.setdefault(key, Place([], state, frames)).ranks.append(rank)
+        rank, state, frames, others = stack.rank, stack.state, stack.frames, stack.companions or ()
+        key = state, spot(frames), frozenset((one.kind, one.tie, spot(one.frames)) for one in others)
+        places.setdefault(key, Place([], state, frames, others)).ranks.append(rank)
     for place in places.values():
         place.ranks.sort()
     return sorted(
@@ -75,10 +81,27 @@ def merge(stacks: Iterable[RankStack]) -> list[Place]:
     )
 
 
+def spot(frames: list[Frame]) -> object:
+    """What two stacks have in common if they are to be shown as one."""
+    return tuple(part[:3] for part in _fold(frames) if isinstance(part, Frame) and part.line)
+
+
+def lingers(stack: RankStack | Place) -> bool:
+    """Whether the rank's main thread has come to its end, and only other threads or children keep it."""
+    return any(one.tie == "lingers" for one in stack.companions or ())
+
+
 def describe(place: Place) -> tuple[str, str]:
-    """A clause that can follow "rank 2 is", and the stack as text, which may be empty."""
-    words = [_STATES.get(place.state, ""), where(place.frames)]
-    return " ".join(filter(None, words)) or "outside its program's code", stack_text(place.frames)
+    """A clause that can follow "rank 2 is", and the stacks as text, which may be empty."""
+    groups = _alike(place.companions)
+    others = "".join(_companions_text(group, len(place.ranks)) for group in groups[:_MOST_COMPANIONS])
+    if left_out := sum(map(len, groups[_MOST_COMPANIONS:])):
+        others += f"  [{left_out} more elsewhere]\n"
+    tied = _tied(place.companions)
+    if lingers(place):
+        return f"at the end of the main thread, kept alive by {tied}", others
+    words = [_STATES.get(place.state, ""), tied and f"waiting for {tied}", where(place.frames)]
+    return " ".join(filter(None, words)) or "outside its program's code", stack_text(place.frames) + others
 
 
 def where(frames: list[Frame]) -> str:
@@ -94,6 +117,37 @@ def stack_text(frames: list[Frame]) -> str:
     return "".join(_text(part) for part in _fold(frames))
 
 
+def _alike(companions: Sequence[Companion]) -> list[list[Companion]]:
+    groups: dict[object, list[Companion]] = {}
+    for one in companions:
+        groups.setdefault((one.kind, one.tie, spot(one.frames)), []).append(one)
+    return sorted(groups.values(), key=lambda group: (not group[0].tie, len(group)))
+
+
+def _tied(companions: Sequence[Companion]) -> str:
+    """Names those that the main thread waits for, as in "thread 'uploader' and 2 child processes"."""
+    kinds = dict.fromkeys(one.kind for one in companions if one.tie)
+    return " and ".join(_name([one for one in companions if one.tie and one.kind == kind]) for kind in kinds)
+
+
+def _name(group: list[Companion]) -> str:
+    kind, name = group[0][:2]
+    if len(group) > 1:
+        return f"{len(group)} {kind}{'es' if kind.endswith('s') else 's'}"
+    return f"{kind} {name!r}" if name else f"a {kind}"
+
+
+def _companions_text(group: list[Companion], ranks: int) -> str:
+    pids = [str(one.pid) for one in group if one.pid and ranks == 1]
+    numbers = f" (pid {', '.join(pids[:4])}{', ...' * (len(pids) > 4)})" if pids else ""
+    subject = f"{_name(group).removeprefix('a ')}{numbers} {'are' if len(group) > 1 else 'is'}"
+    frames, owner = group[0].frames, "Its" if ranks == 1 else "Each one's"
+    if frames and not frames[-1].line:  # it was started on a native function, and has no line of its own
+        return f"  {owner} {subject} in {frames[-1].function}\n"
+    stack = "".join(f"  {line}\n" for line in stack_text(frames).splitlines())
+    return f"  {owner} {subject} {where(frames) or 'running, with no Python stack to show'}\n{stack}"
+
+
 def _text(part: Frame | str) -> str:
     if isinstance(part, str):
         return f"  [{part}]\n"
@@ -106,7 +160,7 @@ def _is_own(frame: Frame) -> bool:
 
 def _fold(frames: list[Frame]) -> list[Frame | str]:
     """Keeps only the innermost frame of library code, and all native frames, which have no line."""
-    python = [frame for frame in frames if frame.line]
+    python = [frame for frame in frames if frame.line and not is_ours(frame.file)]
     parts: list[Frame | str] = list(python)
     # An installed program is all library code, and folding would leave nothing of it.
     if any(map(_is_own, python)):
@@ -129,4 +183,4 @@ def _summary(run: list[Frame]) -> str:
 def _library(file: str) -> str:
     if part := installed_part(file):
         return part.partition("/")[0].removesuffix(".py").lstrip("_")
-    return "rankrun" if is_ours(file) else "the standard library"
+    return "the standard library"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from rankrun._base import install
-from rankrun._model.frame import Frame
+from rankrun._model.frame import STARTERS, Frame
 
 _PACKAGE = install.PACKAGE + os.sep
 # Paths come from other nodes too, so a folder is known by its name, and not by this process's sys.path.
@@ -30,6 +30,18 @@ def is_ours(file: str) -> bool:
 def is_library(file: str) -> bool:
     """Tells whether the file is of an installed package, of the standard library or of rankrun."""
     return bool(installed_part(file) or _STANDARD.search(file)) or file.startswith(("<frozen", _PACKAGE))
+
+
+def programs_part(frames: list[Frame]) -> list[Frame]:
+    """Leaves out rankrun's frames, and those of whatever started the rank's program."""
+    starts = [index for index, one in enumerate(frames) if one.function in STARTERS and is_ours(one.file)]
+    return [one for one in frames[max(starts, default=0) :] if not is_ours(one.file)]
+
+
+def standard_part(file: str) -> str:
+    """Gives the path within the standard library, or "" for a file that is not of it."""
+    folder = None if installed_part(file) else _STANDARD.search(file)
+    return file[folder.end() :] if folder else ""
 
 
 def installed_part(file: str) -> str:
@@ -75,7 +87,7 @@ def before_crash(stderr: str) -> str:
 
 def _frames(text: str) -> list[Frame]:
     found = [(_unescape(file), int(line), _unescape(name)) for file, line, name in _FRAME.findall(text)]
-    return [frame(*place) for place in reversed(found) if not is_ours(place[0])]
+    return programs_part([frame(*place) for place in reversed(found)])
 
 
 def _unescape(text: str) -> str:

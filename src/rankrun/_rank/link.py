@@ -14,7 +14,7 @@ from typing import Any
 
 from rankrun._base import kernel
 from rankrun._rank.shims import python_frames, python_start
-from rankrun._rank.stack import stack_of
+from rankrun._rank.stack import companions_of, stack_of
 from rankrun._wire.codec import Message, decode, encode
 from rankrun._wire.peer import THREAD_NAME, Peer
 from rankrun._wire.rank_messages import Done, Failed, FromRank, GetStack, Release, RunProgram, Stack, ToRank
@@ -146,7 +146,10 @@ class AgentLink:
 
     def _send_stack(self, message: Message, payload: bytes) -> None:
         error = self.handled_error()
-        seen = Stack(self.rank, "answered", stack_of(sys._current_frames().get(self.main_thread)))
+        frames = sys._current_frames()
+        del frames[_thread.get_ident()]  # or it would be in a cycle, with all that the other frames hold
+        main = frames.pop(self.main_thread, None)
+        seen = Stack(self.rank, "answered", stack_of(main), companions=companions_of(main, frames))
         # Describing an exception runs the program's own code, which a healthy rank is spared.
         if error is not None and message == GetStack(force=True):
             from rankrun._rank import failure

@@ -5,7 +5,7 @@ They stand apart from the rest because each declaration takes 0.1 ms, in every r
 
 from typing import NamedTuple
 
-from rankrun._model.frame import Frame
+from rankrun._model.frame import Companion, Frame
 from rankrun._model.program import Program
 from rankrun._wire.codec import ASIDE, DOWN, UP, message
 
@@ -48,6 +48,11 @@ class GetStack(NamedTuple):
 @message(DOWN, crosses=True)
 class AskUnwinding(NamedTuple):
     """Asks each rank whether it is cleaning up after a failure."""
+
+
+@message(DOWN, crosses=True)
+class AskLingering(NamedTuple):
+    """Asks the ranks that have said that they linger to say so again."""
 
 
 @message(DOWN, bulk=True)
@@ -97,6 +102,19 @@ class Done(NamedTuple):
 
 
 @message(UP, crosses=True)
+class Lingering(NamedTuple):
+    """The main thread has come to its end, and Python waits for other threads or children.
+
+    They may be doing the program's work, which the counters then show. The agent fills in the last two.
+    """
+
+    rank: int
+    collectives: int  # begun so far
+    printed: int = 0  # bytes
+    processor: float = 0.0  # seconds used, its children's included
+
+
+@message(UP, crosses=True)
 class Joining(NamedTuple):
     """The rank has begun, or has finished, meeting all the others at the job's store."""
 
@@ -110,6 +128,7 @@ class Stack(NamedTuple):
     state: str  # answered, stopped, busy (holds the GIL), silent or foreign (not a Python rank)
     frames: list[Frame]  # of the main thread, outermost first
     handling: Failed | None = None  # the exception that the main thread is dealing with
+    companions: list[Companion] | None = None  # where those are that the main thread may be waiting for
 
 
 @message(UP, crosses=True)

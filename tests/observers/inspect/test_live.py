@@ -82,7 +82,8 @@ def test_looking_leaves_stopped_and_busy_ranks_as_they_are(cli):
     stopped.suspend()
     shown = cli.run("stacks").ok().stdout
     assert "Rank 0 is at script.py:4" in shown
-    assert "Rank 1 is holding the GIL" in shown and "Rank 2 is stopped by a signal" in shown
+    assert "Rank 1 is holding the GIL at script.py:9" in shown
+    assert "Rank 2 is stopped by a signal at script.py:4" in shown
     assert jobs(cli)[0]["ranks"][2]["state"] == stopped.status() == "stopped"
     assert job.stderr == ""
     cli.run("stop").ok()

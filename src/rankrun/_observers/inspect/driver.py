@@ -20,6 +20,7 @@ from rankrun._records import registry
 from rankrun._wire.channel import Channel
 from rankrun._wire.messages import GetStack, Message, Stack
 from rankrun._wire.presence import Beat
+from rankrun._wire.rank_messages import Lingering
 
 _LIST_AFTER = 0.2  # a shorter job is spared the file work
 _USAGE_TIME = 2.0
@@ -48,6 +49,14 @@ class InspectServer:
                 JobEnded: self._close,
             }
         )
+        if job.decides:
+            self._stop_listening = job.subscribe({Lingering: self._watch_lingering})
+
+    def _watch_lingering(self, first: Lingering) -> None:
+        from rankrun._observers.inspect.lingering import LingerWatcher
+
+        self._stop_listening()
+        LingerWatcher(self._job).hear(first)
 
     def _probed(self, probed: Probed) -> None:
         self._doing[probed.rank] = "waiting" if probed.waits else ""
@@ -168,10 +177,7 @@ class InspectServer:
         fates = [Stack(rank, fate, []) for rank in self._job.ranks if (fate := self._fate(rank))]
         over = {one.rank for one in fates}
         places = stack_groups.merge([*fates, *(one for one in stacks if one.rank not in over)])
-        return [
-            {"ranks": place.ranks, "state": place.state, "frames": [list(frame) for frame in place.frames]}
-            for place in places
-        ]
+        return [place._asdict() for place in places]
 
 
 INSPECT = Observer(InspectServer, Usage.__module__, agent="rankrun._observers.inspect.agent")

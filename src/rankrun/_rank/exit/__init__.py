@@ -8,14 +8,15 @@ state        what the rank does                             then
 joining      waits for the threads that are no daemons      leaving
 leaving      runs the atexit handlers, and asks `quick`     saving; finalizing for a script without torch,
              whether anything could be lost                 after its __del__ methods if it is to be quick
-saving       calls __del__ methods, awaits its GPUs,        lingering if its status is 0, and else finalizing
+saving       calls __del__ methods, awaits its GPUs,        staying if its status is 0, and else finalizing
              flushes, and sends Done
-lingering    stays for peers that still need it             finalizing
+staying      stays for peers that still need it             finalizing
 finalizing   goes through Python's exit, made safe by       gone
              `groups`, and cut short by `quick` if it may
 
 `finalizers` finds and orders the __del__ methods. `unwinding` tells the driver, when a peer has failed,
-whether this rank has clean-up to do before it is stopped.
+whether this rank has clean-up to do before it is stopped. `lingering` tells it that threads or children hold
+up the first two states.
 """
 
 import gc
@@ -26,7 +27,7 @@ from functools import partial
 from typing import NoReturn
 
 from rankrun._base import kernel
-from rankrun._rank.exit import finalizers, groups, quick
+from rankrun._rank.exit import finalizers, groups, lingering, quick
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import python_exit
 from rankrun._wire.rank_messages import Done
@@ -37,6 +38,7 @@ def leave(link: AgentLink, code: int, returned: bool, report: Callable[[BaseExce
 
     `report` tells the driver of an error in the exit work, and gives the status for it.
     """
+    _carefully(partial(lingering.announce, link))
     _carefully(python_exit.join_threads)
     link.leaving = True  # not before: a program may do all its work in threads
     _carefully(python_exit.run_exit_handlers)
