@@ -83,6 +83,8 @@ def reported(failed: Failed) -> Failure:
 
 def of_exit(exited: Exited) -> Failure:
     """Makes the Failure of a rank that ended badly without a word to its agent."""
+    if exited.raised:
+        return reported(exited.raised)._replace(held=False)
     words = _last_lines(exited.stderr)
     if exited.signal is None:
         code = exited.code or 1

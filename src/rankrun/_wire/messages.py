@@ -194,6 +194,7 @@ class Exited(NamedTuple):
     frames: list[Frame] | None = None  # where a fatal signal met it
     out_of_memory: bool = False
     memory: int = 0  # the most bytes that it had resident, if a signal ended it
+    raised: Failed | None = None  # the exception of a Python behind a wrapper, which then ended of it
 
 
 @message(UP, crosses=True)
