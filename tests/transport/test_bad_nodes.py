@@ -68,6 +68,15 @@ def test_a_missing_folder(cli, lab):
     assert_refused(cli, result, "node2", "/run/only-here")
 
 
+def test_every_node_that_lacks_the_folder_is_named(cli, lab):
+    lab.path("login", "/run/only-here").mkdir(exist_ok=True)
+    hosts = ["node1", "node2", "node3", *map(lab.address, lab.nodes)]
+    way = Way((f"--hosts=localhost,{','.join(hosts)}",), ("env", "--chdir=/run/only-here"))
+    result = way.run(cli, lab, f"--log-dir={cli.folder}/logs", *NOTHING[1:])
+    assert_refused(cli, result, "node1", "/run/only-here", *hosts)
+    assert cli.report()["causes"][0]["ranks"] == [1, 2, 3, 4, 5, 6]
+
+
 def test_a_node_outside_the_allocation(cli, lab):
     result = Way(("--via=slurm", "--hosts=node3"), WAYS["slurm"].around).run(cli, lab, *NOTHING)
     assert_refused(cli, result, "node3", "allocation", "srun: error")

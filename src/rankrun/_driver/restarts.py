@@ -8,15 +8,17 @@ from functools import partial
 from rankrun._driver import wording
 from rankrun._driver.attempt import Attempt, AttemptResult
 from rankrun._driver.context import JobContext
-from rankrun._driver.evidence import Blame, RankState
+from rankrun._driver.evidence import Blame, RankState, blames_of
 from rankrun._driver.gathering import Gathered, Gatherer, MissingNode
 from rankrun._driver.node import Members, Node
 from rankrun._driver.signals import USER_SIGNALS
 from rankrun._driver.spec import Outcome
 from rankrun._driver.verdict import Ending
 from rankrun._model.ranks import rank_specs_of
-from rankrun._model.report import FORMAT, AttemptReport, Cause, Report
+from rankrun._model.report import FORMAT, AttemptReport, Cause, RankReport, Report
 from rankrun._wire.messages import Message, Signal
+
+_HOSTS_IN_A_HEADLINE = 4
 
 
 class RestartLoop:
@@ -100,6 +102,13 @@ class RestartLoop:
         self._finish(AttemptResult(ending, ranks))
 
     def _attempted(self, result: AttemptResult) -> None:
+        assert self._attempt
+        if (
+            result.ending.blames
+            and result.ending.causes[0].kind == "start"
+            and result.ending.status == "error"
+        ):
+            result = result._replace(ending=_with_all_refusals(result.ending, self._attempt.members))
         context, ending, number = self._context, result.ending, len(self._earlier)
         self._attempt = None
         if context.options.mpi_ranks:
@@ -135,6 +144,7 @@ class RestartLoop:
             return
         self._finished = True
         ending, text = result.ending, ""
+        ending = ending._replace(blames=[_with_all_hosts(blame, result.ranks) for blame in ending.blames])
         attempts = [AttemptReport(one.ending.status, one.ending.causes, one.ranks) for one in self._earlier]
         report = Report(
             FORMAT, ending.status, ending.exit_code, ending.causes, result.ranks, attempts, result.start
@@ -159,6 +169,30 @@ class RestartLoop:
 
 def _gist(ending: Ending) -> list[tuple[str, str, list[int]]]:
     return [(cause.kind, cause.message, cause.ranks) for cause in ending.causes[:1]]
+
+
+def _with_all_refusals(ending: Ending, members: Members) -> Ending:
+    """The first node that cannot start ends the attempt. The others' answers come before they close."""
+    states = list(members.ranks.values())
+    refusals = [state.failure for state in states if state.failure and state.failure.kind == "start"]
+    others = [blame for blame in ending.blames if blame.cause.kind != "start"]
+    return ending._replace(blames=[*blames_of(refusals, states), *others])
+
+
+def _with_all_hosts(blame: Blame, ranks: list[RankReport]) -> Blame:
+    """Lists the nodes that cannot start, if they are too many for a headline. Each of them needs mending."""
+    cause = blame.cause
+    if cause.kind != "start":
+        return blame
+    hosts = list(dict.fromkeys(ranks[rank].host for rank in cause.ranks if rank < len(ranks)))
+    if len(hosts) <= _HOSTS_IN_A_HEADLINE:
+        return blame
+    import textwrap
+
+    listed = textwrap.fill(
+        f"They are {', '.join(hosts)}.", 110, break_long_words=False, break_on_hyphens=False
+    )
+    return blame._replace(cause=replace(cause, message=f"{cause.message}\n{listed}"))
 
 
 def _blames(missing: list[MissingNode]) -> list[Blame]:
