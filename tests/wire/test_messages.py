@@ -48,6 +48,7 @@ WITHIN_A_NODE = {"Release", "GetStack", "Probe", "Stop"} | ASIDES
 def test_a_joined_node_accepts_all_that_its_coordinator_sends():
     # These speak only to their own rankrun's agents.
     own = [f"_driver/{name}.py" for name in ("agent_node", "orders", "stdin", "leftovers", "join/relay")]
+    own.append("_driver/join/vetting.py")  # and this to a coordinator
     made = made_in(*DRIVER, but=[*own, "_observers/debugger/driver.py"])
     # The driver makes these up for itself, in place of a node's.
     unsent = {"Hello", "Stack", "Probed", "Warned"} | ASIDES

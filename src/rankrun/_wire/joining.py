@@ -23,7 +23,9 @@ class Candidate(NamedTuple):
     host: str
     ranks: int
     address: str  # its end of this connection
-    protocol: str = ""  # last and optional, so that a node with any other can still be told why it is refused
+    # The rest is optional, so that a node with another protocol can still be told why it is refused.
+    protocol: str = ""
+    step: str = ""  # of Slurm, if this node is one of its tasks
 
 
 @message(DOWN, crosses=True)

@@ -1,16 +1,19 @@
 """Takes in the nodes that join this rankrun's job, and numbers their ranks for each attempt."""
 
 import json
+import os
 import socket
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from rankrun._base.text import shorten
 from rankrun._base.version import __version__
 from rankrun._driver.agent_node import AgentNode
 from rankrun._driver.context import JobContext
 from rankrun._driver.gathering import Gathered, LaunchedNodes, MembershipTimer, MissingNode, OnMissing
 from rankrun._driver.join import vetting
 from rankrun._driver.join.relay_node import RelayNode
+from rankrun._driver.join.rival import RivalSearch
 from rankrun._driver.link import HungUp, Link, Lost
 from rankrun._driver.membership import Membership, Order
 from rankrun._driver.node import Node
@@ -20,12 +23,13 @@ from rankrun._model.report import Report
 from rankrun._model.stack_groups import rank_set
 from rankrun._wire.codec import UP, Message
 from rankrun._wire.joining import Admitted, Candidate, Over, ReportPart
-from rankrun._wire.loop import Callback
+from rankrun._wire.loop import Callback, Timer
 from rankrun._wire.presence import Hello
 
 _MOST_STRANGERS = 128
 _KNOCK_TIME = 10.0
 _FAREWELL_TIME = 3.0
+_REFUSAL_TIME = 2.0  # for other nodes with the same mistake to come, and be told of it
 _REPORT_PART = 1 << 20  # characters, which even doubled by JSON's escapes fit a frame's header
 
 
@@ -59,6 +63,10 @@ class JoinedNodes:
         self._timer: MembershipTimer | None = None  # while nodes are being gathered
         self._waited = 0.0
         self._is_first = True
+        self._search: RivalSearch | None = None
+        self._refusal = ""  # the last, as a sentence
+        self._refused_tasks = 0  # of this node's own Slurm step
+        self._doom: Timer | None = None
 
     def gather(self, done: Callable[[Gathered], object], failed: OnMissing) -> None:
         self._done, self._failed, self._own = done, failed, None
@@ -85,11 +93,16 @@ class JoinedNodes:
             membership.arrive(place)
         for link in [link for link in self._members if link.lost]:
             self._remove(link)
+        if self._is_first and self._rendezvous.reopens and self._rendezvous.node_rank == 0:
+            self._search = RivalSearch(self._context, self._outranked)
         self._launched.gather_agents(self._own_ready, self._fail)
         if self._timer:
             self._timer.update()
 
     def cancel(self) -> list[MissingNode]:
+        for pending in (self._search, self._doom):
+            if pending:
+                pending.cancel()
         if self._timer:
             self._timer.cancel()
             self._waited, self._timer = self._timer.waited, None
@@ -157,12 +170,14 @@ class JoinedNodes:
         if link in self._members:
             if isinstance(message, Lost):
                 self._remove(link)
-        elif isinstance(message, Candidate):
+        elif isinstance(message, Candidate) and (message.node_rank, message.host) != (0, os.uname().nodename):
             refusal = self._objection(message)
             link.send(Admitted(refusal, late=not self._timer))
-            if not refusal:
+            if refusal:
+                self._refused(message, refusal)
+            else:
                 self._admit(link, message)
-        else:
+        else:  # it is no rankrun, or this one in search of a rival
             self._turn_away(link)
         if self._timer:
             self._timer.update()
@@ -178,7 +193,10 @@ class JoinedNodes:
         if candidate.setup != setup or (place is None) != (self._rendezvous.node_rank is None):
             return f"it was started with {setup}. Give all nodes the same, and the same --rdzv-backend."
         if place is not None and (self._is_taken(place) or not 0 < place < self._plan.most):
-            return f"node rank {place} is taken. Give each node its own --node-rank."
+            from rankrun._driver.join.advice import on_node_ranks
+
+            holder = self._holders[place].host if self._is_taken(place) else self._plan.nodes[0].host
+            return f"node rank {place} is taken by {holder}. {on_node_ranks(self._context.environ)}"
         if not 0 < candidate.ranks <= MAX_RANKS // self._plan.most:
             return f"{candidate.ranks} ranks on each node would be more than {MAX_RANKS:,} in all."
         return ""
@@ -188,7 +206,40 @@ class JoinedNodes:
         holder = self._holders.get(node_rank)
         return bool(holder and not holder.lost)
 
+    def _refused(self, candidate: Candidate, refusal: str) -> None:
+        """Says so while nodes are lacking, and gives up if srun has too few other tasks to bring them."""
+        from rankrun._driver.join import advice
+
+        if not self._timer:
+            return
+        env, least, here = self._context.environ, self._plan.least, self._plan.nodes[0].host
+        is_news = not self._refusal  # anybody can knock, and is not to fill the console
+        self._refusal = f"The node on {here} turned {shorten(candidate.host)!r} away: {refusal}"
+        self._refused_tasks += bool(candidate.step) and candidate.step == advice.own_step(env)
+        if 0 <= advice.tasks_in_step(env) - least < self._refused_tasks and not self._doom:
+            self._doom = self._loop.later(_REFUSAL_TIME, partial(self._cannot_meet, self._refusal))
+        elif is_news:
+            self._context.note(self._refusal[0].lower() + self._refusal[1:])
+
+    def _outranked(self, refusal: str) -> None:
+        why = f"it has node rank 0, but the node at {self._where} is another, and turned it away: {refusal}"
+        self._fail([MissingNode(NodeSpec(self._plan.nodes[0].host, [], -1), why)])
+
+    def _cannot_meet(self, why: str) -> None:
+        here = NodeSpec(self._plan.nodes[0].host, [], -1)
+        self._fail([MissingNode(here, f"the other nodes cannot all join it. {why}")])
+
+    def _advice(self) -> tuple[str, bool]:
+        """Says why nodes may be lacking at the job's start, and whether that is certain."""
+        from rankrun._driver.join.advice import why_nobody_comes
+
+        if self._refusal or not self._is_first:
+            return self._refusal, False
+        return why_nobody_comes(self._plan, self._context.environ, is_alone=not (self._members or self._gone))
+
     def _admit(self, link: Link, candidate: Candidate) -> None:
+        if self._search:
+            self._search.cancel()
         reached_at = self._strangers.pop(link)
         if network.is_loopback(self._address) and not network.is_loopback(reached_at):
             self._address = reached_at
@@ -228,7 +279,7 @@ class JoinedNodes:
         own, plan = self._own, self._plan
         assert own
         self.cancel()
-        self._is_first, self._gone = False, {}
+        self._is_first, self._gone, self._refusal = False, {}, ""
         chosen = sorted(self._members.items(), key=lambda member: member[1].node_rank or 0)[: plan.most - 1]
         shares = [(own.spec.host, len(own.spec.ranks)), *((one.host, one.ranks) for _, one in chosen)]
         own.spec, *specs = self._numbered(shares)
@@ -261,10 +312,8 @@ class JoinedNodes:
             for why in reasons
         ]
         if short > len(missing) and (self._rendezvous.reopens or not missing):
-            why = (
-                f"had not joined {self._where} after {self._waited:.0f} s. "
-                "Start rankrun on every node, and check that they can reach that address."
-            )
+            cure = "Start rankrun on every node, and check that they can reach that address."
+            why = f"had not joined {self._where} after {self._waited:.0f} s. {self._advice()[0] or cure}"
             missing.append(MissingNode(NodeSpec(self._awaited(short), [], -1), why, is_predicate=True))
         return missing
 
@@ -286,9 +335,15 @@ class JoinedNodes:
         self._failed(missing)
 
     def _remind(self) -> None:
-        if self._timer and (short := self._plan.least - 1 - len(self._members)) > 0:
-            whom, waited = self._awaited(short), self._timer.waited
-            self._context.note(f"waiting for {whom} to join {self._where}, after {waited:.0f} s")
+        assert self._timer
+        advice, is_certain = self._advice()
+        short = self._plan.least - 1 - len(self._members)
+        if is_certain and short > 0:
+            self._cannot_meet(advice)
+        elif short > 0 or (advice and not self._members):  # an elastic job would go on alone
+            whom, waited = self._awaited(short) if short > 0 else "more nodes", self._timer.waited
+            note = f"waiting for {whom} to join {self._where}, after {waited:.0f} s"
+            self._context.note(note + (advice and f". {advice}"))
 
     def _stop_listening(self) -> None:
         if self._listener:

@@ -118,22 +118,10 @@ class Relay:
     # From the coordinator
 
     def _knock(self, sock: socket.socket) -> None:
-        context, rendezvous = self._context, self._rendezvous
-        address = context.options.local_addr or network.plain(sock.getsockname()[0])
-        link = self._coordinator = vetting.link_over(sock, context, self._coordinator.host, DOWN)
+        candidate = vetting.candidate_of(self._context, sock)
+        link = self._coordinator = vetting.link_over(sock, self._context, self._coordinator.host, DOWN)
         link.listener = self._ordered
-        link.send(
-            joining.Candidate(
-                __version__,
-                rendezvous.name,
-                vetting.setup_of(context),
-                rendezvous.node_rank,
-                os.uname().nodename,
-                context.plan.world_size,
-                address,
-                vetting.protocol_of(context.spec.observers),
-            )
-        )
+        link.send(candidate)
 
     def _ordered(self, link: Link, message: m.Message, payload: bytes) -> None:
         match message:
@@ -300,15 +288,25 @@ class Relay:
     def _cannot_start(self, why: str) -> None:
         self._withdraw(Ending("error", 125, [Blame(_own_cause("start", why))]))
 
+    def _advice(self) -> tuple[str, bool]:
+        from rankrun._driver.join.advice import why_nobody_comes
+
+        return why_nobody_comes(self._context.plan, self._context.environ, is_alone=True)
+
     def _give_up(self) -> None:
+        cure = self._advice()[0] or "Start rankrun there, and check the address and any firewall."
         self._cannot_start(
             f"the coordinating node was not at {self._where} within {self._context.plan.join_limit:g} s: "
-            f"{self._dialler.problem}. Start rankrun there, and check the address and any firewall."
+            f"{self._dialler.problem}. {cure}"
         )
 
     def _remind(self) -> None:
         waited, problem = self._admission.waited, self._dialler.problem
-        self._context.note(f"waiting for the node at {self._where}, after {waited:.0f} s: {problem}")
+        advice, is_certain = self._advice()
+        if is_certain:
+            return self._cannot_start(f"it cannot find the other nodes. {advice}")
+        note = f"waiting for the node at {self._where}, after {waited:.0f} s: {problem}"
+        self._context.note(note + (advice and f". {advice}"))
 
 
 def _own_cause(kind: str, message: str) -> Cause:

@@ -1,15 +1,18 @@
 """What rankruns check of each other: that they were started alike, and that each message may cross."""
 
 import functools
+import os
 import socket
 import types
 import typing
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from rankrun._base.version import __version__
 from rankrun._driver.context import JobContext
 from rankrun._driver.link import Link
 from rankrun._driver.observing import Observer
+from rankrun._environ import network
 from rankrun._wire import joining, messages
 from rankrun._wire.channel import Channel
 from rankrun._wire.codec import Message, digest, route_of
@@ -25,6 +28,27 @@ def setup_of(context: JobContext) -> str:
 def protocol_of(observers: Iterable[Observer]) -> str:
     observed = (observer.parts().messages for observer in observers)
     return messages.protocol() + digest(joining.__name__, *observed)
+
+
+def candidate_of(context: JobContext, sock: socket.socket) -> joining.Candidate:
+    """What this node says of itself on a connection to the coordinator."""
+    rendezvous, step = context.plan.rendezvous, ""
+    assert rendezvous
+    if "SLURM_TASK_PID" in context.environ:
+        from rankrun._driver.join.advice import own_step
+
+        step = own_step(context.environ)
+    return joining.Candidate(
+        __version__,
+        rendezvous.name,
+        setup_of(context),
+        rendezvous.node_rank,
+        os.uname().nodename,
+        context.plan.world_size,
+        context.options.local_addr or network.plain(sock.getsockname()[0]),
+        protocol_of(context.spec.observers),
+        step,
+    )
 
 
 def link_over(sock: socket.socket, context: JobContext, host: str, direction: int) -> Link:
