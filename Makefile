@@ -17,7 +17,7 @@ LONG := slow or root
 # since its tests share fixtures. Each worker starts a test cluster of its own.
 PARALLEL := --dist loadfile -n
 
-.PHONY: demo test test-all lint integration bench soak test-pythons test-older
+.PHONY: demo test test-all gpu lint integration bench soak test-pythons test-older
 
 demo: .venv/has-torch
 	$(BIN)/rankrun -n 4 examples/train_ddp.py
@@ -29,6 +29,10 @@ test: .venv/has-torch .venv/has-tools
 test-all: .venv/has-torch .venv/has-tools
 	$(BIN)/pytest $(TESTS) -m "$(LONG)" $(PARALLEL) 2 $(ARGS)
 	$(MAKE) integration
+
+# It installs nothing, so that it runs in a plain checkout. tests/gpu/run.py says what it needs.
+gpu:
+	$(PYTHON) tests/gpu/run.py $(ARGS)
 
 lint: .venv/has-tools
 	$(BIN)/ruff check .

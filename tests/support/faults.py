@@ -27,6 +27,7 @@ class Fault(NamedTuple):
     everyone: bool = False  # all ranks are faulty
     gloo: bool = False  # the others wait in a collective, and so fail too
     words: tuple[str, ...] = ()
+    nccl: bool = False  # the others have enqueued a collective, and wait for its result; see nccl_jobs
 
 
 _RAISE = "raise ValueError('bad batch 4217')"
@@ -64,6 +65,12 @@ FAULTS = [
     Fault("gloo-left-early", "sys.exit(0)", 1, "left_early", "status 0", gloo=True),
 ]
 BY_NAME = {fault.name: fault for fault in FAULTS}
+# Each row once more. Those that differ only in using gloo fall together.
+ON_NCCL = {
+    name: fault._replace(name=name, gloo=False, nccl=True)
+    for fault in FAULTS
+    for name in [fault.name.removeprefix("gloo-")]
+}
 
 _START = """\
 import os, resource, signal, sys, time
@@ -95,9 +102,11 @@ def program(fault, faulty):
         [
             _START.format(imports="import torch.distributed as dist" if fault.gloo else ""),
             "dist.init_process_group('gloo')\ndist.barrier()\n" if fault.gloo else "",
+            "import torch.distributed as dist, gpu_rank\nloss = gpu_rank.join()\n" if fault.nccl else "",
             _MEET,
             f"if rank in {faulty}:\n{textwrap.indent(fault.code.strip(), '    ')}\n",
             "dist.barrier()\n" if fault.gloo else "",
+            "dist.all_reduce(loss)\nloss.item()\n" if fault.nccl else "",
             "time.sleep(600)\n",
         ]
     )

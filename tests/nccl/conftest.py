@@ -1,0 +1,3 @@
+from support.nccl_jobs import nccl
+
+__all__ = ["nccl"]
