@@ -1,8 +1,12 @@
-"""Runs seeded jobs with random faults. None may hang, leave a process or blame the wrong rank."""
+"""Runs seeded jobs with random faults, healthy ones that look stuck, and ones with mismatched collectives.
+
+None may hang, leave a process, be stopped though healthy, or blame the wrong rank.
+"""
 
 import argparse
 import collections
 import contextlib
+import itertools
 import os
 import sys
 import tempfile
@@ -10,22 +14,39 @@ import time
 from pathlib import Path
 
 from cluster import Cluster, missing
-from support import soak
+from support import soak, soak_collectives
+from support.leaks import Watch
 
 from benchmarks.harness import prepare
 
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
-    parser.add_argument("--jobs", type=int, default=1000)
+    parser.add_argument("--jobs", type=int, default=1000, help="with faults, and as many with collectives")
     parser.add_argument("--seed", type=int, default=0, help="that of the first job")
+    parser.add_argument(
+        "--only",
+        choices=["faults", "collectives", "healthy", "mismatches"],
+        help="collectives are healthy jobs (even seeds) and mismatches (odd ones)",
+    )
+    parser.add_argument("--at-once", type=int, default=16, help="jobs with collectives; each takes 0.4 GB")
     parser.add_argument("--local", action="store_true", help="leave out the test cluster's transports")
     parser.add_argument("--no-torch", action="store_true", help="leave out the jobs that use gloo")
     options = parser.parse_args()
-    if not options.local and (reason := missing()):
+    with_faults = options.only in (None, "faults")
+    if with_faults and not options.local and (reason := missing()):
         parser.error(f"{reason}. With --local the soak runs without it.")
+    if options.no_torch and not with_faults:
+        parser.error(f"--only {options.only} needs torch.")
 
     prepare()
+    failed = faults(options) if with_faults else False
+    if options.only != "faults" and not options.no_torch:
+        failed |= collectives(options)
+    return int(failed)
+
+
+def faults(options):
     began, counts, failed = time.monotonic(), collections.Counter(), []
     with contextlib.ExitStack() as stack:
         os.environ["XDG_STATE_HOME"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="soak-"))
@@ -45,9 +66,39 @@ def main():
                 print(f"{counts.total()} jobs in {time.monotonic() - began:.0f} s", flush=True)
     print(", ".join(f"{count} {transport}" for transport, count in counts.most_common()))
     if failed:
-        print(f"Repeat one with the same options and --jobs 1 --seed SEED. The seeds: {failed}")
+        print(f"Repeat one with the same options and --only faults --jobs 1 --seed SEED. The seeds: {failed}")
     print(f"{options.jobs - len(failed)} passed, {len(failed)} failed")
-    return 1 if failed else 0
+    return bool(failed)
+
+
+def collectives(options):
+    parities = {"healthy": [0], "mismatches": [1]}.get(options.only, [0, 1])
+    seeds = itertools.islice((n for n in itertools.count(options.seed) if n % 2 in parities), options.jobs)
+    began, endings = time.monotonic(), []
+    with tempfile.TemporaryDirectory(prefix="soak-") as folder:
+        watch = Watch(folder)
+        for ending in soak_collectives.side_by_side(seeds, Path(folder), min(options.at_once, options.jobs)):
+            endings.append(ending)
+            if ending.verdict in soak_collectives.FAILURES or options.jobs == 1:
+                print(f"\n{ending}\n", flush=True)
+            if len(endings) % 50 == 0:
+                print(f"{len(endings)} jobs in {time.monotonic() - began:.0f} s", flush=True)
+        left = watch.end_leaked_processes()
+    counts = collections.Counter(ending.verdict for ending in endings)
+    print(
+        ", ".join(f"{counts[name]} {name}" for name in dict.fromkeys([*counts, *soak_collectives.FAILURES]))
+    )
+    if named := [ending for ending in endings if ending.verdict == "right rank"]:
+        slowest = max(named, key=lambda ending: ending.seconds)
+        print(
+            f"The slowest of those with the right rank took {slowest.seconds:.1f} s: seed {slowest.job.seed}"
+        )
+    if failed := sorted(ending.job.seed for ending in endings if ending.verdict in soak_collectives.FAILURES):
+        print(f"Repeat one with --only collectives --jobs 1 --seed SEED. The seeds: {failed}")
+    if left:
+        print("Left behind:", *left, sep="\n")
+    print(f"{len(endings) - len(failed)} passed, {len(failed)} failed")
+    return bool(failed or left)
 
 
 if __name__ == "__main__":

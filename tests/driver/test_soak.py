@@ -1,10 +1,26 @@
 """A slice of `make soak`."""
 
 import pytest
-from support import soak
+from support import soak, soak_collectives
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_a_random_fault(tmp_path, seed):
     soak.run(soak.draw(seed, ["local"], gloo=False), tmp_path)
+
+
+def failures(seeds, folder):
+    endings = list(soak_collectives.side_by_side(seeds, folder, 3))
+    assert len(endings) == len(seeds)
+    return "\n".join(repr(ending) for ending in endings if ending.verdict in soak_collectives.FAILURES)
+
+
+@pytest.mark.slow
+@pytest.mark.torch
+@pytest.mark.proof
+def test_healthy_jobs_that_look_stuck_finish(tmp_path):
+    held = {"schedule", "uneven_all_to_all", "reshaped", "ddp_join", "second_thread", "caught_further_out"}
+    seeds = [seed for seed in range(0, 50, 2) if soak_collectives.draw(seed).held in held]
+    assert len(seeds) == len(held)
+    assert not (found := failures(seeds, tmp_path)), found
