@@ -53,6 +53,7 @@ def test_gpus_that_torch_cannot_use_are_a_problem(cli, lab):
     status, rows, problems = doctor(cli, lab, around=(*WAYS["slurm"].around, "--gres=gpu:2"))
     assert (status, rows["node1"][4], rows["node1"][9]) == (1, "2", "(gloo)")
     assert problems.startswith("node1, node2: torch's NCCL can use 0 of its 2 GPUs.")
+    assert "not compiled with CUDA" in problems
 
 
 def test_doctor_reports_every_problem_and_checks_the_rest(cli, lab):

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rankrun._cli.doctor.trials import Trial
+from rankrun._environ.gpus import visible_gpus
 
 # Elements of 4 bytes. A size is tried only if the last was quick, so that a slow link is not taken for hung.
 _SIZES = (1 << 16, 1 << 19, 1 << 22, 1 << 25)
@@ -19,11 +20,10 @@ _REPEATS = 5
 
 def count_gpus() -> Iterator[tuple[int, str]]:
     """Gives the number of GPUs that NCCL can use, and their model."""
-    if not (dist.is_nccl_available() and torch.cuda.device_count()):
-        yield 0, ""
-        return
-    torch.cuda.init()  # which raises with the driver's complaint, where is_available() only says no
-    yield torch.cuda.device_count(), torch.cuda.get_device_name(0)
+    if visible_gpus(os.environ):
+        torch.cuda.init()  # which raises with the driver's complaint, where a count would only be 0
+    count = torch.cuda.device_count() if dist.is_nccl_available() else 0
+    yield count, torch.cuda.get_device_name(0) if count else ""
 
 
 def take_part(trial: Trial, rank: int, name: str) -> Iterator[float]:

@@ -101,7 +101,7 @@ def _advice(fault: str, pair: Pair, whole: bool) -> str:
     inside = is_inside(pair)
     what = f"its links {'within the node' if inside else 'to other nodes'}" if whole else "the link"
     if fault in _WITHOUT:
-        return f"on {what}, {_WITHOUT[fault]}"
+        return f"on {what}, " * whole + _WITHOUT[fault]
     if fault == "slow":
         cure = _SLOW_BUS_CURE if inside else _SLOW_NETWORK_CURE
     else:
