@@ -65,6 +65,8 @@ class Attempt:
         self._exceptions: dict[int, bytes] = {}
         self._imports = ImportTally(context.spec.why_cold or why_cold(context.spec.program, context.options))
         self._wind_down: WindDown | None = None
+        self._held: m.Stop | None = None  # while the observers review the ending
+        self._reviewing = 0  # how many are not ready
         # For the report: who lived when the first Stop was sent, who still ran then, and who was cleaning up.
         self._signalled: list[int] | None = None
         self._stopped: list[int] = []
@@ -91,6 +93,7 @@ class Attempt:
 
     def interrupt(self, number: int, grace: float | None = None) -> None:
         grace = self._options.grace_after_signal if grace is None else grace
+        self._end_review()
         self._verdict.interrupt(number, grace)
         self._act()
         if self._wind_down:
@@ -102,6 +105,7 @@ class Attempt:
         self._act()
 
     def expire(self) -> None:
+        self._end_review()
         self._verdict.expire(self._clock.now())
         self._act()
         if self._wind_down:
@@ -189,10 +193,15 @@ class Attempt:
         verdict.tick(now, early=not self.members.open)
         while verdict.orders:
             order = verdict.orders.pop(0)
-            if isinstance(order, m.Stop):
-                self._decided(order)
-            else:
+            if not isinstance(order, m.Stop):
                 self.members.send(order)
+            elif self._held or self._wind_down or self._signalled is not None:
+                self._end_review()
+                self._stop(order)
+            else:
+                self._review(order)
+        if not (self._reviewing and self.members.open):
+            self._end_review()
         if wind_down := self._wind_down:
             wind_down.tick(now)
             while wind_down.orders:
@@ -207,14 +216,32 @@ class Attempt:
         if not self.members.open and verdict.ending:
             self._finish(verdict.ending)
 
-    def _decided(self, order: m.Stop) -> None:
-        """Winds down after a failure, which gives peers an error to act on. Any other end stops at once."""
-        ending, now = self._verdict.ending, self._clock.now()
+    def _review(self, order: m.Stop) -> None:
+        ending = self._verdict.ending
         assert ending
-        is_first = self._signalled is None and not self._wind_down
-        if is_first and ending.blames:
+        reviewers = [] if ending.status == "ok" else self._context.observers.reviewers
+        self._held, self._reviewing = order, len(reviewers) + 1
+
+        def ready() -> None:
+            self._reviewing -= 1
+            if self._held and not self._reviewing:
+                self._act()
+
+        for reviewer in reviewers:
+            reviewer.prepare(ending, ready)
+        self._reviewing -= 1
+
+    def _end_review(self) -> None:
+        """Winds down after a failure, which gives peers an error to act on. Any other end stops at once."""
+        (order, self._held), ending, now = (self._held, None), self._verdict.ending, self._clock.now()
+        if not (order and ending):
+            return
+        winds_down = ending.status in ("failed", "error") and ending.blames[0].cause.kind != "start"
+        for reviewer in self._context.observers.reviewers if ending.status != "ok" else ():
+            ending = self._verdict.ending = reviewer.revise(ending)
+        if ending.blames:
             self._clock.set_alarm(self._tell_cause, now + _TELL_AFTER)
-        if is_first and ending.status in ("failed", "error") and ending.blames[0].cause.kind != "start":
+        if winds_down:
             self._wind_down = WindDown(self._verdict.ranks, order.grace, now)
         else:
             self._stop(order)

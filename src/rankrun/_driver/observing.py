@@ -14,6 +14,7 @@ from rankrun._driver.evidence import Blame, RankState
 from rankrun._driver.node import Members
 from rankrun._driver.output.console import Console
 from rankrun._driver.output.disk import Disk
+from rankrun._driver.verdict import Ending
 from rankrun._model.options import Options
 from rankrun._model.program import Program
 from rankrun._wire.codec import Message, digest
@@ -55,12 +56,20 @@ class Observer(NamedTuple):
         return ObserverParts(self.messages, self.agent, self.rank, digest(self.messages))
 
 
+class Reviewer(NamedTuple):
+    """Gets each bad ending of an attempt while the ranks are still as they were."""
+
+    revise: Callable[[Ending], Ending]  # it may come before `prepare` is done, if the job cannot wait
+    prepare: Callable[[Ending, Callback], object] = lambda _, done: done()  # must call back within seconds
+
+
 class Subscriptions:
     """The driver's side of all observers: what they listen to, and what they have asked of the job."""
 
     def __init__(self) -> None:
         self.handlers: dict[type, tuple[Callable[[Any], object], ...]] = {}
         self.signal_handlers: list[Callable[[int], bool]] = []
+        self.reviewers: list[Reviewer] = []
         self.may_restart = True
         self.cut_short_by = 0  # the signal because of which the program is ending early, but well
 
@@ -157,6 +166,10 @@ class JobView:
     def on_signal(self, handler: Callable[[int], bool]) -> None:
         """Tells the handler of each signal meant for the job. If it returns True, nothing else happens."""
         self._subscriptions.signal_handlers.append(handler)
+
+    def review(self, reviewer: Reviewer) -> None:
+        """Lets it change the status and causes that are reported. The ranks are stopped as they would be."""
+        self._subscriptions.reviewers.append(reviewer)
 
     def send(self, message: Message) -> None:
         """Sends it down to the rank that its `rank` field names, or else to every rank."""

@@ -39,6 +39,7 @@ class Ending(NamedTuple):
     status: str
     exit_code: int
     blames: Sequence[Blame]
+    remark: str = ""  # for the report's text, where no cause says it
 
     @property
     def causes(self) -> list[Cause]:

@@ -19,6 +19,7 @@ _WIDTH = 400
 _FRAME = re.compile(r'  File "(.*)", line \d+.*\n(?:    .*\n)*')
 _HEADING = re.compile(r"^.*Traceback \(most recent call last\):\n", re.MULTILINE)
 _CARETS = re.compile(r"^ +[~^]+ *\n", re.MULTILINE)
+_SIDES = ("mismatch", "deadlock", "hang")  # the kinds whose causes tell of one event
 _VERBS = {"timeout": "timed out", "deadlock": "deadlocked", "interrupted": "was interrupted"}
 
 
@@ -33,7 +34,8 @@ def failure_text(
     shown = _distinct(ending.blames)[:_SHOWN_CAUSES]
     for index, blame in enumerate(shown):
         line = headline(blame, ranks)
-        if ending.status == "timeout" or (index and ending.status == "deadlock"):
+        is_other_side = index and (ending.status == "deadlock" or blame.cause.kind in _SIDES)
+        if ending.status == "timeout" or is_other_side:
             line = line[0].upper() + line[1:]
         else:
             line = f"{'Also' if index else 'Root cause'}: {line}"
@@ -47,6 +49,11 @@ def failure_text(
         blocks.append(
             f"The report has {more} more {'cause' if more == 1 else 'causes'}, on {name_ranks(rest)}."
         )
+    # These sentences are about all of the ranks, and no stack may stand under them.
+    sides = (cause for cause in ending.causes if cause.kind in _SIDES)
+    blocks += [said for cause in sides if (said := cause.message.partition("\n")[2])][:1]
+    if ending.remark:
+        blocks.append(ending.remark if blocks else f"{opening} {ending.remark}")
     if not blocks:
         return f"{opening} {closing}".rstrip()
     return "\n\n".join([*blocks, closing] if closing else blocks)
@@ -117,7 +124,7 @@ def _distinct(blames: Sequence[Blame]) -> list[Blame]:
 
 
 def _body(cause: Cause, room: int) -> str:
-    more = "" if cause.kind == "exception" else cause.message.partition("\n")[2]
+    more = "" if cause.kind in ("exception", *_SIDES) else cause.message.partition("\n")[2]
     text = (more + "\n" if more else "") + _HEADING.sub("", cause.traceback)
     if "SyntaxError" not in cause.message:
         text = _CARETS.sub("", text)

@@ -16,7 +16,7 @@ class Cause:
     message: str
     traceback: str
     kind: str
-    """exception, exit, signal, left_early, hang, deadlock, node_lost, start, output or unknown."""
+    """exception, exit, signal, left_early, hang, deadlock, mismatch, node_lost, start, output or unknown."""
 
 
 @dataclass(frozen=True)

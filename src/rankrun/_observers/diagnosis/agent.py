@@ -1,7 +1,7 @@
-"""Gives each rank a ProgressMonitor once the driver asks for one, which a short job never does."""
+"""Passes on a rank's records, and monitors it once the driver asks, which a short job never does."""
 
 from rankrun._agent.rank_process import RankProcess
-from rankrun._observers.diagnosis.messages import Probed, Pulse, Watch
+from rankrun._observers.diagnosis.messages import AskRecord, Probed, Pulse, Record, Site, Watch
 
 
 def attach(rank: RankProcess) -> None:
@@ -16,4 +16,29 @@ def attach(rank: RankProcess) -> None:
         while farewells:
             monitor.hear(farewells.pop())
 
+    def ask(question: AskRecord) -> None:
+        if rank.is_python:
+            rank.tell(question)
+        elif rank.alive:
+            rank.report(Record(rank.rank, question.round))
+
     rank.from_driver[Watch], rank.from_rank[Probed] = watch, farewells.append
+    rank.from_driver[AskRecord], rank.from_rank[Record] = (
+        ask,
+        lambda record: rank.report(_with_source(record)),
+    )
+
+
+def _with_source(record: Record) -> Record:
+    """Adds what the files say, which are read here, once for all of the node's ranks."""
+    if not record.main:
+        return record
+    from rankrun._agent.stack_sampler import with_source
+    from rankrun._model.stacks import is_ours
+    from rankrun._observers.diagnosis import blocks
+
+    def filled(site: Site) -> Site:
+        frames = with_source([frame for frame in site.frames if not is_ours(frame.file)])
+        return Site(frames, site.in_backward, blocks.around(frames))
+
+    return record._replace(sites=list(map(filled, record.sites or ())), main=filled(record.main))

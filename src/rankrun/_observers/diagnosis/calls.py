@@ -61,12 +61,12 @@ def call_in(frame: FrameType) -> Call:
         kind = "bystander"
     elif _is_in(frame, _DEBUGGER):
         kind = "debugger"
-    elif _is_in(frame, ("torch.",)):
-        kind = "torch"
     elif module_of(frame) == "threading":
         kind = "join" if python_threads.is_joining(frame) else ""
+    elif python_threads.method_called(frame) == "wait":
+        kind = "wait"
     else:
-        kind = "wait" if python_threads.method_called(frame) == "wait" else ""
+        kind = "torch" if _is_in(frame, ("torch.",)) else ""
     return Call(kind, function, {})
 
 

@@ -1,18 +1,23 @@
-"""Deadlocks and stalls in words. No I/O."""
+"""Deadlocks and mismatches in words. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from rankrun._driver.evidence import Blame, left_early, was_or_were
 from rankrun._model import stack_groups
 from rankrun._model.report import Cause
 from rankrun._model.stack_groups import name_ranks
-from rankrun._observers.diagnosis import waits
-from rankrun._observers.diagnosis.messages import Probed, Wait
-from rankrun._wire.messages import Stack
+from rankrun._observers.diagnosis import mistakes, waits
+from rankrun._observers.diagnosis.compare import Comparison, Mismatch, Side
+from rankrun._observers.diagnosis.messages import Probed, Record, Site, Wait
 
-_MOST_PLACES = 6
+MOST_PLACES = 6
+LEFT_RUNNING = "It is left running, because of --on-deadlock warn."
+_MOST_CLAUSES = 8
+_TRANSFERS = {"send": "to send to", "recv": "to receive from"}
 HostOf = Callable[[int], str]
 
 
@@ -20,20 +25,17 @@ def blames_of_proof(proof: waits.Proof, reports: Mapping[int, Probed], host_of: 
     """Makes a cause for each operation and place, the odd ranks first, or one for ranks that left."""
     blocked = _blocked(proof, reports)
     if not proof.leavers:
-        return [_blame(ranks, state, stack, "deadlock", host_of) for ranks, state, stack in blocked]
-    ranks = proof.leavers
-    [left] = left_early(ranks[:1], _with_stacks(blocked))
-    cause = Cause(ranks, host_of(ranks[0]), left.message, left.traceback, left.kind)
-    return [Blame(cause, left.predicates[len(ranks) > 1])]
+        return [blame_for(ranks, state, stack, "deadlock", host_of) for ranks, state, stack in blocked]
+    return _left(proof.leavers, blocked, host_of)
 
 
 def deadlock_note(proof: waits.Proof, reports: Mapping[int, Probed]) -> str:
-    blocked = _blocked(proof, reports)[:_MOST_PLACES]
+    blocked = _blocked(proof, reports)[:MOST_PLACES]
     if proof.leavers:
         lines = [f"{name_ranks(proof.leavers)} finished too early.", *_with_stacks(blocked).splitlines()]
     else:
         lines = ["the job is deadlocked.", *(stack_groups.heading(one.ranks, one.state) for one in blocked)]
-    return "\n".join([*lines, "It is left running, because of --on-deadlock warn."])
+    return "\n".join([*lines, LEFT_RUNNING])
 
 
 class _Blocked(NamedTuple):
@@ -51,115 +53,132 @@ def _blocked(proof: waits.Proof, reports: Mapping[int, Probed]) -> list[_Blocked
     found = []
     for ranks in sorted(groups.values(), key=lambda one: (proof.awaited.isdisjoint(one), len(one), one)):
         frames = reports[ranks[0]].frames or []
-        words = f"{_operation([proof.stuck[rank] for rank in ranks])} {stack_groups.where(frames)}".rstrip()
+        words = f"{operation([proof.stuck[rank] for rank in ranks])} {stack_groups.where(frames)}".rstrip()
         found.append(_Blocked(ranks, f"blocked in {words}", stack_groups.stack_text(frames)))
     return found
 
 
 def _with_stacks(blocked: list[_Blocked]) -> str:
-    shown = blocked[:_MOST_PLACES]
+    shown = blocked[:MOST_PLACES]
     return "".join(f"{stack_groups.heading(ranks, state)}:\n{stack}" for ranks, state, stack in shown)
 
 
-def _blame(ranks: list[int], state: str, stack: str, kind: str, host_of: HostOf) -> Blame:
+def blame_for(ranks: list[int], state: str, stack: str, kind: str, host_of: HostOf) -> Blame:
     said = was_or_were(state)
     return Blame(Cause(ranks, host_of(ranks[0]), said[0], stack, kind), said[len(ranks) > 1])
 
 
-def _capital(text: str) -> str:
+def capital(text: str) -> str:
     return text[0].upper() + text[1:]
 
 
-class Stall:
-    """Who waits for whom, and where those ranks are."""
-
-    def __init__(
-        self, calls: Mapping[int, str], seen: Iterable[Stack], reports: Mapping[int, Probed]
-    ) -> None:
-        """`calls` has the ranks that have long been in a communication, with its name."""
-        self._calls, self._reports = calls, reports
-        everyone = list(seen)
-        self._waits = {rank: known[0] for rank in calls if rank in reports and (known := reports[rank].waits)}
-        self._awaited = self._absent(self._waits) if calls.keys() <= self._waits.keys() else set()
-        if not self._awaited:
-            self._awaited = {one.rank for one in everyone} - calls.keys()
-        self._waiting = stack_groups.merge(one for one in everyone if one.rank in calls)
-        others = [one for one in everyone if one.rank not in calls]
-        self._elsewhere = stack_groups.merge(one for one in others if one.rank in self._awaited)
-
-    @property
-    def signature(self) -> object:
-        """What stays the same in a stall that comes back, such as each epoch's evaluation."""
-        return frozenset(stack_groups.where(place.frames) for place in self._waiting or self._elsewhere)
-
-    def blames(self, limit: str, host_of: HostOf) -> list[Blame]:
-        blames: list[Blame] = []
-        for place, state in self._clauses():
-            if not blames:
-                why = f"{_capital(self._summary(limit))} That is the --hang-timeout."
-                state = "\n".join([state, why, *self._doubts()])
-            blames.append(_blame(place.ranks, state, stack_groups.describe(place)[1], "hang", host_of))
-        return blames
-
-    def note(self, lasted: str) -> str:
-        lines, clauses = [self._summary(lasted)], self._clauses()
-        for place, clause in clauses[:_MOST_PLACES]:
-            lines.append(stack_groups.heading(place.ranks, clause))
-            if place in self._elsewhere:
-                lines += stack_groups.describe(place)[1].splitlines()
-        if len(clauses) > _MOST_PLACES:
-            lines.append("`rankrun stacks` shows the others.")
-        return "\n".join(lines + self._doubts())
-
-    def _summary(self, lasted: str) -> str:
-        if not self._calls:
-            return f"no rank has made progress for {lasted}."
-        whom = f" for {name_ranks(self._awaited)}" if self._awaited else ""
-        return (
-            f"{name_ranks(self._calls)} {'has' if len(self._calls) == 1 else 'have'} waited {lasted}{whom}."
+def blames_of_mismatch(
+    mismatch: Mismatch, records: Mapping[int, Record], host_of: HostOf, *, hangs: bool, advises: bool = True
+) -> list[Blame]:
+    """Makes a cause of each side, the likely culprit first. That one also says what to change."""
+    sides, lines = _in_order(mismatch, records)
+    blames = [
+        blame_for(
+            side.ranks, _state(side, hangs), stack_groups.stack_text(side.site.frames), "mismatch", host_of
         )
-
-    def _doubts(self) -> list[str]:
-        reports = (
-            [] if self._elsewhere else [self._reports[rank] for rank in self._calls if rank in self._reports]
-        )
-        doubts = sorted((one.rank, one.doubt) for one in reports if one.doubt)
-        return [
-            f"This may be a deadlock, but it is not proven: rank {rank} {why}." for rank, why in doubts[:1]
-        ]
-
-    def _absent(self, known: Mapping[int, Wait]) -> set[int]:
-        distinct = {(*wait[:2], *wait[3:5]): (rank, wait) for rank, wait in known.items()}
-        awaited = {
-            other for rank, wait in distinct.values() for other in waits.absent(rank, wait, self._reports)
-        }
-        return awaited - self._calls.keys()
-
-    def _clauses(self) -> list[tuple[stack_groups.Place, str]]:
-        clauses = [(place, stack_groups.describe(place)[0]) for place in self._elsewhere]
-        for place in self._waiting:
-            known = [self._waits[rank] for rank in place.ranks if rank in self._waits]
-            alike = len(known) == len(place.ranks) and len({wait[:2] for wait in known}) == 1
-            operation = _operation(known) if alike else self._calls[place.ranks[0]]
-            clauses.append((place, f"waiting in {operation} {stack_groups.describe(place)[0]}"))
-        return clauses
+        for side in sides
+    ]
+    return with_lines(blames, lines if advises else lines[:1])
 
 
-def _operation(alike: list[Wait]) -> str:
+def mismatch_lines(mismatch: Mismatch, records: Mapping[int, Record]) -> list[str]:
+    sides, lines = _in_order(mismatch, records)
+    return [*(stack_groups.heading(side.ranks, _state(side, True)) for side in sides[:MOST_PLACES]), *lines]
+
+
+def disagreement(mismatch: Mismatch, records: Mapping[int, Record]) -> list[str]:
+    return _in_order(mismatch, records)[1]
+
+
+def blames_of_leavers(
+    deserted: Mapping[int, list[int]], comparison: Comparison, host_of: HostOf
+) -> list[Blame]:
+    waits_of, groups = comparison.waits(), defaultdict(list)
+    for rank in sorted(deserted):
+        frames = (comparison.site_of(rank) or Site([])).frames
+        state = f"blocked in {operation([waits_of[rank][0]])} {stack_groups.where(frames)}".rstrip()
+        groups[state, stack_groups.stack_text(frames)].append(rank)
+    blocked = [_Blocked(ranks, state, stack) for (state, stack), ranks in groups.items()]
+    return _left(sorted({rank for ranks in deserted.values() for rank in ranks}), blocked, host_of)
+
+
+def with_lines(blames: Sequence[Blame], lines: Iterable[str]) -> list[Blame]:
+    """Adds sentences to the message of the first cause."""
+    first, *others = blames
+    message = "\n".join([first.cause.message, *filter(None, lines)])
+    return [first._replace(cause=replace(first.cause, message=message)), *others]
+
+
+def who_waits(comparison: Comparison, waiting: Collection[int]) -> str:
+    """Follows a ring or a pipeline. It says nothing where all simply wait in one collective."""
+    waits_of, awaited = comparison.waits(), comparison.awaited()
+    clauses: dict[tuple[str, frozenset[int]], list[int]] = defaultdict(list)
+    for rank in sorted(awaited.keys() & waiting):
+        operations = {wait.operation for wait in waits_of[rank]}
+        verb = _TRANSFERS.get(min(operations), "") if len(operations) == 1 else ""
+        clauses[verb or "for", awaited[rank]].append(rank)
+    if len(clauses) < 2:
+        return ""
+    said = [
+        f"{name_ranks(ranks)} wait{'s' * (len(ranks) == 1)} {verb} {name_ranks(whom)}"
+        for (verb, whom), ranks in islice(clauses.items(), _MOST_CLAUSES)
+    ]
+    return capital("; ".join(said) + ("; and so on." if len(clauses) > _MOST_CLAUSES else "."))
+
+
+def _in_order(mismatch: Mismatch, records: Mapping[int, Record]) -> tuple[list[Side], list[str]]:
+    culprit, advice = mistakes.of_mismatch(mismatch, records)
+    sides = sorted(mismatch.sides, key=lambda side: side is not culprit)
+    forms: dict[str, list[int]] = defaultdict(list)
+    for side in sides:
+        forms[_form([side.wait])] += side.ranks
+    calls = [f"{form} on {name_ranks(ranks)}" for form, ranks in islice(forms.items(), MOST_PLACES)]
+    wait = sides[0].wait
+    said = f"Collective {wait.number} of {_group(wait)} differs: {', against '.join(calls)}."
+    if not (mismatch.odd or culprit):
+        said += " Either side may be at fault."
+    return sides, [said, *filter(None, [advice])]
+
+
+def _state(side: Side, hangs: bool) -> str:
+    words = f"{operation([side.wait])} {stack_groups.where(side.site.frames)}".rstrip()
+    return f"{'blocked in' if side.pending and hangs else 'in'} {words}"
+
+
+def _left(ranks: list[int], blocked: list[_Blocked], host_of: HostOf) -> list[Blame]:
+    [left] = left_early(ranks[:1], _with_stacks(blocked))
+    cause = Cause(ranks, host_of(ranks[0]), left.message, left.traceback, left.kind)
+    return [Blame(cause, left.predicates[len(ranks) > 1])]
+
+
+def operation(alike: list[Wait]) -> str:
     """Words an operation, as in "all_reduce of float[8] (collective 3 of the default group)"."""
-    wait = alike[0]
-    members = name_ranks(waits.members(wait))
-    group = "the default group" if wait.group == "0" else f"group {wait.group} of {members}"
-    peers = [one.peer for one in alike if one.peer is not None]
+    wait, group = alike[0], _group(alike[0])
     if wait.operation == "wait":
         return "wait() on a send or receive"
     if wait.operation == "new_group":
         return f"new_group (forming {group})"
+    if waits.is_collective(wait):
+        return f"{_form(alike)} (collective {wait.number} of {group})"
+    return f"{_form(alike)} ({f'tag {wait.number}, ' * bool(wait.number)}on {group})"
+
+
+def _form(alike: list[Wait]) -> str:
+    wait, peers = alike[0], [one.peer for one in alike if one.peer is not None]
     towards = "from" if wait.operation in ("recv", "broadcast", "scatter") else "to"
     words = [wait.operation, f"of {wait.shape}" * bool(wait.shape)]
     words.append(f"{towards} {name_ranks(peers)}" if peers else "from any rank" * (wait.operation == "recv"))
-    if waits.is_collective(wait):
-        words.append(f"(collective {wait.number} of {group})")
-    else:
-        words.append(f"(tag {wait.number}, on {group})" if wait.number else f"(on {group})")
     return " ".join(filter(None, words))
+
+
+def _group(wait: Wait) -> str:
+    return (
+        "the default group"
+        if wait.group == "0"
+        else f"group {wait.group} of {name_ranks(waits.members(wait))}"
+    )

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from rankrun._model.frame import Frame
 from rankrun._wire.codec import ASIDE, DOWN, UP, message
+from rankrun._wire.rank_messages import Failed
 
 
 class Wait(NamedTuple):
@@ -25,11 +26,74 @@ class Circle(NamedTuple):
     connections: int | None  # how many of gloo's are still open, if that is known
 
 
+class Block(NamedTuple):
+    """A loop, or a branch that depends on the rank, which a call lies in."""
+
+    file: str
+    line: int
+    condition: str = ""  # the branch's; empty for a loop
+    otherwise: bool = False  # it is the branch's `else`
+
+
+class Site(NamedTuple):
+    """Where a collective was called."""
+
+    frames: list[Frame]  # outermost first
+    in_backward: bool = False  # on a GPU that is another thread, which has no frames
+    blocks: list[Block] | None = None  # the agent fills them in
+
+
+class Collective(NamedTuple):
+    number: int  # in its group, from 1
+    operation: str
+    pending: bool
+    site: int  # among the record's
+    shape: str = ""  # its tensors, where all ranks must agree on them
+    size: str = ""  # the part of that which must be equal: the types and the numbers of elements
+    root: int | None = None  # if it is known
+    overdue: bool = False  # it has outlasted torch's time-out
+
+
+class GroupRecord(NamedTuple):
+    """A rank's part in one group. Each backend of a group counts for itself."""
+
+    name: str
+    backend: str
+    members: list[list[int]]  # as the arguments of ranges; empty once the group is destroyed
+    begun: int
+    collectives: list[Collective]  # a few around the first that is pending, or else the last
+    raises: bool  # a wait ends in an exception when a member has gone
+    may_give_up: bool = False  # so it does after a time-out that is short enough to be meant
+
+
+@message(DOWN, crosses=True)
+class AskRecord(NamedTuple):
+    round: int
+    force: bool = False  # the job is ending, so the rank may be disturbed
+    rank: int | None = None  # None stands for all ranks
+
+
+@message(UP, crosses=True)
+class Record(NamedTuple):
+    """What a rank has done in its groups, and what it is doing now. Without groups it has only its rank."""
+
+    rank: int
+    round: int = 0  # 0 if it is the rank's last, which nobody asked for
+    groups: list[GroupRecord] | None = None
+    sites: list[Site] | None = None
+    transfers: list[Wait] | None = None  # what it waits for besides collectives, such as a receive
+    main: Site | None = None  # where its main thread is
+    longest_gap: float | None = None  # between two of its collectives, in seconds
+    handling: Failed | None = None  # the exception that the main thread is dealing with
+    propagating: bool = False  # that is in a `finally`, or the like, and will be raised again
+    unused: list[str] | None = None  # the parameters for whose gradients its DDP is still waiting
+
+
 @message(DOWN, crosses=True)
 class Watch(NamedTuple):
-    """Has the agents report ranks that are blocked, or that have stalled for this long."""
+    """Has the agents report ranks that are blocked, or that have stalled."""
 
-    stall_time: float
+    stall_time: float  # for a rank that waits for no other
     tick: float  # the time between two looks at a rank's counters
     interval: float  # the shortest time between two reports of one rank
 
@@ -58,8 +122,10 @@ class Probed(NamedTuple):
 class Pulse(NamedTuple):
     """From an agent to its rank, which fills it in."""
 
-    advanced: bool = False  # the main thread has run Python code since the last one
-    call: str = ""  # the communication that the main thread is in
+    advanced: bool = (
+        False  # since the last one, the main thread has run Python code or a collective has ended
+    )
+    call: str = ""  # the communication that the main thread is in, or has run ahead of
 
 
 @message(UP, crosses=True)

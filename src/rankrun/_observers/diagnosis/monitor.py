@@ -9,8 +9,8 @@ It keeps two states apart: what the rank waits for, for a proof, and whether it 
     blocked     the interval has passed                               probing
     any         its main thread has run                               running     an empty Probed, if blocked
 
-    moving      no pulse has advanced, nor any work been done,        stalled     Stalled
-                for the stall time
+    moving      no pulse has advanced for a moment, and it waits      stalled     Stalled
+                for its peers; or for the stall time, with no work
     stalled     one of those happens                                  moving      Stalled, with 0 seconds
 """
 
@@ -21,7 +21,8 @@ from rankrun._observers.diagnosis import activity
 from rankrun._observers.diagnosis.messages import Probe, Probed, Pulse, Stalled, Watch
 from rankrun._wire.loop import Timer
 
-_MOST_TICKS = 5  # between pulses
+WAIT_TIME = 1.5  # after which a rank that waits for its peers has stalled
+_PULSE_TIME, _WORK_TIME = 0.8, 2.0  # at most, between two pulses and between two looks at an idle rank's work
 _WORKING = 0.1  # of a core; an idle gloo group takes a twentieth of that
 
 
@@ -35,12 +36,12 @@ class ProgressMonitor:
         self._next_probe = 0.0
         self._settled = False  # it has been probed, and cannot block unless its main thread runs
         self._probing = self._pulsing = False
-        self._pulse_ticks = min(max(round(order.stall_time / 10 / order.tick), 1), _MOST_TICKS)
+        self._pulse_ticks = max(round(min(order.stall_time / 10, _PULSE_TIME) / order.tick), 1)
         self._ticks = 0
         self._ran = True  # since the last pulse
         self._call = ""
         self._moved_at = self._loop.now()
-        self._stalled = False
+        self._stalled: str | None = None  # the call that the driver knows of
         self._work: tuple[float, int, dict[int, float]] | None = None
         self._timer: Timer | None = None
         self._tick()
@@ -73,7 +74,7 @@ class ProgressMonitor:
             return
         # On a common beat, so that the agent wakes once for all its ranks.
         self._timer = self._loop.later((math.floor(now / tick + 0.5) + 1) * tick - now, self._tick)
-        before, self._runs = self._runs, activity.runs(rank.pid)
+        before, self._runs = self._runs, activity.runs(rank.program_pid)
         if not before or before != self._runs:
             self._ran, self._settled = True, False
             if self._told.waits:
@@ -87,7 +88,8 @@ class ProgressMonitor:
 
     def _pulse(self) -> None:
         rank = self._rank
-        if rank.is_python and self._ran and not self._pulsing:
+        # Collectives can end without the main thread, so one that waits is asked though that has not run.
+        if rank.is_python and (self._ran or self._call) and not self._pulsing:
             self._pulsing, self._ran = True, False
             rank.tell(Pulse())
             return
@@ -100,13 +102,17 @@ class ProgressMonitor:
         now = self._loop.now()
         if advanced or self._call:
             self._work = None
+        elif self._work and now - self._work[0] < min(self._order.stall_time / 5, _WORK_TIME) - 0.1:
+            return
         if advanced or (not self._call and self._is_working(now)):
             self._moved_at = now
-            if self._stalled:
-                self._stalled = False
+            if self._stalled is not None:
+                self._stalled = None
                 self._send(Stalled(self._rank.rank, 0))
-        elif not self._stalled and now - self._moved_at >= self._order.stall_time:
-            self._stalled = True
+        elif self._stalled != self._call and now - self._moved_at >= min(
+            self._order.stall_time, WAIT_TIME if self._call else math.inf
+        ):
+            self._stalled = self._call
             self._send(Stalled(self._rank.rank, now - self._moved_at, self._call))
 
     def _is_working(self, now: float) -> bool:
@@ -115,7 +121,9 @@ class ProgressMonitor:
         if not demand and not rank.is_python:
             return True  # nothing can be known of it
         if rank.is_python:
-            demand.pop(rank.pid, None)  # the pulse speaks for the main thread, which may spin as it waits
+            demand.pop(
+                rank.program_pid, None
+            )  # the pulse speaks for the main thread, which may spin as it waits
         before, self._work = self._work, (now, rank.printed, demand)
         if before is None:
             return False

@@ -1,225 +1,67 @@
-"""Finds out whether this rank is truly blocked, and on what. It runs on the link's thread.
+"""Answers the agent's and the driver's questions about a rank, on the link's thread.
 
-A rank is blocked when some thread waits in torch.distributed and no other could move by itself: each
-is parked on a lock with no time-out, or is known to take no part. Whatever is not understood is a doubt.
+Pulse       has the rank moved, and if not, does it wait for its peers?     here
+Probe       is it truly blocked in gloo, for the proof of a deadlock?       probe.py
+AskRecord   what has it done in its groups, on any backend?                 record.py
 """
 
-import _thread
-import os
-import signal
 import sys
-import time
 
-from rankrun._observers.diagnosis import calls
-from rankrun._observers.diagnosis.calls import Call
-from rankrun._observers.diagnosis.messages import Circle, Probe, Probed, Pulse, Wait
-from rankrun._observers.diagnosis.shims import flight_recorder, gloo, python_threads
-from rankrun._rank import threads
-from rankrun._rank.link import SHORT_TIMEOUT, AgentLink
-from rankrun._rank.shims import c10d
-from rankrun._rank.stack import stack_of
-from rankrun._rank.threads import ASLEEP, PARKED, RUNNING, TIMED, Thread, Traffic
-
-_POLLER_TRIES = 30  # it wakes a hundred times a second, and on a busy machine then waits for a core
+from rankrun._observers.diagnosis import calls, record
+from rankrun._observers.diagnosis.messages import AskRecord, Probe, Probed, Pulse
+from rankrun._observers.diagnosis.probe import Prober
+from rankrun._observers.diagnosis.shims import flight_recorder, gloo, nccl, python_threads
+from rankrun._observers.diagnosis.shims.terminate import LastWord
+from rankrun._rank.link import AgentLink
+from rankrun._rank.shims import c10d, tcp_store
 
 
 def serve(link: AgentLink) -> None:
-    def farewell() -> None:
-        """Sends the last counts, which tell whether a peer that waits was left, or has bytes yet to come."""
-        if begun := c10d.operations_begun():
-            link.send(Probed(link.rank, entered=begun))
-
-    prober = _Prober(link)
-    link.before_done.append(farewell)
-    link.handlers[Pulse] = lambda *_: link.send(prober.pulse())
+    prober, witness = Prober(link), _Witness(link)
+    tcp_store.when_loaded(lambda _: witness.expect_aborts())
+    link.before_done.append(witness.say_farewell)
+    link.handlers[Pulse] = lambda *_: link.send(witness.pulse())
     link.handlers[Probe] = lambda probe, _: link.send(prober.probe(probe.round))
+    link.handlers[AskRecord] = lambda question, _: link.send(record.of_rank(link, question))
 
 
-class _Prober:
-    """Answers the agent's two questions: a cheap pulse, and a probe once the pulse has stopped."""
-
+class _Witness:
     def __init__(self, link: AgentLink) -> None:
         self._link = link
-        self._recorded: tuple[list[int], flight_recorder.Record] | None = None  # with the mark at that time
+        self._counters: object = None  # at the last pulse, if the main thread stood still then
+        self._last_word: LastWord | None = None
+
+    def expect_aborts(self) -> None:
+        self._last_word = LastWord(lambda: self._link.send(record.of_rank(self._link, AskRecord(0, True))))
+
+    def say_farewell(self) -> None:
+        """Sends what tells whether a peer that waits was left, or has bytes yet to come."""
+        self._expect_no_aborts()
+        if begun := c10d.operations_begun():
+            self._link.send(Probed(self._link.rank, entered=begun))
+        if flight_recorder.counters(nccl.RECORDER):  # its peers will get no error to tell of its end
+            self._link.send(record.of_rank(self._link, AskRecord(0)))
 
     def pulse(self) -> Pulse:
-        """Says whether the main thread has moved, and if not, in which call it waits for its peers."""
+        """A rank whose main thread runs is asked nothing of torch."""
+        if c10d.uses("nccl"):  # its watchdog must be able to abort a rank that keeps the GIL for ever
+            self._expect_no_aborts()
+        before, self._counters = self._counters, None
         frame = sys._current_frames().get(self._link.main_thread)
         if not frame or frame.f_code is AgentLink.hear.__code__:  # idle between two tasks
             return Pulse(True)
         if python_threads.main_has_advanced():
             return Pulse(True)
         call = calls.communication_in(frame)
-        in_torch = not call and _has_group() and calls.call_in(frame).kind in ("torch", "wait")
         del frame  # it keeps the program's objects alive
-        return Pulse(False, "a collective" if in_torch and _is_waiting() else call)
+        recorders = [one for one in (gloo.RECORDER, nccl.RECORDER) if c10d.uses(one.backend)]
+        self._counters = now = [flight_recorder.counters(one) for one in recorders]
+        if before is not None and before != now:
+            return Pulse(True)
+        is_waiting = not call and any(one.is_waiting(its) for one, its in zip(recorders, now, strict=True))
+        return Pulse(False, "a collective" if is_waiting else call)
 
-    def probe(self, round: int) -> Probed:
-        """Says what this rank waits for, and how it might still move by itself."""
-        nothing = Probed(self._link.rank, round)
-        if not _has_group():
-            return nothing
-        try:
-            return self._probe(nothing)
-        except Exception:  # another version of torch, another kernel, or a rank on the move
-            return nothing._replace(doubt="has a torch or a kernel that does not tell enough")
-
-    def _probe(self, nothing: Probed) -> Probed:
-        link = self._link
-        in_call = {ident: calls.call_in(frame) for ident, frame in sys._current_frames().items()}
-        del in_call[_thread.get_ident()]
-        if not (link.done or in_call[link.main_thread].kind in ("c10d", "torch", "wait", "join")):
-            return nothing
-        dist = c10d.module()
-        if (dist.get_rank(), dist.get_world_size()) != (link.rank, int(link.variables["WORLD_SIZE"])):
-            return nothing._replace(doubt="has another rank in torch than in the job")
-
-        native = {thread.id: thread for thread in threads.threads()}
-        del native[_thread.get_native_id()]
-        if native[os.getpid()].state == RUNNING:
-            return nothing
-        names = python_threads.native_ids(link.main_thread)
-        python = {ident: native.pop(names[ident][0]) for ident in in_call if ident in names}
-        polled = [_traffic(thread) for thread in native.values() if thread.name == gloo.POLLER]
-        idle = [one for one in polled if one]
-        drained = bool(polled) and len(idle) == len(polled)
-        others = [one for one in native.values() if not one.name.startswith((gloo.POLLER, *gloo.BYSTANDERS))]
-        taking_part = [thread for ident, thread in python.items() if in_call[ident].kind != "bystander"]
-        mark = [  # it changes if any thread that matters has run, or any byte has moved
-            sum(thread.id + thread.switches for thread in others + taking_part),
-            sum(one.moved for one in idle),
-        ]
-        if self._recorded is None or self._recorded[0] != mark:
-            self._recorded = mark, flight_recorder.read()
-        record = self._recorded[1]
-        entered = {
-            name: min(most, record.begun.get(name, most)) for name, most in c10d.operations_begun().items()
-        }
-        found = nothing._replace(entered=entered, drained=drained, mark=mark)
-        if link.done:
-            return found
-
-        waits, timeout, waiters = list(record.pending), record.timeout, []
-        doubts = ["has a thread that Python did not start"] if len(python) < len(in_call) else []
-        for ident, thread in python.items():
-            call = in_call[ident]
-            if direct := _direct_wait(call, thread):
-                waits.insert(0, direct[0])
-                timeout = min(timeout, direct[1])
-                waiters.append(ident)
-            elif thread.state == PARKED and call.kind in ("c10d", "torch", "wait") and record.pending:
-                waiters.append(ident)
-            elif call.kind != "bystander" and (thread.state != PARKED or _can_be_woken(thread, call)):
-                doubts.append(f"has a thread, {names[ident][1]}, that may still act")
-        if not waiters:
-            return nothing._replace(doubt=doubts[0] if doubts else "")
-        doubts += _native_doubts(others, len(record.pending))
-        doubts += _outsider_doubts(waits, others)
-        if timeout > SHORT_TIMEOUT:  # one operation may have less than its group
-            timed = [one for one in (*others, *map(python.__getitem__, waiters)) if one.state == TIMED]
-            timeout = min(map(threads.time_left, timed), default=timeout)
-        if link.may_be_caught(timeout):
-            doubts.append("has a time-out of 5 minutes or less, which it may mean to catch")
-        if in_call[link.main_thread].kind == "join" and (name := _handled_signal()):
-            doubts.append(f"has a handler for {name} that may still act")
-        waiter = link.main_thread if link.main_thread in waiters else waiters[0]
-        if len(waits) == 1 and in_call[waiter].function == waits[0].operation and waits[0].peer is None:
-            root = c10d.other_end(c10d.groups()[waits[0].group], in_call[waiter].variables)
-            waits = [waits[0]._replace(peer=root)]
-        counted = drained and not gloo.connects_lazily()
-        circle = Circle(
-            gloo.meeting_place(),
-            [c10d.members_of(group) for group in gloo.groups()],
-            sum(one.connections for one in idle) if counted else None,
-        )
-        found = found._replace(waits=waits, circle=circle)
-        if doubts:
-            return found._replace(doubt=doubts[0], mark=None)
-        frames = stack_of(sys._current_frames().get(waiter)) if nothing.round else None
-        return found._replace(frames=frames)
-
-
-def _has_group() -> bool:
-    return bool(c10d.operations_begun())
-
-
-def _can_be_woken(thread: Thread, call: Call) -> bool:
-    """Whether the user at a prompt can wake a parked thread, or a signal's handler the main one.
-
-    A main thread that only awaits other threads is judged by _handled_signal instead.
-    """
-    return call.kind == "debugger" or (thread.id == os.getpid() and call.kind != "join")
-
-
-def _handled_signal() -> str:
-    """Names a signal that the program handles. Any process or timer may send it, and it interrupts a join."""
-    for number in sorted(signal.valid_signals()):
-        handler = signal.getsignal(number)
-        is_pythons = number == signal.SIGINT and handler is signal.default_int_handler
-        is_ours = str(getattr(handler, "__module__", "")).startswith("rankrun.")
-        if callable(handler) and not is_pythons and not is_ours:
-            return str(getattr(number, "name", f"signal {number}"))
-    return ""
-
-
-def _outsider_doubts(waits: list[Wait], native: list[Thread]) -> list[str]:
-    """Doubts a wait that a process outside the job might end.
-
-    A request may be of any group, even one that torch.distributed does not list. Its workers show it.
-    """
-    groups = c10d.groups()
-    names = {wait.group for wait in waits if wait.operation != "new_group"}
-    unlisted = False
-    if any(wait.operation == "wait" for wait in waits):
-        names = set(groups)
-        unlisted = sum(thread.name == c10d.GLOO_WORKER for thread in native) > gloo.worker_count()
-    if unlisted or not all(gloo.is_the_jobs(groups[name]) for name in names):
-        return ["has a group of its own making, whose members may be no ranks"]
-    return []
-
-
-def _is_waiting() -> bool:
-    """Whether the main thread sleeps while one of gloo's works."""
-    try:
-        working = any(
-            thread.name == c10d.GLOO_WORKER and thread.state == TIMED for thread in threads.threads()
-        )
-        return working and threads.main().state == PARKED
-    except OSError:
-        return False
-
-
-def _direct_wait(call: Call, thread: Thread) -> tuple[Wait, float] | None:
-    """Returns a wait that the thread does itself, and its time-out. The flight recorder has no such one."""
-    world, given = c10d.module().group.WORLD, call.variables
-    if call.kind == "c10d" and call.function in ("send", "recv") and thread.state == TIMED:
-        group = given["group"] or world
-        peer = c10d.other_end(group, given)
-        wait = Wait(call.function, group.group_name, c10d.members_of(group), given["tag"], peer)
-        return wait, gloo.timeout_of(group)
-    if call.kind == "wait" and thread.state == TIMED:
-        timeout = min(map(gloo.timeout_of, c10d.groups().values()))
-        return Wait("wait", world.group_name, c10d.members_of(world), 0), timeout
-    if thread.state == ASLEEP and (forming := gloo.forming_group(given)):
-        name, ranks, timeout = forming
-        return Wait("new_group", name, c10d.ranges(ranks), 0), timeout
-    return None
-
-
-def _native_doubts(others: list[Thread], pending: int) -> list[str]:
-    """Doubts each native thread that is neither parked nor at work on one of the pending operations."""
-    working = [thread for thread in others if thread.name == c10d.GLOO_WORKER and thread.state == TIMED]
-    awake = [thread for thread in others if thread.state != PARKED and thread not in working]
-    if len(working) > pending:
-        return ["has an operation that torch's flight recorder does not show"]
-    return [f"has a native thread, {thread.name}, that may still act" for thread in awake]
-
-
-def _traffic(poller: Thread) -> Traffic | None:
-    """Returns the traffic of one of gloo's pollers, if it is caught asleep with no bytes under way."""
-    for _ in range(_POLLER_TRIES):
-        if poller.state != RUNNING:
-            break
-        time.sleep(0.001)
-        poller = threads.thread(poller.id)
-    return threads.traffic(poller) if poller.state == ASLEEP else None
+    def _expect_no_aborts(self) -> None:
+        last_word, self._last_word = self._last_word, None
+        if last_word:
+            last_word.withdraw()

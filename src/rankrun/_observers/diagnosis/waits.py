@@ -111,20 +111,8 @@ def members(wait: Wait) -> Iterator[int]:
     return chain.from_iterable(range(*run) for run in wait.members)
 
 
-def absent(rank: int, wait: Wait, reports: Mapping[int, Probed]) -> list[int]:
-    """Guesses, for a note, whom a wait is for: those not known to be in the same operation."""
-    if wait.operation in _OPPOSITE and wait.peer is not None:
-        return [wait.peer]
-    there = {other for other in members(wait) if other in reports and _is_in(reports[other], wait)}
-    return [other for other in members(wait) if other != rank and other not in there]
-
-
 def is_collective(wait: Wait) -> bool:
     return wait.operation not in _UNNUMBERED
-
-
-def _is_in(report: Probed, wait: Wait) -> bool:
-    return any(one[:4] == wait[:4] for one in report.waits or ())
 
 
 def _group(wait: Wait) -> Key:

@@ -33,9 +33,13 @@ def groups() -> dict[str, Any]:
 
 
 def has_gloo_group() -> bool:
-    """Whether any group uses gloo. It never raises."""
+    return uses("gloo")
+
+
+def uses(backend: str) -> bool:
+    """Whether any group uses this backend. It never raises."""
     world = getattr(sys.modules.get(MODULE), "_world", None)
-    return "gloo" in str(list(getattr(world, "pg_backend_config", {}).values()))
+    return backend in str(list(getattr(world, "pg_backend_config", {}).values()))
 
 
 def operations_begun() -> dict[str, int]:
@@ -44,6 +48,16 @@ def operations_begun() -> dict[str, int]:
         return {name: int(group._get_sequence_number_for_group()) for name, group in groups().items()}
     except Exception:  # no torch, or another version of it
         return {}
+
+
+def has_one_backend(group: Any) -> bool:
+    """Whether all of its operations share one count."""
+    return len({group._get_backend(kind).name() for kind in group._device_types}) == 1
+
+
+def place_in_world() -> tuple[int, int]:
+    """Returns this process's rank in the default group, and that group's size."""
+    return module().get_rank(), module().get_world_size()
 
 
 def default_store() -> Any:
@@ -73,6 +87,16 @@ def partners_in(frame: FrameType) -> list[list[int]] | None:
     group = variables["group"] or module().group.WORLD
     peer = other_end(group, variables) if code.co_name in ("send", "isend", "recv", "irecv") else None
     return members_of(group) if peer is None else ranges([peer])
+
+
+def requests_in(frames: Iterable[FrameType]) -> list[Any]:
+    """Returns the P2POps in the lists of the first frame that has any. A request does not name its peer."""
+    kind = module().P2POp
+    for frame in frames:
+        lists = (value for value in list(frame.f_locals.values()) if type(value) is list and value)
+        if found := [one for its in lists if type(its[0]) is kind for one in its if type(one) is kind]:
+            return found
+    return []
 
 
 def ranges(ranks: Iterable[int]) -> list[list[int]]:

@@ -4,6 +4,8 @@ When main() returns after destroy_process_group(), the model's Reducer holds the
 group. Its destructor joins gloo's threads without releasing the GIL, which one of them may be waiting
 for. Forked ranks meet that often. The group's own Python object does release the GIL, so here that object
 is made to outlive the Reducer. In torch 2.6 it keeps the GIL too, so there this averts nothing.
+
+It also lists the models, which torch does not, by the `self` of the method that makes the Reducer.
 """
 
 import sys
@@ -11,6 +13,8 @@ import weakref
 from typing import Any
 
 APPLIES_TO = "torch 2.13"
+
+models: weakref.WeakSet[Any] = weakref.WeakSet()  # each DistributedDataParallel
 
 
 def outlive_reducers() -> None:
@@ -24,5 +28,7 @@ def outlive_reducers() -> None:
         construct(reducer, *args, **kwargs)
         groups = [item for item in (*args, *kwargs.values()) if isinstance(item, native.ProcessGroup)]
         weakref.finalize(reducer, groups.clear).atexit = False
+        if isinstance(model := sys._getframe(1).f_locals.get("self"), sys.modules["torch"].nn.Module):
+            models.add(model)
 
     native.Reducer.__init__ = __init__

@@ -1,61 +1,130 @@
-"""Reads the collectives that a rank has begun, and those that are pending, from torch's flight recorder.
+"""Reads torch's flight recorder, in which each backend keeps a rank's last operations.
 
-Nothing else shows which collective each rank waits in. It calls the private `_dump_fr_trace_json`, and relies
-on the fields of its entries. torch 2.6 lacks it, so there no deadlock is proven.
+Nothing else shows which collective each rank waits in. The dumps are private, and so are the fields of their
+entries. `gloo` and `nccl` each say where their dump is, and what it means. During a dump this replaces
+`torch.__getattr__`, with no effect on other threads.
 """
 
-import json
+import _thread
+import gc
+import math
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
 
-from rankrun._observers.diagnosis.messages import Wait
-from rankrun._rank.shims.c10d import groups, members_of
+from rankrun._model.frame import Frame
 
 APPLIES_TO = "torch 2.13"
 
-# Sizes may rightly differ in gather, scatter and all_to_all.
-_SAME_SHAPE = ("all_reduce", "broadcast", "reduce", "all_gather")
-_MOST_PENDING = 200
+Entry = dict[str, Any]
+_T = TypeVar("_T")
+
+# Of each kind of collective, the tensors that all ranks must agree on. The others may be uneven.
+_EQUAL = dict.fromkeys(("all_reduce", "broadcast", "reduce", "all_gather"), "input")
+_EQUAL["reduce_scatter"] = "output"
+_AUTOGRADS_THREAD = "pt_autograd"
 
 
-class Record(NamedTuple):
-    pending: list[Wait]
-    begun: dict[str, int]  # by group; none for one that the recorder may have forgotten
-    timeout: float  # the shortest among the pending
+class Recorder(NamedTuple):
+    backend: str
+    dump: str  # the name of torch's function, to which `_json` is added for the other format
+    settle: Callable[[list[Entry]], None]  # gives each entry of one group `operation` and `pending`
+    is_waiting: Callable[[Any], bool]  # whether the rank has an operation under way, given `counters`
+    raises: bool  # the program gets an exception when a peer has gone or a time-out is over
 
 
-def read() -> Record:
-    """Reads the recorder, which holds the GIL for tens of milliseconds when it is full."""
-    pending, begun, timeouts, known = [], {}, [float("inf")], groups()
-    records: list[int] = []  # the first one's number
-    recording = False
+def counters(recorder: Recorder) -> Any:
+    """Returns what changes whenever an operation begins or ends. It is quick, and makes no CUDA call."""
+    import json  # torch has loaded it
 
-    # Keeps no entry, since thousands of new objects would run the collector, and finalizers, on this thread.
-    def take(entry: dict[str, Any]) -> None:
-        nonlocal recording
-        recording = recording or "ranks" in entry  # it lists groups only while it is on
-        if "collective_seq_id" not in entry:
-            return
-        if not records:
-            records.append(entry["record_id"])
-        name, number = entry["process_group"][0], entry["collective_seq_id"]
-        begun[name] = number
-        if not entry["retired"]:
-            operation = entry["profiling_name"].removeprefix("gloo:")
-            tensors = zip(entry["input_dtypes"], entry["input_sizes"], strict=True)
-            shape = ", ".join(f"{kind.lower()}{size}" for kind, size in tensors)
-            pending.append((operation, name, number, shape if operation in _SAME_SHAPE else ""))
-            timeouts.append(entry["timeout_ms"] / 1000)
+    dump = _function(f"{recorder.dump}_json")
+    return json.loads(dump(False, False)).get("pg_status", {}) if dump else {}
 
-    json.loads(sys.modules["torch"]._C._distributed_c10d._dump_fr_trace_json(True, False), object_hook=take)
-    # One wait that may end is enough to clear a rank, so none can be left out.
-    if len(pending) > _MOST_PENDING:
-        raise OverflowError
-    members = {name: members_of(known[name]) for name in {name for _, name, _, _ in pending}}
-    waits = [
-        Wait(operation, name, members[name], number, None, shape)
-        for operation, name, number, shape in pending
-    ]
-    if recording and not any(records):  # it has forgotten nothing, so a group with no entry has begun none
-        begun = dict.fromkeys(known, 0) | begun
-    return Record(waits, begun, min(timeouts))
+
+def read(recorder: Recorder, take: Callable[[dict[str, list[Entry]], bool], _T], *, stacks: bool) -> _T:
+    """Gives `take` each group's entries, oldest first, and whether those are all that there ever were.
+
+    A full recorder holds the GIL for tens of milliseconds. CUDA is asked about each pending operation.
+    """
+    import pickle  # torch has loaded it
+
+    if not (dump := _function(recorder.dump)):
+        return take({}, False)
+    with _without_inductor():
+        data = dump(True, stacks, False)
+    collects = gc.isenabled()
+    # Thousands of new objects would run the collector, and the program's finalizers, on this thread.
+    gc.disable()
+    try:
+        return take(*_by_group(recorder, pickle.loads(data)))
+    finally:
+        if collects:
+            gc.enable()
+
+
+def is_there(recorder: Recorder) -> bool:
+    return _function(recorder.dump) is not None
+
+
+def shape_of(entry: Entry) -> str:
+    """Words the tensors that must be equal on all ranks, as in "float[4, 32]"."""
+    return ", ".join(f"{kind}{size}" for kind, size in _tensors(entry))
+
+
+def size_of(entry: Entry) -> str:
+    """Sums up what a backend sees of those tensors, which is not their dimensions."""
+    tensors = _tensors(entry)
+    return f"{tensors[0][0]} {sum(math.prod(size) for _, size in tensors)}" if tensors else ""
+
+
+def frames_of(entry: Entry) -> list[Frame]:
+    """Returns the stack of the call, outermost first, with rankrun's own frames still in it."""
+    return [Frame(one["filename"], one["line"], one["name"], "") for one in reversed(entry.get("frames", ()))]
+
+
+def is_autograds(entry: Entry) -> bool:
+    return str(entry.get("thread_name")).startswith(_AUTOGRADS_THREAD)
+
+
+@contextmanager
+def _without_inductor() -> Iterator[None]:
+    """To name frames, torch asks itself for `_inductor`, and so would import that, which takes seconds."""
+    torch, thread = vars(sys.modules["torch"]), _thread.get_ident()
+    lazily = torch["__getattr__"]
+
+    def __getattr__(name: str) -> object:
+        if name == "_inductor" and _thread.get_ident() == thread:
+            raise AttributeError(name)
+        return lazily(name)
+
+    torch["__getattr__"] = __getattr__
+    try:
+        yield
+    finally:
+        torch["__getattr__"] = lazily
+
+
+def _tensors(entry: Entry) -> list[tuple[str, list[int]]]:
+    if not (side := _EQUAL.get(entry["operation"])):
+        return []
+    kinds, sizes = entry[f"{side}_dtypes"], entry[f"{side}_sizes"]
+    return [(kind.lower(), list(size)) for kind, size in zip(kinds, sizes, strict=True)]
+
+
+def _function(name: str) -> Any:
+    return getattr(sys.modules.get("torch._C._distributed_c10d"), name, None)
+
+
+def _by_group(recorder: Recorder, dump: dict[str, Any]) -> tuple[dict[str, list[Entry]], bool]:
+    """Names are used again after destroy_process_group(), so only the newest group of each name counts."""
+    entries, groups = dump.get("entries") or [], dict[str, list[Entry]]()
+    for entry in entries:
+        known = groups.setdefault(entry["process_group"][0], [])
+        if known and known[0]["pg_id"] != entry["pg_id"]:
+            known.clear()
+        known.append(entry)
+    for known in groups.values():
+        recorder.settle(known)
+    is_on = bool(dump.get("pg_config"))
+    return groups, is_on and not (entries and entries[0]["record_id"])

@@ -1,4 +1,4 @@
-"""Reads the facts about gloo's groups that a proof of a deadlock needs, beyond those in _rank/shims/c10d.py.
+"""Reads the facts about gloo's groups that a diagnosis needs, beyond those in _rank/shims/c10d.py.
 
 It reads the private store, backend and options of a group, and the local variables of the function that
 makes one, and it knows torch's native threads by name. Under another version any function may raise
@@ -10,6 +10,8 @@ import sys
 from types import FrameType
 from typing import Any
 
+from rankrun._observers.diagnosis.shims.flight_recorder import Entry, Recorder
+from rankrun._rank import threads
 from rankrun._rank.shims import c10d
 
 APPLIES_TO = "torch 2.13"
@@ -19,6 +21,26 @@ BYSTANDERS = ("pt_tcpstore", "jemalloc_bg", "cuda")  # native threads that wake,
 
 _ARGUMENTS = ("group", "src", "dst", "group_src", "group_dst", "tag")
 _NEW_GROUP_ARGUMENTS = ("global_ranks_in_group", "group_name", "backend_str", "timeout")
+
+
+def _settle(entries: list[Entry]) -> None:
+    """gloo records no sends or receives, and retires a collective whether it has ended well or not."""
+    for entry in entries:
+        entry["operation"] = entry["profiling_name"].removeprefix("gloo:")
+        entry["pending"] = not entry["retired"]
+
+
+def _is_waiting(_: object) -> bool:
+    """Whether the main thread sleeps while one of gloo's works. The counters can be out of order."""
+    try:
+        return threads.main().state == threads.PARKED and any(
+            one.name == c10d.GLOO_WORKER and one.state == threads.TIMED for one in threads.threads()
+        )
+    except OSError:
+        return False
+
+
+RECORDER = Recorder("gloo", "_dump_fr_trace", _settle, _is_waiting, raises=True)
 
 
 def arguments_in(frame: FrameType) -> dict[str, Any]:
@@ -42,7 +64,9 @@ def connects_lazily() -> bool:
 
 def is_the_jobs(group: Any) -> bool:
     """Whether a group met where the default one did. Any other may have members that are no ranks."""
-    return _store_of(group) is _store_of(c10d.module().group.WORLD)
+    store, jobs = _store_of(group), _store_of(c10d.module().group.WORLD)
+    address = [(getattr(one, "host", None), getattr(one, "port", None)) for one in (store, jobs)]
+    return store is jobs or address[0] == address[1] != (None, None)  # split_group() clones the store
 
 
 def meeting_place() -> str:

@@ -1,0 +1,196 @@
+"""Compares the ranks' records: where they disagree, and who waits for whom. No I/O, and no backend's name.
+
+A group's members make the same collectives in the same order. So one number stands for one operation on all
+of them, and a difference there needs no proof that nothing else could still happen.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+from rankrun._observers.diagnosis.messages import Collective, GroupRecord, Record, Site, Wait
+from rankrun._observers.diagnosis.waits import members
+
+# Any other name is a form whose match among these is not known, such as that of an uneven gather.
+_COMPARABLE = (
+    *("barrier", "all_reduce", "broadcast", "reduce", "all_gather"),
+    *("reduce_scatter", "gather", "scatter", "all_to_all"),
+)
+
+
+class Side(NamedTuple):
+    """Ranks that made one collective alike, and from one place."""
+
+    ranks: list[int]
+    wait: Wait
+    site: Site
+    pending: bool
+
+
+class Mismatch(NamedTuple):
+    sides: list[Side]  # the odd ones first
+    odd: list[int]  # the ranks of the minority; none in a tie
+    absent: list[int]  # members that have not come that far
+    may_give_up: bool  # a rank has a time-out that it may mean to catch
+
+
+class _Group(NamedTuple):
+    name: str
+    members: list[list[int]]
+    parts: dict[int, GroupRecord]  # by rank
+
+    def wait(self, collective: Collective) -> Wait:
+        operation, number = collective.operation, collective.number
+        return Wait(operation, self.name, self.members, number, collective.root, collective.shape)
+
+    def ranks(self) -> Iterator[int]:
+        return (rank for run in self.members for rank in range(*run))
+
+
+class Comparison:
+    def __init__(self, records: Mapping[int, Record], size: int) -> None:
+        self.records = records
+        self._groups = _groups_of(records, size)
+
+    def mismatch(self, suspect: Mapping[int, Collection[int]] = {}) -> Mismatch | None:
+        """Finds a collective that is pending or has failed, and on which the ranks differ.
+
+        `suspect` has, for each rank that failed, the sites whose last collective may be the one at fault.
+        """
+        for group in self._groups:
+            numbers = set()
+            for rank, part in group.parts.items():
+                numbers |= {one.number for one in part.collectives if one.pending}
+                last = {one.site: one.number for one in part.collectives}
+                numbers |= {last[site] for site in suspect.get(rank, ()) if site in last}
+            for number in sorted(numbers):
+                if found := self._mismatch_at(group, number):
+                    return found
+                if self._absent(group, number):
+                    break  # that explains the trouble, and what followed may be some rank's clean-up
+        return None
+
+    def waits(self) -> dict[int, list[Wait]]:
+        """Gives what each rank is waiting for, if it waits: its transfers, or each group's first pending."""
+        found: dict[int, list[Wait]] = defaultdict(list)
+        for rank, record in self.records.items():
+            found[rank] += record.transfers or ()
+        for group, rank, collective in self._first_pending():
+            found[rank].append(group.wait(collective))
+        return {rank: its for rank, its in found.items() if its}
+
+    def awaited(self) -> dict[int, frozenset[int]]:
+        """Gives, for each rank, those whom it is known to need."""
+        found: dict[int, frozenset[int]] = defaultdict(frozenset)
+        absent: dict[tuple[int, int], frozenset[int]] = {}
+        for group, rank, collective in self._first_pending():
+            if (key := (id(group), collective.number)) not in absent:
+                absent[key] = frozenset(self._absent(group, collective.number))
+            found[rank] = found[rank] | absent[key] if found[rank] else absent[key]
+        forming = {
+            rank: {(wait.group, wait.operation) for wait in record.transfers or ()}
+            for rank, record in self.records.items()
+        }
+        for rank, record in self.records.items():
+            for wait in record.transfers or ():
+                if wait.operation == "new_group":
+                    key_of_it = wait.group, wait.operation
+                    found[rank] |= {
+                        other for other in members(wait) if key_of_it not in forming.get(other, ())
+                    }
+                elif wait.peer is not None:
+                    found[rank] |= {wait.peer}
+        return {rank: its for rank, its in found.items() if its}
+
+    def deserted(self, finished: Collection[int]) -> dict[int, list[int]]:
+        """Gives the ranks that nothing will ever release, each with the finished ones that never came."""
+        found = {}
+        absent: dict[tuple[int, int], list[int]] = {}
+        for group, rank, collective in self._first_pending():
+            if (key := (id(group), collective.number)) not in absent:
+                behind = self._absent(group, collective.number)
+                absent[key] = [other for other in behind if other in finished and other in self.records]
+            part = group.parts[rank]
+            if absent[key] and not (part.raises or part.may_give_up):
+                found[rank] = absent[key]
+        return found
+
+    def overdue(self) -> set[int]:
+        """The ranks on which torch has given up a collective."""
+        return {rank for _, rank, collective in self._first_pending() if collective.overdue}
+
+    def site_of(self, rank: int) -> Site | None:
+        """Where the rank called the collective that it waits in, or else its last one."""
+        record = self.records.get(rank) or Record(rank)
+        known = [one for part in record.groups or () for one in part.collectives]
+        chosen = [one for one in known if one.pending][:1] or known[-1:]
+        return _site(record, chosen[0]) if chosen else None
+
+    def _first_pending(self) -> Iterator[tuple[_Group, int, Collective]]:
+        for group in self._groups:
+            for rank, part in group.parts.items():
+                if first := next((one for one in part.collectives if one.pending), None):
+                    yield group, rank, first
+
+    def _absent(self, group: _Group, number: int) -> list[int]:
+        return [rank for rank in group.ranks() if rank not in group.parts or group.parts[rank].begun < number]
+
+    def _mismatch_at(self, group: _Group, number: int) -> Mismatch | None:
+        made = {
+            rank: one
+            for rank, part in sorted(group.parts.items())
+            for one in part.collectives
+            if one.number == number and one.operation in _COMPARABLE
+        }
+        roots = {one.root for one in made.values()} - {None}
+        forms: dict[object, list[int]] = defaultdict(list)
+        for rank, one in made.items():
+            if len(roots) < 2:
+                forms[one.operation, one.size].append(rank)
+            elif one.root is not None:  # a rank that is no longer in the call cannot tell its root
+                forms[one.operation, one.size, one.root].append(rank)
+        if len(forms) < 2:
+            return None
+        ordered = sorted(forms.values(), key=lambda ranks: (len(ranks), ranks))
+        is_tie = len(ordered[-1]) == len(ordered[-2])
+        sides = [
+            side for ranks in ordered for side in self._sides(group, {rank: made[rank] for rank in ranks})
+        ]
+        odd = [] if is_tie else sorted(rank for ranks in ordered[:-1] for rank in ranks)
+        may_give_up = any(part.may_give_up for part in group.parts.values())
+        return Mismatch(sides, odd, self._absent(group, number), may_give_up)
+
+    def _sides(self, group: _Group, alike: dict[int, Collective]) -> list[Side]:
+        sides: dict[object, Side] = {}
+        for rank, collective in alike.items():
+            record = self.records[rank]
+            site = _site(record, collective)
+            key = collective.shape, tuple(frame[:2] for frame in site.frames)
+            side = sides.setdefault(key, Side([], group.wait(collective), site, collective.pending))
+            side.ranks.append(rank)
+        return sorted(sides.values(), key=lambda side: len(side.ranks))
+
+
+def _site(record: Record, collective: Collective) -> Site:
+    """Autograd's thread for a GPU has no frames. The main thread is then in the same step, or soon after."""
+    site = (record.sites or [])[collective.site]
+    stands_in = not site.frames and collective.pending and record.main
+    return stands_in._replace(in_backward=site.in_backward) if stands_in else site
+
+
+def _groups_of(records: Mapping[int, Record], size: int) -> list[_Group]:
+    """Joins the ranks' parts. One whose group is destroyed goes to the group of its name that lists it."""
+    groups: dict[tuple[object, ...], _Group] = {}
+    orphans: dict[tuple[str, str], dict[int, GroupRecord]] = defaultdict(dict)
+    for rank, record in sorted(records.items()):
+        for part in record.groups or ():
+            if runs := part.members or [[0, size, 1]] * (part.name == "0"):
+                everyone = part.name == "0" or tuple(map(tuple, runs))
+                group = groups.setdefault((part.name, part.backend, everyone), _Group(part.name, runs, {}))
+                group.parts[rank] = part
+            else:
+                orphans[part.name, part.backend][rank] = part
+    for (name, backend, _), group in groups.items():
+        if lost := orphans.get((str(name), str(backend))):
+            group.parts.update({rank: lost[rank] for rank in group.ranks() if rank in lost})
+    return list(groups.values())

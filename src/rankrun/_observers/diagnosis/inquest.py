@@ -1,0 +1,92 @@
+"""Gets the ranks' records while a failing attempt still has them, and has its ending reviewed."""
+
+from typing import TYPE_CHECKING
+
+from rankrun._base.text import duration
+from rankrun._driver.observing import JobView
+from rankrun._driver.verdict import Ending
+from rankrun._observers.diagnosis.collector import Collector
+from rankrun._wire.loop import Callback
+from rankrun._wire.messages import GetStack, Stack
+
+if TYPE_CHECKING:
+    from rankrun._observers.diagnosis.stalls import StallWatcher
+
+_RECORD_TIME = 2.0
+_SHORT_TIME = 0.25  # where the cause is known, and the records can only add to it
+_INTERRUPT_TIME = 0.5
+_MOST_RANKS = 256  # beyond these, the records are not worth their bytes where the cause is known
+
+
+class Inquest:
+    def __init__(self, job: JobView) -> None:
+        self._job = job
+        self.collector = Collector(job)
+        self._has_asked = self._is_over = False
+        self._stalled_for = 0.0  # when a signal came
+        self._seen: dict[int, Stack] = {}
+        self._unsubscribe: Callback = lambda: None
+
+    def failed(self, rank: int) -> None:
+        """Asks a rank before it is released, and its peers while the verdict waits for more causes."""
+        ranks = self._job.ranks
+        if self._is_over or len(ranks) == 1:
+            return
+        if self._has_asked or len(ranks) > _MOST_RANKS:
+            self.collector.ask_one(rank)
+        else:
+            self._has_asked = True
+            self.collector.ask(force=True)
+
+    def prepare(self, ending: Ending, watcher: "StallWatcher | None", done: Callback) -> None:
+        job, collector = self._job, self.collector
+        if ending.status == "interrupted":
+            if not (watcher and (watcher.calls() or watcher.lasted())):
+                done()
+                return
+            self._stalled_for = watcher.lasted() or 1.0
+            self._unsubscribe = job.subscribe({Stack: lambda seen: self._seen.update({seen.rank: seen})})
+            job.send(GetStack(force=False))
+            collector.ask(force=True)
+            collector.wait(_INTERRUPT_TIME, done)
+        elif len(job.ranks) == 1 or ending.status == "error":
+            done()
+        elif all(cause.kind in ("exception", "exit", "signal") for cause in ending.causes) and not any(
+            not record.round for record in collector.records.values()
+        ):
+            collector.wait(_SHORT_TIME, done)
+        else:  # a rank has aborted or is waiting, and those that came late have more to tell by now
+            collector.ask(force=True)
+            collector.wait(_RECORD_TIME, done)
+
+    def revise(self, ending: Ending, watcher: "StallWatcher | None") -> Ending:
+        self.close()
+        if watcher and self._stalled_for and not ending.blames:
+            return self._with_places(ending, watcher)
+        ranks = self._job.ranks
+        # What a finished rank said while it ran is out of date, but its farewell is not.
+        records = {
+            rank: it for rank, it in self.collector.records.items() if not (ranks[rank].finished and it.round)
+        }
+        if not any(record.groups or record.transfers for record in records.values()):
+            return ending
+        from rankrun._observers.diagnosis.review import Review
+
+        return Review(records, ranks).revise(ending)
+
+    def close(self) -> None:
+        self._is_over = True
+        self.collector.stop_waiting()
+        self._unsubscribe()
+
+    def _with_places(self, ending: Ending, watcher: "StallWatcher") -> Ending:
+        """Says where a job stood that was stalled when the signal came."""
+        records = self.collector.records
+        mains = {rank: records[rank].main for rank in self.collector.fresh}
+        seen = {
+            rank: Stack(rank, "answered", main.frames) for rank, main in mains.items() if main
+        } | self._seen
+        if not (running := [stack for rank, stack in seen.items() if not self._job.ranks[rank].finished]):
+            return ending
+        said = watcher.standoff(running).note(duration(self._stalled_for))
+        return ending._replace(remark=said[0].upper() + said[1:])

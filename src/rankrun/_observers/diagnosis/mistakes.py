@@ -1,0 +1,155 @@
+"""Names the mistake that the records fit, with its cure, and says nothing where none does. No I/O."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from rankrun._model.stack_groups import name_ranks
+from rankrun._model.stacks import installed_part
+from rankrun._observers.diagnosis.compare import Comparison, Mismatch, Side
+from rankrun._observers.diagnosis.messages import Block, Record, Site, Wait
+
+_DDP = "torch/nn/parallel/distributed.py"
+_MOST_NAMES = 3
+_SAME_BATCHES = (
+    "Give every rank as many batches, as DistributedSampler does, or wrap the loop in DDP's join()."
+)
+MODELS_DIFFER = (
+    "The ranks seem to have built different models. Give all the same layers and sizes, "
+    "and take none of those from a rank's own data."
+)
+
+
+def of_mismatch(mismatch: Mismatch, records: Mapping[int, Record]) -> tuple[Side | None, str]:
+    """Also returns the side at fault, where the mistake shows that better than the ranks' numbers do."""
+    sides = mismatch.sides
+    for side in sides:
+        if said := unused_parameters(records, side.ranks):
+            return side, said
+    if all(is_making_ddp(side.site) for side in sides):
+        return None, MODELS_DIFFER
+    pairs = [(sides[0], sides[-1]), (sides[-1], sides[0])]
+    fitting = [(one, _only_on_some(one.ranks, one.site, [other.site])) for one, other in pairs]
+    fitting += [(one, _left_the_loop(one, other, records)) for one, other in pairs]
+    for side, said in fitting:
+        if said:
+            return None if mismatch.odd else side, said
+    return None, _unequal_tensors(sides)
+
+
+def of_waiting(comparison: Comparison, waiting: Iterable[int]) -> str:
+    """For ranks that wait with no difference at any one collective."""
+    waits, awaited = comparison.waits(), comparison.awaited()
+    stuck = {rank: waits[rank] for rank in waiting if rank in waits}
+    needed = {other for rank in stuck for other in awaited.get(rank, ())}
+    return unused_parameters(comparison.records, sorted(needed)) or _all_go_first(stuck, needed)
+
+
+def of_leaving(leavers: list[int], sites: Iterable[Site | None]) -> str:
+    """For ranks that finished while others were in collectives that they had called from these sites."""
+    known = [site for site in sites if site]
+    if known and all(site.in_backward or _is_forward(site) for site in known):
+        said = f"The others were still training, so {name_ranks(leavers)} probably had fewer batches."
+        return f"{said} {_SAME_BATCHES}"
+    return ""
+
+
+def under_a_branch(ranks: list[int], site: Site | None) -> str:
+    """For ranks that are in a collective to which the others never came."""
+    return _only_on_some(ranks, site, []) if site else ""
+
+
+def unused_parameters(records: Mapping[int, Record], ranks: Iterable[int]) -> str:
+    culprits = [rank for rank in ranks if rank in records and records[rank].unused is not None]
+    if not culprits:
+        return ""
+    names = records[culprits[0]].unused or []
+    listed = ", ".join(names[:_MOST_NAMES]) + (
+        f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+    )
+    return (
+        f"The last backward of {name_ranks(culprits)} left parameters without gradients"
+        f"{f' ({listed})' * bool(names)}, so DDP never reduced them there. "
+        "Give DDP find_unused_parameters=True, or use them in every step."
+    )
+
+
+def is_making_ddp(site: Site) -> bool:
+    return _calls(site, _DDP, "__init__")
+
+
+def _only_on_some(ranks: list[int], site: Site, others: list[Site]) -> str:
+    shared = {block for other in others for block in other.blocks or ()}
+    branches = [block for block in site.blocks or () if block.condition and block not in shared]
+    if not branches:
+        return ""
+    block, cure = branches[0], "Every rank of the group must call it, so move it out of the `if`."
+    if _calls(site, "torchmetrics/", "sync"):
+        cure = "A metric's compute() gathers from every rank: call it on all, and only print on one."
+    elif _calls(site, "torch/distributed/checkpoint/", "") or _calls(site, "torch/nn/modules/", "state_dict"):
+        cure = "Saving a sharded model needs every rank: call this on all, and only write the result on one."
+    elif _calls(site, _DDP, "forward"):
+        cure = "DDP's forward talks to every rank: run it on all, or call model.module on one."
+    elif _calls(site, "torch/distributed/fsdp/", "") and not site.in_backward:
+        cure = "A sharded model's forward needs every rank: run it on all."
+    branch = f"{'the `else` of ' * block.otherwise}`if {block.condition}`"
+    return f"Only {name_ranks(ranks)} made this call, under {branch} at {_place(block)}. {cure}"
+
+
+def _left_the_loop(one: Side, other: Side, records: Mapping[int, Record]) -> str:
+    """Whether the first side has left a loop in which it made collectives, and the other has not."""
+    before = records[one.ranks[0]].sites or []
+    earlier = {block for site in before for block in site.blocks or ()}
+    if other.site.in_backward and any(site.in_backward and not site.frames for site in before):
+        earlier.update(other.site.blocks or ())  # on a GPU only this shows that it has trained too
+    left = [
+        block
+        for block in other.site.blocks or ()
+        if not block.condition and block in earlier and block not in (one.site.blocks or ())
+    ]
+    is_training = other.site.in_backward or _is_forward(other.site)
+    if one.site.in_backward or not left:
+        return ""
+    them = f"{name_ranks(other.ranks)} {'was' if len(other.ranks) == 1 else 'were'} still"
+    said = f"{name_ranks(one.ranks).capitalize()} had left the loop at {_place(left[0])} while {them} in "
+    if not is_training:
+        return f"{said}it. Every rank must go round it equally often, so give all as many batches."
+    step = "backward" if other.site.in_backward else "forward"
+    return f"{said}its {step}, so their numbers of batches probably differ. {_SAME_BATCHES}"
+
+
+def _unequal_tensors(sides: list[Side]) -> str:
+    """Whether all made the same call, with different tensors."""
+    calls = {(side.wait.operation, tuple(frame[:2] for frame in side.site.frames)) for side in sides}
+    if len(calls) > 1 or sides[0].site.in_backward or len({side.wait.shape for side in sides}) == 1:
+        return ""
+    operation = sides[0].wait.operation
+    if len({side.wait.shape.partition("[")[0] for side in sides}) > 1:
+        return f"{operation} needs the same dtype on every rank, so convert the tensor first."
+    more = ", or use all_gather_object" * (operation == "all_gather")
+    return (
+        f"{operation} needs the same shape on every rank: pad the tensor to a size that all agree on{more}."
+    )
+
+
+def _all_go_first(stuck: Mapping[int, list[Wait]], needed: set[int]) -> str:
+    operations = {wait.operation for rank in needed for wait in stuck.get(rank, ())}
+    if not needed or not needed <= stuck.keys() or operations not in ({"send"}, {"recv"}):
+        return ""
+    first, other = ("sends", "receive") if operations == {"send"} else ("receives", "send")
+    cure = f"Use batch_isend_irecv, or have one rank {other} first."
+    return f"Every rank {first} first, so none comes to its {other}. {cure}"
+
+
+def _is_forward(site: Site) -> bool:
+    return _calls(site, _DDP, "forward") or _calls(site, "torch/distributed/fsdp/", "_pre_forward")
+
+
+def _calls(site: Site, folder: str, function: str) -> bool:
+    """Whether the call came through a function of a library whose name has this in it."""
+    return any(
+        installed_part(one.file).startswith(folder) and function in one.function for one in site.frames
+    )
+
+
+def _place(block: Block) -> str:
+    return f"{os.path.basename(block.file)}:{block.line}"

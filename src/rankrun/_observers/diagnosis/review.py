@@ -1,0 +1,142 @@
+"""Corrects an attempt's ending by the ranks' records. No I/O.
+
+The verdict knows who failed first, which after a mismatch is whoever happened to receive the wrong bytes. So:
+
+    an error that came before the collective, or has nothing to do with it    stays first, or becomes so
+    a failure or a hang in a collective on which the ranks differ             gives way to that mismatch
+    a hang without one                                                        names first who never came
+"""
+
+import signal
+from collections.abc import Mapping, Sequence
+
+from rankrun._driver import evidence
+from rankrun._driver.evidence import Blame, Failure, RankState
+from rankrun._driver.verdict import Ending
+from rankrun._model import stack_groups
+from rankrun._model.stack_groups import name_ranks
+from rankrun._observers.diagnosis import explain, mistakes
+from rankrun._observers.diagnosis.compare import Comparison, Mismatch
+from rankrun._observers.diagnosis.messages import Record, Site
+from rankrun._wire.messages import Stack
+
+_OWN = ("exception", "exit", "signal")
+_WAITS = ("deadlock", "mismatch", "hang", "left_early", "unknown")
+_ABORTED = 128 + signal.SIGABRT
+_LATER_ERRORS = ("\nDuring handling of the above exception", "\nThe above exception was the direct cause")
+
+
+class Review:
+    def __init__(self, records: Mapping[int, Record], ranks: Mapping[int, RankState]) -> None:
+        self._records, self._ranks = records, ranks
+        self._failures = {rank: state.failure for rank, state in ranks.items() if state.failure}
+        self._comparison = Comparison(records, len(ranks))
+
+    def revise(self, ending: Ending) -> Ending:
+        if not ending.blames or any(cause.kind not in (*_OWN, *_WAITS) for cause in ending.causes):
+            return ending
+        mismatch = self._comparison.mismatch({rank: self._suspects(rank) for rank in self._failures})
+        own = [one for one in ending.blames if one.cause.kind in _OWN and not self._follows(one, mismatch)]
+        involved = {rank for side in mismatch.sides for rank in side.ranks} if mismatch else set()
+        if len(own) == len(ending.blames) and involved.isdisjoint(own[0].cause.ranks):
+            return ending
+        rest = [one for one in ending.blames if one not in own]
+        first = own or self._earlier_errors((mismatch.sides[0] if mismatch else rest[0].cause).ranks)
+        if mismatch:  # after an error, it is no mistake to be mended
+            hangs = ending.status != "failed"
+            rest = explain.blames_of_mismatch(
+                mismatch, self._records, self._host_of, hangs=hangs, advises=not first
+            )
+        elif not first:
+            rest = self._explained(rest)
+        if ending.status in ("timeout", "interrupted") or (ending.status == "deadlock" and not first):
+            return ending._replace(blames=[*first, *rest])
+        failure = self._failures.get(own[0].cause.ranks[0]) if own else None
+        return Ending("failed", failure.code if failure else 1, [*first, *rest])
+
+    def _suspects(self, rank: int) -> list[int]:
+        """The sites that the rank's traceback passes through, and that of its last collective."""
+        record, failure = self._records.get(rank) or Record(rank), self._failures[rank]
+        found = [index for index, site in enumerate(record.sites or ()) if _is_in(site, failure.traceback)]
+        lasts = [part.collectives[-1].site for part in record.groups or () if part.collectives]
+        return found if failure.symptom and found else found + lasts
+
+    def _follows(self, blame: Blame, mismatch: Mismatch | None) -> bool:
+        """Whether a rank's own failure is only what a collective did to it."""
+        rank = blame.cause.ranks[0]
+        failure = self._failures.get(rank)
+        if not failure or failure.displaced:
+            return False
+        if rank in self._comparison.overdue():  # torch has cut it short, and the program went on with garbage
+            return True
+        sides = [side for side in mismatch.sides if rank in side.ranks] if mismatch else []
+        if failure.kind != "exception":
+            return bool(mismatch) and failure.code == _ABORTED and (bool(sides) or rank not in self._records)
+        oldest = failure.traceback
+        for words in _LATER_ERRORS:
+            oldest = oldest.partition(words)[0]
+        return any(_is_in(side.site, oldest) for side in sides)
+
+    def _earlier_errors(self, odd: Sequence[int]) -> list[Blame]:
+        """Finds the errors that sent ranks into the calls in which they are stuck, or have failed again."""
+        errors: list[Failure] = []
+        waiting = self._comparison.waits()
+        for rank, record in sorted(self._records.items()):
+            failure, handling = self._failures.get(rank), record.handling
+            if failure and failure.displaced:
+                errors.append(failure)
+            elif handling and handling.kind == "exception" and handling.code == 1 and not handling.symptom:
+                # One that the program means to get over counts only if it has set this rank apart.
+                sets_apart = rank in odd and rank in waiting and len(odd) < len(self._ranks)
+                if record.propagating or sets_apart:
+                    errors.append(evidence.reported(handling))
+        return evidence.blames_of(errors, [self._ranks[rank] for rank in sorted(self._ranks)])
+
+    def _explained(self, blames: list[Blame]) -> list[Blame]:
+        """Adds who waited for whom, and the likely mistake."""
+        comparison, first = self._comparison, blames[0].cause
+        if "\n" in first.message and first.kind in ("hang", "mismatch"):
+            return blames  # whoever found it has said so
+        if first.kind == "left_early":
+            others = [rank for rank in self._failures if rank not in first.ranks] or list(comparison.waits())
+            sites = [comparison.site_of(rank) for rank in others]
+            advice = mistakes.unused_parameters(self._records, first.ranks)
+            advice = advice or mistakes.under_a_branch(others, sites[0] if sites else None)
+            return explain.with_lines(blames, [advice or mistakes.of_leaving(first.ranks, sites)])
+        waits, needs = comparison.waits(), comparison.awaited()
+        lines = [explain.who_waits(comparison, waits), mistakes.of_waiting(comparison, waits)]
+        absent = set[int]().union(*set(needs.values())) - waits.keys() - self._failed_waiting()
+        if first.kind != "deadlock" and absent:
+            blames = self._absent_first(blames, absent)
+            waiter = min(rank for rank in needs if needs[rank] & absent)
+            alike = [rank for rank in needs if waits[rank][0] == waits[waiter][0]]
+            verb = "was" if len(alike) == 1 else "were"
+            said = f"{name_ranks(alike)} {verb} waiting in {explain.operation(waits[waiter][:1])}"
+            lines.insert(0, f"{explain.capital(said)}, for {name_ranks(needs[waiter])}.")
+        return explain.with_lines(blames, lines)
+
+    def _failed_waiting(self) -> set[int]:
+        """Ranks whose own wait has ended in an error are not those who never came."""
+        return {rank for rank, failure in self._failures.items() if failure.symptom and failure.held}
+
+    def _absent_first(self, blames: list[Blame], absent: set[int]) -> list[Blame]:
+        hangs = [one for one in blames if one.cause.kind == "hang"]
+        if any(absent.intersection(one.cause.ranks) for one in hangs):
+            return sorted(blames, key=lambda one: absent.isdisjoint(one.cause.ranks))
+        mains = {rank: (self._records.get(rank) or Record(rank)).main for rank in sorted(absent)}
+        seen = (
+            Stack(rank, "answered" if it else "silent", it.frames if it else []) for rank, it in mains.items()
+        )
+        return [
+            explain.blame_for(place.ranks, *stack_groups.describe(place), "hang", self._host_of)
+            for place in stack_groups.merge(seen)
+        ]
+
+    def _host_of(self, rank: int) -> str:
+        return self._ranks[rank].host
+
+
+def _is_in(site: Site, traceback: str) -> bool:
+    """Whether the traceback passes through the call, but for its innermost line: errors come in the wait."""
+    callers = site.frames[:-1]
+    return bool(callers) and all(f'"{frame.file}", line {frame.line},' in traceback for frame in callers[-3:])

@@ -1,0 +1,61 @@
+"""Says what NCCL's part of torch's flight recorder means.
+
+A call only queues its operation, so the program runs ahead and blocks later, in some call that waits for the
+GPU. Only the recorder then shows that it waits for its peers. This relies on the names that torch gives
+the operations, and on when it marks them as completed.
+"""
+
+import os
+import re
+import time
+from typing import Any
+
+from rankrun._observers.diagnosis.shims.flight_recorder import Entry, Recorder
+
+APPLIES_TO = "torch 2.13"
+
+# NCCL has one operation for all of torch's forms of it, so ranks may mix those.
+_OPERATIONS = {
+    "all_reduce_barrier": "barrier",
+    "_all_gather_base": "all_gather",
+    "_reduce_scatter_base": "reduce_scatter",
+}
+_TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
+_BATCH = "coalesced"  # the entry that follows those of a batch of sends and receives
+
+
+def _settle(entries: list[Entry]) -> None:
+    """Also gives a send or receive its `peer`, as a rank in the group."""
+    is_watched, now = any(entry["retired"] for entry in entries), time.time_ns()
+    later: dict[object, bool] = {}  # by batch, whether its last entry is pending: only that has an event
+    has_ended = False  # a later collective, and so all before it, even those that a CUDA graph captured
+    for entry in reversed(entries):
+        name = entry["profiling_name"].removeprefix("nccl:")
+        # The watchdog's abort ends the kernel, which then looks completed, but it retires nothing more.
+        gave_up = is_watched and not entry["retired"]
+        gave_up &= now - entry["time_created_ns"] > entry["timeout_ms"] * 1e6
+        pending = entry["state"] != "completed" or gave_up
+        if transfer := _TRANSFER.fullmatch(name):
+            name, entry["peer"] = transfer[1], int(transfer[2])
+        if transfer or name == _BATCH:
+            entry["is_p2p"] = True
+            pending = later.setdefault(("p2p", entry["p2p_seq_id"]), pending)
+        else:
+            pending = later.setdefault(entry["collective_seq_id"], pending) and not has_ended
+            has_ended = not pending
+        entry["operation"], entry["pending"] = _OPERATIONS.get(name, name), pending
+
+
+def _is_waiting(counters: Any) -> bool:
+    # Sends have numbers of their own in the same fields, so a smaller one says nothing.
+    return any(
+        one["last_enqueued_collective"] != one["last_completed_collective"] for one in counters.values()
+    )
+
+
+def raises_time_outs() -> bool:
+    """Whether the program gets an exception for one. Otherwise torch aborts the process."""
+    return os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "0").lower() not in ("0", "false")
+
+
+RECORDER = Recorder("nccl", "_dump_nccl_trace", _settle, _is_waiting, raises=False)
