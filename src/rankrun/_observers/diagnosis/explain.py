@@ -79,7 +79,11 @@ def blames_of_mismatch(
     sides, lines = _in_order(mismatch, records)
     blames = [
         blame_for(
-            side.ranks, _state(side, hangs), stack_groups.stack_text(side.site.frames), "mismatch", host_of
+            side.ranks,
+            _state(side, records, hangs),
+            stack_groups.stack_text(side.site.frames),
+            "mismatch",
+            host_of,
         )
         for side in sides
     ]
@@ -88,7 +92,10 @@ def blames_of_mismatch(
 
 def mismatch_lines(mismatch: Mismatch, records: Mapping[int, Record]) -> list[str]:
     sides, lines = _in_order(mismatch, records)
-    return [*(stack_groups.heading(side.ranks, _state(side, True)) for side in sides[:MOST_PLACES]), *lines]
+    return [
+        *(stack_groups.heading(side.ranks, _state(side, records, True)) for side in sides[:MOST_PLACES]),
+        *lines,
+    ]
 
 
 def disagreement(mismatch: Mismatch, records: Mapping[int, Record]) -> list[str]:
@@ -145,9 +152,13 @@ def _in_order(mismatch: Mismatch, records: Mapping[int, Record]) -> tuple[list[S
     return sides, [said, *filter(None, [advice])]
 
 
-def _state(side: Side, hangs: bool) -> str:
-    words = f"{operation([side.wait])} {stack_groups.where(side.site.frames)}".rstrip()
-    return f"{'blocked in' if side.pending and hangs else 'in'} {words}"
+def _state(side: Side, records: Mapping[int, Record], hangs: bool) -> str:
+    called = stack_groups.where(side.site.frames)
+    words = f"{operation([side.wait])} {called}".rstrip()
+    if not (side.pending and hangs):
+        return f"in {words}"
+    now = stack_groups.where((records[side.ranks[0]].main or side.site).frames)
+    return f"blocked in {words}" + f", waiting for it {now}" * (now not in (called, ""))
 
 
 def _left(ranks: list[int], blocked: list[_Blocked], host_of: HostOf) -> list[Blame]:

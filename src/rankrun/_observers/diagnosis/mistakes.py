@@ -41,7 +41,8 @@ def of_waiting(comparison: Comparison, waiting: Iterable[int]) -> str:
     waits, awaited = comparison.waits(), comparison.awaited()
     stuck = {rank: waits[rank] for rank in waiting if rank in waits}
     needed = {other for rank in stuck for other in awaited.get(rank, ())}
-    return unused_parameters(comparison.records, sorted(needed)) or _all_go_first(stuck, needed)
+    said = unused_parameters(comparison.records, sorted(needed))
+    return said or (_all_go_first(stuck, comparison.records) if needed and needed <= stuck.keys() else "")
 
 
 def of_leaving(leavers: list[int], sites: Iterable[Site | None]) -> str:
@@ -131,9 +132,15 @@ def _unequal_tensors(sides: list[Side]) -> str:
     )
 
 
-def _all_go_first(stuck: Mapping[int, list[Wait]], needed: set[int]) -> str:
-    operations = {wait.operation for rank in needed for wait in stuck.get(rank, ())}
-    if not needed or not needed <= stuck.keys() or operations not in ({"send"}, {"recv"}):
+def _all_go_first(stuck: Mapping[int, list[Wait]], records: Mapping[int, Record]) -> str:
+    """For ranks that wait only for one another."""
+    mains = (records[rank].main or Site([]) for rank in stuck)
+    if all(_calls(main, "torch/distributed/pipelining/", "") for main in mains):
+        return (
+            "The stages disagree on what comes next. Give all the same schedule and number of micro-batches."
+        )
+    operations = {wait.operation for waits in stuck.values() for wait in waits}
+    if operations not in ({"send"}, {"recv"}):
         return ""
     first, other = ("sends", "receive") if operations == {"send"} else ("receives", "send")
     cure = f"Use batch_isend_irecv, or have one rank {other} first."

@@ -31,7 +31,7 @@ class ProgressMonitor:
 
     def __init__(self, rank: RankProcess, order: Watch) -> None:
         self._rank, self._loop, self._order, self._send = rank, rank.loop, order, rank.report
-        self._runs = b""
+        self._pid, self._runs = rank.program_pid, b""
         self._told = Probed(rank.rank)
         self._next_probe = 0.0
         self._settled = False  # it has been probed, and cannot block unless its main thread runs
@@ -74,6 +74,8 @@ class ProgressMonitor:
             return
         # On a common beat, so that the agent wakes once for all its ranks.
         self._timer = self._loop.later((math.floor(now / tick + 0.5) + 1) * tick - now, self._tick)
+        if self._pid != rank.program_pid:  # behind a wrapper, one Python may end unheard and another follow
+            self._pid, self._probing, self._pulsing, self._call = rank.program_pid, False, False, ""
         before, self._runs = self._runs, activity.runs(rank.program_pid)
         if not before or before != self._runs:
             self._ran, self._settled = True, False

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from rankrun._base.text import duration
 from rankrun._driver.evidence import Blame
 from rankrun._driver.observing import JobView
-from rankrun._model.stack_groups import name_ranks
+from rankrun._model.stack_groups import lingers, name_ranks
 from rankrun._observers import poll
 from rankrun._observers.diagnosis import explain
 from rankrun._observers.diagnosis.collector import Collector
@@ -231,7 +231,8 @@ class StallWatcher:
     def _note(self, seen: list[Stack]) -> None:
         now, standoff = self._now(), self.standoff(seen)
         since = self._note_began(now)
-        if since == now or self._deadlocks.announced:
+        only_lingers = not self.calls() and all(map(lingers, seen))  # that gets a note of its own
+        if since == now or only_lingers or self._deadlocks.announced:
             self._due = since, float("inf")
             return
         wait = self._worth_a_note_after(standoff)
