@@ -23,9 +23,10 @@ for _file in (*SOURCE.glob("_wire/[a-z]*.py"), *SOURCE.glob("_observers/*/messag
     importlib.import_module(".".join(_file.relative_to(SOURCE.parent).with_suffix("").parts))
 ROUTES = {kind.__name__: route for kind, route in codec._ROUTES.items()}
 
-DRIVER = ("_driver/**/*.py", "_observers/*/driver.py", "_observers/diagnosis/[ds]*.py", "_observers/poll.py")
+DRIVER = ("_driver/**/*.py", "_observers/*/driver.py", "_observers/poll.py")
+DRIVER += tuple(f"_observers/diagnosis/{name}.py" for name in ("collector", "deadlocks", "inquest", "stalls"))
 NODE = ("_agent/*.py", "_rank/**/*.py", "_observers/*/agent.py", "_observers/*/rank.py")
-NODE += ("_observers/diagnosis/[mp]*.py", "_observers/debugger/prompt.py")
+NODE += ("_observers/diagnosis/[mp]*.py", "_observers/diagnosis/record.py", "_observers/debugger/prompt.py")
 
 
 def made_in(*patterns, but=()):

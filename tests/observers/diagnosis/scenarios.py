@@ -389,7 +389,7 @@ def sleeps_for_ever(rank):
 def deadlock_with_a_live_thread(rank):
     if rank == 0:
         threading.Thread(target=time.sleep, args=(600,), name="uploader", daemon=True).start()
-    dist.barrier() if rank == 0 else dist.all_reduce(one())
+    cycle_of_groups(rank)
 
 
 def deadlock_with_a_time_out(rank):

@@ -70,6 +70,9 @@ DEADLOCKS = {
     "beside_loader_workers": ODD_AND_USUAL,
     "after_a_thread_has_ended": ODD_AND_USUAL,
 }
+# In these, no collective differs between the ranks.
+CYCLES = ("cycle_of_groups", "receive_against_barrier", "all_receive_first", "lone_new_group")
+CYCLES += ("beside_a_finished_rank",)
 
 
 @pytest.mark.parametrize("scenario", DEADLOCKS)
@@ -80,9 +83,9 @@ def test_a_deadlock_is_proven_and_explained(run, scenario):
     assert (report.status, report.exit_code) == ("deadlock", 124), failed
     assert [cause.ranks for cause in report.causes] == [ranks for ranks, _, _ in DEADLOCKS[scenario]], failed
     for cause, (_, operation, comment) in zip(report.causes, DEADLOCKS[scenario], strict=True):
-        assert cause.kind == "deadlock"
+        assert cause.kind == ("deadlock" if scenario in CYCLES else "mismatch")
         assert operation in cause.message and at(comment) in cause.message
-        assert f"# {comment}" in cause.traceback
+        assert f"# {comment}" in cause.traceback or scenario == "awaited_later"  # that has the call's line
         assert at(comment) in str(failed)
 
 
@@ -170,7 +173,7 @@ def test_a_deadlock_can_be_left_running(run, capfd):
 @pytest.mark.slow
 @pytest.mark.proof
 def test_a_deadlock_that_a_time_out_may_end_gets_an_early_note_and_runs_on(run, capfd, monkeypatch):
-    monkeypatch.setattr(stalls, "SUSPICION_NOTE_AFTER", 0.5)
+    monkeypatch.setattr(stalls, "EARLY_NOTE_AFTER", 0.5)
     assert failure(run, "deadlock_with_a_time_out", timeout=5).report.status == "timeout"
     notes = capfd.readouterr().err
     assert notes.count("rankrun:") == 1 and "not proven: rank 0 has a time-out of 5 minutes or less" in notes

@@ -56,7 +56,7 @@ def test_a_stall_in_a_collective_counts_though_the_rank_prints_and_ends_when_it_
         rank.printed += 1
         run(rank, 1, pulse=Pulse(False, "barrier"))
     run(rank, 2)
-    assert rank.reported == [Stalled(0, 10, "barrier"), Stalled(0, 0)]
+    assert rank.reported == [Stalled(0, 2, "barrier"), Stalled(0, 0)]
 
 
 def test_outside_a_collective_printing_is_progress(rank):

@@ -11,15 +11,15 @@ from collections.abc import Iterator
 
 from rankrun._model import stacks
 from rankrun._model.frame import Frame
-from rankrun._observers.diagnosis.messages import Block
+from rankrun._observers.diagnosis.messages import CodeBlock
 
 _ABOUT_THE_RANK = re.compile(r"rank|main_process|master|global_zero|process_zero|primary|chief", re.I)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
-def around(frames: list[Frame]) -> list[Block]:
+def around(frames: list[Frame]) -> list[CodeBlock]:
     """Returns them outermost first. torch's own are left out: a user can do nothing about those."""
-    found: list[Block] = []
+    found: list[CodeBlock] = []
     for file, line, *_ in frames:
         if not stacks.installed_part(file).startswith("torch/"):
             found += _in_file(file, "".join(linecache.getlines(file)), line)
@@ -27,16 +27,16 @@ def around(frames: list[Frame]) -> list[Block]:
 
 
 @functools.lru_cache(256)
-def _in_file(file: str, source: str, line: int) -> list[Block]:
-    tree, blocks = _parse(source), list[Block]()
+def _in_file(file: str, source: str, line: int) -> list[CodeBlock]:
+    tree, blocks = _parse(source), list[CodeBlock]()
     for node in _path_to(tree, line):
         if isinstance(node, _FUNCTIONS):
             blocks.clear()  # those around its definition are not running
         elif isinstance(node, ast.For | ast.While):
-            blocks.append(Block(file, node.lineno))
+            blocks.append(CodeBlock(file, node.lineno))
         elif isinstance(node, ast.If) and line >= node.body[0].lineno and _is_about_the_rank(node.test, tree):
             otherwise = bool(node.orelse) and line >= node.orelse[0].lineno
-            blocks.append(Block(file, node.lineno, ast.unparse(node.test), otherwise))
+            blocks.append(CodeBlock(file, node.lineno, ast.unparse(node.test), otherwise))
     return blocks
 
 

@@ -27,14 +27,14 @@ class Side(NamedTuple):
     pending: bool
 
 
-class Mismatch(NamedTuple):
+class Disagreement(NamedTuple):
     sides: list[Side]  # the odd ones first
     odd: list[int]  # the ranks of the minority; none in a tie
     absent: list[int]  # members that have not come that far
     may_give_up: bool  # a rank has a time-out that it may mean to catch
 
 
-class _Group(NamedTuple):
+class _WholeGroup(NamedTuple):
     name: str
     members: list[list[int]]
     parts: dict[int, GroupRecord]  # by rank
@@ -52,7 +52,7 @@ class Comparison:
         self.records = records
         self._groups = _groups_of(records, size)
 
-    def mismatch(self, suspect: Mapping[int, Collection[int]] = {}) -> Mismatch | None:
+    def mismatch(self, suspect: Mapping[int, Collection[int]] = {}) -> Disagreement | None:
         """Finds a collective that is pending or has failed, and on which the ranks differ.
 
         `suspect` has, for each rank that failed, the sites whose last collective may be the one at fault.
@@ -126,16 +126,16 @@ class Comparison:
         chosen = [one for one in known if one.pending][:1] or known[-1:]
         return _site(record, chosen[0]) if chosen else None
 
-    def _first_pending(self) -> Iterator[tuple[_Group, int, Collective]]:
+    def _first_pending(self) -> Iterator[tuple[_WholeGroup, int, Collective]]:
         for group in self._groups:
             for rank, part in group.parts.items():
                 if first := next((one for one in part.collectives if one.pending), None):
                     yield group, rank, first
 
-    def _absent(self, group: _Group, number: int) -> list[int]:
+    def _absent(self, group: _WholeGroup, number: int) -> list[int]:
         return [rank for rank in group.ranks() if rank not in group.parts or group.parts[rank].begun < number]
 
-    def _mismatch_at(self, group: _Group, number: int) -> Mismatch | None:
+    def _mismatch_at(self, group: _WholeGroup, number: int) -> Disagreement | None:
         made = {
             rank: one
             for rank, part in sorted(group.parts.items())
@@ -158,9 +158,9 @@ class Comparison:
         ]
         odd = [] if is_tie else sorted(rank for ranks in ordered[:-1] for rank in ranks)
         may_give_up = any(part.may_give_up for part in group.parts.values())
-        return Mismatch(sides, odd, self._absent(group, number), may_give_up)
+        return Disagreement(sides, odd, self._absent(group, number), may_give_up)
 
-    def _sides(self, group: _Group, alike: dict[int, Collective]) -> list[Side]:
+    def _sides(self, group: _WholeGroup, alike: dict[int, Collective]) -> list[Side]:
         sides: dict[object, Side] = {}
         for rank, collective in alike.items():
             record = self.records[rank]
@@ -178,15 +178,17 @@ def _site(record: Record, collective: Collective) -> Site:
     return stands_in._replace(in_backward=site.in_backward) if stands_in else site
 
 
-def _groups_of(records: Mapping[int, Record], size: int) -> list[_Group]:
+def _groups_of(records: Mapping[int, Record], size: int) -> list[_WholeGroup]:
     """Joins the ranks' parts. One whose group is destroyed goes to the group of its name that lists it."""
-    groups: dict[tuple[object, ...], _Group] = {}
+    groups: dict[tuple[object, ...], _WholeGroup] = {}
     orphans: dict[tuple[str, str], dict[int, GroupRecord]] = defaultdict(dict)
     for rank, record in sorted(records.items()):
         for part in record.groups or ():
             if runs := part.members or [[0, size, 1]] * (part.name == "0"):
                 everyone = part.name == "0" or tuple(map(tuple, runs))
-                group = groups.setdefault((part.name, part.backend, everyone), _Group(part.name, runs, {}))
+                group = groups.setdefault(
+                    (part.name, part.backend, everyone), _WholeGroup(part.name, runs, {})
+                )
                 group.parts[rank] = part
             else:
                 orphans[part.name, part.backend][rank] = part

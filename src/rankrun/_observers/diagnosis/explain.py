@@ -11,7 +11,7 @@ from rankrun._model import stack_groups
 from rankrun._model.report import Cause
 from rankrun._model.stack_groups import name_ranks
 from rankrun._observers.diagnosis import mistakes, waits
-from rankrun._observers.diagnosis.compare import Comparison, Mismatch, Side
+from rankrun._observers.diagnosis.compare import Comparison, Disagreement, Side
 from rankrun._observers.diagnosis.messages import Probed, Record, Site, Wait
 
 MOST_PLACES = 6
@@ -73,7 +73,12 @@ def capital(text: str) -> str:
 
 
 def blames_of_mismatch(
-    mismatch: Mismatch, records: Mapping[int, Record], host_of: HostOf, *, hangs: bool, advises: bool = True
+    mismatch: Disagreement,
+    records: Mapping[int, Record],
+    host_of: HostOf,
+    *,
+    hangs: bool,
+    advises: bool = True,
 ) -> list[Blame]:
     """Makes a cause of each side, the likely culprit first. That one also says what to change."""
     sides, lines = _in_order(mismatch, records)
@@ -90,7 +95,7 @@ def blames_of_mismatch(
     return with_lines(blames, lines if advises else lines[:1])
 
 
-def mismatch_lines(mismatch: Mismatch, records: Mapping[int, Record]) -> list[str]:
+def mismatch_lines(mismatch: Disagreement, records: Mapping[int, Record]) -> list[str]:
     sides, lines = _in_order(mismatch, records)
     return [
         *(stack_groups.heading(side.ranks, _state(side, records, True)) for side in sides[:MOST_PLACES]),
@@ -98,7 +103,7 @@ def mismatch_lines(mismatch: Mismatch, records: Mapping[int, Record]) -> list[st
     ]
 
 
-def disagreement(mismatch: Mismatch, records: Mapping[int, Record]) -> list[str]:
+def disagreement(mismatch: Disagreement, records: Mapping[int, Record]) -> list[str]:
     return _in_order(mismatch, records)[1]
 
 
@@ -138,7 +143,7 @@ def who_waits(comparison: Comparison, waiting: Collection[int]) -> str:
     return capital("; ".join(said) + ("; and so on." if len(clauses) > _MOST_CLAUSES else "."))
 
 
-def _in_order(mismatch: Mismatch, records: Mapping[int, Record]) -> tuple[list[Side], list[str]]:
+def _in_order(mismatch: Disagreement, records: Mapping[int, Record]) -> tuple[list[Side], list[str]]:
     culprit, advice = mistakes.of_mismatch(mismatch, records)
     sides = sorted(mismatch.sides, key=lambda side: side is not culprit)
     forms: dict[str, list[int]] = defaultdict(list)

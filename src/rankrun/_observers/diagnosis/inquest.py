@@ -70,9 +70,9 @@ class Inquest:
         }
         if not any(record.groups or record.transfers for record in records.values()):
             return ending
-        from rankrun._observers.diagnosis.review import Review
+        from rankrun._observers.diagnosis.revision import Revision
 
-        return Review(records, ranks).revise(ending)
+        return Revision(records, ranks).revise(ending)
 
     def close(self) -> None:
         self._is_over = True

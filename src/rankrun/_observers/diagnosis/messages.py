@@ -26,7 +26,7 @@ class Circle(NamedTuple):
     connections: int | None  # how many of gloo's are still open, if that is known
 
 
-class Block(NamedTuple):
+class CodeBlock(NamedTuple):
     """A loop, or a branch that depends on the rank, which a call lies in."""
 
     file: str
@@ -40,7 +40,7 @@ class Site(NamedTuple):
 
     frames: list[Frame]  # outermost first
     in_backward: bool = False  # on a GPU that is another thread, which has no frames
-    blocks: list[Block] | None = None  # the agent fills them in
+    blocks: list[CodeBlock] | None = None  # the agent fills them in
 
 
 class Collective(NamedTuple):

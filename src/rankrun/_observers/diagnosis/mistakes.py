@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 
 from rankrun._model.stack_groups import name_ranks
 from rankrun._model.stacks import installed_part
-from rankrun._observers.diagnosis.compare import Comparison, Mismatch, Side
-from rankrun._observers.diagnosis.messages import Block, Record, Site, Wait
+from rankrun._observers.diagnosis.compare import Comparison, Disagreement, Side
+from rankrun._observers.diagnosis.messages import CodeBlock, Record, Site, Wait
 
 _DDP = "torch/nn/parallel/distributed.py"
 _MOST_NAMES = 3
@@ -19,7 +19,7 @@ MODELS_DIFFER = (
 )
 
 
-def of_mismatch(mismatch: Mismatch, records: Mapping[int, Record]) -> tuple[Side | None, str]:
+def of_mismatch(mismatch: Disagreement, records: Mapping[int, Record]) -> tuple[Side | None, str]:
     """Also returns the side at fault, where the mistake shows that better than the ranks' numbers do."""
     sides = mismatch.sides
     for side in sides:
@@ -158,5 +158,5 @@ def _calls(site: Site, folder: str, function: str) -> bool:
     )
 
 
-def _place(block: Block) -> str:
+def _place(block: CodeBlock) -> str:
     return f"{os.path.basename(block.file)}:{block.line}"

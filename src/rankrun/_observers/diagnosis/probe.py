@@ -176,9 +176,9 @@ def _read_pending() -> _Pending:
         begun |= {name: its[-1]["collective_seq_id"] for name, its in groups.items()}
         return _Pending(waits, begun, min((one["timeout_ms"] / 1000 for _, one in entries), default=math.inf))
 
-    if not flight_recorder.is_there(gloo.RECORDER):
+    if not flight_recorder.is_there(gloo.BACKEND):
         raise NotImplementedError
-    return flight_recorder.read(gloo.RECORDER, take, stacks=False)
+    return flight_recorder.read(gloo.BACKEND, take, stacks=False)
 
 
 def _direct_wait(call: Call, thread: Thread) -> tuple[Wait, float] | None:

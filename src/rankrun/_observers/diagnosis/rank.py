@@ -22,7 +22,7 @@ def serve(link: AgentLink) -> None:
     link.before_done.append(witness.say_farewell)
     link.handlers[Pulse] = lambda *_: link.send(witness.pulse())
     link.handlers[Probe] = lambda probe, _: link.send(prober.probe(probe.round))
-    link.handlers[AskRecord] = lambda question, _: link.send(record.of_rank(link, question))
+    link.handlers[AskRecord] = lambda it, _: link.send(record.of_rank(link, it.round, force=it.force))
 
 
 class _Witness:
@@ -32,15 +32,15 @@ class _Witness:
         self._last_word: LastWord | None = None
 
     def expect_aborts(self) -> None:
-        self._last_word = LastWord(lambda: self._link.send(record.of_rank(self._link, AskRecord(0, True))))
+        self._last_word = LastWord(lambda: self._link.send(record.of_rank(self._link, force=True)))
 
     def say_farewell(self) -> None:
         """Sends what tells whether a peer that waits was left, or has bytes yet to come."""
         self._expect_no_aborts()
         if begun := c10d.operations_begun():
             self._link.send(Probed(self._link.rank, entered=begun))
-        if flight_recorder.counters(nccl.RECORDER):  # its peers will get no error to tell of its end
-            self._link.send(record.of_rank(self._link, AskRecord(0)))
+        if flight_recorder.counters(nccl.BACKEND):  # its peers will get no error to tell of its end
+            self._link.send(record.of_rank(self._link))
 
     def pulse(self) -> Pulse:
         """A rank whose main thread runs is asked nothing of torch."""
@@ -54,11 +54,11 @@ class _Witness:
             return Pulse(True)
         call = calls.communication_in(frame)
         del frame  # it keeps the program's objects alive
-        recorders = [one for one in (gloo.RECORDER, nccl.RECORDER) if c10d.uses(one.backend)]
-        self._counters = now = [flight_recorder.counters(one) for one in recorders]
+        backends = [one for one in (gloo.BACKEND, nccl.BACKEND) if c10d.uses(one.name)]
+        self._counters = now = [flight_recorder.counters(one) for one in backends]
         if before is not None and before != now:
             return Pulse(True)
-        is_waiting = not call and any(one.is_waiting(its) for one, its in zip(recorders, now, strict=True))
+        is_waiting = not call and any(one.is_waiting(its) for one, its in zip(backends, now, strict=True))
         return Pulse(False, "a collective" if is_waiting else call)
 
     def _expect_no_aborts(self) -> None:

@@ -8,9 +8,9 @@ from types import FrameType
 from typing import Any
 
 from rankrun._model.frame import Frame
-from rankrun._observers.diagnosis.messages import AskRecord, Collective, GroupRecord, Record, Site, Wait
+from rankrun._observers.diagnosis.messages import Collective, GroupRecord, Record, Site, Wait
 from rankrun._observers.diagnosis.shims import ddp, flight_recorder, gloo, nccl
-from rankrun._observers.diagnosis.shims.flight_recorder import Entry, Recorder
+from rankrun._observers.diagnosis.shims.flight_recorder import Backend, Entry
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import c10d
 from rankrun._rank.stack import module_of, outwards, stack_of
@@ -21,10 +21,10 @@ _TRANSFERS = {"send": "send", "isend": "send", "recv": "recv", "irecv": "recv"}
 _CALLERS = 3  # how far from a wait() its batch of sends and receives is looked for
 
 
-def of_rank(link: AgentLink, question: AskRecord) -> Record:
-    nothing = Record(link.rank, question.round)
+def of_rank(link: AgentLink, round: int = 0, *, force: bool = False) -> Record:
+    nothing = Record(link.rank, round)
     try:
-        return _RecordMaker(link, question.force).fill(nothing) if c10d.MODULE in sys.modules else nothing
+        return _RecordMaker(link, force).fill(nothing) if c10d.MODULE in sys.modules else nothing
     except Exception:  # another version of torch, or a rank on the move
         return nothing
 
@@ -42,8 +42,8 @@ class _RecordMaker:
         link = self._link
         if self._known and c10d.place_in_world() != (link.rank, int(link.variables["WORLD_SIZE"])):
             return record  # its groups are not of the job's ranks
-        for recorder in (gloo.RECORDER, nccl.RECORDER):
-            flight_recorder.read(recorder, lambda found, _: self._take(recorder, found), stacks=True)  # noqa: B023
+        for backend in (gloo.BACKEND, nccl.BACKEND):
+            flight_recorder.read(backend, lambda found, _: self._take(backend, found), stacks=True)  # noqa: B023
         frames = sys._current_frames()
         main = frames.get(link.main_thread)
         del frames[_thread.get_ident()]
@@ -69,7 +69,7 @@ class _RecordMaker:
         handling = failure.describe(link.rank, error)
         return record._replace(handling=handling, propagating=failure.is_propagating(error))
 
-    def _take(self, recorder: Recorder, groups: dict[str, list[Entry]]) -> None:
+    def _take(self, backend: Backend, groups: dict[str, list[Entry]]) -> None:
         counts = c10d.operations_begun()
         for name, entries in groups.items():
             group = self._known.get(name)
@@ -85,11 +85,11 @@ class _RecordMaker:
             first = next((at for at, one in enumerate(collectives) if one["pending"]), len(collectives))
             kept = collectives[max(0, first - _BEFORE) : first + _AFTER]
             timeouts = [one["timeout_ms"] / 1000 for one in kept if one["pending"]]
-            can_catch = recorder.raises or nccl.raises_time_outs()
+            can_catch = backend.raises or nccl.raises_time_outs()
             may_give_up = can_catch and any(map(self._link.may_be_caught, timeouts))
             described = [self._collective(one) for one in kept]
             self._groups.append(
-                GroupRecord(name, recorder.backend, members, begun, described, recorder.raises, may_give_up)
+                GroupRecord(name, backend.name, members, begun, described, backend.raises, may_give_up)
             )
             self._note_transfers(group, entries)
 

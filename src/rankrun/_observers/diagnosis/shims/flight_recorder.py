@@ -26,30 +26,30 @@ _EQUAL["reduce_scatter"] = "output"
 _AUTOGRADS_THREAD = "pt_autograd"
 
 
-class Recorder(NamedTuple):
-    backend: str
+class Backend(NamedTuple):
+    name: str
     dump: str  # the name of torch's function, to which `_json` is added for the other format
     settle: Callable[[list[Entry]], None]  # gives each entry of one group `operation` and `pending`
     is_waiting: Callable[[Any], bool]  # whether the rank has an operation under way, given `counters`
     raises: bool  # the program gets an exception when a peer has gone or a time-out is over
 
 
-def counters(recorder: Recorder) -> Any:
+def counters(backend: Backend) -> Any:
     """Returns what changes whenever an operation begins or ends. It is quick, and makes no CUDA call."""
     import json  # torch has loaded it
 
-    dump = _function(f"{recorder.dump}_json")
+    dump = _function(f"{backend.dump}_json")
     return json.loads(dump(False, False)).get("pg_status", {}) if dump else {}
 
 
-def read(recorder: Recorder, take: Callable[[dict[str, list[Entry]], bool], _T], *, stacks: bool) -> _T:
+def read(backend: Backend, take: Callable[[dict[str, list[Entry]], bool], _T], *, stacks: bool) -> _T:
     """Gives `take` each group's entries, oldest first, and whether those are all that there ever were.
 
     A full recorder holds the GIL for tens of milliseconds. CUDA is asked about each pending operation.
     """
     import pickle  # torch has loaded it
 
-    if not (dump := _function(recorder.dump)):
+    if not (dump := _function(backend.dump)):
         return take({}, False)
     with _without_inductor():
         data = dump(True, stacks, False)
@@ -57,14 +57,14 @@ def read(recorder: Recorder, take: Callable[[dict[str, list[Entry]], bool], _T],
     # Thousands of new objects would run the collector, and the program's finalizers, on this thread.
     gc.disable()
     try:
-        return take(*_by_group(recorder, pickle.loads(data)))
+        return take(*_by_group(backend, pickle.loads(data)))
     finally:
         if collects:
             gc.enable()
 
 
-def is_there(recorder: Recorder) -> bool:
-    return _function(recorder.dump) is not None
+def is_there(backend: Backend) -> bool:
+    return _function(backend.dump) is not None
 
 
 def shape_of(entry: Entry) -> str:
@@ -116,7 +116,7 @@ def _function(name: str) -> Any:
     return getattr(sys.modules.get("torch._C._distributed_c10d"), name, None)
 
 
-def _by_group(recorder: Recorder, dump: dict[str, Any]) -> tuple[dict[str, list[Entry]], bool]:
+def _by_group(backend: Backend, dump: dict[str, Any]) -> tuple[dict[str, list[Entry]], bool]:
     """Names are used again after destroy_process_group(), so only the newest group of each name counts."""
     entries, groups = dump.get("entries") or [], dict[str, list[Entry]]()
     for entry in entries:
@@ -125,6 +125,6 @@ def _by_group(recorder: Recorder, dump: dict[str, Any]) -> tuple[dict[str, list[
             known.clear()
         known.append(entry)
     for known in groups.values():
-        recorder.settle(known)
+        backend.settle(known)
     is_on = bool(dump.get("pg_config"))
     return groups, is_on and not (entries and entries[0]["record_id"])

@@ -10,7 +10,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from rankrun._observers.diagnosis.shims.flight_recorder import Entry, Recorder
+from rankrun._observers.diagnosis.shims.flight_recorder import Backend, Entry
 from rankrun._rank import threads
 from rankrun._rank.shims import c10d
 
@@ -40,7 +40,7 @@ def _is_waiting(_: object) -> bool:
         return False
 
 
-RECORDER = Recorder("gloo", "_dump_fr_trace", _settle, _is_waiting, raises=True)
+BACKEND = Backend("gloo", "_dump_fr_trace", _settle, _is_waiting, raises=True)
 
 
 def arguments_in(frame: FrameType) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import re
 import time
 from typing import Any
 
-from rankrun._observers.diagnosis.shims.flight_recorder import Entry, Recorder
+from rankrun._observers.diagnosis.shims.flight_recorder import Backend, Entry
 
 APPLIES_TO = "torch 2.13"
 
@@ -58,4 +58,4 @@ def raises_time_outs() -> bool:
     return os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "0").lower() not in ("0", "false")
 
 
-RECORDER = Recorder("nccl", "_dump_nccl_trace", _settle, _is_waiting, raises=False)
+BACKEND = Backend("nccl", "_dump_nccl_trace", _settle, _is_waiting, raises=False)

@@ -16,7 +16,7 @@ from rankrun._driver.verdict import Ending
 from rankrun._model import stack_groups
 from rankrun._model.stack_groups import name_ranks
 from rankrun._observers.diagnosis import explain, mistakes
-from rankrun._observers.diagnosis.compare import Comparison, Mismatch
+from rankrun._observers.diagnosis.compare import Comparison, Disagreement
 from rankrun._observers.diagnosis.messages import Record, Site
 from rankrun._wire.messages import Stack
 
@@ -26,7 +26,7 @@ _ABORTED = 128 + signal.SIGABRT
 _LATER_ERRORS = ("\nDuring handling of the above exception", "\nThe above exception was the direct cause")
 
 
-class Review:
+class Revision:
     def __init__(self, records: Mapping[int, Record], ranks: Mapping[int, RankState]) -> None:
         self._records, self._ranks = records, ranks
         self._failures = {rank: state.failure for rank, state in ranks.items() if state.failure}
@@ -61,7 +61,7 @@ class Review:
         lasts = [part.collectives[-1].site for part in record.groups or () if part.collectives]
         return found if failure.symptom and found else found + lasts
 
-    def _follows(self, blame: Blame, mismatch: Mismatch | None) -> bool:
+    def _follows(self, blame: Blame, mismatch: Disagreement | None) -> bool:
         """Whether a rank's own failure is only what a collective did to it."""
         rank = blame.cause.ranks[0]
         failure = self._failures.get(rank)
