@@ -46,5 +46,5 @@ def test_the_limit_counts_from_the_end_of_a_ranks_patience():
     job.hear(Stalled(0, 10, "barrier"))
     job.loop.advance(29)
     assert looks(job) == 0
-    job.loop.advance(2)
+    job.loop.advance(4)  # the look for a note, which nobody answers, comes first
     assert looks(job) == 1

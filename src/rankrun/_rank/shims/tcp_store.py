@@ -27,10 +27,10 @@ def when_loaded(callback: Callable[[ModuleType], None]) -> None:
 
 def notice_loaded() -> None:
     """Calls back now if the module has come into sys.modules without a finder, from a template's shelf."""
-    for finder in sys.meta_path if _RENDEZVOUS in sys.modules else ():
+    for finder in sys.meta_path[::-1] if _RENDEZVOUS in sys.modules else ():
         if isinstance(finder, _AfterImport):
             sys.meta_path.remove(finder)
-            return finder.callback(sys.modules[_RENDEZVOUS])
+            finder.callback(sys.modules[_RENDEZVOUS])
 
 
 def replace(rendezvous: ModuleType, opener_for: Callable[[Any], Callable[..., Any]]) -> None:
