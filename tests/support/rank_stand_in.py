@@ -8,7 +8,7 @@ class StillRank:
         self.rank, self.pid, self.loop = rank, 2**30, StillLoop()  # above the highest pid that Linux gives
         self.program_pid = self.pid
         self.alive = self.is_python = True
-        self.ending = self.signalled_group = False
+        self.ending = self.is_command = self.signalled_group = False
         self.printed = 0
         self.from_driver, self.from_rank, self.on_exit, self.on_close = {}, {}, [], []
         self.told, self.reported, self.signals, self.dumped = [], [], [], []

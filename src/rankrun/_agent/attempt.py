@@ -35,6 +35,7 @@ from rankrun._wire.rank_messages import RunProgram
 from rankrun._wire.template_messages import RankStart
 
 if TYPE_CHECKING:
+    from rankrun._agent.door import Door
     from rankrun._agent.leftovers import Leftovers
 
 # Changes with every test, and no library reads it at import, so it must not cost a new template.
@@ -62,6 +63,8 @@ class NodeAttempt:
         self._unborn: dict[int, tuple[RunProgram, socket.socket]] = {}
         self._early: deque[tuple[m.Message, bytes]] = deque()
         self._input: InputPipe | None = None
+        self._door: Door | None = None
+        self._orders: dict[int, RunProgram] = {}  # for the Pythons that commands may run
         self._credit = prepare.window
         self._sweep: Sweep | None = None
         self._refused = False
@@ -186,6 +189,8 @@ class NodeAttempt:
         if sources.why_cold:
             self._driver.send(m.Imported(numbers[0], [], why=sources.why_cold))
         try:
+            if self._runtime.program.kind == "command":
+                self._open_door(ranks[0].args)
             for number, (args, variables) in zip(numbers, ranks, strict=True):
                 self._start_rank(number, args, variables, is_forked=bool(sources.templates))
         except OSError as error:
@@ -214,10 +219,12 @@ class NodeAttempt:
             attach(rank)
         stdio = [self._stdin(number), *(pipe.child_end for pipe in rank.pipes)]
         try:
+            order = RunProgram(number, program, folder, variables, os.getpid(), prepare.rank_parts)
             if program.kind == "command":
+                self._orders[number] = order
+                env |= self._door.variables(env) if self._door else {}
                 return self._started(rank, self._children.spawn(words, env, folder, stdio))
             control = rank.connect(stdio, self._ports[0].fileno() if number == 0 else None)
-            order = RunProgram(number, program, folder, variables, os.getpid(), prepare.rank_parts)
             self._unborn[number] = order, control
             if not is_forked:
                 spawn = self._children.spawn_helper
@@ -225,6 +232,17 @@ class NodeAttempt:
         finally:
             for fd in stdio:
                 os.close(fd)
+
+    def _open_door(self, args: list[str]) -> None:
+        from rankrun._agent import door
+
+        if door.is_wanted([self._runtime.program.target, *args], self._runtime.env, self._runtime.folder):
+            self._door = door.Door(self._loop, self._admit)
+
+    def _admit(self, connection: socket.socket) -> None:
+        from rankrun._agent import wrapper
+
+        wrapper.admit(connection, self._ranks.values(), self._orders)
 
     def _stdin(self, number: int) -> int:
         if number != 0 or self._prepare.stdin == "none":
@@ -323,6 +341,8 @@ class NodeAttempt:
             port.close()
         if self._input:
             self._input.close()
+        if self._door:
+            self._door.close()
         self._driver.send(m.Closed(survivors, leftovers.news if leftovers else None))
         self._on_closed(leftovers)
 

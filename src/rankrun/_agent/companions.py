@@ -64,7 +64,9 @@ def _of_interest(everyone: list[Companion], seen: Stack) -> list[Companion]:
         is_wrapper = seen.state == "foreign" and not seen.frames
         if seen.state == "foreign" and not (is_wrapper or _is_waiting(seen.frames)):
             return []
-        return [one for one in everyone if _has_own_code(one.frames) or (is_wrapper and one.frames)]
+        if is_wrapper:  # with Pythons that are all library code, or that cannot be read
+            return [one for one in everyone if one.frames or one.name.startswith("python")]
+        return [one for one in everyone if _has_own_code(one.frames)]
     if any(one.tie == "lingers" for one in tied):
         return tied
     busy = [one for one in tied if _has_own_code(one.frames) or not _is_waiting(one.frames)] or tied

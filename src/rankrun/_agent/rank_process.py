@@ -5,7 +5,7 @@ import signal
 import socket
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from rankrun._agent import tree
 from rankrun._agent.streams import OutputPipe
@@ -18,6 +18,14 @@ from rankrun._wire.peer import send_descriptors
 from rankrun._wire.rank_messages import Streams
 
 _TAIL = 64 << 10
+_TORCHS_TRACEBACK = b"]: Traceback (most recent call last):"  # after "[rank0", once a group has started
+
+
+class Follower(Protocol):
+    """Follows the Pythons that a rank's command runs. See wrapper.py."""
+
+    def receive(self, fd: int, line: list[int]) -> None: ...
+    def explain(self, status: int, stderr: bytes, end: Callable[[int], Exited]) -> Exited: ...
 
 
 class RankProcess:
@@ -39,6 +47,9 @@ class RankProcess:
         ]
         self.loop, self._report, self._output = loop, report, output
         self._control: Channel | None = None
+        self.is_command = True  # it was not started as a Python rank, though a Python in it may answer
+        self.wrapper: Follower | None = None
+        self._inner_pid = 0
         self._stderr = bytearray()
         self._dump: bytearray | None = None  # standard error, held back while a dump is in it
         self.ending = False  # it has failed or finished, and is on its way out
@@ -64,8 +75,13 @@ class RankProcess:
             send_descriptors(ours, Streams(), [*fds, port, pipe])
             os.close(pipe)
         self._control = Channel(self.loop, ours.detach())
-        self._control.listen(self._heard, lambda _: None)
+        self._control.listen(self.hear, lambda _: None)
+        self.is_command = False
         return theirs
+
+    def link(self, control: Channel | None, pid: int) -> None:
+        """Has this Python answer for a command from now on, or none."""
+        self._control, self._inner_pid = control, pid
 
     def wrote(self, stream: int, data: bytes) -> None:
         if stream == 2 and self._dump is not None:
@@ -98,8 +114,9 @@ class RankProcess:
         """
         if not self.alive:
             return
-        if number == signal.SIGKILL or not self.is_python:
-            tree.send(-self.pid, number)
+        if number == signal.SIGKILL or self.is_command or not self.is_python:
+            if number == signal.SIGKILL or not self._terminated:
+                tree.send(-self.pid, number)
             self.signalled_group = True
         elif not (self.ending or self._terminated):
             self.signal(number)
@@ -168,7 +185,17 @@ class RankProcess:
             return Exited(self.rank, 0, None)
         from rankrun._agent.last_words import bad_end
 
-        return bad_end(self.rank, status, self._stderr.decode(errors="replace"), out_of_memory, memory)
+        def end(code: int) -> Exited:
+            return bad_end(self.rank, code, self._stderr.decode(errors="replace"), out_of_memory, memory)
+
+        if self.wrapper:
+            return self.wrapper.explain(status, bytes(self._stderr), end)
+        exited = end(status)
+        if self.is_command and status > 0 and _TORCHS_TRACEBACK in self._stderr:
+            from rankrun._model.stack_groups import HOW_TO_GET_INSIDE
+
+            return exited._replace(stderr=f"{exited.stderr.rstrip()}\n{HOW_TO_GET_INSIDE}\n")
+        return exited
 
     def close(self) -> None:
         self.end_store()
@@ -184,15 +211,15 @@ class RankProcess:
     @property
     def program_pid(self) -> int:
         """The process that runs the program, and answers on the control socket."""
-        return self.pid
+        return self._inner_pid or self.pid
 
     @property
     def is_python(self) -> bool:
-        """Whether it runs rankrun's code. It no longer does once it has replaced itself by exec."""
+        """Whether anybody answers for it: not after an exec, nor between a command's Pythons."""
         return self._control is not None and not self._control.closed
 
     def _ask_unwinding(self, question: AskUnwinding) -> None:
-        if self.is_python and not tree.is_stopped(self.pid):
+        if self.is_python and not tree.is_stopped(self.program_pid):
             self.tell(question)
         else:
             self.report(Unwinding(self.rank))
@@ -210,7 +237,8 @@ class RankProcess:
             self._terminated = True
         self.report(answer._replace(state="" if self._terminated else "guarded"))
 
-    def _heard(self, message: Message, payload: bytes) -> None:
+    def hear(self, message: Message, payload: bytes) -> None:
+        """Deals with a message from the rank."""
         self.ending |= isinstance(message, Failed | Done)
         if handler := self.from_rank.get(type(message)):
             handler(message)

@@ -94,7 +94,8 @@ class StackSampler:
 
     def _from_outside(self, state: str) -> None:
         def spied(frames: list[Frame]) -> None:
-            if not frames and self._force and self._rank.alive and self._rank.is_python:
+            rank = self._rank
+            if not frames and self._force and rank.alive and rank.is_python and not rank.is_command:
                 self._dump(state)
             else:
                 self._read(Stack(self._rank.rank, state, frames))

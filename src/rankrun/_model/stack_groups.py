@@ -11,6 +11,10 @@ from rankrun._model.stacks import format_frames, installed_part, is_library, is_
 _MOST_RUNS = 12
 _MOST_FRAMES = 30
 _MOST_COMPANIONS = 4
+HOW_TO_GET_INSIDE = (
+    "rankrun is not inside this Python, so it can neither name its exceptions nor prove a deadlock.\n"
+    "Run it without --no-python, or keep the $PYTHONPATH that the command gets (Python 3.10+, no -E or -I)."
+)
 _STATES = {
     "stopped": "stopped by a signal",
     "busy": "holding the GIL",
@@ -100,7 +104,13 @@ def describe(place: Place) -> tuple[str, str]:
     tied = _tied(place.companions)
     if lingers(place):
         return f"at the end of the main thread, kept alive by {tied}", others
-    words = [_STATES.get(place.state, ""), tied and f"waiting for {tied}", where(place.frames)]
+    state = _STATES.get(place.state, "")
+    if place.state == "foreign":
+        state = "" if place.frames else state
+        in_group = any(installed_part(one.file).startswith("torch/distributed/") for one in place.frames)
+        if in_group or (others and not place.frames):
+            others += f"{HOW_TO_GET_INSIDE}\n"
+    words = [state, tied and f"waiting for {tied}", where(place.frames)]
     return " ".join(filter(None, words)) or "outside its program's code", stack_text(place.frames) + others
 
 

@@ -11,6 +11,7 @@ is doing. `main` is the path of a rank from start to end.
     reporting               tells the driver of an uncaught exception
     failure, stack, threads describe an exception, a live stack and the native threads
     exit/                   ends the rank without losing what Python would have saved
+    wrapped/                the same link for a Python that a --no-python command runs
     shims/                  every patch of torch or Python
 
 A cold rank imports much of this before its program, so only `group.meeting` imports torch at the top.

@@ -58,6 +58,10 @@ class Peer:
             os.set_inheritable(fd, False)
         return fds
 
+    def stop_receiving(self) -> None:
+        """Gives a thread that waits in `receive` the end of the file. The other end notices nothing."""
+        self._socket.shutdown(socket.SHUT_RD)
+
     def close(self) -> None:
         self._socket.close()
 
@@ -66,3 +70,9 @@ def send_descriptors(sock: socket.socket, message: Message, fds: Sequence[int]) 
     """Sends a message to an idle Peer, with descriptors that arrive no later than it does."""
     [frame] = frames(message)
     socket.send_fds(sock, [frame], fds)
+
+
+def other_end(sock: socket.socket) -> tuple[int, int]:
+    """Returns the pid and the user of the process at the other end of a local socket. Only on Linux."""
+    pid, user, _ = memoryview(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)).cast("I")
+    return pid, user

@@ -1,0 +1,63 @@
+"""Lets the Pythons below a --no-python command find their agent. _rank/wrapped has their side.
+
+They get a variable with an address, and not a descriptor, which `conda run` and its like would close.
+"""
+
+import os
+import re
+import socket
+from collections.abc import Callable, Mapping, Sequence
+
+from rankrun._base import install, kernel
+from rankrun._wire.loop import Loop
+
+_VARIABLE = "RANKRUN_AGENT"
+_SITE = os.path.join(install.PACKAGE, "_rank", "wrapped", "site")
+# A shell's ways to use PYTHONPATH as one folder, to give it a default, and to ask whether it is set.
+_DEPENDS = rb"""\$\{?PYTHONPATH\}?"?/|\{PYTHONPATH:?[-=?][^}]|-[znv] +"?\$?\{?PYTHONPATH"""
+_MOST_WORDS, _LONGEST_SCRIPT = 3, 64 << 10
+
+
+class Door:
+    def __init__(self, loop: Loop, admit: Callable[[socket.socket], object]) -> None:
+        self._loop, self._admit = loop, admit
+        self._address = f"rankrun-{os.urandom(12).hex()}"
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(f"\0{self._address}")
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
+        loop.on_readable(self._listener.fileno(), self._accept)
+
+    def variables(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Returns what to add to a rank's own."""
+        path = env.get("PYTHONPATH")
+        words = self._address, env["RANK"], env["WORLD_SIZE"], str(int(not path)), env["TORCHELASTIC_RUN_ID"]
+        return {"PYTHONPATH": f"{_SITE}:{path}" if path else _SITE, _VARIABLE: " ".join(words)}
+
+    def close(self) -> None:
+        self._loop.close_fd(self._listener.detach())
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._listener.accept()
+        except OSError:
+            return
+        self._admit(connection)
+
+
+def is_wanted(words: Sequence[str], env: Mapping[str, str], folder: str) -> bool:
+    """False if the user has said no, or if a longer PYTHONPATH would change what this command does."""
+    if not kernel.LINUX or env.get(_VARIABLE) == "" or ":" in _SITE:
+        return False
+    texts = [*map(os.fsencode, words), *(_start_of(os.path.join(folder, one)) for one in words[:_MOST_WORDS])]
+    return not any(b"PYTHONPATH" in text and re.search(_DEPENDS, text) for text in texts)
+
+
+def _start_of(file: str) -> bytes:
+    try:
+        if os.path.isfile(file):
+            with open(file, "rb") as script:
+                return script.read(_LONGEST_SCRIPT)
+    except OSError:
+        pass  # it can be run but not read, so it is no script
+    return b""
