@@ -16,10 +16,10 @@ PYTHONS = [sys.executable, *other_pythons(7, major=2), *other_pythons(6, 9, 10, 
 @pytest.mark.parametrize("own", [False, True], ids=["plain", "with a sitecustomize"])
 def test_any_python_has_its_own_path_and_sitecustomize_and_no_rankrun(cli, own):
     cli.write("print('customized')", "site/sitecustomize.py")
-    env = {"PYTHONPATH": str(cli.folder / "site") if own else None, "PYTHONDONTWRITEBYTECODE": "1"}
+    path = str(cli.folder / "site") * own
     words = ["sh", "-c", 'for python; do "$python" -c "$0"; done', SHOW, *PYTHONS]
-    direct = cli.run(*words, command=[], env=env).ok()
-    assert cli.run("--no-python", *words, env=env) == direct
+    direct = cli.run(*words, command=[], env={"PYTHONPATH": path or None}).ok()
+    assert cli.run(f"--env=PYTHONPATH={path}", "--no-python", *words) == direct
     assert direct.stdout.count("customized") == len(PYTHONS) * own
 
 
@@ -28,7 +28,7 @@ def test_any_python_has_its_own_path_and_sitecustomize_and_no_rankrun(cli, own):
 def test_an_exception_is_found_in_a_python_that_has_no_rankrun(cli, python):
     cli.write("print('not the standard one')", "json.py")
     script = cli.write("raise OSError('no data')")
-    result = cli.run("--no-python", "sh", "-c", f"{python} {script}; exit $?", env={"PYTHONPATH": None})
+    result = cli.run("--env=PYTHONPATH=", "--no-python", "sh", "-c", f"{python} {script}; exit $?")
     assert (result.returncode, result.stdout) == (1, "") and "raised OSError\n" in result.stderr, result
 
 
@@ -50,9 +50,9 @@ def test_a_script_that_counts_on_an_empty_pythonpath_still_finds_its_modules(cli
     cli.write("print('found')", "library.py")
     program = cli.write("import library", "bin/train.py")
     wrapper = cli.write(f"{line}\nexport PYTHONPATH\n{sys.executable} {program}", "wrap.sh")
-    assert cli.run("--no-python", "sh", wrapper, env={"PYTHONPATH": None}).ok().stdout == "found\n"
+    assert cli.run("--env=PYTHONPATH=", "--no-python", "sh", wrapper).ok().stdout == "found\n"
 
 
 def test_an_empty_variable_keeps_rankrun_out(cli):
-    words = ["--env", "RANKRUN_AGENT=", "--no-python", "printenv", "PYTHONPATH"]
-    assert cli.run(*words, env={"PYTHONPATH": "mine"}).ok().stdout == "mine\n"
+    words = ["--env=RANKRUN_AGENT=", "--env=PYTHONPATH=mine", "--no-python", "printenv", "PYTHONPATH"]
+    assert cli.run(*words).ok().stdout == "mine\n"
