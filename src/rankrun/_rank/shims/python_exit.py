@@ -2,9 +2,9 @@
 
 Python has no public way to do part of its exit. A rank needs one, since it reports to the driver and waits
 for its peers after the program's exit work, but before torch is taken apart. This calls
-`threading._shutdown`, `atexit._run_exitfuncs` and a few functions of the C API, and replaces
-`threading.excepthook`. It relies on `sys.__interactivehook__` being dropped before any module is cleared, and
-on `sys` being the last that is.
+`threading._shutdown` and `_register_atexit`, `atexit._run_exitfuncs` and a few functions of the C API, and
+replaces `threading.excepthook`. It relies on `sys.__interactivehook__` being dropped before any module is
+cleared, and on `sys` being the last that is.
 """
 
 import atexit
@@ -26,6 +26,11 @@ def join_threads() -> None:
     """Ends the pools of concurrent.futures, and waits for every thread that is no daemon."""
     if threading := sys.modules.get("threading"):
         threading._shutdown()
+
+
+def before_threads_are_joined(step: Callable[[], object]) -> None:
+    """Has Python's own exit begin with this step. The threading module must be loaded."""
+    sys.modules["threading"]._register_atexit(step)
 
 
 def run_exit_handlers() -> None:

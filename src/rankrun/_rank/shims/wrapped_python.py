@@ -2,7 +2,7 @@
 
 It does if it meets the other ranks, for which this wraps `torch.distributed.rendezvous.rendezvous`, or if it
 ends with an exception, which an exit handler finds in `sys.last_value`. Until then nothing of rankrun is
-loaded, so this file imports none. `threading._register_atexit` tells when a main thread has come to its end.
+loaded, so this file imports none.
 """
 
 import atexit
@@ -35,10 +35,6 @@ def install(site: str) -> None:
         hooks = _Hooks(site, address, (int(rank), int(size)))
         sys.meta_path.insert(0, hooks)
         atexit.register(hooks.at_exit)  # the first, so it runs last
-
-
-def before_threads_are_joined(step: "Callable[[], object]") -> None:
-    vars(import_module("threading"))["_register_atexit"](step)
 
 
 def uncaught_error() -> BaseException | None:
@@ -91,7 +87,8 @@ class _Hooks:
         try:
             if not self._visit:
                 self._load_rankrun()
-                self._visit = import_module("rankrun._rank.wrapped.main").Visit(self._address, self._place[0])
+                main = import_module("rankrun._rank.wrapped.main")
+                self._visit = main.Visit(self._address, self._place[0], uncaught_error)
             getattr(self._visit, event)()
         except Exception:
             pass  # this Python is none of rankrun's choosing, and its program must run as it would have

@@ -8,11 +8,12 @@ import faulthandler
 import os
 import socket
 import threading
+from collections.abc import Callable
 from importlib import import_module
 
 from rankrun._rank.exit import groups, lingering, unwinding
 from rankrun._rank.link import AgentLink
-from rankrun._rank.shims import wrapped_python
+from rankrun._rank.shims import python_exit
 from rankrun._wire import wrapped
 from rankrun._wire.peer import Peer, other_end
 from rankrun._wire.rank_messages import Done, RunProgram
@@ -21,8 +22,8 @@ _ANSWER_TIME = 10.0
 
 
 class Visit:
-    def __init__(self, address: str, rank: int) -> None:
-        self._address, self._rank = address, rank
+    def __init__(self, address: str, rank: int, uncaught_error: Callable[[], BaseException | None]) -> None:
+        self._address, self._rank, self._uncaught_error = address, rank, uncaught_error
         self._linked: tuple[AgentLink, Peer] | None = None
         self._has_reported = False
 
@@ -42,7 +43,7 @@ class Visit:
             for part in order.parts:
                 import_module(part).serve(link)
             unwinding.serve(link)
-            wrapped_python.before_threads_are_joined(lambda: self._main_has_ended(link, peer))
+            python_exit.before_threads_are_joined(lambda: self._main_has_ended(link, peer))
             link.start()
         except BaseException:
             peer.close()  # the agent must not wait for answers
@@ -51,7 +52,7 @@ class Visit:
     def leave(self) -> None:
         """Says the last words, after the program's exit handlers."""
         if not self._linked:
-            if wrapped_python.uncaught_error():
+            if self._uncaught_error():
                 self._report(peer := self._knock(joins=False))
                 peer.has_news(_ANSWER_TIME)  # only a living process can be traced to its rank
                 peer.close()
@@ -68,7 +69,7 @@ class Visit:
     def _main_has_ended(self, link: AgentLink, peer: Peer) -> None:
         if not link.in_rank:
             return
-        if wrapped_python.uncaught_error():
+        if self._uncaught_error():
             self._report(peer)
         else:
             lingering.announce(link)
@@ -76,7 +77,7 @@ class Visit:
     def _report(self, peer: Peer) -> None:
         from rankrun._rank import failure
 
-        if error := wrapped_python.uncaught_error():
+        if error := self._uncaught_error():
             self._has_reported = peer.send(failure.describe(self._rank, error))
 
     def _knock(self, *, joins: bool) -> Peer:
