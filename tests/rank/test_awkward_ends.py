@@ -64,7 +64,7 @@ def test_a_commands_own_exception_is_found_above_its_clean_ups(cli, ending):
         f"import atexit, os\ndef barrier(): raise RuntimeError({GLOO!r})\n"
         f"def step(): barrier() if os.environ['RANK'] == '0' else 1 / 0\n{ending}"
     )
-    result = cli.run("-n", 2, "--log-dir=logs", "--no-python", sys.executable, script)
+    result = cli.run("-n", 2, "--log-dir=logs", "--no-python", sys.executable, "-I", script)
     [cause] = cli.report()["causes"]
     assert cause["ranks"] == [1] and cause["traceback"].endswith("ZeroDivisionError: division by zero\n"), (
         result
