@@ -24,3 +24,12 @@ def test_healthy_jobs_that_look_stuck_finish(tmp_path):
     seeds = [seed for seed in range(0, 50, 2) if soak_collectives.draw(seed).held in held]
     assert len(seeds) == len(held)
     assert not (found := failures(seeds, tmp_path)), found
+
+
+@pytest.mark.slow
+@pytest.mark.torch
+@pytest.mark.proof
+def test_a_random_mismatch_is_laid_to_the_odd_rank(tmp_path):
+    seeds = [1, 5, 7, 9, 15, 47, 49, 51, 59, 65]
+    assert len({soak_collectives.draw(seed).mistake for seed in seeds}) == 6
+    assert not (found := failures(seeds, tmp_path)), found

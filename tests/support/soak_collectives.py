@@ -29,7 +29,9 @@ _OPERATIONS = (*_WITH_DATA, "barrier")
 _MISTAKES = ("operation", "shape", "dtype", "root", "skipped", "extra")
 _TIME_LIMIT = 60
 
-FALSE_STOP, WRONG_RANK, NEVER_ENDED = FAILURES = "false stop", "wrong rank", "ran into its time limit"
+FALSE_STOP, WRONG_RANK, NEVER_ENDED = "false stop", "wrong rank", "ran into its time limit"
+ONLY_NOTED = "only noted"  # its ranks wait in different groups and have a thread, as in `second_thread`
+FAILURES = FALSE_STOP, WRONG_RANK, NEVER_ENDED, ONLY_NOTED
 
 
 class Healthy(NamedTuple):
@@ -108,7 +110,8 @@ def _mismatched(rng, seed, ranks, odd, bystander, variant, step):
 
 def judge(job, result, report):
     if report["status"] == "timeout" and report["exit_code"] == 124:
-        return NEVER_ENDED
+        noted = isinstance(job, Mismatched) and "This may be a deadlock" in result.stderr
+        return ONLY_NOTED if noted and job.bystander and _may_cross_groups(job) else NEVER_ENDED
     ended_well = result.returncode == 0 and result.stdout.count("done") == job.ranks
     if isinstance(job, Healthy):
         assert "paused" in result.stdout or not ended_well, f"the scene held nobody back: {job}"
@@ -118,6 +121,11 @@ def judge(job, result, report):
     blamed = report["causes"][0]["ranks"] if report["causes"] else []
     tie = len(job.members) == 2 and blamed and set(blamed) <= set(job.members)
     return "right rank" if blamed == [job.odd] or tie else WRONG_RANK
+
+
+def _may_cross_groups(job):
+    own_group = len(job.members) < job.ranks or job.variant % 2
+    return own_group and job.mistake in ("skipped", "extra")
 
 
 class Slot:
