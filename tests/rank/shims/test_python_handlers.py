@@ -7,6 +7,7 @@ import textwrap
 import pytest
 
 from rankrun._rank.first_error import first_error, is_propagating
+from rankrun._rank.shims import python_handlers
 
 HELPERS = """
 class Closing:
@@ -102,3 +103,20 @@ def test_clean_up_is_told_from_recovery(source, in_function):
 )
 def test_an_error_that_is_raised_in_place_of_another_leads(source, first):
     assert type(first_error(escaping(source))) is first
+
+
+@pytest.mark.parametrize(
+    ("source", "guards"),
+    [
+        ("step()", []),
+        ("[step() for _ in 'a']", []),
+        ("try:\n    step()\nfinally:\n    pass", [[]]),
+        ("try:\n    pass\nexcept KeyError:\n    pass\nstep()", []),
+        ("with contextlib.nullcontext():\n    step()", [["contextlib"]]),
+        ("try:\n    with Closing():\n        step()\nexcept KeyError:\n    pass", [[], ["Closing"]]),
+    ],
+)
+def test_the_guards_around_an_instruction(source, guards):
+    seen = []
+    escaping(source, lambda: seen.append(sorted(python_handlers.guards(sys._getframe(1)))), in_function=True)
+    assert seen[0] == guards

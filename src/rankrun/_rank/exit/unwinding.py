@@ -1,19 +1,46 @@
 """Tells the driver, after a peer has failed, whether this rank is cleaning up or has clean-up code ahead.
 
-The driver then holds back its SIGTERM, which would cut short a `finally` that saves a checkpoint.
+The driver then holds back its SIGTERM, which would cut short a `finally` that saves a checkpoint. Once a
+signal is on its way, `blocked` answers the same question.
 """
 
 import signal
 import sys
+from typing import TYPE_CHECKING
 
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import c10d, python_frames
 from rankrun._rank.stack import is_rankruns, module_of, outwards
 from rankrun._wire.rank_messages import AskUnwinding, Unwinding
 
+if TYPE_CHECKING:
+    from rankrun._rank.exit.blocked import BlockedRank
+
 
 def serve(link: AgentLink) -> None:
-    link.handlers[AskUnwinding] = lambda *_: link.send(Unwinding(link.rank, _state(link)))
+    link.handlers[AskUnwinding] = _Answerer(link).answer
+
+
+class _Answerer:
+    def __init__(self, link: AgentLink) -> None:
+        self._link = link
+        self._blocked: BlockedRank | None = None
+
+    def answer(self, question: AskUnwinding, _: bytes) -> None:
+        state = ""
+        try:
+            state = self._take(question) if question.step else _state(self._link)
+        finally:
+            self._link.send(Unwinding(self._link.rank, state))
+
+    def _take(self, question: AskUnwinding) -> str:
+        if c10d.MODULE not in sys.modules:
+            return ""
+        if not self._blocked:
+            from rankrun._rank.exit import blocked
+
+            self._blocked = blocked.BlockedRank(self._link, before_the_signal=question.step == "mark")
+        return self._blocked.take(question.step, question.signal)
 
 
 def _state(link: AgentLink) -> str:

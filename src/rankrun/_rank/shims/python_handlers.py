@@ -8,14 +8,16 @@ of the instructions that begin and end one.
 import dis
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, FrameType
+from typing import Any
 
 APPLIES_TO = "CPython 3.10 to 3.13"
 
 _RAISES = ("RERAISE", "RAISE_VARARGS")
 _RECOVERS = ("POP_EXCEPT", "RETURN_VALUE", "RETURN_CONST")
 _MATCHES = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "JUMP_IF_NOT_EXC_MATCH")
-_NAMES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME")
+_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
+_NAMES = ("LOAD_ATTR", "LOAD_METHOD", *_GLOBALS)
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 
 
@@ -75,6 +77,35 @@ class HandlerStep:
                 ahead.append(self._index_at[one.argval])
             if one.opname not in _ALWAYS_JUMPS:
                 ahead.append(index + 1)
+
+
+def guards(frame: FrameType) -> list[list[str]]:
+    """Lists each `try` and `with` around a frame's instruction: for a `with`, the globals on its line."""
+    code = frame.f_code
+    instructions = list(dis.get_instructions(code))
+    line_at = {at: line for start, end, line in code.co_lines() for at in range(start, end)}
+    found = []
+    for start in _handlers_around(code, frame.f_lasti):
+        first = next(one for one in instructions if one.offset >= start and one.opname != "PUSH_EXC_INFO")
+        its_line = (one for one in instructions if line_at[one.offset] == line_at[first.offset])
+        names = [one.argval for one in its_line if one.opname in _GLOBALS]
+        found.append(names if first.opname == "WITH_EXCEPT_START" else [])
+    return found
+
+
+def _handlers_around(code: CodeType, offset: int) -> Iterator[int]:
+    bytecode: Any = dis.Bytecode(code)
+    if sys.version_info >= (3, 11):
+        starts = {one.offset for one in bytecode if one.opname == "PUSH_EXC_INFO"}  # others only tidy up
+        while entry := next(
+            (one for one in bytecode.exception_entries if one.start <= offset < one.end), None
+        ):
+            offset = entry.target
+            if offset in starts:
+                yield offset
+    else:
+        blocks = (one for one in bytecode if one.opname.startswith("SETUP_") and one.argval)
+        yield from (one.argval for one in blocks if one.offset <= offset < one.argval)
 
 
 def reads_its_arguments(method: CodeType) -> bool:
