@@ -397,7 +397,7 @@ def deadlock_with_a_time_out(rank):
 
 
 def deadlock_under_another_torch(rank):
-    del torch._C._distributed_c10d._dump_fr_trace_json
+    del torch._C._distributed_c10d._dump_fr_trace
     different_collectives(rank)
 
 

@@ -5,7 +5,7 @@ of them, and a difference there needs no proof that nothing else could still hap
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from rankrun._observers.diagnosis.messages import Collective, GroupRecord, Record, Site, Wait
@@ -52,10 +52,13 @@ class Comparison:
         self.records = records
         self._groups = _groups_of(records, size)
 
-    def mismatch(self, suspect: Mapping[int, Collection[int]] = {}) -> Disagreement | None:
+    def mismatch(
+        self, suspect: Mapping[int, Collection[int]] = {}, aborted: Collection[int] = ()
+    ) -> Disagreement | None:
         """Finds a collective that is pending or has failed, and on which the ranks differ.
 
         `suspect` has, for each rank that failed, the sites whose last collective may be the one at fault.
+        `aborted` has the ranks that a backend aborted.
         """
         for group in self._groups:
             numbers = set()
@@ -64,7 +67,7 @@ class Comparison:
                 last = {one.site: one.number for one in part.collectives}
                 numbers |= {last[site] for site in suspect.get(rank, ()) if site in last}
             for number in sorted(numbers):
-                if found := self._mismatch_at(group, number):
+                if found := self._mismatch_at(group, number, aborted):
                     return found
                 if self._absent(group, number):
                     break  # that explains the trouble, and what followed may be some rank's clean-up
@@ -135,23 +138,23 @@ class Comparison:
     def _absent(self, group: _WholeGroup, number: int) -> list[int]:
         return [rank for rank in group.ranks() if rank not in group.parts or group.parts[rank].begun < number]
 
-    def _mismatch_at(self, group: _WholeGroup, number: int) -> Disagreement | None:
+    def _mismatch_at(self, group: _WholeGroup, number: int, aborted: Collection[int]) -> Disagreement | None:
         made = {
             rank: one
             for rank, part in sorted(group.parts.items())
             for one in part.collectives
             if one.number == number and one.operation in _COMPARABLE
         }
-        roots = {one.root for one in made.values()} - {None}
-        forms: dict[object, list[int]] = defaultdict(list)
-        for rank, one in made.items():
-            if len(roots) < 2:
-                forms[one.operation, one.size].append(rank)
-            elif one.root is not None:  # a rank that is no longer in the call cannot tell its root
-                forms[one.operation, one.size, one.root].append(rank)
+        forms = _ranks_by(made, lambda one: (one.operation, one.size))
+        if len(forms) == 1 and any(rank in made and made[rank].pending for rank in aborted):
+            # A rooted one may be uneven only as far as the root has room for each share.
+            forms = _ranks_by(made, lambda one: one.operation in ("gather", "scatter") and one.shape)
+        if len(forms) == 1:  # a rank that is no longer in the call cannot tell its root
+            rooted = {rank: one for rank, one in made.items() if one.root is not None}
+            forms = _ranks_by(rooted, lambda one: one.root)
         if len(forms) < 2:
             return None
-        ordered = sorted(forms.values(), key=lambda ranks: (len(ranks), ranks))
+        ordered = sorted(forms, key=lambda ranks: (len(ranks), ranks))
         is_tie = len(ordered[-1]) == len(ordered[-2])
         sides = [
             side for ranks in ordered for side in self._sides(group, {rank: made[rank] for rank in ranks})
@@ -169,6 +172,13 @@ class Comparison:
             side = sides.setdefault(key, Side([], group.wait(collective), site, collective.pending))
             side.ranks.append(rank)
         return sorted(sides.values(), key=lambda side: len(side.ranks))
+
+
+def _ranks_by(made: dict[int, Collective], form: Callable[[Collective], object]) -> list[list[int]]:
+    ranks = defaultdict(list)
+    for rank, one in made.items():
+        ranks[form(one)].append(rank)
+    return list(ranks.values())
 
 
 def _site(record: Record, collective: Collective) -> Site:

@@ -147,8 +147,9 @@ def _in_order(mismatch: Disagreement, records: Mapping[int, Record]) -> tuple[li
     culprit, advice = mistakes.of_mismatch(mismatch, records)
     sides = sorted(mismatch.sides, key=lambda side: side is not culprit)
     forms: dict[str, list[int]] = defaultdict(list)
+    has_one_root = len({side.wait.peer for side in sides} - {None}) < 2  # which not every rank can tell
     for side in sides:
-        forms[_form([side.wait])] += side.ranks
+        forms[_form([side.wait._replace(peer=None) if has_one_root else side.wait])] += side.ranks
     calls = [f"{form} on {name_ranks(ranks)}" for form, ranks in islice(forms.items(), MOST_PLACES)]
     wait = sides[0].wait
     said = f"Collective {wait.number} of {_group(wait)} differs: {', against '.join(calls)}."

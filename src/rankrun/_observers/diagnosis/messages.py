@@ -48,8 +48,8 @@ class Collective(NamedTuple):
     operation: str
     pending: bool
     site: int  # among the record's
-    shape: str = ""  # its tensors, where all ranks must agree on them
-    size: str = ""  # the part of that which must be equal: the types and the numbers of elements
+    shape: str = ""  # of the rank's own tensors
+    size: str = ""  # the part of that which must be equal on all ranks
     root: int | None = None  # if it is known
     overdue: bool = False  # it has outlasted torch's time-out
 
@@ -64,6 +64,14 @@ class GroupRecord(NamedTuple):
     collectives: list[Collective]  # a few around the first that is pending, or else the last
     raises: bool  # a wait ends in an exception when a member has gone
     may_give_up: bool = False  # so it does after a time-out that is short enough to be meant
+
+
+class Wrapping(NamedTuple):
+    """A model that a rank is giving to DistributedDataParallel."""
+
+    members: list[list[int]]  # of its group
+    size: str
+    frames: list[Frame]
 
 
 @message(DOWN, crosses=True)
@@ -87,6 +95,7 @@ class Record(NamedTuple):
     handling: Failed | None = None  # the exception that the main thread is dealing with
     propagating: bool = False  # that is in a `finally`, or the like, and will be raised again
     unused: list[str] | None = None  # the parameters for whose gradients its DDP is still waiting
+    wrapping: Wrapping | None = None
 
 
 @message(DOWN, crosses=True)

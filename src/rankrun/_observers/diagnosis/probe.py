@@ -16,7 +16,7 @@ from rankrun._observers.diagnosis import calls
 from rankrun._observers.diagnosis.calls import Call
 from rankrun._observers.diagnosis.messages import Circle, Probed, Wait
 from rankrun._observers.diagnosis.shims import flight_recorder, gloo, python_threads
-from rankrun._observers.diagnosis.shims.flight_recorder import Entry, shape_of
+from rankrun._observers.diagnosis.shims.flight_recorder import UNEVEN, Entry, shape_of
 from rankrun._rank import threads
 from rankrun._rank.link import SHORT_TIMEOUT, AgentLink
 from rankrun._rank.shims import c10d
@@ -169,7 +169,7 @@ def _read_pending() -> _Pending:
         entries.sort(key=lambda pair: pair[1]["record_id"])
         members = {name: c10d.members_of(known[name]) for name in {name for name, _ in entries}}
         waits = [
-            Wait(one["operation"], name, members[name], one["collective_seq_id"], None, shape_of(one))
+            Wait(one["operation"], name, members[name], one["collective_seq_id"], None, _equal_shape(one))
             for name, one in entries
         ]
         begun = dict.fromkeys(known if is_whole else (), 0)
@@ -179,6 +179,10 @@ def _read_pending() -> _Pending:
     if not flight_recorder.is_there(gloo.BACKEND):
         raise NotImplementedError
     return flight_recorder.read(gloo.BACKEND, take, stacks=False)
+
+
+def _equal_shape(entry: Entry) -> str:
+    return "" if entry["operation"] in UNEVEN else shape_of(entry)
 
 
 def _direct_wait(call: Call, thread: Thread) -> tuple[Wait, float] | None:

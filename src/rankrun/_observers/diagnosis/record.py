@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from rankrun._model.frame import Frame
-from rankrun._observers.diagnosis.messages import Collective, GroupRecord, Record, Site, Wait
+from rankrun._observers.diagnosis.messages import Collective, GroupRecord, Record, Site, Wait, Wrapping
 from rankrun._observers.diagnosis.shims import ddp, flight_recorder, gloo, nccl
 from rankrun._observers.diagnosis.shims.flight_recorder import Backend, Entry
 from rankrun._rank.link import AgentLink
@@ -39,6 +39,8 @@ class _RecordMaker:
         self._times: list[int] = []
 
     def fill(self, record: Record) -> Record:
+        import traceback  # torch has loaded it
+
         link = self._link
         if self._known and c10d.place_in_world() != (link.rank, int(link.variables["WORLD_SIZE"])):
             return record  # its groups are not of the job's ranks
@@ -62,7 +64,13 @@ class _RecordMaker:
             return record  # what follows runs the program's code, or takes its locks
         if not any(_is_backward(one) for frame in frames.values() for one in stack_of(frame)):
             record = record._replace(unused=ddp.unused_parameters())
-        if (error := link.handled_error()) is None:
+        error = link.handled_error()
+        passed = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
+        if found := ddp.being_wrapped([*outwards(main), *passed]):
+            record = record._replace(
+                wrapping=Wrapping(c10d.members_of(found[1]), found[2], stack_of(found[0]))
+            )
+        if error is None:
             return record
         from rankrun._rank import failure
 

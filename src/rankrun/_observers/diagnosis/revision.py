@@ -8,16 +8,19 @@ The verdict knows who failed first, which after a mismatch is whoever happened t
 """
 
 import signal
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from rankrun._driver import evidence
 from rankrun._driver.evidence import Blame, Failure, RankState
 from rankrun._driver.verdict import Ending
 from rankrun._model import stack_groups
+from rankrun._model.report import Cause
 from rankrun._model.stack_groups import name_ranks
 from rankrun._observers.diagnosis import explain, mistakes
 from rankrun._observers.diagnosis.compare import Comparison, Disagreement
 from rankrun._observers.diagnosis.messages import Record, Site
+from rankrun._observers.diagnosis.shims import ddp
 from rankrun._wire.messages import Stack
 
 _OWN = ("exception", "exit", "signal")
@@ -35,7 +38,12 @@ class Revision:
     def revise(self, ending: Ending) -> Ending:
         if not ending.blames or any(cause.kind not in (*_OWN, *_WAITS) for cause in ending.causes):
             return ending
-        mismatch = self._comparison.mismatch({rank: self._suspects(rank) for rank in self._failures})
+        if models := self._different_models(ending.causes[0]):
+            return ending._replace(blames=[*models, ending.blames[0]])
+        aborted = [
+            rank for rank, record in self._records.items() if not (record.round or self._ranks[rank].finished)
+        ]
+        mismatch = self._comparison.mismatch({rank: self._suspects(rank) for rank in self._failures}, aborted)
         own = [one for one in ending.blames if one.cause.kind in _OWN and not self._follows(one, mismatch)]
         involved = {rank for side in mismatch.sides for rank in side.ranks} if mismatch else set()
         if len(own) == len(ending.blames) and involved.isdisjoint(own[0].cause.ranks):
@@ -53,6 +61,22 @@ class Revision:
             return ending._replace(blames=[*first, *rest])
         failure = self._failures.get(own[0].cause.ranks[0]) if own else None
         return Ending("failed", failure.code if failure else 1, [*first, *rest])
+
+    def _different_models(self, first: Cause) -> list[Blame]:
+        """DDP's own check fails on all ranks, or on all that differ from the first, be that the odd one."""
+        failed = self._records.get(first.ranks[0]) if first.kind == "exception" else None
+        if not (failed and failed.wrapping and ddp.CHECK in first.traceback):
+            return []
+        ranks = defaultdict(list)
+        for rank, record in sorted(self._records.items()):
+            if record.wrapping and record.wrapping.members == failed.wrapping.members:
+                ranks[record.wrapping.size].append(rank)
+        blames = []
+        for size, alike in sorted(ranks.items(), key=lambda pair: len(pair[1])):
+            frames = (self._records[alike[0]].wrapping or failed.wrapping).frames
+            state = f"giving DDP a model of {size} {stack_groups.where(frames)}".rstrip()
+            blames.append(explain.blame_for(alike, state, "", "mismatch", self._host_of))
+        return explain.with_lines(blames, [mistakes.MODELS_DIFFER]) if len(blames) > 1 else []
 
     def _suspects(self, rank: int) -> list[int]:
         """The sites that the rank's traceback passes through, and that of its last collective."""
@@ -81,13 +105,16 @@ class Revision:
         """Finds the errors that sent ranks into the calls in which they are stuck, or have failed again."""
         errors: list[Failure] = []
         waiting = self._comparison.waits()
+        others = (self._records[rank] for rank in self._records.keys() - odd)
+        elsewhere = {record.handling.message for record in others if record.handling}
         for rank, record in sorted(self._records.items()):
             failure, handling = self._failures.get(rank), record.handling
             if failure and failure.displaced:
                 errors.append(failure)
             elif handling and handling.kind == "exception" and handling.code == 1 and not handling.symptom:
                 # One that the program means to get over counts only if it has set this rank apart.
-                sets_apart = rank in odd and rank in waiting and len(odd) < len(self._ranks)
+                sets_apart = rank in odd and rank in waiting and handling.message not in elsewhere
+                sets_apart &= len(odd) < len(self._ranks)
                 if record.propagating or sets_apart:
                     errors.append(evidence.reported(handling))
         return evidence.blames_of(errors, [self._ranks[rank] for rank in sorted(self._ranks)])

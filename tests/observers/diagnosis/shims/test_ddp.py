@@ -28,3 +28,20 @@ def test_parameters_without_gradients_are_named(plain_torch):
         loss.backward()
         assert ddp.unused_parameters() == ["image.weight", "image.bias"]
     """)
+
+
+def test_the_model_of_a_constructor_that_has_failed(plain_torch):
+    source = """
+        import traceback
+        from rankrun._observers.diagnosis.shims import ddp
+
+        start_group()
+        try:
+            torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 3, bias=bool(RANK)))
+        except RuntimeError as error:
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        size = "9 parameters in 2 tensors" if RANK else "6 parameters in 1 tensors"
+        assert ddp.being_wrapped(frames)[1:] == (dist.group.WORLD, size)
+        assert frames[-1].f_code.co_name == ddp.CHECK
+    """
+    plain_torch.check(source, ranks=2)

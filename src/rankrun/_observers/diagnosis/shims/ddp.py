@@ -1,10 +1,13 @@
 """Asks each DistributedDataParallel model whether its last backward left it waiting for gradients.
 
 torch says so itself only in the next forward, which a rank that is stuck never comes to. This calls the
-private `_check_reducer_finalized`, and reads the numbers of the parameters from its error.
+private `_check_reducer_finalized`, and reads the numbers of the parameters from its error. It also reads
+the variables of a constructor that is under way.
 """
 
 import re
+from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 from rankrun._rank.shims.reducer import models
@@ -12,6 +15,7 @@ from rankrun._rank.shims.reducer import models
 APPLIES_TO = "torch 2.13"
 
 BACKWARD = ("_engine_run_backward", "backward")  # torch's functions, the first from 2.2 on
+CHECK = "_verify_param_shape_across_processes"  # the function that raises if the ranks' models differ
 _NUMBERS = re.compile(r"did not receive grad for rank \d+: ([\d ]+)")
 
 
@@ -25,6 +29,24 @@ def unused_parameters() -> list[str] | None:
             model.reducer._check_reducer_finalized()
         except RuntimeError as error:
             return _names(model, str(error))
+    return None
+
+
+def being_wrapped(frames: Iterable[FrameType]) -> tuple[FrameType, Any, str] | None:
+    """Finds DDP's constructor among the frames. Returns it, its group and its model's size in words."""
+    for frame in frames:
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == (
+            "torch.nn.parallel.distributed",
+            "__init__",
+        ):
+            given = frame.f_locals
+            if parameters := given.get("parameters"):
+                count = sum(parameter.numel() for parameter in parameters)
+                return (
+                    frame,
+                    given["self"].process_group,
+                    f"{count:,} parameters in {len(parameters)} tensors",
+                )
     return None
 
 

@@ -20,9 +20,11 @@ APPLIES_TO = "torch 2.13"
 Entry = dict[str, Any]
 _T = TypeVar("_T")
 
-# Of each kind of collective, the tensors that all ranks must agree on. The others may be uneven.
-_EQUAL = dict.fromkeys(("all_reduce", "broadcast", "reduce", "all_gather"), "input")
-_EQUAL["reduce_scatter"] = "output"
+# Of each kind of collective, the tensors that are the rank's own share.
+_SHARES = dict.fromkeys(("all_reduce", "broadcast", "reduce", "all_gather", "gather", "all_to_all"), "input")
+_SHARES |= dict.fromkeys(("reduce_scatter", "scatter"), "output")
+UNEVEN = ("gather", "scatter", "all_to_all")  # in these the ranks need only agree on the type
+_MOST_TENSORS = 3
 _AUTOGRADS_THREAD = "pt_autograd"
 
 
@@ -68,14 +70,17 @@ def is_there(backend: Backend) -> bool:
 
 
 def shape_of(entry: Entry) -> str:
-    """Words the tensors that must be equal on all ranks, as in "float[4, 32]"."""
-    return ", ".join(f"{kind}{size}" for kind, size in _tensors(entry))
+    """Words the rank's share, as in "float[4, 32]"."""
+    words = [f"{kind}{size}" for kind, size in _tensors(entry)]
+    return ", ".join(words[:_MOST_TENSORS]) + ", ..." * (len(words) > _MOST_TENSORS)
 
 
 def size_of(entry: Entry) -> str:
-    """Sums up what a backend sees of those tensors, which is not their dimensions."""
-    tensors = _tensors(entry)
-    return f"{tensors[0][0]} {sum(math.prod(size) for _, size in tensors)}" if tensors else ""
+    """Sums up what must be equal on all ranks. A backend sees no dimensions, only a number of elements."""
+    if not (tensors := _tensors(entry)):
+        return ""
+    count = sum(math.prod(size) for _, size in tensors)
+    return tensors[0][0] if entry["operation"] in UNEVEN else f"{tensors[0][0]} {count}"
 
 
 def frames_of(entry: Entry) -> list[Frame]:
@@ -106,7 +111,7 @@ def _without_inductor() -> Iterator[None]:
 
 
 def _tensors(entry: Entry) -> list[tuple[str, list[int]]]:
-    if not (side := _EQUAL.get(entry["operation"])):
+    if not (side := _SHARES.get(entry["operation"])):
         return []
     kinds, sizes = entry[f"{side}_dtypes"], entry[f"{side}_sizes"]
     return [(kind.lower(), list(size)) for kind, size in zip(kinds, sizes, strict=True)]

@@ -37,6 +37,8 @@ def _settle(entries: list[Entry]) -> None:
         pending = entry["state"] != "completed" or gave_up
         if transfer := _TRANSFER.fullmatch(name):
             name, entry["peer"] = transfer[1], int(transfer[2])
+        if name == "scatter":  # torch records its two sides the wrong way round
+            entry["output_sizes"], entry["output_dtypes"] = entry["input_sizes"], entry["input_dtypes"]
         if transfer or name == _BATCH:
             entry["is_p2p"] = True
             pending = later.setdefault(("p2p", entry["p2p_seq_id"]), pending)
