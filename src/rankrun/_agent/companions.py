@@ -7,6 +7,8 @@ is a program without a link, as a shell     the Pythons below it
 does anything else                          nobody
 """
 
+import os
+
 from rankrun._agent import tree
 from rankrun._base import proc
 from rankrun._model.frame import Companion, Frame
@@ -36,9 +38,9 @@ class CompanionSearch:
         below = tree.descendants(root=pid) if self._waits else []
         self._children = {one.pid: one.name for one in below if not one.is_cleaner}
         tied = {one.pid for one in known if one.tie}
-        self.pids = sorted(self._children, key=lambda child: child not in tied)[:_MOST_PROCESSES]
-        if seen.state != "answered" and not seen.frames:
-            self.pids.insert(0, pid)
+        itself = [pid] if seen.state != "answered" and not seen.frames else []
+        wanted = itself + sorted(self._children, key=lambda child: child not in tied)
+        self.pids = list(filter(_is_python, wanted))[:_MOST_PROCESSES]
 
     def result(self, stacks: dict[int, list[Frame]]) -> Stack:
         seen = self._seen._replace(frames=self._seen.frames or stacks.get(self._pid, []))
@@ -55,7 +57,7 @@ class CompanionSearch:
             first = next((pid for pid in self._children if _has_own_code(stacks.get(pid, []))), None)
             seen = seen._replace(frames=stacks[first] if first else [])
             everyone = [one for one in everyone if one.pid != first]
-        return seen._replace(companions=_of_interest(everyone, seen))
+        return seen._replace(companions=list(map(_with_origin, _of_interest(everyone, seen))))
 
 
 def _of_interest(everyone: list[Companion], seen: Stack) -> list[Companion]:
@@ -65,7 +67,7 @@ def _of_interest(everyone: list[Companion], seen: Stack) -> list[Companion]:
         if seen.state == "foreign" and not (is_wrapper or _is_waiting(seen.frames)):
             return []
         if is_wrapper:  # with Pythons that are all library code, or that cannot be read
-            return [one for one in everyone if one.frames or one.name.startswith("python")]
+            return [one for one in everyone if one.frames or _is_python(one.pid)]
         return [one for one in everyone if _has_own_code(one.frames)]
     if any(one.tie == "lingers" for one in tied):
         return tied
@@ -80,8 +82,16 @@ def _with_stack(child: Companion, frames: list[Frame]) -> Companion:
     work = _own_work(frames)
     if any(installed_part(frame.file) == _WORKER for frame in work):
         return child._replace(kind="DataLoader worker", name="", frames=work)
-    # A fork that was started on a native function has only the line that started it.
-    return child._replace(frames=work or frames)
+    if frames and not work:
+        work = [Frame("", 0, "a native function", "")]
+        return child._replace(frames=work, origin=frames)
+    return child._replace(frames=work, origin=frames[: len(frames) - len(work)])
+
+
+def _with_origin(one: Companion) -> Companion:
+    """Keeps the user's line that started it, if it is at none of the user's now."""
+    own = [frame for frame in one.origin or () if _has_own_code([frame]) and frame.file != "<string>"]
+    return one._replace(origin=None if _has_own_code(one.frames) else own[-1:])
 
 
 def _own_work(frames: list[Frame]) -> list[Frame]:
@@ -109,6 +119,13 @@ def _sleeps_in_own_code(seen: Stack, pid: int) -> bool:
 
 def _has_own_code(frames: list[Frame]) -> bool:
     return any(frame.line and not is_library(frame.file) for frame in frames)
+
+
+def _is_python(pid: int) -> bool:
+    try:
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
+    except OSError:
+        return False
 
 
 def _has_ended(pid: int) -> bool:

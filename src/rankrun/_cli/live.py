@@ -109,6 +109,10 @@ def _table(job: dict[str, Any]) -> str:
     return "\n  ".join([shorten(title, _WIDTH), *columns(rows)])
 
 
+def _frames(rows: Any) -> list[Frame]:
+    return [Frame(*row) for row in rows or ()]
+
+
 def _stacks(given: str | None, values: _Values) -> int:
     entry, native = _choose(given, only_jobs=True), "native" in values
     try:
@@ -124,9 +128,9 @@ def _stacks(given: str | None, values: _Values) -> int:
     blocks = []
     for place in found:
         if ranks := sorted(wanted.intersection(place["ranks"])):
-            frames = [Frame(*frame) for frame in place["frames"]]
+            frames = _frames(place["frames"])
             others = [Companion(*one) for one in place.get("companions", ())]
-            others = [one._replace(frames=[Frame(*frame) for frame in one.frames]) for one in others]
+            others = [one._replace(frames=_frames(one.frames), origin=_frames(one.origin)) for one in others]
             if ranks != place["ranks"]:
                 others = [one._replace(pid=0) for one in others]  # they may be another rank's
             clause, stack = stack_groups.describe(stack_groups.Place(ranks, place["state"], frames, others))

@@ -20,3 +20,4 @@ class Companion(NamedTuple):
     pid: int  # 0 for a thread
     frames: list[Frame]
     tie: str = ""  # awaited: the main thread waits for it; lingers: only the rank's exit does
+    origin: list[Frame] | None = None  # the stack that started it, where that is known

@@ -76,7 +76,7 @@ def merge(stacks: Iterable[RankStack]) -> list[Place]:
     places: dict[object, Place] = {}
     for stack in stacks:
         rank, state, frames, others = stack.rank, stack.state, stack.frames, stack.companions or ()
-        key = state, spot(frames), frozenset((one.kind, one.tie, spot(one.frames)) for one in others)
+        key = state, spot(frames), frozenset(map(_likeness, others))
         places.setdefault(key, Place([], state, frames, others)).ranks.append(rank)
     for place in places.values():
         place.ranks.sort()
@@ -127,10 +127,14 @@ def stack_text(frames: list[Frame]) -> str:
     return "".join(_text(part) for part in _fold(frames))
 
 
+def _likeness(one: Companion) -> object:
+    return one.kind, one.tie, spot(one.frames), where(one.origin or [])
+
+
 def _alike(companions: Sequence[Companion]) -> list[list[Companion]]:
     groups: dict[object, list[Companion]] = {}
     for one in companions:
-        groups.setdefault((one.kind, one.tie, spot(one.frames)), []).append(one)
+        groups.setdefault(_likeness(one), []).append(one)
     return sorted(groups.values(), key=lambda group: (not group[0].tie, len(group)))
 
 
@@ -150,7 +154,8 @@ def _name(group: list[Companion]) -> str:
 def _companions_text(group: list[Companion], ranks: int) -> str:
     pids = [str(one.pid) for one in group if one.pid and ranks == 1]
     numbers = f" (pid {', '.join(pids[:4])}{', ...' * (len(pids) > 4)})" if pids else ""
-    subject = f"{_name(group).removeprefix('a ')}{numbers} {'are' if len(group) > 1 else 'is'}"
+    origin = f", started {where(group[0].origin)}," if group[0].origin else ""
+    subject = f"{_name(group).removeprefix('a ')}{numbers}{origin} {'are' if len(group) > 1 else 'is'}"
     frames, owner = group[0].frames, "Its" if ranks == 1 else "Each one's"
     if frames and not frames[-1].line:  # it was started on a native function, and has no line of its own
         return f"  {owner} {subject} in {frames[-1].function}\n"

@@ -19,7 +19,8 @@ from rankrun._rank.exit import leave, unwinding
 from rankrun._rank.link import AgentLink
 from rankrun._rank.program import importer, run_program
 from rankrun._rank.reporting import ExceptHook, report
-from rankrun._rank.shims import python_start
+from rankrun._rank.shims import python_start, python_workers
+from rankrun._rank.stack import stack_of
 from rankrun._wire.peer import Peer
 from rankrun._wire.rank_messages import Refused, RunProgram
 
@@ -79,6 +80,7 @@ def _set_up(peer: Peer, forked_by: int | None) -> AgentLink:
     for part in order.parts:
         import_module(part).serve(link)
     unwinding.serve(link)
+    python_workers.note_origins(stack_of)
     try:
         link.start()
     except RuntimeError as error:

@@ -43,7 +43,7 @@ def companions_of(main: FrameType | None, others: dict[int, FrameType]) -> list[
         if one.native_target:
             frames.append(Frame("", 0, one.native_target, ""))
         kind = "child process" if one.pid else "thread"
-        found.append(Companion(kind, one.name, one.pid, frames, tie * one.is_awaited))
+        found.append(Companion(kind, one.name, one.pid, frames, tie * one.is_awaited, one.origin))
     return found
 
 

@@ -37,6 +37,17 @@ def test_a_script_is_said_to_be_done_and_what_lingers_is_waited_for(cli, kind):
     assert "is at script.py:3 in upload" in note and "Rank 0" not in note
 
 
+@pytest.mark.parametrize("kind", ["threading.Thread", "multiprocessing.get_context('fork').Process"])
+def test_one_that_runs_none_of_the_programs_code_has_the_line_that_started_it(cli, kind):
+    script = cli.write(
+        f"import multiprocessing, threading, time\n{kind}(None, time.sleep, args=[600]).start()"
+    )
+    job = cli.start(script, command=HASTY).wait_for("keeps waiting")
+    assert ", started at script.py:2 in <module>, is in " in job.stderr
+    job.signal(15)
+    assert job.wait().returncode == 143
+
+
 def test_a_functions_results_come_when_nothing_can_be_lost(cli):
     call = "import rankrun; print(rankrun.Launcher(2, backend=None).run(work, 'thread'))"
     result = finish(cli, cli.start(cli.write(f"{WORK}{HASTE}{call}"), command=[sys.executable]))

@@ -1,10 +1,14 @@
 """Finds a rank's threads and children, and those that its main thread waits for, without disturbing any.
 
 Python's own lists take a lock or collect exit statuses. So this reads `threading._active`, a thread's
-`_target` and multiprocessing's `_children`, and knows the functions in which Python's exit waits for them.
+`_target` and multiprocessing's `_children`, and knows the functions in which Python's exit waits for them. It
+wraps `Thread.start`, since a thread that runs only a library's code has no line of the program's to show.
 """
 
+import functools
 import sys
+import threading
+from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType
 from typing import Any, NamedTuple
 
@@ -14,6 +18,7 @@ _KINDS = (("threading", "Thread"), ("multiprocessing.process", "BaseProcess"), (
 _JOINS_THREADS, _JOINS_CHILDREN = ("threading", "_shutdown"), ("multiprocessing.util", "_exit_function")
 _WAITERS = ("threading", "queue", "selectors", "subprocess", "multiprocessing", "concurrent")
 _MOST_SEARCHED = 1000
+_ORIGIN = "_rankrun_origin"
 
 
 class Strand(NamedTuple):
@@ -24,15 +29,29 @@ class Strand(NamedTuple):
     pid: int
     is_awaited: bool
     native_target: str = ""  # the function that a thread was started on, if that has no frame
+    origin: Any = None  # where a thread was started
+
+
+def note_origins(stack_of: Callable[[FrameType], object]) -> None:
+    """Has each thread that could hold up Python's exit remember where it was started."""
+    plain = threading.Thread.start
+
+    @functools.wraps(plain)
+    def start(self: threading.Thread) -> None:
+        if vars(self).get("_daemonic") is False:
+            vars(self)[_ORIGIN] = stack_of(sys._getframe())
+        plain(self)
+
+    threading.Thread.start = start  # type: ignore[method-assign]
 
 
 def everyone(awaited: list[Any]) -> list[Strand]:
     """Lists the threads other than the main one, multiprocessing's children, and any that are awaited."""
     chosen = set(map(id, awaited))
-    found = [
-        Strand(one.name, one.ident, 0, id(one) in chosen, _native_name(getattr(one, "_target", None)))
-        for one in _threads()
-    ]
+    found = []
+    for one in _threads():
+        target = _native_name(getattr(one, "_target", None))
+        found.append(Strand(one.name, one.ident, 0, id(one) in chosen, target, vars(one).get(_ORIGIN)))
     for one in {id(one): one for one in (*_children(), *awaited)}.values():
         if pid := getattr(vars(one).get("_popen", one), "__dict__", {}).get("pid"):
             found.append(Strand(vars(one).get("_name", ""), 0, pid, id(one) in chosen))
@@ -79,9 +98,7 @@ def _holding_children() -> list[Any]:
 
 
 def _threads() -> list[Any]:
-    if not (threading := sys.modules.get("threading")):
-        return []
-    return [one for one in list(threading._active.values()) if one is not threading.main_thread()]
+    return [one for one in list(vars(threading)["_active"].values()) if one is not threading.main_thread()]
 
 
 def _children() -> list[Any]:

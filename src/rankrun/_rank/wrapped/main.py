@@ -13,7 +13,8 @@ from importlib import import_module
 
 from rankrun._rank.exit import groups, lingering, unwinding
 from rankrun._rank.link import AgentLink
-from rankrun._rank.shims import python_exit
+from rankrun._rank.shims import python_exit, python_workers
+from rankrun._rank.stack import stack_of
 from rankrun._wire import wrapped
 from rankrun._wire.peer import Peer, other_end
 from rankrun._wire.rank_messages import Done, RunProgram
@@ -43,6 +44,7 @@ class Visit:
             for part in order.parts:
                 import_module(part).serve(link)
             unwinding.serve(link)
+            python_workers.note_origins(stack_of)
             python_exit.before_threads_are_joined(lambda: self._main_has_ended(link, peer))
             link.start()
         except BaseException:
