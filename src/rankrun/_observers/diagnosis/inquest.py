@@ -6,6 +6,7 @@ from rankrun._base.text import duration
 from rankrun._driver.observing import JobView
 from rankrun._driver.verdict import Ending
 from rankrun._observers.diagnosis.collector import Collector
+from rankrun._observers.poll import Poll
 from rankrun._wire.loop import Callback
 from rankrun._wire.messages import GetStack, Stack
 
@@ -25,6 +26,7 @@ class Inquest:
         self._has_asked = self._is_over = False
         self._stalled_for = 0.0  # when a signal came
         self._seen: dict[int, Stack] = {}
+        self._look: Poll | None = None
         self._unsubscribe: Callback = lambda: None
 
     def failed(self, rank: int) -> None:
@@ -46,9 +48,11 @@ class Inquest:
                 return
             self._stalled_for = watcher.lasted() or 1.0
             self._unsubscribe = job.subscribe({Stack: lambda seen: self._seen.update({seen.rank: seen})})
-            job.send(GetStack(force=False))
+            # A stack that comes with a worker's takes longer than a record.
+            self._look = Poll(
+                job, GetStack(False), Stack, _INTERRUPT_TIME, lambda _: collector.wait(_INTERRUPT_TIME, done)
+            )
             collector.ask(force=True)
-            collector.wait(_INTERRUPT_TIME, done)
         elif len(job.ranks) == 1 or ending.status == "error":
             done()
         elif all(cause.kind in ("exception", "exit", "signal") for cause in ending.causes) and not any(
@@ -78,6 +82,8 @@ class Inquest:
         self._is_over = True
         self.collector.stop_waiting()
         self._unsubscribe()
+        if self._look:
+            self._look.cancel()
 
     def _with_places(self, ending: Ending, watcher: "StallWatcher") -> Ending:
         """Says where a job stood that was stalled when the signal came."""
