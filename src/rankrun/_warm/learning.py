@@ -1,5 +1,6 @@
 """Watches a rank's imports: undoes a wrong guess, remembers what it had to import, and tells the driver."""
 
+import _thread
 import sys
 import time
 from collections.abc import Mapping
@@ -124,6 +125,8 @@ class RankWatch(Verifier):
         self._expect(token.settings, settings.current())
         if error is not None or not self._link.in_rank:
             return
+        if _thread.get_ident() != self._link.main_thread and not self.caller()[0]:
+            return  # no line of the program's asked for it, as when NCCL's watchdog prints a stack
         self._order += 1e-3 if self._has_used_lessons else 1  # a newcomer goes before the next known one
         lesson = token.lesson._replace(order=self._order)
         newest = list(sys.modules)[token.modules :]

@@ -1,5 +1,7 @@
 """Gets the ranks' records while a failing attempt still has them, and has its ending reviewed."""
 
+import signal
+from functools import partial
 from typing import TYPE_CHECKING
 
 from rankrun._base.text import duration
@@ -43,16 +45,18 @@ class Inquest:
     def prepare(self, ending: Ending, watcher: "StallWatcher | None", done: Callback) -> None:
         job, collector = self._job, self.collector
         if ending.status == "interrupted":
-            if not (watcher and (watcher.calls() or watcher.lasted())):
+            self._stalled_for = max(watcher.lasted(), bool(watcher.calls())) if watcher else 0
+            wait = partial(collector.wait, _INTERRUPT_TIME, done)
+            if self._stalled_for:
+                self._unsubscribe = job.subscribe({Stack: lambda seen: self._seen.update({seen.rank: seen})})
+                # A stack that comes with a worker's takes longer than a record.
+                self._look = Poll(job, GetStack(False), Stack, _INTERRUPT_TIME, lambda _: wait())
+                collector.ask(force=True)
+            elif ending.exit_code == 128 + signal.SIGINT and len(job.ranks) > 1:
+                collector.ask(force=True)
+                wait()
+            else:  # any other signal may leave a healthy job little time to save
                 done()
-                return
-            self._stalled_for = watcher.lasted() or 1.0
-            self._unsubscribe = job.subscribe({Stack: lambda seen: self._seen.update({seen.rank: seen})})
-            # A stack that comes with a worker's takes longer than a record.
-            self._look = Poll(
-                job, GetStack(False), Stack, _INTERRUPT_TIME, lambda _: collector.wait(_INTERRUPT_TIME, done)
-            )
-            collector.ask(force=True)
         elif len(job.ranks) == 1 or ending.status == "error":
             done()
         elif all(cause.kind in ("exception", "exit", "signal") for cause in ending.causes) and not any(

@@ -32,7 +32,8 @@ def of_mismatch(mismatch: Disagreement, records: Mapping[int, Record]) -> tuple[
     fitting += [(one, _left_the_loop(one, other, records)) for one, other in pairs]
     for side, said in fitting:
         if said:
-            return None if mismatch.odd else side, said
+            fits_both = sum(said == other for _, other in fitting) > 1
+            return None if mismatch.odd or fits_both else side, said
     return None, _unequal_tensors(sides)
 
 
@@ -83,6 +84,9 @@ def _only_on_some(ranks: list[int], site: Site, others: list[Site]) -> str:
     branches = [block for block in site.blocks or () if block.condition and block not in shared]
     if not branches:
         return ""
+    if any(branches[0][:2] == block[:2] for block in shared):
+        said = f"The ranks took different branches of `if {branches[0].condition}` at {_place(branches[0])}."
+        return f"{said} Both must make the same collectives, with equal tensors."
     block, cure = branches[0], "Every rank of the group must call it, so move it out of the `if`."
     if _calls(site, "torchmetrics/", "sync"):
         cure = "A metric's compute() gathers from every rank: call it on all, and only print on one."

@@ -6,6 +6,7 @@ AskRecord   what has it done in its groups, on any backend?                 reco
 """
 
 import sys
+import time
 
 from rankrun._observers.diagnosis import calls, record
 from rankrun._observers.diagnosis.messages import AskRecord, Probe, Probed, Pulse
@@ -14,6 +15,8 @@ from rankrun._observers.diagnosis.shims import flight_recorder, gloo, nccl, pyth
 from rankrun._observers.diagnosis.shims.terminate import LastWord
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import c10d, tcp_store
+
+_DOUBT_AFTER = 5.0
 
 
 def serve(link: AgentLink) -> None:
@@ -28,7 +31,10 @@ def serve(link: AgentLink) -> None:
 class _Witness:
     def __init__(self, link: AgentLink) -> None:
         self._link = link
-        self._counters: object = None  # at the last pulse, if the main thread stood still then
+        # The groups with an operation under way at the last pulse, if the main thread stood still then.
+        self._behind: set[tuple[str, str, int]] | None = None
+        self._still_since = 0.0
+        self._has_pending: bool | None = None
         self._last_word: LastWord | None = None
 
     def expect_aborts(self) -> None:
@@ -46,7 +52,7 @@ class _Witness:
         """A rank whose main thread runs is asked nothing of torch."""
         if c10d.uses("nccl"):  # its watchdog must be able to abort a rank that keeps the GIL for ever
             self._expect_no_aborts()
-        before, self._counters = self._counters, None
+        before, self._behind = self._behind, None
         frame = sys._current_frames().get(self._link.main_thread)
         if not frame or frame.f_code is AgentLink.hear.__code__:  # idle between two tasks
             return Pulse(True)
@@ -54,12 +60,35 @@ class _Witness:
             return Pulse(True)
         call = calls.communication_in(frame)
         del frame  # it keeps the program's objects alive
-        backends = [one for one in (gloo.BACKEND, nccl.BACKEND) if c10d.uses(one.name)]
-        self._counters = now = [flight_recorder.counters(one) for one in backends]
-        if before is not None and before != now:
+        counters = {
+            one: flight_recorder.counters(one) for one in (gloo.BACKEND, nccl.BACKEND) if c10d.uses(one.name)
+        }
+        self._behind = {
+            (one.name, group, completed)
+            for one, groups in counters.items()
+            for group, (enqueued, completed) in groups.items()
+            if enqueued != completed
+        }
+        if before is None:
+            self._still_since, self._has_pending = time.monotonic(), None
+        elif before and before.isdisjoint(self._behind):  # each group that it waited for has got further
+            self._behind = None
             return Pulse(True)
-        is_waiting = not call and any(one.is_waiting(its) for one, its in zip(backends, now, strict=True))
-        return Pulse(False, "a collective" if is_waiting else call)
+        is_waiting = not call and any(one.is_waiting(groups) for one, groups in counters.items())
+        return Pulse(False, call or "a collective" * (is_waiting or self._has_hidden_wait()))
+
+    def _has_hidden_wait(self) -> bool:
+        """Reads NCCL's entries once in a long standstill, since a pending send can leave its counters equal.
+
+        If they were right, nothing is pending, and then that makes no CUDA call either.
+        """
+        if self._has_pending is None and time.monotonic() > self._still_since + _DOUBT_AFTER:
+            self._has_pending = flight_recorder.read(
+                nccl.BACKEND,
+                lambda groups, _: any(entry["pending"] for its in groups.values() for entry in its),
+                stacks=False,
+            )
+        return bool(self._has_pending)
 
     def _expect_no_aborts(self) -> None:
         last_word, self._last_word = self._last_word, None

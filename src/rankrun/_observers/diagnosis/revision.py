@@ -36,7 +36,11 @@ class Revision:
         self._comparison = Comparison(records, len(ranks))
 
     def revise(self, ending: Ending) -> Ending:
-        if not ending.blames or any(cause.kind not in (*_OWN, *_WAITS) for cause in ending.causes):
+        if not ending.blames:  # a signal came before anybody had waited for long
+            mismatch = self._comparison.mismatch()
+            lines = explain.mismatch_lines(mismatch, self._records) if mismatch else []
+            return ending._replace(remark="\n".join(lines))
+        if any(cause.kind not in (*_OWN, *_WAITS) for cause in ending.causes):
             return ending
         if models := self._different_models(ending.causes[0]):
             return ending._replace(blames=[*models, ending.blames[0]])
@@ -111,6 +115,8 @@ class Revision:
             failure, handling = self._failures.get(rank), record.handling
             if failure and failure.displaced:
                 errors.append(failure)
+            elif failure and not failure.symptom:
+                continue  # the verdict has had it
             elif handling and handling.kind == "exception" and handling.code == 1 and not handling.symptom:
                 # One that the program means to get over counts only if it has set this rank apart.
                 sets_apart = rank in odd and rank in waiting and handling.message not in elsewhere
@@ -140,7 +146,15 @@ class Revision:
             verb = "was" if len(alike) == 1 else "were"
             said = f"{name_ranks(alike)} {verb} waiting in {explain.operation(waits[waiter][:1])}"
             lines.insert(0, f"{explain.capital(said)}, for {name_ranks(needs[waiter])}.")
+        elif first.kind in _OWN:  # their collective was cut short, though all had come to it
+            blames = self._given_up()
         return explain.with_lines(blames, lines)
+
+    def _given_up(self) -> list[Blame]:
+        waits, ranks = self._comparison.waits(), sorted(self._comparison.overdue())
+        frames = (self._comparison.site_of(ranks[0]) or Site([])).frames
+        state = f"still in {explain.operation(waits[ranks[0]][:1])} when torch's time-out was over"
+        return [explain.blame_for(ranks, state, stack_groups.stack_text(frames), "hang", self._host_of)]
 
     def _failed_waiting(self) -> set[int]:
         """Ranks whose own wait has ended in an error are not those who never came."""

@@ -50,11 +50,4 @@ def test_without_a_watchdog_nothing_is_retired_and_nothing_looks_cut_short():
 
 
 def test_the_counters_tell_of_a_wait():
-    def counters(enqueued, completed):
-        return {"0": {"last_enqueued_collective": enqueued, "last_completed_collective": completed}}
-
-    assert [BACKEND.is_waiting(counters(*pair)) for pair in (("9", "9"), ("10", "9"), ("1", "9"))] == [
-        False,
-        True,
-        True,
-    ]
+    assert [BACKEND.is_waiting({"0": pair}) for pair in ((9, 9), (10, 9), (1, 9))] == [False, True, True]

@@ -18,6 +18,7 @@ from rankrun._model.frame import Frame
 APPLIES_TO = "torch 2.13"
 
 Entry = dict[str, Any]
+Counters = dict[str, tuple[int, int]]  # by group, the last operation that was begun, and that has ended
 _T = TypeVar("_T")
 
 # Of each kind of collective, the tensors that are the rank's own share.
@@ -32,16 +33,20 @@ class Backend(NamedTuple):
     name: str
     dump: str  # the name of torch's function, to which `_json` is added for the other format
     settle: Callable[[list[Entry]], None]  # gives each entry of one group `operation` and `pending`
-    is_waiting: Callable[[Any], bool]  # whether the rank has an operation under way, given `counters`
+    is_waiting: Callable[[Counters], bool]  # whether the rank has an operation under way
     raises: bool  # the program gets an exception when a peer has gone or a time-out is over
 
 
-def counters(backend: Backend) -> Any:
-    """Returns what changes whenever an operation begins or ends. It is quick, and makes no CUDA call."""
+def counters(backend: Backend) -> Counters:
+    """Reads them quickly, and with no CUDA call."""
     import json  # torch has loaded it
 
     dump = _function(f"{backend.dump}_json")
-    return json.loads(dump(False, False)).get("pg_status", {}) if dump else {}
+    status = json.loads(dump(False, False)).get("pg_status", {}) if dump else {}
+    return {
+        group: (int(its["last_enqueued_collective"]), int(its["last_completed_collective"]))
+        for group, its in status.items()
+    }
 
 
 def read(backend: Backend, take: Callable[[dict[str, list[Entry]], bool], _T], *, stacks: bool) -> _T:

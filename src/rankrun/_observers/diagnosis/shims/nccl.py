@@ -8,9 +8,8 @@ the operations, and on when it marks them as completed.
 import os
 import re
 import time
-from typing import Any
 
-from rankrun._observers.diagnosis.shims.flight_recorder import Backend, Entry
+from rankrun._observers.diagnosis.shims.flight_recorder import Backend, Counters, Entry
 
 APPLIES_TO = "torch 2.13"
 
@@ -48,11 +47,9 @@ def _settle(entries: list[Entry]) -> None:
         entry["operation"], entry["pending"] = _OPERATIONS.get(name, name), pending
 
 
-def _is_waiting(counters: Any) -> bool:
+def _is_waiting(counters: Counters) -> bool:
     # Sends have numbers of their own in the same fields, so a smaller one says nothing.
-    return any(
-        one["last_enqueued_collective"] != one["last_completed_collective"] for one in counters.values()
-    )
+    return any(enqueued != completed for enqueued, completed in counters.values())
 
 
 def raises_time_outs() -> bool:
