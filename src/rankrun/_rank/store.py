@@ -10,17 +10,19 @@ import os
 import socket
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
-from rankrun._environ.network import listen_everywhere
+from rankrun._environ.network import LOOPBACK, listen_everywhere
 from rankrun._rank.exit import quick
 from rankrun._rank.link import AgentLink
-from rankrun._rank.shims import tcp_store
+from rankrun._rank.shims import c10d, tcp_store
 from rankrun._rank.shims.reducer import outlive_reducers
 from rankrun._rank.shims.tcp_store import make_store
+from rankrun._rank.stack import module_of, outwards
 from rankrun._rank.store_host import StoreHost
 from rankrun._wire.rank_messages import Joining
 
@@ -28,7 +30,13 @@ from rankrun._wire.rank_messages import Joining
 # a peer that is still connecting to a rank that has gone.
 _LINGER = 1.0
 
+
 Address = tuple[object, str]
+
+# The functions that make torch's default group, each with its module. rankrun.init() adds itself.
+group_makers = [("init_process_group", c10d.MODULE)]
+# Each gets the store's options and the rank that the program gave, before the default group's store opens.
+before_meeting: list[Callable[[dict[str, Any], int], object]] = []
 
 
 def provide(link: AgentLink) -> None:
@@ -62,8 +70,16 @@ class _Opener:
         jobs, named = (
             _address(env.get("MASTER_ADDR"), env.get("MASTER_PORT")) for env in (link.variables, os.environ)
         )
-        if args or not link.in_rank or wanted not in (jobs, named):
+        if args or not link.in_rank:
             return self._real(*args, **options)
+        caller = sys._getframe(1)
+        if (number := tcp_store.rank_given(caller)) is not None and is_making_a_group(caller):
+            if wanted == jobs and link.rank != 0 and (number, options["world_size"]) == (0, 1):
+                return self._alone(options)
+            for callback in before_meeting:
+                callback(options, number)
+        if wanted not in (jobs, named):
+            return self._real(**options)
         everyone = options.get("world_size") == int(link.variables["WORLD_SIZE"])
         timeout = options.get("timeout")
         if everyone and not (timeout and link.may_be_caught(timeout.total_seconds())):
@@ -78,6 +94,13 @@ class _Opener:
             link.send(Joining(link.rank, finished=True))
         link.linger = _LINGER
         return store
+
+    def _alone(self, options: dict[str, Any]) -> Any:
+        """Serves a world of one at a free port. torchrun lets every rank make one at the job's address."""
+        listener = socket.create_server((LOOPBACK, 0))
+        listener.setblocking(True)
+        place = {"host_name": LOOPBACK, "port": listener.getsockname()[1]}
+        return make_store(self._real, **options | place, master_listen_fd=listener.detach())
 
     def _join(self, address: Address, options: dict[str, Any], everyone: bool) -> Any:
         """Serves the store at this address, or connects to it. `everyone` if it is for all of the ranks."""
@@ -126,6 +149,11 @@ class _Opener:
 
     def _is_hosted(self, port: str) -> bool:
         return any(served == port and server is self._host for (_, served), server in self._served.items())
+
+
+def is_making_a_group(frame: FrameType | None) -> bool:
+    """Whether the frame is within the call that makes torch's default group."""
+    return any((one.f_code.co_name, module_of(one)) in group_makers for one in outwards(frame))
 
 
 def _address(host: object, port: object) -> Address:

@@ -43,6 +43,29 @@ def test_a_group_gets_its_store_from_the_replaced_name_by_keywords(plain_torch, 
 
 
 @pytest.mark.torch
+@pytest.mark.parametrize("method", ["env://", "tcp://127.0.0.1:1234"])
+def test_the_caller_of_a_groups_store_has_the_rank_that_the_program_gave(plain_torch, method):
+    plain_torch.check(f"""
+        import os, sys
+        from rankrun._rank.shims import tcp_store
+        from rankrun._rank.store import is_making_a_group
+
+        def open_store(**options):
+            caller = sys._getframe(1)
+            raise LookupError(tcp_store.rank_given(caller), is_making_a_group(caller))
+
+        tcp_store.when_loaded(lambda module: tcp_store.replace(module, lambda real: open_store))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1234")
+        seen = None
+        try:
+            dist.init_process_group("gloo", {method!r}, rank=3, world_size=5)
+        except LookupError as error:
+            seen = error.args
+        assert seen == (3, True), seen
+    """)
+
+
+@pytest.mark.torch
 def test_a_store_serves_on_a_given_socket_and_a_second_server_connects_instead(plain_torch):
     plain_torch.check("""
         import os, re, socket

@@ -13,7 +13,7 @@ from rankrun._rank.exit.groups import made_here
 from rankrun._rank.group.backend import agree_on_backend, select_gpu
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import c10d
-from rankrun._rank.store import meet
+from rankrun._rank.store import group_makers, meet
 
 _OTHER_FRAMEWORKS = ("jax", "paddle", "tensorflow")
 
@@ -50,6 +50,9 @@ def init(backend: str = "auto", *, init_method: str | None = None) -> Placement:
     dist.init_process_group(backend, rank=placement.rank, world_size=placement.world_size, **place)
     made_here.add(dist.group.WORLD)
     return placement if device is None else dataclasses.replace(placement, device=device)
+
+
+group_makers.append((init.__name__, __name__))  # it may open the store ahead of torch's own call
 
 
 def start_group(link: AgentLink, backend: str | None) -> None:

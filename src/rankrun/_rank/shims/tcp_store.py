@@ -2,13 +2,14 @@
 
 torch has no hook for the store of env:// and tcp://. So this replaces the name TCPStore in
 `torch.distributed.rendezvous` as soon as that is imported, wraps the constructors of TCPStore and FileStore,
-and relies on TCPStore's undocumented way with a listening socket.
+and relies on TCPStore's undocumented way with a listening socket. A store is not told the rank that the
+program gave, so that is read from its caller's frame.
 """
 
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 APPLIES_TO = "torch 2.6 to 2.13"
@@ -37,6 +38,12 @@ def replace(rendezvous: ModuleType, opener_for: Callable[[Any], Callable[..., An
     """Has torch open its stores with `opener_for(TCPStore)`, unless it was built without them."""
     if real := getattr(rendezvous, "TCPStore", None):
         vars(rendezvous)["TCPStore"] = opener_for(real)
+
+
+def rank_given(caller: FrameType) -> int | None:
+    """Returns the rank for which this frame is opening a store, if it is torch's."""
+    rank = caller.f_locals.get("rank") if caller.f_globals.get("__name__") == _RENDEZVOUS else None
+    return rank if isinstance(rank, int) else None
 
 
 def on_file_store(rendezvous: ModuleType, callback: Callable[[], None]) -> None:
