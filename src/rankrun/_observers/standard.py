@@ -6,16 +6,12 @@ from rankrun._driver.observing import Observer
 from rankrun._observers.debugger.driver import DEBUGGER, Debugging
 from rankrun._observers.diagnosis.driver import DIAGNOSIS
 from rankrun._observers.inspect.driver import INSPECT
+from rankrun._observers.meeting.driver import MEETINGS
 from rankrun._observers.preemption.driver import PREEMPTION
 from rankrun._observers.release import RELEASE
 
 
 def standard_observers(terminal: str | None = None) -> list[Observer]:
     """`terminal` is for a front door that has taken standard input away from it, as pytest's capture does."""
-    return [
-        PREEMPTION,
-        DIAGNOSIS,
-        INSPECT,
-        RELEASE,
-        DEBUGGER._replace(start=partial(Debugging, terminal=terminal)),
-    ]
+    debugger = DEBUGGER._replace(start=partial(Debugging, terminal=terminal))
+    return [PREEMPTION, DIAGNOSIS, MEETINGS, INSPECT, RELEASE, debugger]
