@@ -122,9 +122,10 @@ class _Opener:
 
     def _serve(self, address: Address, options: dict[str, Any]) -> Any:
         """Has the host serve the store, or this process if there is no host or it has gone."""
-        try:
+        listener = None
+        with suppress(OSError):
             listener = self._listen(int(options["port"]))
-        except OSError:  # torch explains, or shares a store that the program has there
+        if not listener:  # torch explains, or shares a store that the program has there
             return make_store(self._real, **options)
         listener.setblocking(True)
         with listener:

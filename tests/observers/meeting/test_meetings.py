@@ -74,6 +74,62 @@ def test_a_larger_world_gets_a_note_and_goes_on_when_the_rest_comes(cli):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("option", "keyword", "status"),
+    [
+        ("--hang-timeout=5", "", "deadlock"),
+        ("--on-deadlock=stop", ", timeout=timedelta(seconds=5)", "failed"),
+    ],
+)
+def test_a_time_out_in_a_larger_world_has_the_sizes(cli, option, keyword, status):
+    line = f"dist.init_process_group('gloo', rank=rank, world_size=4{keyword})"
+    result = cli.run("-n", 2, option, "--log-dir=logs", script(cli, "from datetime import timedelta", line))
+    assert_mismatch(cli, result, status, [0, 1], "world size of 4, and the job has 2 ranks")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "words"),
+    [
+        ("rank=0, world_size=2", "as rank 0, and only one"),
+        ("rank=2 * rank, world_size=2", "as rank 2 in a world of 2"),
+    ],
+)
+def test_an_error_from_a_wrong_number_gets_its_reason(cli, keywords, words):
+    result = cli.run("-n", 2, "--log-dir=logs", script(cli, f"dist.init_process_group('gloo', {keywords})"))
+    cause = cli.report()["causes"][0]
+    assert (cause["kind"], cause["ranks"], words in result.stderr) == ("mismatch", [1], True), result
+
+
+SPAWNER = """
+    import os, sys, time
+    import torch.distributed as dist, torch.multiprocessing as mp
+
+    def work(number):
+        dist.init_process_group("gloo", rank=number, world_size=1)
+        open(f"served-{os.environ['RANK']}", "w").close()
+        while not (os.path.exists("served-0") and os.path.exists("served-1")):
+            time.sleep(0.01)
+
+    if __name__ == "__main__":
+        os.environ["MASTER_PORT"] = sys.argv[1] or os.environ["MASTER_PORT"]
+        mp.spawn(work)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("is_own", "kind"), [(False, "mismatch"), (True, "exception")])
+def test_a_script_that_starts_its_own_ranks_is_told_so(cli, port, is_own, kind):
+    result = cli.run("-n", 2, "--log-dir=logs", cli.write(SPAWNER), port if is_own else "")
+    assert "starts its own ranks" in result.stderr and "-n 1" in result.stderr, result
+    assert (result.returncode, cli.report()["causes"][0]["kind"]) == (1, kind)
+
+
+@pytest.mark.slow
+def test_it_may_do_so_at_a_port_for_each_rank(cli):
+    assert cli.run("-n", 2, cli.write(SPAWNER), 0).ok().stderr == ""
+
+
+@pytest.mark.slow
 def test_a_late_rank_at_a_port_that_all_share_is_waited_for(cli, port):
     lines = [f"os.environ['MASTER_PORT'] = '{port}'", "time.sleep(6 * (rank == 0))"]
     result = cli.run("-n", 2, script(cli, *lines, "dist.init_process_group('gloo')")).ok()

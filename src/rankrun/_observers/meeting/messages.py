@@ -19,7 +19,6 @@ class Meeting(NamedTuple):
     port: int = 0
     number: int = 0  # the rank that it gave torch. Number 0 serves the store
     size: int = 0  # of the world; 0 if it has been to no meeting
-    at_jobs_port: bool = False
     ordinal: int = 0  # among its meetings, from 1
     is_hasty: bool = False  # its time-out is so short that the program may mean to catch it
     is_answer: bool = False  # only that has the rest

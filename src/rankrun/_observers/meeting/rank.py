@@ -34,7 +34,6 @@ class _MeetingDiary:
             port,
             number,
             size,
-            at_jobs_port=str(port) == link.variables["MASTER_PORT"],
             ordinal=self._latest.ordinal + 1,
             is_hasty=bool(options["timeout"]) and link.may_be_caught(options["timeout"].total_seconds()),
         )

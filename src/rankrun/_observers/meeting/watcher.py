@@ -1,8 +1,12 @@
 """Asks the ranks about their meetings for as long as one may hang, and acts on a mistake that lasts."""
 
+import math
+
 from rankrun._driver.evidence import Blame
 from rankrun._driver.observing import JobView
+from rankrun._driver.verdict import Ending
 from rankrun._model import stack_groups
+from rankrun._model.frame import Frame
 from rankrun._model.report import Cause
 from rankrun._observers import poll
 from rankrun._observers.meeting import mistakes
@@ -34,6 +38,18 @@ class MeetingWatcher:
         self._has_news = True
         if not (self._timer or self._poll):
             self._ask_soon()
+
+    def revise(self, ending: Ending) -> Ending:
+        """Names a mistake that was not certain, once a time-out has shown that nobody else came."""
+        job, mistake = self._job, self._mistake
+        if not (mistake and ending.blames) or any(
+            one.kind not in ("hang", "unknown") for one in ending.causes
+        ):
+            return ending
+        stack = next((one.traceback for one in ending.causes if mistake.ranks[0] in one.ranks), "")
+        is_stall = job.options.hang_timeout and job.clock.now() < (job.options.timeout or math.inf)
+        status = "deadlock" if ending.status == "timeout" and is_stall else ending.status
+        return ending._replace(status=status, blames=[self._blame(stack)])
 
     def close(self) -> None:
         for pending in (self._timer, self._poll):
@@ -69,25 +85,27 @@ class MeetingWatcher:
         if found or self._has_news or any(one.stage in ("store", "group") for one in meetings):
             self._ask_soon()
 
-    def _blame(self, seen: list[Stack]) -> Blame:
+    def _blame(self, stack: str) -> Blame:
         assert self._mistake
-        ranks, words, *_ = self._mistake
-        stack = stack_groups.stack_text(next((one.frames for one in seen if one.rank == ranks[0]), []))
-        return Blame(
-            Cause(ranks, self._job.ranks[ranks[0]].host, f"{words}\n{self._table}", stack, "mismatch")
-        )
+        ranks, message = self._mistake.ranks, f"{self._mistake.words}\n{self._table}"
+        return Blame(Cause(ranks, self._job.ranks[ranks[0]].host, message, stack, "mismatch"))
+
+    def _frames(self, seen: list[Stack]) -> list[Frame]:
+        assert self._mistake
+        return next((one.frames for one in seen if one.rank == self._mistake.ranks[0]), [])
 
     def _stop(self, seen: list[Stack]) -> None:
         if not self._job.troubled:
-            self._job.conclude("deadlock", [self._blame(seen)])
+            self._job.conclude("deadlock", [self._blame(stack_groups.stack_text(self._frames(seen)))])
 
     def _note(self, seen: list[Stack]) -> None:
         assert self._mistake
         self._poll = None
         if not self._job.troubled:
-            cause = self._blame(seen).cause
-            self._noted.add(self._mistake.words)
-            self._job.note(
-                f"{stack_groups.name_ranks(cause.ranks)} {cause.message}\n{cause.traceback}".rstrip()
+            ranks, words, *_ = self._mistake
+            who = " ".join(
+                filter(None, [stack_groups.name_ranks(ranks), stack_groups.where(self._frames(seen))])
             )
+            self._noted.add(words)
+            self._job.note(f"{who} {words}\n{self._table}")
             self._ask_soon()
