@@ -17,7 +17,7 @@ PYTHONS = [sys.executable, *other_pythons(7, major=2), *other_pythons(6, 9, 10, 
 def test_any_python_has_its_own_path_and_sitecustomize_and_no_rankrun(cli, own):
     cli.write("print('customized')", "site/sitecustomize.py")
     path = str(cli.folder / "site") * own
-    words = ["sh", "-c", 'for python; do "$python" -c "$0"; done', SHOW, *PYTHONS]
+    words = ["sh", "-c", 'for python; do "$python" -Bc "$0"; done', SHOW, *PYTHONS]
     direct = cli.run(*words, command=[], env={"PYTHONPATH": path or None}).ok()
     assert cli.run(f"--env=PYTHONPATH={path}", "--no-python", *words) == direct
     assert direct.stdout.count("customized") == len(PYTHONS) * own

@@ -67,7 +67,7 @@ def awaited_in(stack: list[FrameType]) -> list[Any]:
     kinds = tuple(getattr(sys.modules[home], name, ()) for home, name in _KINDS if home in sys.modules)
     for depth, frame in enumerate(stack):
         if _place(frame) == _JOINS_THREADS:
-            return _holding_threads()
+            return [*_holding_threads(), *_holding_children()]
         is_standard = _place(frame)[0].partition(".")[0] in _WAITERS
         if not (is_standard or (depth and "-packages/" in frame.f_code.co_filename)):
             break
