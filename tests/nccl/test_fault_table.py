@@ -15,6 +15,6 @@ def test_across_hosts_where_the_peers_abort(nccl, name):
     faults.check(nccl, fault, "-n", faults.RANKS, env=HASTY_WATCHDOG)
 
 
-@pytest.mark.parametrize("name", ["exception", "killed"])
+@pytest.mark.parametrize("name", ["exception", "killed", "left-early"])
 def test_on_one_host_where_the_peers_notice_nothing(nccl, name):
     faults.check(nccl, faults.ON_NCCL[name], "-n", faults.RANKS, env=one_host())

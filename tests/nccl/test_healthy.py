@@ -1,4 +1,4 @@
-"""Healthy jobs that look stuck under NCCL. None may be stopped, or be told of."""
+"""Healthy jobs that look stuck under NCCL. None may be stopped."""
 
 import pytest
 from support.nccl_jobs import MARKS, REAL
@@ -63,6 +63,23 @@ def test_it_ends_well_and_unremarked(nccl, source):
     assert result.lines == ["done"] * 3 and "rankrun:" not in result.stderr, result
 
 
+def test_a_long_evaluation_gets_a_note_and_goes_on(nccl):
+    source = """
+        loss = join()
+        for step in range(20):
+            dist.all_reduce(loss)
+            loss.item()
+        while rank == 0 and not os.path.exists("evaluated"):
+            time.sleep(0.01)
+        dist.all_gather([loss.repeat(other + 1) for other in range(size)], loss.repeat(rank + 1))
+        loss.item()
+        dist.destroy_process_group()
+    """
+    job = nccl.job(source).wait_for("s for rank 0")
+    nccl.write("", "evaluated")
+    assert job.wait().ok().stderr.count("rankrun:") == 1
+
+
 @pytest.mark.skipif(REAL, reason="only the stand-in keeps count")
 def test_a_job_that_moves_is_never_asked_for_entries(nccl):
     """They make CUDA calls, which can hang with the GIL held."""
@@ -72,11 +89,12 @@ def test_a_job_that_moves_is_never_asked_for_entries(nccl):
             long_kernel(0.02)
             dist.all_reduce(loss)
         loss.item()
-        torch._C._distributed_c10d._dump_nccl_trace_json()  # the only one, which shows that they are counted
+        torch._C._distributed_c10d._dump_nccl_trace_json()  # which shows that they are counted
+        print(open("dumps").read().count(f"pid {os.getpid()} "))
         dist.destroy_process_group()
     """
-    nccl.job(source, "--hang-timeout", 3, env={"NCCL_STAND_IN_DUMPS": "dumps"}).wait().ok()
-    assert len((nccl.folder / "dumps").read_text().splitlines()) == 3
+    result = nccl.job(source, "--hang-timeout", 3, env={"NCCL_STAND_IN_DUMPS": "dumps"}).wait().ok()
+    assert result.lines == ["1"] * 3, (nccl.folder / "dumps").read_text()
 
 
 def test_a_rank_that_outlasts_rank_0_still_reaches_the_store(nccl):
