@@ -74,11 +74,13 @@ def test_a_hang_timeout_blames_the_straggler(nccl, how, hosts):
         "dist.barrier(group)",
         "dist.recv(loss, 1); loss.item()",
         f"{BATCH}; {BATCH}; loss.item()",
+        f"{BATCH}; loss.item()",
     ],
     ids=[
         "a group's first collective",
         "a pair's first transfer",
         "batches of transfers",
+        "a batch with the number of the last collective",
     ],
 )
 def test_the_straggler_is_found_where_the_recorder_says_little(nccl, wait):

@@ -24,6 +24,19 @@ def test_a_time_out_blames_the_rank_that_did_not_come(nccl):
     assert nccl.place("sleep(601)") in last_words(result) and "frame #" not in last_words(result), result
 
 
+def test_the_errors_of_ranks_that_the_watchdog_released_are_no_cause(nccl):
+    """It aborts the communicator before the process, so the program runs on with a wrong result."""
+    source = """
+        loss = join(timeout=2)
+        if rank == 1:
+            time.sleep(601)
+        dist.all_reduce(loss.add_(1))
+        assert loss.item() == size, "a wrong sum"
+    """
+    result = nccl.job(source, env=HASTY_WATCHDOG).wait()
+    assert nccl.causes() == [("hang", [1])], result
+
+
 def test_a_blocking_wait_that_times_out_blames_the_rank_that_did_not_come(nccl):
     source = """
         loss = join(timeout=2)
