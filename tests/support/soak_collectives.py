@@ -30,8 +30,8 @@ _MISTAKES = ("operation", "shape", "dtype", "root", "skipped", "extra")
 _TIME_LIMIT = 60
 
 FALSE_STOP, WRONG_RANK, NEVER_ENDED = "false stop", "wrong rank", "ran into its time limit"
-ONLY_NOTED = "only noted"  # its ranks wait in different groups and have a thread, as in `second_thread`
-FAILURES = FALSE_STOP, WRONG_RANK, NEVER_ENDED, ONLY_NOTED
+FAILURES = FALSE_STOP, WRONG_RANK, NEVER_ENDED
+_NOTED_LIMIT = 25  # for a job that may get only a note
 
 
 class Healthy(NamedTuple):
@@ -109,23 +109,27 @@ def _mismatched(rng, seed, ranks, odd, bystander, variant, step):
 
 
 def judge(job, result, report):
-    if report["status"] == "timeout" and report["exit_code"] == 124:
-        noted = isinstance(job, Mismatched) and "This may be a deadlock" in result.stderr
-        return ONLY_NOTED if noted and job.bystander and _may_cross_groups(job) else NEVER_ENDED
+    is_noted = report["status"] == "timeout"
+    if is_noted and not (_may_only_be_noted(job) and "This may be a deadlock" in result.stderr):
+        return NEVER_ENDED
     ended_well = result.returncode == 0 and result.stdout.count("done") == job.ranks
     if isinstance(job, Healthy):
         assert "paused" in result.stdout or not ended_well, f"the scene held nobody back: {job}"
         return "finished" if ended_well else FALSE_STOP
     if ended_well:
         return "unnoticed by gloo"
-    blamed = report["causes"][0]["ranks"] if report["causes"] else []
-    tie = len(job.members) == 2 and blamed and set(blamed) <= set(job.members)
-    return "right rank" if blamed == [job.odd] or tie else WRONG_RANK
+    sides = [cause["ranks"] for cause in report["causes"]] or [[]]
+    tie = len(job.members) == 2 and sides[0] and set(sides[0]) <= set(job.members)
+    if sides[0] == [job.odd] or tie:
+        return "right rank, but only noted" if is_noted else "right rank"
+    return "said to be a tie" if "Either side may be" in result.stderr and [job.odd] in sides else WRONG_RANK
 
 
-def _may_cross_groups(job):
-    own_group = len(job.members) < job.ranks or job.variant % 2
-    return own_group and job.mistake in ("skipped", "extra")
+def _may_only_be_noted(job):
+    """Ranks that wait in different groups and have a thread look like the healthy scene `second_thread`."""
+    if isinstance(job, Healthy) or not job.bystander:
+        return False
+    return (len(job.members) < job.ranks or job.variant % 2) and job.mistake in ("skipped", "extra")
 
 
 class Slot:
@@ -148,7 +152,7 @@ class Slot:
         self._run(Healthy(0, 2, 0, "", 0, 0, [], "", "", 0), 10 * _TIME_LIMIT)[0].ok()
 
     def run(self, job):
-        result, report = self._run(job, _TIME_LIMIT)
+        result, report = self._run(job, _NOTED_LIMIT if _may_only_be_noted(job) else _TIME_LIMIT)
         seconds = max(rank["seconds"] or 0 for rank in report["ranks"])
         return Ending(job, judge(job, result, report), seconds, result)
 

@@ -105,6 +105,24 @@ class Comparison:
                     found[rank] |= {wait.peer}
         return {rank: its for rank, its in found.items() if its}
 
+    def astray(self) -> tuple[list[int], Wait] | None:
+        """Picks, of ranks that wait for one another in different groups, those that have passed one over.
+
+        Some are missing from each collective. A rank that has got through one shows that this came first.
+        Failing that, the fewest that are missing are at fault.
+        """
+        waiting, candidates = {rank for _, rank, _ in self._first_pending()}, {}
+        for group, _, collective in self._first_pending():
+            if (key := (id(group), collective.number)) not in candidates:
+                made = (one for part in group.parts.values() for one in part.collectives)
+                is_first = any(one.number == collective.number and not one.pending for one in made)
+                candidates[key] = not is_first, self._absent(group, collective.number), group.wait(collective)
+        if len(candidates) < 2 or not all(waiting.issuperset(absent) for _, absent, _ in candidates.values()):
+            return None
+        ranked = sorted((it for it in candidates.values() if it[1]), key=lambda it: (it[0], len(it[1])))
+        rivals = [it for it in ranked if (it[0], len(it[1])) == (ranked[0][0], len(ranked[0][1]))]
+        return ranked[0][1:] if len(ranked) > 1 and all(it[1] == ranked[0][1] for it in rivals) else None
+
     def deserted(self, finished: Collection[int]) -> dict[int, list[int]]:
         """Gives the ranks that nothing will ever release, each with the finished ones that never came."""
         found = {}
@@ -149,13 +167,17 @@ class Comparison:
         if len(forms) == 1 and any(rank in made and made[rank].pending for rank in aborted):
             # A rooted one may be uneven only as far as the root has room for each share.
             forms = _ranks_by(made, lambda one: one.operation in ("gather", "scatter") and one.shape)
+        weight: Callable[[list[int]], int] = len
         if len(forms) == 1:  # a rank that is no longer in the call cannot tell its root
             rooted = {rank: one for rank, one in made.items() if one.root is not None}
             forms = _ranks_by(rooted, lambda one: one.root)
+            # Those that have got through it dealt with a root that takes itself for one.
+            through = len(made) - len(rooted)
+            weight = lambda ranks: len(ranks) + through * (made[ranks[0]].root in ranks)  # noqa: E731
         if len(forms) < 2:
             return None
-        ordered = sorted(forms, key=lambda ranks: (len(ranks), ranks))
-        is_tie = len(ordered[-1]) == len(ordered[-2])
+        ordered = sorted(forms, key=lambda ranks: (weight(ranks), ranks))
+        is_tie = weight(ordered[-1]) == weight(ordered[-2])
         sides = [
             side for ranks in ordered for side in self._sides(group, {rank: made[rank] for rank in ranks})
         ]

@@ -140,7 +140,21 @@ def who_waits(comparison: Comparison, waiting: Collection[int]) -> str:
         f"{name_ranks(ranks)} wait{'s' * (len(ranks) == 1)} {verb} {name_ranks(whom)}"
         for (verb, whom), ranks in islice(clauses.items(), _MOST_CLAUSES)
     ]
-    return capital("; ".join(said) + ("; and so on." if len(clauses) > _MOST_CLAUSES else "."))
+    chain = capital("; ".join(said) + ("; and so on." if len(clauses) > _MOST_CLAUSES else "."))
+    if astray := comparison.astray():
+        chain += f"\n{capital(name_ranks(astray[0]))} went on without {operation([astray[1]._replace(peer=None)])}."
+    return chain
+
+
+def astray_first(blames: list[Blame], comparison: Comparison, host_of: HostOf) -> list[Blame]:
+    """Gives the ranks that passed a collective over a cause of their own, ahead of those beside them."""
+    found, parts = comparison.astray(), list[Blame]()
+    astray = set(found[0] if found else ())
+    for cause, _ in blames if astray else ():
+        state = cause.message.partition("\n")[0].removeprefix("was ")
+        for ranks in filter(None, (astray.intersection(cause.ranks), set(cause.ranks) - astray)):
+            parts.append(blame_for(sorted(ranks), state, cause.traceback, cause.kind, host_of))
+    return sorted(parts, key=lambda one: astray.isdisjoint(one.cause.ranks)) or blames
 
 
 def _in_order(mismatch: Disagreement, records: Mapping[int, Record]) -> tuple[list[Side], list[str]]:

@@ -27,6 +27,8 @@ def of_mismatch(mismatch: Disagreement, records: Mapping[int, Record]) -> tuple[
             return side, said
     if all(is_making_ddp(side.site) for side in sides):
         return None, MODELS_DIFFER
+    if len({(side.wait.operation, side.wait.shape) for side in sides}) == 1:
+        return None, f"{sides[0].wait.operation} needs the same root on every rank, given as a global rank."
     pairs = [(sides[0], sides[-1]), (sides[-1], sides[0])]
     fitting = [(one, _only_on_some(one.ranks, one.site, [other.site])) for one, other in pairs]
     fitting += [(one, _left_the_loop(one, other, records)) for one, other in pairs]

@@ -146,6 +146,8 @@ class Revision:
             verb = "was" if len(alike) == 1 else "were"
             said = f"{name_ranks(alike)} {verb} waiting in {explain.operation(waits[waiter][:1])}"
             lines.insert(0, f"{explain.capital(said)}, for {name_ranks(needs[waiter])}.")
+        elif first.kind in ("deadlock", "hang"):
+            blames = explain.astray_first(blames, comparison, self._host_of)
         elif first.kind in _OWN:  # their collective was cut short, though all had come to it
             blames = self._given_up()
         return explain.with_lines(blames, lines)

@@ -44,6 +44,7 @@ class Standoff:
             explain.blame_for(place.ranks, state, stack_groups.describe(place)[1], "hang", host_of)
             for place, state in self._clauses()
         ]
+        blames = explain.astray_first(blames, self._comparison, host_of)
         why = f"{explain.capital(self._summary(limit))} That is the --hang-timeout."
         return explain.with_lines(blames, [why, *self._reasons()]) if blames else []
 
