@@ -49,7 +49,7 @@ def too_large_a_share(rank):
 
 def fewer_batches(rank, end=lambda loss: dist.all_reduce(loss)):  # metric
     model = DistributedDataParallel(TwoHeads())
-    for _ in range(2):
+    for _epoch in range(2):
         for _ in range(4 if rank == 1 else 5):
             loss = step(model)
         end(loss)
@@ -81,13 +81,57 @@ def barrier_on_one(rank):
     dist.all_reduce(torch.ones(1))
 
 
-def forward_on_one(rank):
+def train(after_epoch):
+    model = DistributedDataParallel(TwoHeads())
+    for epoch in range(3):
+        for _ in range(3):
+            step(model)
+        after_epoch(epoch)
+
+
+def barrier_in_a_save(rank):
+    def save(epoch, gpu=rank):
+        if gpu == 0 and epoch % 2 == 1:
+            dist.barrier()  # save's barrier
+
+    train(save)
+
+
+def barrier_if_best(rank):
+    def keep_the_best(epoch, loss=(2, 0, 2)[rank], best=1):
+        if loss < best:
+            dist.barrier()  # best's barrier
+
+    train(keep_the_best)
+
+
+def barrier_behind_a_return(rank):
+    def save(epoch):
+        if rank:
+            return
+        dist.barrier()
+
+    train(save)
+
+
+def barrier_that_passes(rank):
+    if rank == 0:
+        dist.barrier()
+    dist.barrier()  # usual barrier
+    dist.all_reduce(torch.ones(1))
+
+
+def forward_on_one_at_the_end(rank):
+    forward_on_one(rank, end=dist.destroy_process_group)
+
+
+def forward_on_one(rank, end=dist.barrier):
     model = DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)))
     for _ in range(3):
         step(model)
     if rank == 0:
         model.eval()(torch.randn(4, 8))  # evaluation
-    dist.barrier()
+    end()
 
 
 def sharded_save_on_one(rank):

@@ -9,7 +9,15 @@ from rankrun._model.frame import Frame
 from rankrun._observers.diagnosis import blocks
 from rankrun._observers.diagnosis.collector import Collector
 from rankrun._observers.diagnosis.compare import Comparison
-from rankrun._observers.diagnosis.messages import AskRecord, Collective, GroupRecord, Record, Site, Stalled
+from rankrun._observers.diagnosis.messages import (
+    AskRecord,
+    Collective,
+    GroupRecord,
+    Numbers,
+    Record,
+    Site,
+    Stalled,
+)
 from rankrun._observers.diagnosis.stalls import StallWatcher
 from rankrun._wire.messages import Done, GetStack, Stack
 
@@ -117,6 +125,7 @@ def test_a_wait_for_a_finished_rank_ends_the_job_unless_an_error_will(raises, co
     job.collector.hear(job.records[1]._replace(round=0))
     job.ranks[1].finished = True
     job.hear(Done(1, 0, True))
+    job.collector.hear(job.records[1])  # it still answers while it stays for its peers
     job.wait([0, 2], 5)
     assert job.concluded == concluded
 
@@ -164,10 +173,15 @@ def run():
 """
 
 
-def test_loops_and_branches_on_the_rank_are_found(tmp_path):
+def test_loops_and_branches_are_found(tmp_path):
     (file := tmp_path / "train.py").write_text(SOURCE)
-    found = [
-        [block[1:] for block in blocks.around([Frame(str(file), line, "run", "")])] for line in (5, 7, 9)
-    ]
-    loop = (3, "", False)
-    assert found == [[loop], [loop, (6, "first", False)], [loop, (6, "first", True)]]
+
+    def around(line, now=9):
+        numbers = [Numbers(str(file), now, {"batch": 4})]
+        return [block[1:] for block in blocks.around([Frame(str(file), line, "run", "")], numbers)]
+
+    loop = (3, "", False, "", 4)
+    assert around(5) == [loop, (4, "quiet", False, "", None)]
+    assert around(7) == [loop, (6, "first", False, "rank", None)]
+    assert around(9) == [loop, (6, "first", True, "rank", None)]
+    assert around(9, now=1)[0] == (3, "", False, "", None)  # it has left the loop since

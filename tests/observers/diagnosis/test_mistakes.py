@@ -32,7 +32,7 @@ def failure():
         yield failure
 
 
-BATCHES = "numbers of batches probably differ"
+BATCHES = "Either the numbers of batches differ"
 MODELS = "built different models"
 # The status, the odd rank, its line, the others' line, and what the report must say.
 MISMATCHES = {
@@ -49,6 +49,15 @@ MISMATCHES = {
     "fewer_batches_then_barrier": ("deadlock", 1, "epoch's barrier", "backward", [BATCHES]),
     "unused_parameters": ("failed", 1, "loss", "backward", ["image.weight, image.bias", "find_unused_param"]),
     "barrier_on_one": ("deadlock", 0, "first's barrier", None, ["under `if is_first`", "move it out"]),
+    "barrier_in_a_save": ("deadlock", 0, "save's barrier", "backward", ["under `if gpu == 0 and epoch"]),
+    "barrier_if_best": ("deadlock", 1, "best's barrier", "backward", ["Only rank 1", "`if loss < best`"]),
+    "barrier_that_passes": (
+        "deadlock",
+        0,
+        "usual barrier",
+        None,
+        ["Already collective 1", "an earlier call"],
+    ),
     "forward_on_one": ("deadlock", 0, "evaluation", None, ["under `if rank == 0`", "model.module"]),
     "sharded_save_on_one": ("deadlock", 0, "save", None, ["Saving a sharded model needs every rank"]),
     "more_buffers": ("failed", 1, "buffers", "buffers", [MODELS]),
@@ -73,7 +82,7 @@ def test_a_mismatch_blames_the_odd_rank_and_shows_both_sides(failure, scenario):
 
 def test_a_rank_that_ends_a_batch_short(failure):
     [cause] = failure("fewer_batches_at_the_end").report.causes
-    assert (cause.kind, cause.ranks) == ("left_early", [1]) and "fewer batches" in cause.message
+    assert (cause.kind, cause.ranks) == ("left_early", [1]) and BATCHES in cause.message
 
 
 @pytest.mark.parametrize("scenario", ["no_known_mistake", "all_within_an_except"])
@@ -84,6 +93,20 @@ def test_no_mistake_is_named_where_none_fits(failure, scenario):
         "Collective 1 of the default group differs: barrier on rank 1, "
         "against all_reduce of float[1] on ranks 0,2."
     ]
+
+
+def test_a_call_of_its_own_between_two_epochs_is_not_taken_for_fewer_batches(failure):
+    failed = failure("barrier_behind_a_return")
+    assert failed.report.causes[0].ranks == [0] and "batches" not in str(failed), failed
+
+
+def test_an_evaluation_on_one_rank_is_blamed_though_the_others_have_finished(failure):
+    failed = failure("forward_on_one_at_the_end")
+    assert [(one.kind, one.ranks) for one in failed.report.causes] == [
+        ("mismatch", [0]),
+        ("left_early", [1, 2]),
+    ]
+    assert "model.module" in str(failed) and at("evaluation") in str(failed)
 
 
 def test_a_ring_says_who_waits_for_whom(failure):

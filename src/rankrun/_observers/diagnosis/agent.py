@@ -39,6 +39,8 @@ def _with_source(record: Record) -> Record:
 
     def filled(site: Site) -> Site:
         frames = with_source([frame for frame in site.frames if not is_ours(frame.file)])
-        return Site(frames, site.in_backward, blocks.around(frames))
+        return Site(frames, site.in_backward, blocks.around(frames, record.numbers or []))
 
-    return record._replace(sites=list(map(filled, record.sites or ())), main=filled(record.main))
+    return record._replace(
+        sites=list(map(filled, record.sites or ())), main=filled(record.main), numbers=None
+    )

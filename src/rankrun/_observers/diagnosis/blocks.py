@@ -1,4 +1,4 @@
-"""Finds, in a node's source files, the loops and the branches on the rank that a call lies in.
+"""Finds, in a node's source files, the loops and the branches that a call lies in.
 
 They only choose the words for a mismatch that has been seen, and never decide that there is one.
 """
@@ -9,34 +9,55 @@ import linecache
 import re
 from collections.abc import Iterator
 
+from rankrun._base.text import shorten
 from rankrun._model import stacks
 from rankrun._model.frame import Frame
-from rankrun._observers.diagnosis.messages import CodeBlock
+from rankrun._observers.diagnosis.messages import CodeBlock, Numbers
 
 _ABOUT_THE_RANK = re.compile(r"rank|main_process|master|global_zero|process_zero|primary|chief", re.I)
+_IS_ZERO = re.compile(r"(^|\(|and |or )[\w.]+ == 0\b")  # not a remainder, as in `step % 10 == 0`
+_LONGEST_CONDITION = 80
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
-def around(frames: list[Frame]) -> list[CodeBlock]:
+def around(frames: list[Frame], numbers: list[Numbers]) -> list[CodeBlock]:
     """Returns them outermost first. torch's own are left out: a user can do nothing about those."""
     found: list[CodeBlock] = []
     for file, line, *_ in frames:
-        if not stacks.installed_part(file).startswith("torch/"):
-            found += _in_file(file, "".join(linecache.getlines(file)), line)
+        if stacks.installed_part(file).startswith("torch/"):
+            continue
+        source = "".join(linecache.getlines(file))
+        blocks = _in_file(file, source, line)
+        # The rank may have run on since the call. Its counts hold while it is in the same loops.
+        near = (
+            one
+            for one in numbers
+            if one.file == file and _loops(_in_file(file, source, one.line)) == _loops(blocks)
+        )
+        values = next((one.values for one in near), {})
+        found += [block._replace(round=values.get(variable)) for block, variable in blocks]
     return found
 
 
+def _loops(blocks: list[tuple[CodeBlock, str]]) -> list[int]:
+    return [block.line for block, _ in blocks if not block.condition]
+
+
 @functools.lru_cache(256)
-def _in_file(file: str, source: str, line: int) -> list[CodeBlock]:
-    tree, blocks = _parse(source), list[CodeBlock]()
+def _in_file(file: str, source: str, line: int) -> list[tuple[CodeBlock, str]]:
+    """Gives each with the name of its first variable, if it is a `for`."""
+    tree, blocks = _parse(source), list[tuple[CodeBlock, str]]()
     for node in _path_to(tree, line):
         if isinstance(node, _FUNCTIONS):
             blocks.clear()  # those around its definition are not running
         elif isinstance(node, ast.For | ast.While):
-            blocks.append(CodeBlock(file, node.lineno))
-        elif isinstance(node, ast.If) and line >= node.body[0].lineno and _is_about_the_rank(node.test, tree):
+            targets = ast.walk(node.target) if isinstance(node, ast.For) else ()
+            variable = next((one.id for one in targets if isinstance(one, ast.Name) and one.id != "_"), "")
+            blocks.append((CodeBlock(file, node.lineno), variable))
+        elif isinstance(node, ast.If) and line >= node.body[0].lineno:
             otherwise = bool(node.orelse) and line >= node.orelse[0].lineno
-            blocks.append(CodeBlock(file, node.lineno, ast.unparse(node.test), otherwise))
+            condition = shorten(ast.unparse(node.test), _LONGEST_CONDITION)
+            blocks.append((CodeBlock(file, node.lineno, condition, otherwise, _tests(node.test, tree)), ""))
     return blocks
 
 
@@ -56,7 +77,7 @@ def _path_to(node: ast.AST, line: int) -> Iterator[ast.AST]:
             return
 
 
-def _is_about_the_rank(test: ast.expr, tree: ast.Module) -> bool:
+def _tests(test: ast.expr, tree: ast.Module) -> str:
     """Also looks at what its variables were set to, as in `first = rank == 0`."""
     names = {node.id for node in ast.walk(test) if isinstance(node, ast.Name)}
     values = (
@@ -66,7 +87,8 @@ def _is_about_the_rank(test: ast.expr, tree: ast.Module) -> bool:
         for target, value in _pairs(node)
         if isinstance(target, ast.Name) and target.id in names and isinstance(value, ast.Compare)
     )
-    return any(_ABOUT_THE_RANK.search(ast.unparse(one)) for one in (test, *values))
+    words = " ".join(map(ast.unparse, (test, *values)))
+    return "rank" if _ABOUT_THE_RANK.search(words) else "zero" if _IS_ZERO.search(words) else ""
 
 
 def _pairs(assignment: ast.Assign) -> list[tuple[ast.expr, ast.expr]]:

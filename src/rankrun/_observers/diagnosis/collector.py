@@ -50,8 +50,10 @@ class Collector:
 
     def hear(self, message: Record | Exited) -> None:
         if isinstance(message, Record):
-            # One that is on its way out may no longer be able to tell what it has told before.
-            if message.groups or message.rank not in self.records or not self._job.troubled:
+            # A rank that is on its way out may no longer tell all, and its farewell must stay one.
+            state = self._job.ranks.get(message.rank)
+            is_leaving = bool(state and state.finished) or (self._job.troubled and not message.groups)
+            if not (is_leaving and message.rank in self.records):
                 self.records[message.rank] = message
             if message.round != self._round and message.round:
                 return

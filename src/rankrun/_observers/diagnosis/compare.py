@@ -27,11 +27,20 @@ class Side(NamedTuple):
     pending: bool
 
 
+class Divergence(NamedTuple):
+    """An earlier collective that passed, though the two sides made it from different places."""
+
+    number: int
+    odd: Site
+    usual: Site
+
+
 class Disagreement(NamedTuple):
     sides: list[Side]  # the odd ones first
     odd: list[int]  # the ranks of the minority; none in a tie
     absent: list[int]  # members that have not come that far
     may_give_up: bool  # a rank has a time-out that it may mean to catch
+    earlier: list[Divergence]  # those just before it, the oldest first
 
 
 class _WholeGroup(NamedTuple):
@@ -182,8 +191,21 @@ class Comparison:
             side for ranks in ordered for side in self._sides(group, {rank: made[rank] for rank in ranks})
         ]
         odd = [] if is_tie else sorted(rank for ranks in ordered[:-1] for rank in ranks)
+        earlier = self._divergences(group, number, (sides[0].ranks[0], sides[-1].ranks[0]))
         may_give_up = any(part.may_give_up for part in group.parts.values())
-        return Disagreement(sides, odd, self._absent(group, number), may_give_up)
+        return Disagreement(sides, odd, self._absent(group, number), may_give_up, earlier)
+
+    def _divergences(self, group: _WholeGroup, number: int, ranks: tuple[int, int]) -> list[Divergence]:
+        odd, usual = (
+            {one.number: _site(self.records[rank], one) for one in group.parts[rank].collectives}
+            for rank in ranks
+        )
+        found: list[Divergence] = []
+        while (number := number - 1) in odd.keys() & usual.keys() and odd[number].frames != usual[
+            number
+        ].frames:
+            found.insert(0, Divergence(number, odd[number], usual[number]))
+        return found
 
     def _sides(self, group: _WholeGroup, alike: dict[int, Collective]) -> list[Side]:
         sides: dict[object, Side] = {}

@@ -10,13 +10,14 @@ from rankrun._driver.evidence import Blame, left_early, was_or_were
 from rankrun._model import stack_groups
 from rankrun._model.report import Cause
 from rankrun._model.stack_groups import name_ranks
+from rankrun._model.stacks import installed_part
 from rankrun._observers.diagnosis import mistakes, waits
 from rankrun._observers.diagnosis.compare import Comparison, Disagreement, Side
 from rankrun._observers.diagnosis.messages import Probed, Record, Site, Wait
 
 MOST_PLACES = 6
 LEFT_RUNNING = "It is left running, because of --on-deadlock warn."
-_MOST_CLAUSES = 8
+_MOST_CLAUSES = _MOST_FUNCTIONS = 8
 _TRANSFERS = {"send": "to send to", "recv": "to receive from"}
 HostOf = Callable[[int], str]
 
@@ -142,7 +143,8 @@ def who_waits(comparison: Comparison, waiting: Collection[int]) -> str:
     ]
     chain = capital("; ".join(said) + ("; and so on." if len(clauses) > _MOST_CLAUSES else "."))
     if astray := comparison.astray():
-        chain += f"\n{capital(name_ranks(astray[0]))} went on without {operation([astray[1]._replace(peer=None)])}."
+        skipped = operation([astray[1]._replace(peer=None)])
+        chain += f"\n{capital(name_ranks(astray[0]))} went on without {skipped}."
     return chain
 
 
@@ -169,7 +171,26 @@ def _in_order(mismatch: Disagreement, records: Mapping[int, Record]) -> tuple[li
     said = f"Collective {wait.number} of {_group(wait)} differs: {', against '.join(calls)}."
     if not (mismatch.odd or culprit):
         said += " Either side may be at fault."
-    return sides, [said, *filter(None, [advice])]
+    return sides, ["\n".join([said, *_trails(mismatch)]), *filter(None, [advice])]
+
+
+def _trails(mismatch: Disagreement) -> list[str]:
+    """Tells the sides apart where both are at one line of the user's, such as a trainer's fit()."""
+    odd, usual = mismatch.sides[0], mismatch.sides[-1]
+    for earlier in mismatch.earlier:
+        own, others = stack_groups.where(earlier.odd.frames), stack_groups.where(earlier.usual.frames)
+        if own and others and own != others:
+            places = f"{own} on {name_ranks(odd.ranks)}, and {others} on {name_ranks(usual.ranks)}"
+            return [f"Already collective {earlier.number} was called {places}."]
+    if stack_groups.where(odd.site.frames) != stack_groups.where(usual.site.frames):
+        return []
+    lines = []
+    for side, other in ((odd, usual), (usual, odd)):
+        apart = [frame for frame in side.site.frames if frame not in other.site.frames]
+        names = [frame.function for frame in apart if not installed_part(frame.file).startswith("torch/")]
+        if names := [name for name in dict.fromkeys(names) if name.isidentifier()][-_MOST_FUNCTIONS:]:
+            lines.append(f"{capital(name_ranks(side.ranks))} came there through {' > '.join(names)}.")
+    return lines
 
 
 def _state(side: Side, records: Mapping[int, Record], hangs: bool) -> str:

@@ -27,12 +27,22 @@ class Circle(NamedTuple):
 
 
 class CodeBlock(NamedTuple):
-    """A loop, or a branch that depends on the rank, which a call lies in."""
+    """A loop or a branch that a call lies in."""
 
     file: str
     line: int
     condition: str = ""  # the branch's; empty for a loop
     otherwise: bool = False  # it is the branch's `else`
+    tests: str = ""  # "rank" if the condition mentions that, or "zero" if it compares some variable with 0
+    round: int | None = None  # the value of the loop's variable, if that is a number and is known
+
+
+class Numbers(NamedTuple):
+    """The integers among a frame's variables. Only a loop's count gets further than the agent."""
+
+    file: str
+    line: int
+    values: dict[str, int]
 
 
 class Site(NamedTuple):
@@ -96,6 +106,7 @@ class Record(NamedTuple):
     propagating: bool = False  # that is in a `finally`, or the like, and will be raised again
     unused: list[str] | None = None  # the parameters for whose gradients its DDP is still waiting
     wrapping: Wrapping | None = None
+    numbers: list[Numbers] | None = None
 
 
 @message(DOWN, crosses=True)

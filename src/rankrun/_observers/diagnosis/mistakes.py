@@ -10,8 +10,9 @@ from rankrun._observers.diagnosis.messages import CodeBlock, Record, Site, Wait
 
 _DDP = "torch/nn/parallel/distributed.py"
 _MOST_NAMES = 3
-_SAME_BATCHES = (
-    "Give every rank as many batches, as DistributedSampler does, or wrap the loop in DDP's join()."
+_SAME_STEPS = (
+    "Either the numbers of batches differ: even them out, as DistributedSampler does, or use DDP's join(). "
+    "Or a `break` or `continue` is not taken by all: let the ranks decide that together."
 )
 MODELS_DIFFER = (
     "The ranks seem to have built different models. Give all the same layers and sizes, "
@@ -30,8 +31,12 @@ def of_mismatch(mismatch: Disagreement, records: Mapping[int, Record]) -> tuple[
     if len({(side.wait.operation, side.wait.shape) for side in sides}) == 1:
         return None, f"{sides[0].wait.operation} needs the same root on every rank, given as a global rank."
     pairs = [(sides[0], sides[-1]), (sides[-1], sides[0])]
-    fitting = [(one, _only_on_some(one.ranks, one.site, [other.site])) for one, other in pairs]
+    fitting = [(one, _only_on_some(one.ranks, one.site, other.site)) for one, other in pairs]
     fitting += [(one, _left_the_loop(one, other, records)) for one, other in pairs]
+    for earlier in mismatch.earlier:  # a call of its own may have passed for one of the others'
+        fitting.append(
+            (sides[0], _only_on_some(sides[0].ranks, earlier.odd, earlier.usual, "an earlier call"))
+        )
     for side, said in fitting:
         if said:
             fits_both = sum(said == other for _, other in fitting) > 1
@@ -51,15 +56,16 @@ def of_waiting(comparison: Comparison, waiting: Iterable[int]) -> str:
 def of_leaving(leavers: list[int], sites: Iterable[Site | None]) -> str:
     """For ranks that finished while others were in collectives that they had called from these sites."""
     known = [site for site in sites if site]
-    if known and all(site.in_backward or _is_forward(site) for site in known):
-        said = f"The others were still training, so {name_ranks(leavers)} probably had fewer batches."
-        return f"{said} {_SAME_BATCHES}"
+    # Where most ranks have finished, a forward is as likely to be an evaluation of the rest's own.
+    is_training = (site.in_backward or (_is_forward(site) and len(known) > len(leavers)) for site in known)
+    if known and all(is_training):
+        return f"The others were still training, so {name_ranks(leavers)} made fewer steps. {_SAME_STEPS}"
     return ""
 
 
 def under_a_branch(ranks: list[int], site: Site | None) -> str:
     """For ranks that are in a collective to which the others never came."""
-    return _only_on_some(ranks, site, []) if site else ""
+    return _only_on_some(ranks, site, Site([])) if site else ""
 
 
 def unused_parameters(records: Mapping[int, Record], ranks: Iterable[int]) -> str:
@@ -81,12 +87,22 @@ def is_making_ddp(site: Site) -> bool:
     return _calls(site, _DDP, "__init__")
 
 
-def _only_on_some(ranks: list[int], site: Site, others: list[Site]) -> str:
-    shared = {block for other in others for block in other.blocks or ()}
-    branches = [block for block in site.blocks or () if block.condition and block not in shared]
+def _only_on_some(ranks: list[int], site: Site, other: Site, call: str = "this call") -> str:
+    """Whether the call lies under an `if` on the rank, or under one that the other side has got past."""
+    theirs = {block[:2]: block for block in other.blocks or ()}
+    is_passed = any(own < its for own, its in _counts(site, other) if own is not None and its is not None)
+    branches = [
+        block
+        for block in site.blocks or ()
+        if block.condition and block[:4] != theirs.get(block[:2], ())[:4]
+        if is_passed
+        or block.tests == "rank"
+        or (block.tests == "zero" and ranks == [0] and not block.otherwise)
+    ]
+    branches.sort(key=lambda block: not block.tests)
     if not branches:
         return ""
-    if any(branches[0][:2] == block[:2] for block in shared):
+    if branches[0][:2] in theirs:
         said = f"The ranks took different branches of `if {branches[0].condition}` at {_place(branches[0])}."
         return f"{said} Both must make the same collectives, with equal tensors."
     block, cure = branches[0], "Every rank of the group must call it, so move it out of the `if`."
@@ -99,29 +115,39 @@ def _only_on_some(ranks: list[int], site: Site, others: list[Site]) -> str:
     elif _calls(site, "torch/distributed/fsdp/", "") and not site.in_backward:
         cure = "A sharded model's forward needs every rank: run it on all."
     branch = f"{'the `else` of ' * block.otherwise}`if {block.condition}`"
-    return f"Only {name_ranks(ranks)} made this call, under {branch} at {_place(block)}. {cure}"
+    return f"Only {name_ranks(ranks)} made {call}, under {branch} at {_place(block)}. {cure}"
 
 
 def _left_the_loop(one: Side, other: Side, records: Mapping[int, Record]) -> str:
-    """Whether the first side has left a loop in which it made collectives, and the other has not."""
+    """Whether the first side has left a loop in which it made collectives, and the other has not.
+
+    The other may as well be in that loop's next run, with the first making a call of its own in between. Only
+    equal counts of the loops around them rule that out.
+    """
+    if one.site.in_backward or any(own is None or own != its for own, its in _counts(one.site, other.site)):
+        return ""
     before = records[one.ranks[0]].sites or []
-    earlier = {block for site in before for block in site.blocks or ()}
+    earlier = {loop for site in before for loop in _loops(site)}
     if other.site.in_backward and any(site.in_backward and not site.frames for site in before):
-        earlier.update(other.site.blocks or ())  # on a GPU only this shows that it has trained too
-    left = [
-        block
-        for block in other.site.blocks or ()
-        if not block.condition and block in earlier and block not in (one.site.blocks or ())
-    ]
-    is_training = other.site.in_backward or _is_forward(other.site)
-    if one.site.in_backward or not left:
+        earlier.update(_loops(other.site))  # on a GPU only this shows that it has trained too
+    left = [block for key, block in _loops(other.site).items() if key in earlier - _loops(one.site).keys()]
+    if not left:
         return ""
     them = f"{name_ranks(other.ranks)} {'was' if len(other.ranks) == 1 else 'were'} still"
     said = f"{name_ranks(one.ranks).capitalize()} had left the loop at {_place(left[0])} while {them} in "
-    if not is_training:
-        return f"{said}it. Every rank must go round it equally often, so give all as many batches."
-    step = "backward" if other.site.in_backward else "forward"
-    return f"{said}its {step}, so their numbers of batches probably differ. {_SAME_BATCHES}"
+    if other.site.in_backward or _is_forward(other.site):
+        return f"{said}its {'backward' if other.site.in_backward else 'forward'}. {_SAME_STEPS}"
+    return f"{said}it. Every rank must go round it equally often."
+
+
+def _loops(site: Site) -> dict[tuple[str, int], CodeBlock]:
+    return {block[:2]: block for block in site.blocks or () if not block.condition}
+
+
+def _counts(one: Site, other: Site) -> list[tuple[int | None, int | None]]:
+    """Pairs the counts of the loops that both lie in."""
+    theirs = _loops(other)
+    return [(block.round, theirs[key].round) for key, block in _loops(one).items() if key in theirs]
 
 
 def _unequal_tensors(sides: list[Side]) -> str:

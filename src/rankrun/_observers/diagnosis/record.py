@@ -8,7 +8,15 @@ from types import FrameType
 from typing import Any
 
 from rankrun._model.frame import Frame
-from rankrun._observers.diagnosis.messages import Collective, GroupRecord, Record, Site, Wait, Wrapping
+from rankrun._observers.diagnosis.messages import (
+    Collective,
+    GroupRecord,
+    Numbers,
+    Record,
+    Site,
+    Wait,
+    Wrapping,
+)
 from rankrun._observers.diagnosis.shims import ddp, flight_recorder, gloo, nccl
 from rankrun._observers.diagnosis.shims.flight_recorder import Backend, Entry
 from rankrun._rank.link import AgentLink
@@ -65,8 +73,12 @@ class _RecordMaker:
         if not any(_is_backward(one) for frame in frames.values() for one in stack_of(frame)):
             record = record._replace(unused=ddp.unused_parameters())
         error = link.handled_error()
-        passed = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
-        if found := ddp.being_wrapped([*outwards(main), *passed]):
+        # A failed rank's frames are in its traceback.
+        places = [*traceback.walk_stack(main)] if main else []
+        places += traceback.walk_tb(error.__traceback__) if error else ()
+        if self._force:  # looking at a frame's variables keeps them alive
+            record = record._replace(numbers=[_numbers_of(*one) for one in places if _may_loop(one[0])])
+        if found := ddp.being_wrapped(frame for frame, _ in places):
             record = record._replace(
                 wrapping=Wrapping(c10d.members_of(found[1]), found[2], stack_of(found[0]))
             )
@@ -148,6 +160,19 @@ class _RecordMaker:
         wait = Wait(operation, group.group_name, c10d.members_of(group), tag, peer)
         if wait not in self._transfers:
             self._transfers.append(wait)
+
+
+def _may_loop(frame: FrameType) -> bool:
+    return module_of(frame).partition(".")[0] not in ("torch", "rankrun")
+
+
+def _numbers_of(frame: FrameType, line: int) -> Numbers:
+    values = {
+        name: value
+        for name, value in list(frame.f_locals.items())
+        if type(value) is int and abs(value) < 1e12
+    }
+    return Numbers(frame.f_code.co_filename, line, values)
 
 
 def _is_backward(frame: Frame) -> bool:

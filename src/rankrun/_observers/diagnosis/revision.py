@@ -115,7 +115,7 @@ class Revision:
             failure, handling = self._failures.get(rank), record.handling
             if failure and failure.displaced:
                 errors.append(failure)
-            elif failure and not failure.symptom:
+            elif failure and failure.held and not failure.symptom:
                 continue  # the verdict has had it
             elif handling and handling.kind == "exception" and handling.code == 1 and not handling.symptom:
                 # One that the program means to get over counts only if it has set this rank apart.
@@ -134,7 +134,11 @@ class Revision:
             others = [rank for rank in self._failures if rank not in first.ranks] or list(comparison.waits())
             sites = [comparison.site_of(rank) for rank in others]
             advice = mistakes.unused_parameters(self._records, first.ranks)
-            advice = advice or mistakes.under_a_branch(others, sites[0] if sites else None)
+            if not advice and sites and sites[0] and (branch := mistakes.under_a_branch(others, sites[0])):
+                state = f"in a collective that the others never made, {stack_groups.where(sites[0].frames)}"
+                stack = stack_groups.stack_text(sites[0].frames)
+                own = explain.blame_for(sorted(others), state, stack, "mismatch", self._host_of)
+                return explain.with_lines([own, *blames], [branch])
             return explain.with_lines(blames, [advice or mistakes.of_leaving(first.ranks, sites)])
         waits, needs = comparison.waits(), comparison.awaited()
         lines = [explain.who_waits(comparison, waits), mistakes.of_waiting(comparison, waits)]
@@ -167,9 +171,12 @@ class Revision:
         if any(absent.intersection(one.cause.ranks) for one in hangs):
             return sorted(blames, key=lambda one: absent.isdisjoint(one.cause.ranks))
         mains = {rank: (self._records.get(rank) or Record(rank)).main for rank in sorted(absent)}
-        seen = (
-            Stack(rank, "answered" if it else "silent", it.frames if it else []) for rank, it in mains.items()
-        )
+        seen = [
+            Stack(rank, "finished", [])
+            if self._ranks[rank].finished
+            else Stack(rank, "answered" if it else "silent", it.frames if it else [])
+            for rank, it in mains.items()
+        ]
         return [
             explain.blame_for(place.ranks, *stack_groups.describe(place), "hang", self._host_of)
             for place in stack_groups.merge(seen)
