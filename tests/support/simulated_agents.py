@@ -58,7 +58,7 @@ class Agent:
             send(order)
         elif isinstance(order, m.Prepare):
             self._ranks = order.ranks
-            for parts in order.observers:
+            for parts in filter(lambda parts: parts.messages, order.observers):
                 import_module(parts.messages)
             send(m.Ready([29500] * len(order.ports)))
         elif isinstance(order, m.Start):

@@ -15,7 +15,8 @@ _VARIABLE = "RANKRUN_AGENT"
 _SITE = os.path.join(install.PACKAGE, "_rank", "wrapped", "site")
 # A shell's ways to use PYTHONPATH as one folder, to give it a default, and to ask whether it is set.
 _DEPENDS = rb"""\$\{?PYTHONPATH\}?"?/|\{PYTHONPATH:?[-=?][^}]|-[znv] +"?\$?\{?PYTHONPATH"""
-_MOST_WORDS, _LONGEST_SCRIPT = 3, 64 << 10
+_SCRIPTS = rb"(?:\$\w+)?/?([\w.][\w./-]*\.(?:sh|bash|env))\b"  # those that a script may call or source
+_MOST_WORDS, _MOST_SCRIPTS, _LONGEST_SCRIPT = 3, 20, 64 << 10
 
 
 class Door:
@@ -49,7 +50,17 @@ def is_wanted(words: Sequence[str], env: Mapping[str, str], folder: str) -> bool
     """False if the user has said no, or if a longer PYTHONPATH would change what this command does."""
     if not kernel.LINUX or env.get(_VARIABLE) == "" or ":" in _SITE:
         return False
-    texts = [*map(os.fsencode, words), *(_start_of(os.path.join(folder, one)) for one in words[:_MOST_WORDS])]
+    texts, seen = list(map(os.fsencode, words)), set()
+    files = [os.path.join(folder, word) for word in words[:_MOST_WORDS]]
+    while files and len(seen) < _MOST_SCRIPTS:
+        if (file := os.path.normpath(files.pop(0))) not in seen and (text := _start_of(file)):
+            seen.add(file)
+            texts.append(text)
+            # The start of a path is often a variable, which mostly stands for one of these folders.
+            names = () if b"\0" in text else map(os.fsdecode, re.findall(_SCRIPTS, text))
+            files += [
+                os.path.join(it, name) for name in names for it in (folder, os.path.dirname(file), os.sep)
+            ]
     return not any(b"PYTHONPATH" in text and re.search(_DEPENDS, text) for text in texts)
 
 

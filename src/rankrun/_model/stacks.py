@@ -71,13 +71,13 @@ def without_dumps(stderr: bytes) -> bytes:
 
 
 def crashed_thread(stderr: str) -> list[Frame]:
-    """The thread that met a fatal signal, or the main one if that was not a Python thread."""
+    """The thread that met a fatal signal, or the main one if that ran none of the program's code."""
     _, fatal, dump = stderr.rpartition(_FATAL)
     if not fatal:
         return []
     parts = _THREAD.split(dump)
     threads = dict(zip(parts[1::2], parts[2::2], strict=True))
-    return _frames(threads.get("Current thread", parts[-1]))
+    return _frames(threads.get("Current thread", "")) or _frames(parts[-1])
 
 
 def before_crash(stderr: str) -> str:

@@ -60,6 +60,14 @@ def fewer_batches_then_barrier(rank):
     fewer_batches(rank, lambda _: dist.barrier())  # epoch's barrier
 
 
+def fewer_batches_before_a_common_branch(rank, local_rank=0):
+    def report(loss):
+        if local_rank != -1:
+            dist.all_reduce(loss)  # common branch
+
+    fewer_batches(rank, report)
+
+
 def fewer_batches_at_the_end(rank):
     model = DistributedDataParallel(TwoHeads())
     for _ in range(4 if rank == 1 else 5):

@@ -401,6 +401,19 @@ def deadlock_under_another_torch(rank):
     different_collectives(rank)
 
 
+class Stuck:
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        time.sleep(600)  # in the worker
+
+
+def all_loaders_hang(rank):
+    torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.2
+    next(iter(torch.utils.data.DataLoader(Stuck(), num_workers=1)))
+
+
 def patient(rank):
     import rankrun
 

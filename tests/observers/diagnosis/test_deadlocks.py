@@ -209,6 +209,11 @@ def test_a_hang_timeout_blames_the_rank_that_is_waited_for(run):
     assert at("asleep") in report.causes[0].message
 
 
+def test_a_loaders_checks_on_its_stuck_worker_are_no_progress(run):
+    text = str(failure(run, "all_loaders_hang", hang_timeout=2))
+    assert "That is the --hang-timeout" in text and "# in the worker" in text
+
+
 def test_a_hang_timeout_blames_the_rank_that_never_joins(run):
     failed = failure(run, "never_joins", hang_timeout=1)
     assert failed.report.causes[0].ranks == [2], failed

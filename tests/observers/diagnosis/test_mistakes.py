@@ -47,6 +47,7 @@ MISMATCHES = {
     "too_large_a_share": ("failed", 1, "large share", "large share", ["float[9] on rank 1"]),
     "fewer_batches": ("failed", 1, "metric", "backward", [BATCHES]),
     "fewer_batches_then_barrier": ("deadlock", 1, "epoch's barrier", "backward", [BATCHES]),
+    "fewer_batches_before_a_common_branch": ("failed", 1, "common branch", "backward", [BATCHES]),
     "unused_parameters": ("failed", 1, "loss", "backward", ["image.weight, image.bias", "find_unused_param"]),
     "barrier_on_one": ("deadlock", 0, "first's barrier", None, ["under `if is_first`", "move it out"]),
     "barrier_in_a_save": ("deadlock", 0, "save's barrier", "backward", ["under `if gpu == 0 and epoch"]),

@@ -16,6 +16,7 @@ from rankrun._observers.diagnosis.messages import CodeBlock, Numbers
 
 _ABOUT_THE_RANK = re.compile(r"rank|main_process|master|global_zero|process_zero|primary|chief", re.I)
 _IS_ZERO = re.compile(r"(^|\(|and |or )[\w.]+ == 0\b")  # not a remainder, as in `step % 10 == 0`
+_IS_DISTRIBUTED = re.compile(r"[\w.]+ ([!=]= -1|> -1|>= 0|is (not )?None)")  # the same on all ranks
 _LONGEST_CONDITION = 80
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
@@ -87,7 +88,7 @@ def _tests(test: ast.expr, tree: ast.Module) -> str:
         for target, value in _pairs(node)
         if isinstance(target, ast.Name) and target.id in names and isinstance(value, ast.Compare)
     )
-    words = " ".join(map(ast.unparse, (test, *values)))
+    words = _IS_DISTRIBUTED.sub("", " ".join(map(ast.unparse, (test, *values))))
     return "rank" if _ABOUT_THE_RANK.search(words) else "zero" if _IS_ZERO.search(words) else ""
 
 

@@ -31,12 +31,13 @@ def of_mismatch(mismatch: Disagreement, records: Mapping[int, Record]) -> tuple[
     if len({(side.wait.operation, side.wait.shape) for side in sides}) == 1:
         return None, f"{sides[0].wait.operation} needs the same root on every rank, given as a global rank."
     pairs = [(sides[0], sides[-1]), (sides[-1], sides[0])]
-    fitting = [(one, _only_on_some(one.ranks, one.site, other.site)) for one, other in pairs]
-    fitting += [(one, _left_the_loop(one, other, records)) for one, other in pairs]
+    fitting = [(one, _left_the_loop(one, other, records)) for one, other in pairs]
+    for one, other in pairs:
+        fitting.append((one, _only_on_some(one.ranks, one.site, other.site, _taken(other.ranks, records))))
     for earlier in mismatch.earlier:  # a call of its own may have passed for one of the others'
-        fitting.append(
-            (sides[0], _only_on_some(sides[0].ranks, earlier.odd, earlier.usual, "an earlier call"))
-        )
+        taken = _taken(sides[-1].ranks, records)
+        said = _only_on_some(sides[0].ranks, earlier.odd, earlier.usual, taken)
+        fitting.append((sides[0], said.replace("this call", "an earlier call", 1)))
     for side, said in fitting:
         if said:
             fits_both = sum(said == other for _, other in fitting) > 1
@@ -65,7 +66,7 @@ def of_leaving(leavers: list[int], sites: Iterable[Site | None]) -> str:
 
 def under_a_branch(ranks: list[int], site: Site | None) -> str:
     """For ranks that are in a collective to which the others never came."""
-    return _only_on_some(ranks, site, Site([])) if site else ""
+    return _only_on_some(ranks, site, Site([]), set()) if site else ""
 
 
 def unused_parameters(records: Mapping[int, Record], ranks: Iterable[int]) -> str:
@@ -87,14 +88,20 @@ def is_making_ddp(site: Site) -> bool:
     return _calls(site, _DDP, "__init__")
 
 
-def _only_on_some(ranks: list[int], site: Site, other: Site, call: str = "this call") -> str:
+def _taken(ranks: list[int], records: Mapping[int, Record]) -> set[object]:
+    """The branches under which any of these ranks has made a collective."""
+    sites = (site for rank in ranks for site in records[rank].sites or ())
+    return {block[:4] for site in sites for block in site.blocks or ()}
+
+
+def _only_on_some(ranks: list[int], site: Site, other: Site, taken: set[object]) -> str:
     """Whether the call lies under an `if` on the rank, or under one that the other side has got past."""
     theirs = {block[:2]: block for block in other.blocks or ()}
     is_passed = any(own < its for own, its in _counts(site, other) if own is not None and its is not None)
     branches = [
         block
         for block in site.blocks or ()
-        if block.condition and block[:4] != theirs.get(block[:2], ())[:4]
+        if block.condition and block[:4] != theirs.get(block[:2], ())[:4] and block[:4] not in taken
         if is_passed
         or block.tests == "rank"
         or (block.tests == "zero" and ranks == [0] and not block.otherwise)
@@ -102,6 +109,8 @@ def _only_on_some(ranks: list[int], site: Site, other: Site, call: str = "this c
     branches.sort(key=lambda block: not block.tests)
     if not branches:
         return ""
+    if (*branches[0][:3], not branches[0].otherwise) in taken and branches[0][:2] not in theirs:
+        return ""  # the others make their own call in its other branch
     if branches[0][:2] in theirs:
         said = f"The ranks took different branches of `if {branches[0].condition}` at {_place(branches[0])}."
         return f"{said} Both must make the same collectives, with equal tensors."
@@ -115,7 +124,7 @@ def _only_on_some(ranks: list[int], site: Site, other: Site, call: str = "this c
     elif _calls(site, "torch/distributed/fsdp/", "") and not site.in_backward:
         cure = "A sharded model's forward needs every rank: run it on all."
     branch = f"{'the `else` of ' * block.otherwise}`if {block.condition}`"
-    return f"Only {name_ranks(ranks)} made {call}, under {branch} at {_place(block)}. {cure}"
+    return f"Only {name_ranks(ranks)} made this call, under {branch} at {_place(block)}. {cure}"
 
 
 def _left_the_loop(one: Side, other: Side, records: Mapping[int, Record]) -> str:
@@ -126,6 +135,9 @@ def _left_the_loop(one: Side, other: Side, records: Mapping[int, Record]) -> str
     """
     if one.site.in_backward or any(own is None or own != its for own, its in _counts(one.site, other.site)):
         return ""
+    own_blocks = {block[:4] for block in one.site.blocks or ()}
+    if any(block.tests and block[:4] not in own_blocks for block in other.site.blocks or ()):
+        return ""  # the loop may be the other's alone this time
     before = records[one.ranks[0]].sites or []
     earlier = {loop for site in before for loop in _loops(site)}
     if other.site.in_backward and any(site.in_backward and not site.frames for site in before):

@@ -11,7 +11,7 @@ import time
 from rankrun._observers.diagnosis import calls, record
 from rankrun._observers.diagnosis.messages import AskRecord, Probe, Probed, Pulse
 from rankrun._observers.diagnosis.probe import Prober
-from rankrun._observers.diagnosis.shims import flight_recorder, gloo, nccl, python_threads
+from rankrun._observers.diagnosis.shims import flight_recorder, gloo, loader, nccl, python_threads
 from rankrun._observers.diagnosis.shims.terminate import LastWord
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import c10d, tcp_store
@@ -33,6 +33,7 @@ class _Witness:
         self._link = link
         # The groups with an operation under way at the last pulse, if the main thread stood still then.
         self._behind: set[tuple[str, str, int]] | None = None
+        self._batch: object = None
         self._still_since = 0.0
         self._has_pending: bool | None = None
         self._last_word: LastWord | None = None
@@ -56,7 +57,8 @@ class _Witness:
         frame = sys._current_frames().get(self._link.main_thread)
         if not frame or frame.f_code is AgentLink.hear.__code__:  # idle between two tasks
             return Pulse(True)
-        if python_threads.main_has_advanced():
+        earlier, self._batch = self._batch, loader.awaited_batch(frame)
+        if python_threads.main_has_advanced() and (not earlier or earlier != self._batch):
             return Pulse(True)
         call = calls.communication_in(frame)
         del frame  # it keeps the program's objects alive

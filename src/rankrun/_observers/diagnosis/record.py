@@ -24,7 +24,7 @@ from rankrun._rank.shims import c10d
 from rankrun._rank.stack import module_of, outwards, stack_of
 
 _BEFORE, _AFTER = 10, 6  # how many collectives are kept around the first that is pending
-_MOST_TRANSFERS = 16
+_MOST_TRANSFERS = _MOST_SITES = 16
 _TRANSFERS = {"send": "send", "isend": "send", "recv": "recv", "irecv": "recv"}
 _CALLERS = 3  # how far from a wait() its batch of sends and receives is looked for
 
@@ -112,16 +112,23 @@ class _RecordMaker:
                 GroupRecord(name, backend.name, members, begun, described, backend.raises, may_give_up)
             )
             self._note_transfers(group, entries)
+            # Where else it has made collectives shows which loops and branches all ranks go through.
+            distinct = {tuple(map(id, entry.get("frames", ()))): entry for entry in entries}
+            for entry in list(distinct.values())[-_MOST_SITES:] if self._force else ():
+                self._site_of(entry)
 
-    def _collective(self, entry: Entry) -> Collective:
+    def _site_of(self, entry: Entry) -> int:
         stack = tuple(flight_recorder.frames_of(entry))
         in_backward = flight_recorder.is_autograds(entry) or any(map(_is_backward, stack))
+        return self._sites.setdefault((in_backward, stack), len(self._sites))
+
+    def _collective(self, entry: Entry) -> Collective:
         age = (time.time_ns() - entry["time_created_ns"]) / 1e6
         return Collective(
             entry["collective_seq_id"],
             entry["operation"],
             entry["pending"],
-            self._sites.setdefault((in_backward, stack), len(self._sites)),
+            self._site_of(entry),
             flight_recorder.shape_of(entry),
             flight_recorder.size_of(entry),
             overdue=entry["pending"] and age > entry["timeout_ms"],
