@@ -122,7 +122,9 @@ def judge(job, result, report):
     tie = len(job.members) == 2 and sides[0] and set(sides[0]) <= set(job.members)
     if sides[0] == [job.odd] or tie:
         return "right rank, but only noted" if is_noted else "right rank"
-    return "said to be a tie" if "Either side may be" in result.stderr and [job.odd] in sides else WRONG_RANK
+    return (
+        "said to be a tie" if " side may be at fault" in result.stderr and [job.odd] in sides else WRONG_RANK
+    )
 
 
 def _may_only_be_noted(job):

@@ -50,7 +50,7 @@ def is_wanted(words: Sequence[str], env: Mapping[str, str], folder: str) -> bool
     """False if the user has said no, or if a longer PYTHONPATH would change what this command does."""
     if not kernel.LINUX or env.get(_VARIABLE) == "" or ":" in _SITE:
         return False
-    texts, seen = list(map(os.fsencode, words)), set()
+    texts, seen = list(map(os.fsencode, words)), set[str]()
     files = [os.path.join(folder, word) for word in words[:_MOST_WORDS]]
     while files and len(seen) < _MOST_SCRIPTS:
         if (file := os.path.normpath(files.pop(0))) not in seen and (text := _start_of(file)):

@@ -35,6 +35,11 @@ def longer_rows(rank):
         dist.all_gather([torch.empty_like(rows) for _ in range(3)], rows)  # rows
 
 
+def longer_rows_at_the_end(rank):
+    """The root's own part goes well, and it finishes."""
+    dist.broadcast(torch.zeros(40 if rank == 1 else 32), 1)  # last rows
+
+
 def another_type(rank):
     share = torch.zeros(64, dtype=torch.float64 if rank == 1 else torch.float32)
     dist.scatter(share, [share.clone() for _ in range(3)] if rank == 1 else None, 1)  # shares

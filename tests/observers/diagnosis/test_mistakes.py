@@ -43,6 +43,7 @@ MISMATCHES = {
         "rows",
         ["long[4, 40] on rank 1", "long[4, 32] on ranks 0,2", "pad"],
     ),
+    "longer_rows_at_the_end": ("failed", 1, "last rows", "last rows", ["float[40] on rank 1"]),
     "another_type": ("failed", 1, "shares", "shares", ["double[64] on rank 1", "same dtype"]),
     "too_large_a_share": ("failed", 1, "large share", "large share", ["float[9] on rank 1"]),
     "fewer_batches": ("failed", 1, "metric", "backward", [BATCHES]),

@@ -50,10 +50,10 @@ class Collector:
 
     def hear(self, message: Record | Exited) -> None:
         if isinstance(message, Record):
-            # A rank that is on its way out may no longer tell all, and its farewell must stay one.
-            state = self._job.ranks.get(message.rank)
-            is_leaving = bool(state and state.finished) or (self._job.troubled and not message.groups)
-            if not (is_leaving and message.rank in self.records):
+            # A rank's last record stays so, and one that is on its way out may no longer tell all.
+            known, state = self.records.get(message.rank), self._job.ranks.get(message.rank)
+            is_last = known and not known.round and state and state.finished
+            if not (is_last or (known and self._job.troubled and not message.groups)):
                 self.records[message.rank] = message
             if message.round != self._round and message.round:
                 return

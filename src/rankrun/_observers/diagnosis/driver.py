@@ -30,7 +30,7 @@ class Diagnosis:
                 {
                     AttemptBegan: self._began,
                     Patience: lambda patience: self._watch().excuse(patience),
-                    Record: lambda record: self._inquire().collector.hear(record),
+                    Record: lambda record: self._inquire().hear(record),
                     Failed: lambda failed: self._inquire().failed(failed.rank),
                     Exited: self._exited,
                     AttemptEnded: self._ended,

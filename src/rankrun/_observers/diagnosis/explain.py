@@ -170,7 +170,7 @@ def _in_order(mismatch: Disagreement, records: Mapping[int, Record]) -> tuple[li
     wait = sides[0].wait
     said = f"Collective {wait.number} of {_group(wait)} differs: {', against '.join(calls)}."
     if not (mismatch.odd or culprit):
-        said += " Either side may be at fault."
+        said += f" {'Either' if len(forms) == 2 else 'Any'} side may be at fault."
     return sides, ["\n".join([said, *_trails(mismatch)]), *filter(None, [advice])]
 
 

@@ -8,6 +8,7 @@ from rankrun._base.text import duration
 from rankrun._driver.observing import JobView
 from rankrun._driver.verdict import Ending
 from rankrun._observers.diagnosis.collector import Collector
+from rankrun._observers.diagnosis.messages import Record
 from rankrun._observers.poll import Poll
 from rankrun._wire.loop import Callback
 from rankrun._wire.messages import GetStack, Stack
@@ -30,6 +31,11 @@ class Inquest:
         self._seen: dict[int, Stack] = {}
         self._look: Poll | None = None
         self._unsubscribe: Callback = lambda: None
+
+    def hear(self, record: Record) -> None:
+        self.collector.hear(record)
+        if record.aborting:  # a peer whose own part went well may be about to finish
+            self.failed(record.rank)
 
     def failed(self, rank: int) -> None:
         """Asks a rank before it is released, and its peers while the verdict waits for more causes."""
@@ -60,7 +66,7 @@ class Inquest:
         elif len(job.ranks) == 1 or ending.status == "error":
             done()
         elif all(cause.kind in ("exception", "exit", "signal") for cause in ending.causes) and not any(
-            not record.round for record in collector.records.values()
+            record.aborting for record in collector.records.values()
         ):
             collector.wait(_SHORT_TIME, done)
         else:  # a rank has aborted or is waiting, and those that came late have more to tell by now
@@ -72,9 +78,9 @@ class Inquest:
         if watcher and self._stalled_for and not ending.blames:
             return self._with_places(ending, watcher)
         ranks = self._job.ranks
-        # What a finished rank said while it ran is out of date, but its farewell is not.
         records = {
-            rank: it for rank, it in self.collector.records.items() if not (ranks[rank].finished and it.round)
+            rank: _at_rest(record) if ranks[rank].finished else record
+            for rank, record in self.collector.records.items()
         }
         if not any(record.groups or record.transfers for record in records.values()):
             return ending
@@ -100,3 +106,12 @@ class Inquest:
             return ending
         said = watcher.standoff(running).note(duration(self._stalled_for))
         return ending._replace(remark=said[0].upper() + said[1:])
+
+
+def _at_rest(record: Record) -> Record:
+    """What a finished rank has done still counts, but not what it was doing when it was asked."""
+    groups = [
+        part._replace(collectives=[one._replace(pending=False, overdue=False) for one in part.collectives])
+        for part in record.groups or ()
+    ]
+    return Record(record.rank, record.round, groups, record.sites)

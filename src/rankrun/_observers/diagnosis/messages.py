@@ -107,6 +107,7 @@ class Record(NamedTuple):
     unused: list[str] | None = None  # the parameters for whose gradients its DDP is still waiting
     wrapping: Wrapping | None = None
     numbers: list[Numbers] | None = None
+    aborting: bool = False  # an uncaught C++ exception is ending it
 
 
 @message(DOWN, crosses=True)

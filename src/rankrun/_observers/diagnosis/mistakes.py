@@ -115,6 +115,11 @@ def _only_on_some(ranks: list[int], site: Site, other: Site, taken: set[object])
         said = f"The ranks took different branches of `if {branches[0].condition}` at {_place(branches[0])}."
         return f"{said} Both must make the same collectives, with equal tensors."
     block, cure = branches[0], "Every rank of the group must call it, so move it out of the `if`."
+    # A trainer runs the program's whole step inside DDP's forward, so only what lies below the `if` counts.
+    at = max(
+        at for at, frame in enumerate(site.frames) if frame.file == block.file and frame.line >= block.line
+    )
+    site = site._replace(frames=site.frames[at:])
     if _calls(site, "torchmetrics/", "sync"):
         cure = "A metric's compute() gathers from every rank: call it on all, and only print on one."
     elif _calls(site, "torch/distributed/checkpoint/", "") or _calls(site, "torch/nn/modules/", "state_dict"):

@@ -39,7 +39,10 @@ class _Witness:
         self._last_word: LastWord | None = None
 
     def expect_aborts(self) -> None:
-        self._last_word = LastWord(lambda: self._link.send(record.of_rank(self._link, force=True)))
+        def speak() -> None:
+            self._link.send(record.of_rank(self._link, force=True)._replace(aborting=True))
+
+        self._last_word = LastWord(speak)
 
     def say_farewell(self) -> None:
         """Sends what tells whether a peer that waits was left, or has bytes yet to come."""

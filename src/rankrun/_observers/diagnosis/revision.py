@@ -44,9 +44,7 @@ class Revision:
             return ending
         if models := self._different_models(ending.causes[0]):
             return ending._replace(blames=[*models, ending.blames[0]])
-        aborted = [
-            rank for rank, record in self._records.items() if not (record.round or self._ranks[rank].finished)
-        ]
+        aborted = [rank for rank, record in self._records.items() if record.aborting]
         mismatch = self._comparison.mismatch({rank: self._suspects(rank) for rank in self._failures}, aborted)
         own = [one for one in ending.blames if one.cause.kind in _OWN and not self._follows(one, mismatch)]
         involved = {rank for side in mismatch.sides for rank in side.ranks} if mismatch else set()
