@@ -58,7 +58,6 @@ class RankProcess:
         # Where observers hook in. A message without a handler is passed on, to the rank or to the driver.
         self.from_driver: dict[type, Callable[[Any], object]] = {AskUnwinding: self._ask_unwinding}
         self.from_rank: dict[type, Callable[[Any], object]] = {Unwinding: self._serve_handler}
-        self.on_stderr: list[Callable[[bytes], object]] = []
         self.on_exit: list[Callable[[], object]] = []  # before its last words are read
         self.on_close: list[Callable[[], object]] = []  # nothing may be reported after these
 
@@ -91,8 +90,6 @@ class RankProcess:
         if stream == 2:
             self._stderr += data
             del self._stderr[:-_TAIL]
-            for callback in self.on_stderr:
-                callback(data)
         self._output(self.rank, stream, data)
 
     def report(self, message: Message, payload: bytes = b"") -> None:

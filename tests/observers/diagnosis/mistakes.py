@@ -172,6 +172,11 @@ def more_classes(rank):
     step(DistributedDataParallel(torch.nn.Linear(8, 11 if rank == 0 else 10)))  # classes
 
 
+def wider_on_the_last(rank):
+    """Rank 1 gets through the constructor."""
+    step(DistributedDataParallel(torch.nn.Linear(8, 2 if rank == 2 else 1)))  # width
+
+
 def all_send_first(rank):
     dist.send(torch.ones(8), (rank + 1) % 3)
     dist.recv(torch.ones(8), (rank - 1) % 3)

@@ -50,7 +50,13 @@ MISMATCHES = {
     "fewer_batches_then_barrier": ("deadlock", 1, "epoch's barrier", "backward", [BATCHES]),
     "fewer_batches_before_a_common_branch": ("failed", 1, "common branch", "backward", [BATCHES]),
     "unused_parameters": ("failed", 1, "loss", "backward", ["image.weight, image.bias", "find_unused_param"]),
-    "barrier_on_one": ("deadlock", 0, "first's barrier", None, ["under `if is_first`", "move it out"]),
+    "barrier_on_one": (
+        "deadlock",
+        0,
+        "first's barrier",
+        None,
+        ["under `if is_first`", "Every rank of the group"],
+    ),
     "barrier_in_a_save": ("deadlock", 0, "save's barrier", "backward", ["under `if gpu == 0 and epoch"]),
     "barrier_if_best": ("deadlock", 1, "best's barrier", "backward", ["Only rank 1", "`if loss < best`"]),
     "barrier_that_passes": (
@@ -65,6 +71,7 @@ MISMATCHES = {
     "more_buffers": ("failed", 1, "buffers", "buffers", [MODELS]),
     "more_layers": ("failed", 1, "layers", "layers", [MODELS, "216 parameters in 6 tensors"]),
     "more_classes": ("failed", 0, "classes", "classes", [MODELS, "99 parameters"]),
+    "wider_on_the_last": ("failed", 2, "width", "width", [MODELS]),
     "short_time_out": ("failed", 1, "hasty", "hasty", ["barrier on rank 1, against all_reduce"]),
 }
 
@@ -99,6 +106,7 @@ def test_no_mistake_is_named_where_none_fits(failure, scenario):
 
 def test_a_call_of_its_own_between_two_epochs_is_not_taken_for_fewer_batches(failure):
     failed = failure("barrier_behind_a_return")
+    assert "where `if rank` at mistakes.py" in str(failed), failed
     assert failed.report.causes[0].ranks == [0] and "batches" not in str(failed), failed
 
 

@@ -44,10 +44,13 @@ def test_an_error_that_a_console_has_shown_did_not_end_the_program(cli):
         "PYTHONPATH=$PYTHONPATH:elsewhere",
         "PYTHONPATH=${PYTHONPATH:-.}",
         '[ -z "$PYTHONPATH" ] && PYTHONPATH=.',
+        '. "$(dirname "$0")/bin/path.sh"',
+        "here=.; . $here/bin/path.sh",
     ],
 )
 def test_a_script_that_counts_on_an_empty_pythonpath_still_finds_its_modules(cli, line):
     cli.write("print('found')", "library.py")
+    cli.write("PYTHONPATH=${PYTHONPATH:-.}", "bin/path.sh")
     program = cli.write("import library", "bin/train.py")
     wrapper = cli.write(f"{line}\nexport PYTHONPATH\n{sys.executable} {program}", "wrap.sh")
     assert cli.run("--env=PYTHONPATH=", "--no-python", "sh", wrapper).ok().stdout == "found\n"

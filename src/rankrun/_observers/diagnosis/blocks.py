@@ -48,7 +48,10 @@ def _loops(blocks: list[tuple[CodeBlock, str]]) -> list[int]:
 def _in_file(file: str, source: str, line: int) -> list[tuple[CodeBlock, str]]:
     """Gives each with the name of its first variable, if it is a `for`."""
     tree, blocks = _parse(source), list[tuple[CodeBlock, str]]()
-    for node in _path_to(tree, line):
+    for node, before in _path_to(tree, line):
+        for guard in before:  # `if rank != 0: return` puts all that follows under its `else`
+            if isinstance(guard.body[-1], ast.Return | ast.Continue) and _tests(guard.test, tree) == "rank":
+                blocks.append((CodeBlock(file, guard.lineno, _words(guard.test), True, "rank"), ""))
         if isinstance(node, _FUNCTIONS):
             blocks.clear()  # those around its definition are not running
         elif isinstance(node, ast.For | ast.While):
@@ -57,8 +60,9 @@ def _in_file(file: str, source: str, line: int) -> list[tuple[CodeBlock, str]]:
             blocks.append((CodeBlock(file, node.lineno), variable))
         elif isinstance(node, ast.If) and line >= node.body[0].lineno:
             otherwise = bool(node.orelse) and line >= node.orelse[0].lineno
-            condition = shorten(ast.unparse(node.test), _LONGEST_CONDITION)
-            blocks.append((CodeBlock(file, node.lineno, condition, otherwise, _tests(node.test, tree)), ""))
+            blocks.append(
+                (CodeBlock(file, node.lineno, _words(node.test), otherwise, _tests(node.test, tree)), "")
+            )
     return blocks
 
 
@@ -70,12 +74,19 @@ def _parse(source: str) -> ast.Module:
         return ast.Module([], [])
 
 
-def _path_to(node: ast.AST, line: int) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        if getattr(child, "lineno", 0) <= line <= (getattr(child, "end_lineno", None) or 0):
-            yield child
-            yield from _path_to(child, line)
-            return
+def _path_to(node: ast.AST, line: int) -> Iterator[tuple[ast.AST, list[ast.If]]]:
+    """Yields each node that holds the line, outermost first, with the `if`s before it in its block."""
+    for _, field in ast.iter_fields(node):
+        children = field if isinstance(field, list) else [field]
+        for index, child in enumerate(children):
+            if getattr(child, "lineno", 0) <= line <= (getattr(child, "end_lineno", None) or 0):
+                yield child, [one for one in children[:index] if isinstance(one, ast.If)]
+                yield from _path_to(child, line)
+                return
+
+
+def _words(test: ast.expr) -> str:
+    return shorten(ast.unparse(test), _LONGEST_CONDITION)
 
 
 def _tests(test: ast.expr, tree: ast.Module) -> str:

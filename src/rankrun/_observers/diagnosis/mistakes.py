@@ -114,7 +114,7 @@ def _only_on_some(ranks: list[int], site: Site, other: Site, taken: set[object])
     if branches[0][:2] in theirs:
         said = f"The ranks took different branches of `if {branches[0].condition}` at {_place(branches[0])}."
         return f"{said} Both must make the same collectives, with equal tensors."
-    block, cure = branches[0], "Every rank of the group must call it, so move it out of the `if`."
+    block, cure = branches[0], "Every rank of the group must call it, whatever that `if` says."
     # A trainer runs the program's whole step inside DDP's forward, so only what lies below the `if` counts.
     at = max(
         at for at, frame in enumerate(site.frames) if frame.file == block.file and frame.line >= block.line
@@ -128,8 +128,9 @@ def _only_on_some(ranks: list[int], site: Site, other: Site, taken: set[object])
         cure = "DDP's forward talks to every rank: run it on all, or call model.module on one."
     elif _calls(site, "torch/distributed/fsdp/", "") and not site.in_backward:
         cure = "A sharded model's forward needs every rank: run it on all."
-    branch = f"{'the `else` of ' * block.otherwise}`if {block.condition}`"
-    return f"Only {name_ranks(ranks)} made this call, under {branch} at {_place(block)}. {cure}"
+    where = f"`if {block.condition}` at {_place(block)}"
+    where = f"where {where} is false" if block.otherwise else f"under {where}"
+    return f"Only {name_ranks(ranks)} made this call, {where}. {cure}"
 
 
 def _left_the_loop(one: Side, other: Side, records: Mapping[int, Record]) -> str:

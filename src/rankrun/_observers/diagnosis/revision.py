@@ -69,13 +69,16 @@ class Revision:
         failed = self._records.get(first.ranks[0]) if first.kind == "exception" else None
         if not (failed and failed.wrapping and ddp.CHECK in first.traceback):
             return []
+        members = [rank for run in failed.wrapping.members for rank in range(*run)]
+        models = {rank: self._records[rank].wrapping for rank in members if rank in self._records}
         ranks = defaultdict(list)
-        for rank, record in sorted(self._records.items()):
-            if record.wrapping and record.wrapping.members == failed.wrapping.members:
-                ranks[record.wrapping.size].append(rank)
+        for rank, model in models.items():
+            # One that has got through the check has the model of the group's first.
+            if model := model or models.get(members[0]):
+                ranks[model.size].append(rank)
         blames = []
         for size, alike in sorted(ranks.items(), key=lambda pair: len(pair[1])):
-            frames = (self._records[alike[0]].wrapping or failed.wrapping).frames
+            frames = (models[alike[0]] or failed.wrapping).frames
             state = f"giving DDP a model of {size} {stack_groups.where(frames)}".rstrip()
             blames.append(explain.blame_for(alike, state, "", "mismatch", self._host_of))
         return explain.with_lines(blames, [mistakes.MODELS_DIFFER]) if len(blames) > 1 else []
