@@ -191,7 +191,7 @@ def test_ranks_that_all_finish_are_a_success():
         world.communicating.clear()
         for rank in world.ranks:
             world.after(world.rng.uniform(0, 60), world.exits, rank, 0)
-        assert world.play() == ("ok", 0, []), f"seed {seed}"
+        assert world.play()[:3] == ("ok", 0, []), f"seed {seed}"
 
 
 def test_a_lost_connection_with_no_culprit_is_said_to_be_unknown():
@@ -209,7 +209,7 @@ def test_a_signal_blames_nobody_even_if_it_reached_some_ranks_first(number):
             world.after(world.rng.uniform(0.9, 1.1), world.exits, rank, None, number)
         world.after(0.9, world.communicating.clear)
         world.after(1, world.verdict.interrupt, number)
-        assert world.play() == ("interrupted", 128 + number, []), f"seed {seed}"
+        assert world.play()[:3] == ("interrupted", 128 + number, []), f"seed {seed}"
 
 
 def test_a_timeout_says_where_every_rank_was():

@@ -82,13 +82,25 @@ def test_a_rank_that_its_peers_end_frees_runs_all_of_its_finally(cli):
     assert saved(interrupt(cli, GLOO + source)) == ["saved 0", "saved 1"]
 
 
-def test_a_handler_for_sigterm_gets_to_run_too(cli):
-    source = """
-    signal.signal(signal.SIGTERM, lambda *_: (save(), sys.exit()))
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_ranks_with_a_handler_keep_their_connections_for_a_thread_that_saves(cli, number):
+    source = f"""
+    asked, side = threading.Event(), dist.new_group()
+    signal.signal({number}, lambda *_: asked.set())
+    def upload():
+        time.sleep(0 if rank else 4)
+        dist.barrier(side)
+        save()
     watch()
-    dist.recv(torch.ones(1), 1 - rank)
+    asked.wait()
+    (saver := threading.Thread(target=upload, daemon=True)).start()
+    if rank:
+        saver.join()
+    dist.barrier()
+    saver.join()
     """
-    assert saved(interrupt(cli, GLOO + source, signal.SIGTERM), signal.SIGTERM) == ["saved 0", "saved 1"]
+    assert saved(interrupt(cli, GLOO + source, number), number) == ["saved 0", "saved 1"]
 
 
 @pytest.mark.slow
@@ -183,5 +195,18 @@ def test_a_slow_nccl_operation_after_the_keyboard_interrupt_is_awaited(cli):
     dist.all_reduce(x)
     x.item()
     save()
+    """
+    assert saved(interrupt_nccl(cli, source)) == ["saved 0", "saved 1"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_ranks_behind_a_gpu_that_is_only_slow_run_their_exit_handlers(cli):
+    source = """
+    atexit.register(save)
+    watch()
+    nccl_stand_in.long_kernel(6)
+    dist.all_reduce(x)
+    x.item()
     """
     assert saved(interrupt_nccl(cli, source)) == ["saved 0", "saved 1"]

@@ -23,7 +23,7 @@ for _file in (*SOURCE.glob("_wire/[a-z]*.py"), *SOURCE.glob("_observers/*/messag
     importlib.import_module(".".join(_file.relative_to(SOURCE.parent).with_suffix("").parts))
 ROUTES = {kind.__name__: route for kind, route in codec._ROUTES.items()}
 
-DRIVER = ("_driver/**/*.py", "_observers/*/driver.py", "_observers/poll.py")
+DRIVER = ("_driver/**/*.py", "_observers/*/driver.py", "_observers/poll.py", "_observers/release.py")
 DRIVER += tuple(f"_observers/diagnosis/{name}.py" for name in ("collector", "deadlocks", "inquest", "stalls"))
 NODE = ("_agent/*.py", "_rank/**/*.py", "_observers/*/agent.py", "_observers/*/rank.py")
 NODE += ("_observers/diagnosis/[mp]*.py", "_observers/diagnosis/record.py", "_observers/debugger/prompt.py")
@@ -52,7 +52,7 @@ def test_a_joined_node_accepts_all_that_its_coordinator_sends():
     own.append("_driver/join/vetting.py")  # and this to a coordinator
     made = made_in(*DRIVER, but=[*own, "_observers/debugger/driver.py"])
     # The driver makes these up for itself, in place of a node's.
-    unsent = {"Hello", "Stack", "Probed", "Warned"} | ASIDES
+    unsent = {"Hello", "Stack", "Probed", "Record", "Warned"} | ASIDES
     assert {"Signal", "GetStack", "Count", "Watch", "Assign", "Over"} <= made
     assert made - unsent - crossing(DOWN) == set()
 
@@ -80,7 +80,9 @@ def test_a_coordinator_accepts_all_that_a_joined_node_has_to_tell():
 )
 def test_each_end_can_decode_what_the_other_sends(end, senders, others):
     """A type is known only once its module has been imported. Both ends import what the observers name."""
-    modules = ", ".join([f"rankrun.{end}", *(observer.messages for observer in standard_observers())])
+    modules = ", ".join(
+        [f"rankrun.{end}", *(observer.messages for observer in standard_observers() if observer.messages)]
+    )
     code = f"import {modules}; from rankrun._wire.codec import _TYPES; print(*_TYPES)"
     done = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, timeout=60, check=True
@@ -118,7 +120,7 @@ def test_what_may_cross(message, direction, sound):
 
 
 def test_an_agent_can_decode_all_that_an_observer_declares():
-    declared = {observer.parts().messages for observer in standard_observers()}
+    declared = {observer.parts().messages for observer in standard_observers()} - {""}
     files = SOURCE.glob("_observers/*/messages.py")
     assert declared == {f"rankrun._observers.{file.parent.name}.messages" for file in files}
 

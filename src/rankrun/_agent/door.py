@@ -8,13 +8,14 @@ import re
 import socket
 from collections.abc import Callable, Mapping, Sequence
 
+from rankrun._agent.children import find_program
 from rankrun._base import install, kernel
 from rankrun._wire.loop import Loop
 
 _VARIABLE = "RANKRUN_AGENT"
 _SITE = os.path.join(install.PACKAGE, "_rank", "wrapped", "site")
-# A shell's ways to use PYTHONPATH as one folder, to give it a default, and to ask whether it is set.
-_DEPENDS = rb"""\$\{?PYTHONPATH\}?"?/|\{PYTHONPATH:?[-=?][^}]|-[znv] +"?\$?\{?PYTHONPATH"""
+# How a shell or make uses PYTHONPATH as one folder, gives it a default, and asks whether it is set.
+_DEPENDS = rb"""\$\{?PYTHONPATH\}?"?/|\{PYTHONPATH:?[-=?+][^}]|-[znv] +"?\$?\{?PYTHONPATH|PYTHONPATH *\?="""
 _SCRIPTS = rb"(?:\$\w+)?/?([\w.][\w./-]*\.(?:sh|bash|env))\b"  # those that a script may call or source
 _MOST_WORDS, _MOST_SCRIPTS, _LONGEST_SCRIPT = 3, 20, 64 << 10
 
@@ -30,7 +31,9 @@ class Door:
         loop.on_readable(self._listener.fileno(), self._accept)
 
     def variables(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Returns what to add to a rank's own."""
+        """Returns what to add to a rank's own. A command that is not told its rank is itself a launcher."""
+        if not {"RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"} <= env.keys():
+            return {}
         path = env.get("PYTHONPATH")
         words = self._address, env["RANK"], env["WORLD_SIZE"], str(int(not path)), env["TORCHELASTIC_RUN_ID"]
         return {"PYTHONPATH": f"{_SITE}:{path}" if path else _SITE, _VARIABLE: " ".join(words)}
@@ -51,7 +54,12 @@ def is_wanted(words: Sequence[str], env: Mapping[str, str], folder: str) -> bool
     if not kernel.LINUX or env.get(_VARIABLE) == "" or ":" in _SITE:
         return False
     texts, seen = list(map(os.fsencode, words)), set[str]()
-    files = [os.path.join(folder, word) for word in words[:_MOST_WORDS]]
+    first = words[:_MOST_WORDS]
+    found = (find_program(word, os.get_exec_path(env)) for word in first if os.sep not in word)
+    files = [
+        os.path.join(folder, word)
+        for word in (*first, *filter(None, found), *["Makefile"] * ("make" in first))
+    ]
     while files and len(seen) < _MOST_SCRIPTS:
         if (file := os.path.normpath(files.pop(0))) not in seen and (text := _start_of(file)):
             seen.add(file)

@@ -12,7 +12,7 @@ from rankrun._driver.gathering import Gathered
 from rankrun._driver.imports import ImportTally
 from rankrun._driver.link import Lost
 from rankrun._driver.node import Members, Node, Terms
-from rankrun._driver.observing import AttemptEnded, Stopping
+from rankrun._driver.observing import AttemptEnded, Reviewer, Stopping
 from rankrun._driver.orders import hash_seed_of
 from rankrun._driver.outage import own_outage
 from rankrun._driver.signals import USER_SIGNALS, SignalFanOut
@@ -66,6 +66,7 @@ class Attempt:
         self._imports = ImportTally(context.spec.why_cold or why_cold(context.spec.program, context.options))
         self._wind_down: WindDown | None = None
         self._held: m.Stop | None = None  # while the observers review the ending
+        self._reviewers: list[Reviewer] = []
         self._reviewing = 0  # how many are not ready
         # For the report: who lived when the first Stop was sent, who still ran then, and who was cleaning up.
         self._signalled: list[int] | None = None
@@ -219,7 +220,9 @@ class Attempt:
     def _review(self, order: m.Stop) -> None:
         ending = self._verdict.ending
         assert ending
-        reviewers = [] if ending.status == "ok" else self._context.observers.reviewers
+        # What ends a job from within, as the debugger's quit does, relies on the ranks being stopped at once.
+        is_reviewed = bool(ending.blames) or order.passed_on
+        self._reviewers = reviewers = self._context.observers.reviewers if is_reviewed else []
         self._held, self._reviewing = order, len(reviewers) + 1
 
         def ready() -> None:
@@ -237,7 +240,7 @@ class Attempt:
         if not (order and ending):
             return
         winds_down = ending.status in ("failed", "error") and ending.blames[0].cause.kind != "start"
-        for reviewer in self._context.observers.reviewers if ending.status != "ok" else ():
+        for reviewer in self._reviewers:
             ending = self._verdict.ending = reviewer.revise(ending)
         if ending.blames:
             self._clock.set_alarm(self._tell_cause, now + _TELL_AFTER)

@@ -40,6 +40,7 @@ class Ending(NamedTuple):
     exit_code: int
     blames: Sequence[Blame]
     remark: str = ""  # for the report's text, where no cause says it
+    is_hopeless: bool = False  # a signal came to ranks that could never have gone on
 
     @property
     def causes(self) -> list[Cause]:

@@ -1,11 +1,12 @@
-"""Frees ranks that are blocked on one another when a job is stopped, since no signal's handler can run there.
+"""Frees ranks that are blocked on one another at Ctrl-C, since no KeyboardInterrupt can be raised there.
 
-It acts only while every living rank is blocked. Until then one that saves may yet need the others.
+It acts only while every living rank is blocked, and none has a handler of its own. Until then one that saves
+may yet need the others.
 
-once all have been still for   and                                    it
-_LOOKS_TO_FREE                 some can be freed                      breaks their connections
-_LOOKS_TO_END                  none has a handler or clean-up code    ends them
-_LOOKS_TO_END                  one has                                says so, and leaves all their grace
+once all have been still for   and                                       it
+_LOOKS_TO_FREE                 some can be freed                         breaks their connections
+_LOOKS_TO_END                  none has clean-up code, or is only slow   ends them
+_LOOKS_TO_END                  otherwise                                 says so, and leaves all their grace
 """
 
 import signal
@@ -28,12 +29,13 @@ class Releasing:
         self._timer: Timer | None = None
         self._holding: Callable[[], object] | None = None  # lets the signal go, once the ranks have answered
         self._unmarked: set[int] = set()  # their mark may have come after the signal
-        self._signal = 0
+        self._is_hopeless = False
+        self._at_first = 0  # how many ranks lived when the signal came
         self._states: dict[int, str] = {}  # the answers to the latest question
         self._still: Counter[int] = Counter()  # for how many looks
         self._told = False
         if job.decides:
-            job.review(Reviewer(lambda ending: ending, self._mark))
+            job.review(Reviewer(self._heed, self._mark))
             job.subscribe({Stopping: self._begin, Unwinding: self._heard, AttemptEnded: self._reset})
 
     @property
@@ -47,6 +49,10 @@ class Releasing:
             return
         self._holding, self._unmarked = done, set(self._living)
         self._ask("mark", self._let_the_signal_go, _MARK_TIME)
+
+    def _heed(self, ending: Ending) -> Ending:
+        self._is_hopeless = ending.is_hopeless
+        return ending
 
     def _let_the_signal_go(self) -> None:
         done, self._holding = self._holding, None
@@ -62,8 +68,8 @@ class Releasing:
 
     def _begin(self, stopping: Stopping) -> None:
         self._reset(stopping)
-        if stopping.signal != signal.SIGKILL and self._living:
-            self._signal = stopping.signal
+        if stopping.signal == signal.SIGINT and self._living:
+            self._at_first = len(self._living)
             self._timer = self._job.loop.later(_PAUSE, self._judge)
 
     def _judge(self) -> None:
@@ -71,11 +77,16 @@ class Releasing:
         self._still = Counter({rank: self._still[rank] + 1 for rank in living if self._states.get(rank)})
         looks = min((self._still[rank] for rank in living), default=0)
         states, step = {self._states.get(rank) for rank in living}, "look"
-        if looks >= _LOOKS_TO_FREE and "blocked" in states:
+        has_lost_one = len(living) < self._at_first
+        if has_lost_one and self._job.program.kind == "command":
+            return  # its shell has ended, and its Python may be saving still
+        # A GPU that is merely slow looks the same as one that waits in vain.
+        doomed = {"stuck", "queued"} if has_lost_one or self._is_hopeless else {"stuck"}
+        if looks >= _LOOKS_TO_FREE and "blocked" in states and "has work" not in states:
             step = "free"
-        elif looks >= _LOOKS_TO_END and states == {"stuck"} and self._unmarked.isdisjoint(living):
+        elif looks >= _LOOKS_TO_END and states <= doomed and self._unmarked.isdisjoint(living):
             step = "end"
-        elif looks >= _LOOKS_TO_END and not self._told and self._signal == signal.SIGINT:
+        elif looks >= _LOOKS_TO_END and not self._told:
             self._told = True
             self._job.note(
                 "the ranks are blocked in native code, where their handlers and clean-up code cannot start. "
@@ -86,7 +97,7 @@ class Releasing:
     def _ask(self, step: str, then: Callable[[], object], seconds: float = _PAUSE) -> None:
         self._states = {}
         self._timer = self._job.loop.later(seconds, then)
-        self._job.send(AskUnwinding(step, self._signal))
+        self._job.send(AskUnwinding(step))
 
     def _reset(self, _: object) -> None:
         if self._timer:

@@ -47,11 +47,10 @@ class GetStack(NamedTuple):
 
 @message(DOWN, crosses=True)
 class AskUnwinding(NamedTuple):
-    """Asks each rank whether it is cleaning up after a failure or, with a step, blocked despite a signal."""
+    """Asks each rank whether it is cleaning up after a failure or, with a step, blocked despite SIGINT."""
 
     # mark: the signal has yet to come; look; free: if it is blocked; end: if it is stuck
     step: str = ""
-    signal: int = 0
 
 
 @message(DOWN, crosses=True)
@@ -142,7 +141,8 @@ class Unwinding(NamedTuple):
     rank: int
     # unwinding: it is handling an exception, or in its exit handlers. In a gloo group it may also be
     # guarded: inside a try or a with; or handles: it has a handler for SIGTERM, which the error would bypass.
-    # After a step: blocked, and can be freed; stuck, since it cannot; or stuck with work, such as a finally.
+    # After a step: blocked, and can be freed; queued, behind NCCL; stuck, elsewhere; or has work, such as a
+    # handler of its own, or a finally where it cannot be freed.
     state: str = ""
 
 

@@ -104,7 +104,10 @@ def _failures(report: Report, error_files: dict[int, str]) -> dict[int, Any]:
             file = file if errors.read(file) else ""
             failure = ProcessFailure(rank.local_rank, rank.pid or 0, errors.exit_code(rank), file)
             if not file:
-                failure.message = cause.traceback or cause.message
+                is_whole = cause.kind == "exception"  # only its traceback ends in its message
+                failure.message = (
+                    cause.traceback if is_whole else f"{cause.message}\n{cause.traceback}".strip()
+                )
             # torch takes the earliest for the root cause.
             failure.timestamp = max(failure.timestamp, next(iter(failures.values()), failure).timestamp)
             failures[rank.rank] = failure

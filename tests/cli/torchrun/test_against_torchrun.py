@@ -120,7 +120,7 @@ def test_another_interpreter_and_no_logs(compare, cli, port):
     wrapper.chmod(0o755)
     found = compare(
         f"--rdzv-endpoint 127.0.0.1:{port} --rdzv_id solo --log-dir /dev/null -r 1 --tee=2 -m worker x",
-        env={"PYTHON_EXEC": str(wrapper), "PYTHONUNBUFFERED": "1"},
+        env={"PYTHON_EXEC": str(wrapper), "PYTHONUNBUFFERED": "1", "RANKRUN_AGENT": ""},
         chosen=(),
     )
     assert found["workers"]["seen-0.json"]["WORDS"] == "-u -m worker x"

@@ -368,6 +368,24 @@ def slow_root(rank):
         dist.barrier(pair)
 
 
+def after_a_new_start(rank):
+    """The new pair has the name of the old, whose barrier was its first collective."""
+    pair = dist.new_group([0, 1])
+    if rank < 2:
+        dist.barrier(pair)
+    dist.destroy_process_group()
+    dist.init_process_group("gloo")
+    pair = dist.new_group([0, 1])
+    if rank == 2:
+        time.sleep(2 * LONG)
+        dist.send(one(), 1)
+        return
+    dist.send(one(), 0, pair) if rank else dist.recv(one(), 1, pair)
+    if rank:
+        dist.recv(one(), 2)
+    dist.all_reduce(one(), group=pair)
+
+
 def finishes_early_by_right(rank):
     pair = pairs()[1]
     dist.barrier()
@@ -399,6 +417,15 @@ def deadlock_with_a_time_out(rank):
 def deadlock_under_another_torch(rank):
     del torch._C._distributed_c10d._dump_fr_trace
     different_collectives(rank)
+
+
+def sleeps_after_the_first_step(rank):
+    """The others then wait inside DDP's forward, with its lock held."""
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    for _ in range(2):
+        model(torch.ones(2)).sum().backward()
+        if rank == 0:
+            time.sleep(600)
 
 
 class Stuck:

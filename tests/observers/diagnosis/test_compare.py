@@ -130,6 +130,20 @@ def test_a_wait_for_a_finished_rank_ends_the_job_unless_an_error_will(raises, co
     assert job.concluded == concluded
 
 
+def test_a_finished_rank_whose_record_says_nothing_is_not_taken_for_one_that_never_came():
+    job = Job(record(0, [SUM], 0), Record(1), record(2, [SUM], 0))
+    job.collector.hear(Record(1))
+    job.ranks[1].finished = True
+    job.wait([0, 2], 5)
+    assert job.concluded is None
+
+
+def test_counters_that_the_entries_refute_are_no_stall():
+    job = Job(*(record(rank, [SUM], 1) for rank in range(3)), hang_timeout=3)
+    job.wait([0, 1, 2], 20)
+    assert (job.concluded, job.notes) == (None, [])
+
+
 def straggling(gap):
     return Job(*(record(rank, [SUM] * (1 if rank == 1 else 2), 1, gap=gap) for rank in range(3)))
 

@@ -209,6 +209,17 @@ def test_a_hang_timeout_blames_the_rank_that_is_waited_for(run):
     assert at("asleep") in report.causes[0].message
 
 
+@pytest.mark.slow
+def test_a_former_groups_collectives_do_not_count_for_the_next(run, monkeypatch):
+    monkeypatch.setattr(stalls, "EARLY_NOTE_AFTER", 1.0)
+    assert run("after_a_new_start").status == "ok"
+
+
+def test_ranks_that_wait_inside_ddps_forward_still_answer(run):
+    causes = failure(run, "sleeps_after_the_first_step", hang_timeout=2).report.causes
+    assert [cause.ranks for cause in causes] == [[0], [1, 2]] and "waiting in" in causes[1].message
+
+
 def test_a_loaders_checks_on_its_stuck_worker_are_no_progress(run):
     text = str(failure(run, "all_loaders_hang", hang_timeout=2))
     assert "That is the --hang-timeout" in text and "# in the worker" in text

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from support.pythons import other_pythons
+from support.running import RANKRUN
 
 SHOW = (
     "import sys; print((sys.path, getattr(sys.modules.get('sitecustomize'), '__file__', None), "
@@ -54,6 +55,21 @@ def test_a_script_that_counts_on_an_empty_pythonpath_still_finds_its_modules(cli
     program = cli.write("import library", "bin/train.py")
     wrapper = cli.write(f"{line}\nexport PYTHONPATH\n{sys.executable} {program}", "wrap.sh")
     assert cli.run("--env=PYTHONPATH=", "--no-python", "sh", wrapper).ok().stdout == "found\n"
+
+
+def test_the_folder_that_an_empty_pythonpath_adds_comes_before_the_installed_packages(cli):
+    cli.write("print('found')", "psutil.py")
+    program = cli.write("import psutil", "bin/train.py")
+    wrapper = cli.write(f"export PYTHONPATH=$PYTHONPATH:elsewhere\n{sys.executable} {program}", "wrap.sh")
+    assert cli.run("--env=PYTHONPATH=", "--no-python", "sh", wrapper).ok().stdout == "found\n"
+
+
+def test_make_keeps_its_default_for_pythonpath(cli):
+    cli.write("export PYTHONPATH ?= src\nall: ; @echo $(PYTHONPATH)", "Makefile")
+    assert (
+        cli.run("-u", "PYTHONPATH", *RANKRUN, "--no-python", "make", "-s", command=["env"]).ok().stdout
+        == "src\n"
+    )
 
 
 def test_an_empty_variable_keeps_rankrun_out(cli):

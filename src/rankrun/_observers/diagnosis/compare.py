@@ -99,19 +99,18 @@ class Comparison:
             if (key := (id(group), collective.number)) not in absent:
                 absent[key] = frozenset(self._absent(group, collective.number))
             found[rank] = found[rank] | absent[key] if found[rank] else absent[key]
-        forming = {
-            rank: {(wait.group, wait.operation) for wait in record.transfers or ()}
-            for rank, record in self.records.items()
-        }
-        for rank, record in self.records.items():
-            for wait in record.transfers or ():
-                if wait.operation == "new_group":
-                    key_of_it = wait.group, wait.operation
-                    found[rank] |= {
-                        other for other in members(wait) if key_of_it not in forming.get(other, ())
-                    }
-                elif wait.peer is not None:
-                    found[rank] |= {wait.peer}
+        transfers = [(rank, wait) for rank, one in self.records.items() for wait in one.transfers or ()]
+        forming = {(rank, wait.group) for rank, wait in transfers if wait.operation == "new_group"}
+        lacking: dict[object, frozenset[int]] = {}
+        for rank, wait in transfers:
+            if wait.operation == "new_group":
+                if (name := (wait.group, *map(tuple, wait.members))) not in lacking:
+                    lacking[name] = frozenset(
+                        other for other in members(wait) if (other, wait.group) not in forming
+                    )
+                found[rank] = found[rank] | lacking[name] if found[rank] else lacking[name]
+            elif wait.peer is not None:
+                found[rank] |= {wait.peer}
         return {rank: its for rank, its in found.items() if its}
 
     def astray(self) -> tuple[list[int], Wait] | None:
@@ -139,7 +138,7 @@ class Comparison:
         for group, rank, collective in self._first_pending():
             if (key := (id(group), collective.number)) not in absent:
                 behind = self._absent(group, collective.number)
-                absent[key] = [other for other in behind if other in finished and other in self.records]
+                absent[key] = [other for other in behind if other in finished and self._knows(other, group)]
             part = group.parts[rank]
             if absent[key] and not (part.raises or part.may_give_up):
                 found[rank] = absent[key]
@@ -155,6 +154,11 @@ class Comparison:
         known = [one for part in record.groups or () for one in part.collectives]
         chosen = [one for one in known if one.pending][:1] or known[-1:]
         return _site(record, chosen[0]) if chosen else None
+
+    def _knows(self, rank: int, group: _WholeGroup) -> bool:
+        """Whether the rank's record tells how far it has come in the group, which it may have forgotten."""
+        backend = next(iter(group.parts.values())).backend
+        return rank in group.parts or (rank in self.records and backend in (self.records[rank].whole or ()))
 
     def _first_pending(self) -> Iterator[tuple[_WholeGroup, int, Collective]]:
         for group in self._groups:

@@ -104,8 +104,12 @@ class Inquest:
         } | self._seen
         if not (running := [stack for rank, stack in seen.items() if not self._job.ranks[rank].finished]):
             return ending
-        said = watcher.standoff(running).note(duration(self._stalled_for))
-        return ending._replace(remark=said[0].upper() + said[1:])
+        standoff = watcher.standoff(running)
+        said, is_hopeless = (
+            standoff.note(duration(self._stalled_for)),
+            standoff.is_closed or standoff.mismatch,
+        )
+        return ending._replace(remark=said[0].upper() + said[1:], is_hopeless=bool(is_hopeless))
 
 
 def _at_rest(record: Record) -> Record:

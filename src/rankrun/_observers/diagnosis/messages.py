@@ -6,6 +6,8 @@ from rankrun._model.frame import Frame
 from rankrun._wire.codec import ASIDE, DOWN, UP, message
 from rankrun._wire.rank_messages import Failed
 
+SOME_COLLECTIVE = "a collective"  # the call of a rank whose wait only a backend shows, and no frame
+
 
 class Wait(NamedTuple):
     """An operation that a rank has begun, and that has not ended."""
@@ -107,6 +109,7 @@ class Record(NamedTuple):
     unused: list[str] | None = None  # the parameters for whose gradients its DDP is still waiting
     wrapping: Wrapping | None = None
     numbers: list[Numbers] | None = None
+    whole: list[str] | None = None  # the backends on which it has begun nothing in any other group
     aborting: bool = False  # an uncaught C++ exception is ending it
 
 
@@ -137,6 +140,13 @@ class Probed(NamedTuple):
     mark: list[int] | None = None  # changes if any of its threads runs, or any byte moves
     circle: Circle | None = None
     frames: list[Frame] | None = None  # of the thread that waits; only for the driver's rounds
+
+
+@message(ASIDE)
+class Armed(NamedTuple):
+    """From a rank to its agent: it will send its record before an uncaught C++ exception aborts it."""
+
+    mark: int  # on the stack of a thread that is about to
 
 
 @message(ASIDE)

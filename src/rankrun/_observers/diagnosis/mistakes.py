@@ -49,7 +49,7 @@ def of_waiting(comparison: Comparison, waiting: Iterable[int]) -> str:
     """For ranks that wait with no difference at any one collective."""
     waits, awaited = comparison.waits(), comparison.awaited()
     stuck = {rank: waits[rank] for rank in waiting if rank in waits}
-    needed = {other for rank in stuck for other in awaited.get(rank, ())}
+    needed = set[int]().union(*{awaited[rank] for rank in stuck if rank in awaited})
     said = unused_parameters(comparison.records, sorted(needed))
     return said or (_all_go_first(stuck, comparison.records) if needed and needed <= stuck.keys() else "")
 

@@ -15,6 +15,7 @@ It keeps two states apart: what the rank waits for, for a proof, and whether it 
 """
 
 import math
+from collections.abc import Mapping
 
 from rankrun._agent.rank_process import RankProcess
 from rankrun._observers.diagnosis import activity
@@ -29,7 +30,9 @@ _WORKING = 0.1  # of a core; an idle gloo group takes a twentieth of that
 class ProgressMonitor:
     """Reads one file of /proc at each tick, and asks the rank itself only every few ticks."""
 
-    def __init__(self, rank: RankProcess, order: Watch) -> None:
+    def __init__(self, rank: RankProcess, order: Watch, marks: Mapping[int, int]) -> None:
+        """`marks` has that of each process that has said Armed."""
+        self._marks, self._unanswered = marks, 0
         self._rank, self._loop, self._order, self._send = rank, rank.loop, order, rank.report
         self._pid, self._runs = rank.program_pid, b""
         self._told = Probed(rank.rank)
@@ -92,11 +95,16 @@ class ProgressMonitor:
         rank = self._rank
         # Collectives can end without the main thread, so one that waits is asked though that has not run.
         if rank.is_python and (self._ran or self._call) and not self._pulsing:
-            self._pulsing, self._ran = True, False
+            self._pulsing, self._ran, self._unanswered = True, False, 0
             rank.tell(Pulse())
             return
         if self._pulsing:
             self._call = ""  # it holds the GIL or is stopped
+            self._unanswered += 1
+            if self._unanswered > 1 and self._pid in self._marks:
+                from rankrun._observers.diagnosis.shims.terminate import let_abort
+
+                let_abort(self._pid, self._marks[self._pid])
         self._judge(advanced=False)
 
     def _judge(self, advanced: bool) -> None:
@@ -123,9 +131,8 @@ class ProgressMonitor:
         if not demand and not rank.is_python:
             return True  # nothing can be known of it
         if rank.is_python:
-            demand.pop(
-                rank.program_pid, None
-            )  # the pulse speaks for the main thread, which may spin as it waits
+            # The pulse speaks for the main thread, which may spin as it waits.
+            demand.pop(rank.program_pid, None)
         before, self._work = self._work, (now, rank.printed, demand)
         if before is None:
             return False

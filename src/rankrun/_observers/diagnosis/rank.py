@@ -7,11 +7,20 @@ AskRecord   what has it done in its groups, on any backend?                 reco
 
 import sys
 import time
+from contextlib import suppress
 
 from rankrun._observers.diagnosis import calls, record
-from rankrun._observers.diagnosis.messages import AskRecord, Probe, Probed, Pulse
+from rankrun._observers.diagnosis.messages import (
+    SOME_COLLECTIVE,
+    Armed,
+    AskRecord,
+    Probe,
+    Probed,
+    Pulse,
+    Record,
+)
 from rankrun._observers.diagnosis.probe import Prober
-from rankrun._observers.diagnosis.shims import flight_recorder, gloo, loader, nccl, python_threads
+from rankrun._observers.diagnosis.shims import flight_recorder, gloo, loader, nccl, python_threads, world
 from rankrun._observers.diagnosis.shims.terminate import LastWord
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import c10d, tcp_store
@@ -21,11 +30,11 @@ _DOUBT_AFTER = 5.0
 
 def serve(link: AgentLink) -> None:
     prober, witness = Prober(link), _Witness(link)
-    tcp_store.when_loaded(lambda _: witness.expect_aborts())
+    tcp_store.when_loaded(lambda _: world.on_change(witness.world_changed))
     link.before_done.append(witness.say_farewell)
     link.handlers[Pulse] = lambda *_: link.send(witness.pulse())
     link.handlers[Probe] = lambda probe, _: link.send(prober.probe(probe.round))
-    link.handlers[AskRecord] = lambda it, _: link.send(record.of_rank(link, it.round, force=it.force))
+    link.handlers[AskRecord] = lambda question, _: link.send(witness.record(question))
 
 
 class _Witness:
@@ -38,24 +47,34 @@ class _Witness:
         self._has_pending: bool | None = None
         self._last_word: LastWord | None = None
 
-    def expect_aborts(self) -> None:
+    def world_changed(self, exists: bool) -> None:
+        """Only gloo aborts a rank at a mismatch."""
+
         def speak() -> None:
             self._link.send(record.of_rank(self._link, force=True)._replace(aborting=True))
 
-        self._last_word = LastWord(speak)
+        self._expect_no_aborts()
+        if exists:
+            flight_recorder.forget_earlier()
+        if exists and self._link.in_rank and c10d.uses("gloo") and c10d.place_in_world()[1] > 1:
+            self._last_word = LastWord(speak)
+            self._link.send(Armed(self._last_word.mark))
 
     def say_farewell(self) -> None:
         """Sends what tells whether a peer that waits was left, or has bytes yet to come."""
         self._expect_no_aborts()
         if begun := c10d.operations_begun():
             self._link.send(Probed(self._link.rank, entered=begun))
-        if flight_recorder.counters(nccl.BACKEND):  # its peers will get no error to tell of its end
-            self._link.send(record.of_rank(self._link))
+        with suppress(Exception):  # another version of torch
+            if flight_recorder.counters(nccl.BACKEND):  # its peers will get no error to tell of its end
+                self._link.send(record.of_rank(self._link))
+
+    def record(self, question: AskRecord) -> Record:
+        is_still = self._behind is not None
+        return record.of_rank(self._link, question.round, force=question.force, is_still=is_still)
 
     def pulse(self) -> Pulse:
         """A rank whose main thread runs is asked nothing of torch."""
-        if c10d.uses("nccl"):  # its watchdog must be able to abort a rank that keeps the GIL for ever
-            self._expect_no_aborts()
         before, self._behind = self._behind, None
         frame = sys._current_frames().get(self._link.main_thread)
         if not frame or frame.f_code is AgentLink.hear.__code__:  # idle between two tasks
@@ -79,13 +98,18 @@ class _Witness:
         elif before and before.isdisjoint(self._behind):  # each group that it waited for has got further
             self._behind = None
             return Pulse(True)
-        is_waiting = not call and any(one.is_waiting(groups) for one, groups in counters.items())
-        return Pulse(False, call or "a collective" * (is_waiting or self._has_hidden_wait()))
+        if call:
+            return Pulse(False, call)
+        exact = {nccl.BACKEND: self._has_pending_entries()}
+        is_waiting = (
+            one.is_waiting(its) if exact.get(one) is None else exact[one] for one, its in counters.items()
+        )
+        return Pulse(False, SOME_COLLECTIVE * any(is_waiting))
 
-    def _has_hidden_wait(self) -> bool:
-        """Reads NCCL's entries once in a long standstill, since a pending send can leave its counters equal.
+    def _has_pending_entries(self) -> bool | None:
+        """Reads NCCL's entries once in a long standstill, since sends and receives can upset its counters.
 
-        If they were right, nothing is pending, and then that makes no CUDA call either.
+        Before that it gives None.
         """
         if self._has_pending is None and time.monotonic() > self._still_since + _DOUBT_AFTER:
             self._has_pending = flight_recorder.read(
@@ -93,7 +117,7 @@ class _Witness:
                 lambda groups, _: any(entry["pending"] for its in groups.values() for entry in its),
                 stacks=False,
             )
-        return bool(self._has_pending)
+        return self._has_pending
 
     def _expect_no_aborts(self) -> None:
         last_word, self._last_word = self._last_word, None

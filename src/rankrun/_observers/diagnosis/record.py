@@ -3,6 +3,7 @@
 import _thread
 import sys
 import time
+from functools import partial
 from itertools import islice, pairwise
 from types import FrameType
 from typing import Any
@@ -29,10 +30,11 @@ _TRANSFERS = {"send": "send", "isend": "send", "recv": "recv", "irecv": "recv"}
 _CALLERS = 3  # how far from a wait() its batch of sends and receives is looked for
 
 
-def of_rank(link: AgentLink, round: int = 0, *, force: bool = False) -> Record:
+def of_rank(link: AgentLink, round: int = 0, *, force: bool = False, is_still: bool = False) -> Record:
+    """`is_still` if the main thread was standing still at the last pulse."""
     nothing = Record(link.rank, round)
     try:
-        return _RecordMaker(link, force).fill(nothing) if c10d.MODULE in sys.modules else nothing
+        return _RecordMaker(link, force).fill(nothing, is_still) if c10d.MODULE in sys.modules else nothing
     except Exception:  # another version of torch, or a rank on the move
         return nothing
 
@@ -45,15 +47,16 @@ class _RecordMaker:
         self._sites: dict[tuple[bool, tuple[Frame, ...]], int] = {}
         self._transfers: list[Wait] = []
         self._times: list[int] = []
+        self._whole: list[str] = []
 
-    def fill(self, record: Record) -> Record:
+    def fill(self, record: Record, is_still: bool) -> Record:
         import traceback  # torch has loaded it
 
         link = self._link
         if self._known and c10d.place_in_world() != (link.rank, int(link.variables["WORLD_SIZE"])):
             return record  # its groups are not of the job's ranks
         for backend in (gloo.BACKEND, nccl.BACKEND):
-            flight_recorder.read(backend, lambda found, _: self._take(backend, found), stacks=True)  # noqa: B023
+            flight_recorder.read(backend, partial(self._take, backend), stacks=True)
         frames = sys._current_frames()
         main = frames.get(link.main_thread)
         del frames[_thread.get_ident()]
@@ -65,12 +68,15 @@ class _RecordMaker:
             sites=[Site(list(stack), in_backward) for in_backward, stack in self._sites],
             transfers=self._transfers[:_MOST_TRANSFERS],
             main=Site(stack_of(main)),
+            whole=self._whole,
             longest_gap=max(gaps, default=None),
         )
         is_waiting = self._transfers or any(one.pending for its in self._groups for one in its.collectives)
         if not (is_waiting or self._force):
             return record  # what follows runs the program's code, or takes its locks
-        if not any(_is_backward(one) for frame in frames.values() for one in stack_of(frame)):
+        # A main thread that runs may come to DDP at any moment, and then keep its lock while it waits.
+        stays = is_still or module_of(main) == c10d.MODULE or module_of(main).startswith("rankrun.")
+        if stays and not any(map(ddp.may_hold_its_lock, frames.values())):
             record = record._replace(unused=ddp.unused_parameters())
         error = link.handled_error()
         # A failed rank's frames are in its traceback.
@@ -86,20 +92,21 @@ class _RecordMaker:
             return record
         from rankrun._rank import failure
 
-        handling = failure.describe(link.rank, error)
-        return record._replace(handling=handling, propagating=failure.is_propagating(error))
+        # Describing it runs the program's own code, which a rank that may go on is spared.
+        propagating = failure.is_propagating(error)
+        handling = failure.describe(link.rank, error) if propagating or self._force else None
+        return record._replace(handling=handling, propagating=propagating)
 
-    def _take(self, backend: Backend, groups: dict[str, list[Entry]]) -> None:
-        counts = c10d.operations_begun()
+    def _take(self, backend: Backend, groups: dict[str, list[Entry]], is_whole: bool) -> None:
+        self._whole += [backend.name] * is_whole
         for name, entries in groups.items():
             group = self._known.get(name)
             self._times += [entry["time_created_ns"] for entry in entries]
             # Of the parts of an uneven collective, the last stands for all.
             numbered = {one["collective_seq_id"]: one for one in entries if not one["is_p2p"]}
             begun = max(numbered, default=0)
-            is_stale = begun > counts.get(name, begun) and c10d.has_one_backend(group)
-            if group is not None and (is_stale or not gloo.is_the_jobs(group)):
-                continue  # they are a former group's, or its members may be no ranks
+            if group is not None and not gloo.is_the_jobs(group):
+                continue  # its members may be no ranks
             members = [] if group is None else c10d.members_of(group)
             collectives = list(numbered.values())
             first = next((at for at, one in enumerate(collectives) if one["pending"]), len(collectives))

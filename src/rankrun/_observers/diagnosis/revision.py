@@ -34,12 +34,13 @@ class Revision:
         self._records, self._ranks = records, ranks
         self._failures = {rank: state.failure for rank, state in ranks.items() if state.failure}
         self._comparison = Comparison(records, len(ranks))
+        self._overdue = self._comparison.overdue()
 
     def revise(self, ending: Ending) -> Ending:
         if not ending.blames:  # a signal came before anybody had waited for long
             mismatch = self._comparison.mismatch()
             lines = explain.mismatch_lines(mismatch, self._records) if mismatch else []
-            return ending._replace(remark="\n".join(lines))
+            return ending._replace(remark="\n".join(lines), is_hopeless=bool(mismatch))
         if any(cause.kind not in (*_OWN, *_WAITS) for cause in ending.causes):
             return ending
         if models := self._different_models(ending.causes[0]):
@@ -50,7 +51,8 @@ class Revision:
         involved = {rank for side in mismatch.sides for rank in side.ranks} if mismatch else set()
         if len(own) == len(ending.blames) and involved.isdisjoint(own[0].cause.ranks):
             return ending
-        rest = [one for one in ending.blames if one not in own]
+        kept = set(map(id, own))
+        rest = [one for one in ending.blames if id(one) not in kept]
         first = own or self._earlier_errors((mismatch.sides[0] if mismatch else rest[0].cause).ranks)
         if mismatch:  # after an error, it is no mistake to be mended
             hangs = ending.status != "failed"
@@ -96,7 +98,7 @@ class Revision:
         failure = self._failures.get(rank)
         if not failure or failure.displaced:
             return False
-        if rank in self._comparison.overdue():  # torch has cut it short, and the program went on with garbage
+        if rank in self._overdue:  # torch has cut it short, and the program went on with garbage
             return True
         sides = [side for side in mismatch.sides if rank in side.ranks] if mismatch else []
         if failure.kind != "exception":
@@ -146,7 +148,7 @@ class Revision:
         absent = set[int]().union(*set(needs.values())) - waits.keys() - self._failed_waiting()
         if first.kind != "deadlock" and absent:
             blames = self._absent_first(blames, absent)
-            waiter = min(rank for rank in needs if needs[rank] & absent)
+            waiter = min(rank for rank in needs if not needs[rank].isdisjoint(absent))
             alike = [rank for rank in needs if waits[rank][0] == waits[waiter][0]]
             verb = "was" if len(alike) == 1 else "were"
             said = f"{name_ranks(alike)} {verb} waiting in {explain.operation(waits[waiter][:1])}"
@@ -158,7 +160,7 @@ class Revision:
         return explain.with_lines(blames, lines)
 
     def _given_up(self) -> list[Blame]:
-        waits, ranks = self._comparison.waits(), sorted(self._comparison.overdue())
+        waits, ranks = self._comparison.waits(), sorted(self._overdue)
         frames = (self._comparison.site_of(ranks[0]) or Site([])).frames
         state = f"still in {explain.operation(waits[ranks[0]][:1])} when torch's time-out was over"
         return [explain.blame_for(ranks, state, stack_groups.stack_text(frames), "hang", self._host_of)]

@@ -20,7 +20,7 @@ from rankrun._observers.diagnosis import explain
 from rankrun._observers.diagnosis.collector import Collector
 from rankrun._observers.diagnosis.compare import Comparison
 from rankrun._observers.diagnosis.deadlocks import Deadlocks
-from rankrun._observers.diagnosis.messages import Patience, Stalled, Watch
+from rankrun._observers.diagnosis.messages import SOME_COLLECTIVE, Patience, Stalled, Watch
 from rankrun._observers.diagnosis.standoff import Standoff
 from rankrun._wire.messages import Done, Exited, GetStack, Stack, Started
 
@@ -125,11 +125,11 @@ class StallWatcher:
         if not quiet or job.troubled or self._is_looking or job.clock.paused:
             return
         if self._limit and now - self._stall_began(now) >= self._limit:
-            self._look(GetStack(force=True), self._fail)
+            self._compare(self._fail_if_stalled)
         elif len(job.ranks) == 1:
             return
         elif self._is_note_due(now):
-            self._look(GetStack(force=False), self._note)
+            self._compare(lambda: self._look(GetStack(force=False), self._note))
         elif self._is_comparison_due(now):
             self._compare(lambda: None)
 
@@ -162,17 +162,18 @@ class StallWatcher:
         waits = [self._stalled[rank][0] for rank in running if self._stalled.get(rank, (0, ""))[1]]
         return bool(waits) and (len(waits) == len(running) or now - max(waits) >= EARLY_NOTE_AFTER)
 
-    def _look(self, question: GetStack, done: Callable[[list[Stack]], object]) -> None:
-        def compared() -> None:
-            self._is_looking = True
-            self._poll = poll.look(self._job, question, looked)
+    def _fail_if_stalled(self) -> None:
+        if self._limit and self.lasted() >= self._limit:
+            self._look(GetStack(force=True), self._fail)
 
+    def _look(self, question: GetStack, done: Callable[[list[Stack]], object]) -> None:
         def looked(seen: list[Stack]) -> None:
             self._is_looking = False
             if not self._job.troubled:
                 done(seen)
 
-        self._compare(compared)
+        self._is_looking = True
+        self._poll = poll.look(self._job, question, looked)
 
     def _compare(self, then: Callable[[], object]) -> None:
         """Goes on with `then`, unless the records show that the job cannot."""
@@ -180,6 +181,7 @@ class StallWatcher:
 
         def answered() -> None:
             self._is_looking = False
+            self._drop_refuted()
             steady = {
                 rank for rank, its in stalled_before.items() if its[1] and self._stalled.get(rank) == its
             }
@@ -189,6 +191,16 @@ class StallWatcher:
         self._is_looking, self._compared_at = True, self._now()
         self._collector.ask(force=False)
         self._collector.wait(_RECORD_TIME, answered)
+
+    def _drop_refuted(self) -> None:
+        """A backend's counters may show a wait that its entries do not."""
+        comparison = self._comparison()
+        idle = {
+            rank for rank, record in comparison.records.items() if record.groups
+        } - comparison.waits().keys()
+        for rank in idle:
+            if self._stalled.get(rank, (0, ""))[1] == SOME_COLLECTIVE:
+                del self._stalled[rank]
 
     def _comparison(self) -> Comparison:
         ranks, collector = self._job.ranks, self._collector

@@ -19,7 +19,6 @@ from contextlib import suppress
 from types import FrameType
 
 from rankrun._base import kernel, proc
-from rankrun._model import stacks
 from rankrun._rank import threads
 from rankrun._rank.exit import flush_streams
 from rankrun._rank.link import AgentLink
@@ -40,7 +39,7 @@ class BlockedRank:
         self._checking = False
         self._pollers: dict[int, threads.Thread] = {}
 
-    def take(self, step: str, number: int) -> str:
+    def take(self, step: str) -> str:
         """Takes a step of the AskUnwinding message, and returns a state of the Unwinding message."""
         wait = kind, _ = self._wait()
         is_still, self._before = wait == self._before, wait
@@ -50,18 +49,18 @@ class BlockedRank:
             python_signals.check_at_every_error(on=self._checking)
         if not (kind and is_still) or self._has_a_thread_at_work():
             return ""
-        has_own_handler = signal.getsignal(number) is not signal.default_int_handler
-        # A handler of its own may let the program go on, and a group may only be slow to form.
-        if wait != self._tried and (kind == _GLOO or (kind == _FORMING and not has_own_handler)):
+        if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            return "has work"  # it may let the program go on, and its peers may only be slow
+        if wait != self._tried and kind in (_GLOO, _FORMING):
             if step == "free":
                 self._tried = wait
                 (connections.close_gloo if kind == _GLOO else connections.close_store)()
             return "blocked"
-        if has_own_handler or self._has_clean_up():
-            return "stuck with work"
+        if self._has_clean_up():
+            return "has work"
         if step == "end":
-            _die_of(number)
-        return "stuck"
+            _die_of(signal.SIGINT)
+        return "queued" if kind == _NCCL else "stuck"
 
     @property
     def _frame(self) -> FrameType | None:
@@ -100,11 +99,15 @@ class BlockedRank:
         return (main.switches, workers, traffic if all(traffic) else object()) if pollers else None
 
     def _has_a_thread_at_work(self) -> bool:
-        """Whether one is running, or is one that Python would wait for and that will wake by itself."""
+        """Whether one is running, or will wake by itself and may be saving.
+
+        A daemon counts only once the program has had its KeyboardInterrupt, and may be waiting for it.
+        """
+        is_aware = self._place() != self._at_first
         for one in threading.enumerate():
             if one.ident not in (self._link.main_thread, self._link.own_thread) and one.native_id:
                 state = threads.thread(one.native_id).state
-                if state == threads.RUNNING or (state != threads.PARKED and not one.daemon):
+                if state == threads.RUNNING or (state != threads.PARKED and (is_aware or not one.daemon)):
                     return True
         return False
 
@@ -121,8 +124,8 @@ def _die_of(number: int) -> None:
 
 
 def _cleans_up(frame: FrameType) -> bool:
-    """Libraries are full of `try` and `with`. Theirs count only if they are there for Ctrl-C."""
-    if stacks.is_library(frame.f_code.co_filename) and "KeyboardInterrupt" not in frame.f_code.co_names:
+    """Those of torch, Python and rankrun only log or set a mode. Any other library may be a trainer."""
+    if module_of(frame).partition(".")[0] in ("torch", "rankrun", *sys.stdlib_module_names):
         return False
     return any(not names or not _are_torchs(names, frame) for names in python_handlers.guards(frame))
 

@@ -40,7 +40,7 @@ class _Answerer:
             from rankrun._rank.exit import blocked
 
             self._blocked = blocked.BlockedRank(self._link, before_the_signal=question.step == "mark")
-        return self._blocked.take(question.step, question.signal)
+        return self._blocked.take(question.step)
 
 
 def _state(link: AgentLink) -> str:

@@ -50,11 +50,6 @@ def operations_begun() -> dict[str, int]:
         return {}
 
 
-def has_one_backend(group: Any) -> bool:
-    """Whether all of its operations share one count."""
-    return len({group._get_backend(kind).name() for kind in group._device_types}) == 1
-
-
 def place_in_world() -> tuple[int, int]:
     """Returns this process's rank in the default group, and that group's size."""
     return module().get_rank(), module().get_world_size()

@@ -51,9 +51,17 @@ class HandlerStep:
     @property
     def cannot_recover(self) -> bool:
         """Whether every way on from here leaves the handler with an error, or exits."""
-        reached = (self._all[index] for index in self._reach(self._index, _ends_or_exits))
-        ends = list(filter(_ends_or_exits, reached))
-        return bool(ends) and not any(one.opname in _RECOVERS for one in ends)
+        ends = [at for at in self._reach(self._index, _ends_or_exits) if _ends_or_exits(self._all[at])]
+        return bool(ends) and not any(
+            self._all[at].opname in _RECOVERS or self._exits_well(at) for at in ends
+        )
+
+    def _exits_well(self, index: int) -> bool:
+        """Whether an `exit` is given 0 or nothing, so that its handler has dealt with the error."""
+        given = next((one for one in self._all[index + 1 :] if one.opname != "PUSH_NULL"), None)
+        if self._all[index].argval != "exit" or not given:
+            return False
+        return "CALL" in given.opname or (given.opname == "LOAD_CONST" and not given.argval)
 
     def _handlers(self) -> list[int]:
         if sys.version_info >= (3, 11):

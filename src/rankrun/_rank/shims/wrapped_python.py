@@ -22,15 +22,15 @@ VARIABLE = "RANKRUN_AGENT"  # its address, the rank, the world's size, 1 if PYTH
 _RENDEZVOUS = "torch.distributed.rendezvous"
 
 
-def install(site: str) -> None:
-    """Sets the hooks. `site` is the entry of PYTHONPATH that led here."""
+def install(site: str, position: int) -> None:
+    """Sets the hooks. `site` is the entry of PYTHONPATH that led here, and had this place in sys.path."""
     given = os.environ.get(VARIABLE, "").split(" ", 4)
     if len(given) < 5:
         return
     address, rank, size, was_empty, job = given
     if was_empty == "1" and os.environ.get("PYTHONPATH") != site:
         # PYTHONPATH=$PYTHONPATH:lib would have had an empty entry, which programs rely on for this folder.
-        sys.path.append("")
+        sys.path.insert(position, os.getcwd())
     if job == os.environ.get("TORCHELASTIC_RUN_ID"):  # or else it belongs to a launcher within the job
         hooks = _Hooks(site, address, (int(rank), int(size)))
         sys.meta_path.insert(0, hooks)

@@ -1,5 +1,6 @@
 """What NCCL's entries mean, written as torch's source makes them. tests/nccl runs whole jobs."""
 
+import sys
 import time
 
 from rankrun._observers.diagnosis.shims.nccl import BACKEND
@@ -47,6 +48,17 @@ def test_a_collective_that_the_watchdog_cut_short_stays_pending():
 
 def test_without_a_watchdog_nothing_is_retired_and_nothing_looks_cut_short():
     assert settled(entry("all_reduce", 1, "completed", retired=False, age=700)) == [("all_reduce", False)]
+
+
+def test_with_a_blocking_wait_only_a_call_that_has_not_returned_is_pending(monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "1")
+    caller = sys._getframe(1)
+    here, gone = (
+        {"filename": caller.f_code.co_filename, "line": line, "name": ""} for line in (caller.f_lineno, 0)
+    )
+    for frame, pending in ((here, True), (gone, False)):
+        entries = [entry("all_reduce", number) | {"frames": [gone, frame]} for number in (1, 2)]
+        assert settled(*entries) == [("all_reduce", False), ("all_reduce", pending)]
 
 
 def test_the_counters_tell_of_a_wait():

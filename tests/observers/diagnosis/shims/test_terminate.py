@@ -37,3 +37,25 @@ def test_a_forked_child_has_none(plain_torch):
         assert os.waitstatus_to_exitcode(os.wait()[1]) == -6
     """
     plain_torch.check(SET_UP + source)
+
+
+THROWER = """
+#include <stdexcept>
+#include <thread>
+extern "C" void work() { std::thread([] { throw std::runtime_error("bad sample"); }).join(); }
+"""
+
+
+def test_a_rank_whose_gil_is_kept_aborts_all_the_same_and_in_its_own_words(cli):
+    cli.run("-shared", "-fPIC", "-o", "thrower.so", cli.write(THROWER, "thrower.cpp"), command=["g++"]).ok()
+    source = """
+        import ctypes, resource, torch.distributed as dist
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        dist.init_process_group("gloo")
+        dist.barrier()
+        if dist.get_rank():
+            ctypes.PyDLL("./thrower.so").work()
+        dist.barrier()
+    """
+    result = cli.run("-n", 2, cli.write(source))
+    assert result.returncode == 134 and "was killed by SIGABRT: bad sample" in result.stderr, result

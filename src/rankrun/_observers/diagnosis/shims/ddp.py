@@ -11,18 +11,20 @@ from types import FrameType
 from typing import Any
 
 from rankrun._rank.shims.reducer import models
+from rankrun._rank.stack import module_of, outwards
 
 APPLIES_TO = "torch 2.13"
 
 BACKWARD = ("_engine_run_backward", "backward")  # torch's functions, the first from 2.2 on
 CHECK = "_verify_param_shape_across_processes"  # the function that raises if the ranks' models differ
+_DDP = "torch.nn.parallel.distributed"
 _NUMBERS = re.compile(r"did not receive grad for rank \d+: ([\d ]+)")
 
 
 def unused_parameters() -> list[str] | None:
     """Returns their names, as far as they are known, or None if no model is waiting.
 
-    No thread may be in a backward, which holds the lock that this takes.
+    It waits for any thread that `may_hold_its_lock`.
     """
     for model in list(models):
         try:
@@ -32,11 +34,17 @@ def unused_parameters() -> list[str] | None:
     return None
 
 
+def may_hold_its_lock(innermost: FrameType) -> bool:
+    """A Reducer is locked through a backward, and while a forward has the ranks agree on new buckets."""
+    modules = [module_of(frame) for frame in outwards(innermost)]
+    return modules[0] == _DDP or any(module.startswith("torch.autograd") for module in modules)
+
+
 def being_wrapped(frames: Iterable[FrameType]) -> tuple[FrameType, Any, str] | None:
     """Finds DDP's constructor among the frames. Returns it, its group and its model's size in words."""
     for frame in frames:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == (
-            "torch.nn.parallel.distributed",
+        if (module_of(frame), frame.f_code.co_name) == (
+            _DDP,
             "__init__",
         ):
             given = frame.f_locals

@@ -9,6 +9,7 @@ import _thread
 import gc
 import math
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -28,6 +29,8 @@ UNEVEN = ("gather", "scatter", "all_to_all")  # in these the ranks need only agr
 _MOST_TENSORS = 3
 _AUTOGRADS_THREAD = "pt_autograd"
 
+_since = 0
+
 
 class Backend(NamedTuple):
     name: str
@@ -35,6 +38,12 @@ class Backend(NamedTuple):
     settle: Callable[[list[Entry]], None]  # gives each entry of one group `operation` and `pending`
     is_waiting: Callable[[Counters], bool]  # whether the rank has an operation under way
     raises: bool  # the program gets an exception when a peer has gone or a time-out is over
+
+
+def forget_earlier() -> None:
+    """Leaves out all entries so far, since groups that are made from now on take the names of former ones."""
+    global _since
+    _since = time.time_ns()
 
 
 def counters(backend: Backend) -> Counters:
@@ -127,14 +136,15 @@ def _function(name: str) -> Any:
 
 
 def _by_group(backend: Backend, dump: dict[str, Any]) -> tuple[dict[str, list[Entry]], bool]:
-    """Names are used again after destroy_process_group(), so only the newest group of each name counts."""
     entries, groups = dump.get("entries") or [], dict[str, list[Entry]]()
     for entry in entries:
-        known = groups.setdefault(entry["process_group"][0], [])
-        if known and known[0]["pg_id"] != entry["pg_id"]:
-            known.clear()
-        known.append(entry)
+        if entry["time_created_ns"] >= _since:
+            known = groups.setdefault(entry["process_group"][0], [])
+            if known and known[0]["pg_id"] != entry["pg_id"]:  # one that has been made anew
+                known.clear()
+            known.append(entry)
     for known in groups.values():
         backend.settle(known)
     is_on = bool(dump.get("pg_config"))
-    return groups, is_on and not (entries and entries[0]["record_id"])
+    is_whole = not entries or (not entries[0]["record_id"] and entries[0]["time_created_ns"] >= _since)
+    return groups, is_on and is_whole

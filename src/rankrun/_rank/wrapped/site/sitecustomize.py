@@ -7,6 +7,7 @@ import os
 import sys
 
 _here = os.path.dirname(os.path.abspath(__file__))
+_position = [os.path.abspath(entry) for entry in sys.path].index(_here)
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 
 if sys.hexversion >= 0x030A0000 and sys.implementation.name == "cpython":
@@ -17,7 +18,7 @@ if sys.hexversion >= 0x030A0000 and sys.implementation.name == "cpython":
     _loader = SourceFileLoader("rankrun._rank.shims.wrapped_python", _file)
     _hooks = type(sys)(_loader.name)
     _loader.exec_module(_hooks)
-    _hooks.install(_here)
+    _hooks.install(_here, _position)
 
 # If there is no other, the site module takes this import's error to mean just that, and says nothing.
 _this = sys.modules.pop(__name__)  # Python 2 empties a module that nobody holds
