@@ -170,7 +170,10 @@ class OrderResult:
         """Whether a rank was killed from outside before it reported anything of this order."""
         heard = {step.rank for step in self.steps.all}
         causes = self.accident.report.causes if self.accident else []
-        return any(it.kind == "signal" and not it.traceback and not heard & set(it.ranks) for it in causes)
+        killed = (
+            it for it in causes if it.kind == "signal" and (not it.traceback or "SIGKILL" in it.message)
+        )
+        return any(not heard & set(it.ranks) for it in killed)
 
     @property
     def crashed(self) -> bool:
