@@ -134,6 +134,14 @@ def barrier_that_passes(rank):
     dist.all_reduce(torch.ones(1))
 
 
+def leaves_its_pair(rank):
+    pair = dist.new_group([0, 1])
+    dist.barrier()
+    if rank < 2:
+        for _ in range(2 - rank):
+            dist.all_reduce(torch.ones(1), group=pair)
+
+
 def forward_on_one_at_the_end(rank):
     forward_on_one(rank, end=dist.destroy_process_group)
 

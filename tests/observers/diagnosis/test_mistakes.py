@@ -119,6 +119,12 @@ def test_an_evaluation_on_one_rank_is_blamed_though_the_others_have_finished(fai
     assert "model.module" in str(failed) and at("evaluation") in str(failed)
 
 
+def test_the_branch_around_a_sub_groups_collective_is_no_mistake(failure):
+    failed = failure("leaves_its_pair")
+    assert [(one.kind, one.ranks) for one in failed.report.causes] == [("left_early", [1])], failed
+    assert "`if" not in str(failed)
+
+
 def test_a_ring_says_who_waits_for_whom(failure):
     text = str(failure("all_send_first"))
     assert (

@@ -21,6 +21,7 @@ from rankrun._observers.diagnosis import explain, mistakes
 from rankrun._observers.diagnosis.compare import Comparison, Disagreement
 from rankrun._observers.diagnosis.messages import Record, Site
 from rankrun._observers.diagnosis.shims import ddp
+from rankrun._observers.diagnosis.waits import is_collective
 from rankrun._wire.messages import Stack
 
 _OWN = ("exception", "exit", "signal")
@@ -131,18 +132,10 @@ class Revision:
     def _explained(self, blames: list[Blame]) -> list[Blame]:
         """Adds who waited for whom, and the likely mistake."""
         comparison, first = self._comparison, blames[0].cause
-        if "\n" in first.message and first.kind in ("hang", "mismatch"):
+        if first.kind == "mismatch" or (first.kind == "hang" and "\n" in first.message):
             return blames  # whoever found it has said so
         if first.kind == "left_early":
-            others = [rank for rank in self._failures if rank not in first.ranks] or list(comparison.waits())
-            sites = [comparison.site_of(rank) for rank in others]
-            advice = mistakes.unused_parameters(self._records, first.ranks)
-            if not advice and sites and sites[0] and (branch := mistakes.under_a_branch(others, sites[0])):
-                state = f"in a collective that the others never made, {stack_groups.where(sites[0].frames)}"
-                stack = stack_groups.stack_text(sites[0].frames)
-                own = explain.blame_for(sorted(others), state, stack, "mismatch", self._host_of)
-                return explain.with_lines([own, *blames], [branch])
-            return explain.with_lines(blames, [advice or mistakes.of_leaving(first.ranks, sites)])
+            return self._why_left(blames)
         waits, needs = comparison.waits(), comparison.awaited()
         lines = [explain.who_waits(comparison, waits), mistakes.of_waiting(comparison, waits)]
         absent = set[int]().union(*set(needs.values())) - waits.keys() - self._failed_waiting()
@@ -158,6 +151,26 @@ class Revision:
         elif first.kind in _OWN:  # their collective was cut short, though all had come to it
             blames = self._given_up()
         return explain.with_lines(blames, lines)
+
+    def _why_left(self, blames: list[Blame]) -> list[Blame]:
+        leavers, waits = blames[0].cause.ranks, self._comparison.waits()
+        others = sorted(self._failures.keys() - leavers or waits)
+        sites = [self._comparison.site_of(rank) for rank in others]
+        if advice := mistakes.unused_parameters(self._records, leavers):
+            return explain.with_lines(blames, [advice])
+        # A branch on the rank is right around a sub-group's collective, and a rank's last may be long past.
+        site, failure = (sites[0], self._failures.get(others[0])) if others else (None, None)
+        is_of_all = len(others) <= len(leavers) and len(others) + len(leavers) == len(self._ranks)
+        is_there = site and (
+            _is_in(site, failure.traceback) if failure else is_collective(waits[others[0]][0])
+        )
+        if site and is_there and is_of_all and (branch := mistakes.under_a_branch(others, site)):
+            state = f"in a collective that the others never made, {stack_groups.where(site.frames)}"
+            own = explain.blame_for(
+                others, state, stack_groups.stack_text(site.frames), "mismatch", self._host_of
+            )
+            return explain.with_lines([own, *blames], [branch])
+        return explain.with_lines(blames, [mistakes.of_leaving(leavers, sites)])
 
     def _given_up(self) -> list[Blame]:
         waits, ranks = self._comparison.waits(), sorted(self._overdue)
