@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import tcp_store
+from rankrun._rank.stack import module_of, outwards
 from rankrun._warm import binaries, settings
 from rankrun._warm.memory import EARLY, LATE, Lesson, Memory
 from rankrun._warm.origins import lineage, packages_in, stamp_of, top
@@ -125,8 +126,8 @@ class RankWatch(Verifier):
         self._expect(token.settings, settings.current())
         if error is not None or not self._link.in_rank:
             return
-        if _thread.get_ident() != self._link.main_thread and not self.caller()[0]:
-            return  # no line of the program's asked for it, as when NCCL's watchdog prints a stack
+        if _thread.get_ident() != self._link.main_thread and not _is_pythons_thread():
+            return  # the program did not ask for it, as when NCCL's watchdog prints a stack
         self._order += 1e-3 if self._has_used_lessons else 1  # a newcomer goes before the next known one
         lesson = token.lesson._replace(order=self._order)
         newest = list(sys.modules)[token.modules :]
@@ -184,6 +185,10 @@ class RankWatch(Verifier):
         found, self._found = self._found, []
         if found or module:
             self._link.send(Imported(self._link.rank, found, module, round(seconds, 2), why, passing))
+
+
+def _is_pythons_thread() -> bool:
+    return any(module_of(frame) == "threading" for frame in outwards(sys._getframe()))
 
 
 def _is_native(done: _Import, modules: dict[str, Any]) -> bool:
