@@ -22,7 +22,7 @@ BOTH_STARTS = pytest.mark.parametrize("start", ["--preload=torch", "--cold"])
     [
         ("dist.destroy_process_group()", 0),
         ("os._exit(0)", 0),
-        ("signal.alarm(3)", 0),
+        ("signal.alarm(20)", 0),
         ("raise ValueError", 1),
         ("os.kill(os.getpid(), 9)", 137),
     ],
