@@ -129,6 +129,8 @@ def test_a_rank_that_skipped_may_leave_early():
     scene = Scene().hear(0, call(p.SKIPPED), DONE)
     blamed = [SimpleNamespace(kind="left_early", ranks=[rank]) for rank in (0, 1)]
     assert [scene.is_accident("failed", cause) for cause in blamed] == [False, True]
+    unanswered = SimpleNamespace(kind="mismatch", ranks=[1])
+    assert scene.is_accident("failed", unanswered) and not scene.is_accident("failed", unanswered, blamed[0])
 
 
 @pytest.mark.parametrize(

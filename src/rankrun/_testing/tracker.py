@@ -92,6 +92,7 @@ class OrderTracker:
         if status == "timeout" and self._only_waiting and self._steps.excused:
             return None
         left = {step.rank for step in self._steps.body() if step.kind != LOST} & set(self._result.done)
+        causes = [one for one in causes if one.kind != "mismatch"]  # the call that the leavers never made
         if causes and all(cause.kind == "left_early" and left & set(cause.ranks) for cause in causes):
             return None
         return outcome

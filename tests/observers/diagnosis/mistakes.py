@@ -142,6 +142,22 @@ def leaves_its_pair(rank):
             dist.all_reduce(torch.ones(1), group=pair)
 
 
+def one_round_more(rank):
+    for _ in range(2 + rank % 2):
+        dist.all_reduce(torch.ones(1))  # round
+
+
+def skips_a_gather(rank):
+    dist.barrier()
+    if rank != 2:
+        dist.gather(torch.ones(1), [torch.ones(1) for _ in range(3)] if rank == 0 else None)
+
+
+def skips_a_gather_and_destroys(rank):
+    skips_a_gather(rank)
+    dist.destroy_process_group()
+
+
 def forward_on_one_at_the_end(rank):
     forward_on_one(rank, end=dist.destroy_process_group)
 

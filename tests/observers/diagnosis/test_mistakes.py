@@ -119,6 +119,20 @@ def test_an_evaluation_on_one_rank_is_blamed_though_the_others_have_finished(fai
     assert "model.module" in str(failed) and at("evaluation") in str(failed)
 
 
+def test_one_collective_too_many_is_blamed_though_the_others_have_finished(failure):
+    failed = failure("one_round_more")
+    causes = [(one.kind, one.ranks) for one in failed.report.causes]
+    assert causes == [("mismatch", [1]), ("left_early", [0, 2])], failed
+    assert f"(collective 3 of the default group) {at('round')}" in failed.report.causes[0].message
+
+
+@pytest.mark.parametrize("scenario", ["skips_a_gather", "skips_a_gather_and_destroys"])
+def test_a_finished_rank_that_did_its_part_has_not_left_early(failure, scenario):
+    failed = failure(scenario)
+    assert [(one.kind, one.ranks) for one in failed.report.causes] == [("left_early", [2])], failed
+    assert "`if" not in str(failed)
+
+
 def test_the_branch_around_a_sub_groups_collective_is_no_mistake(failure):
     failed = failure("leaves_its_pair")
     assert [(one.kind, one.ranks) for one in failed.report.causes] == [("left_early", [1])], failed

@@ -155,6 +155,15 @@ class Comparison:
         chosen = [one for one in known if one.pending][:1] or known[-1:]
         return _site(record, chosen[0]) if chosen else None
 
+    def last_calls(self, rank: int) -> list[Side]:
+        """Gives, for each of the rank's groups, the collective that it waits in, or else its last one."""
+        found = []
+        for group in self._groups:
+            made = group.parts[rank].collectives if rank in group.parts else []
+            for one in [one for one in made if one.pending][:1] or made[-1:]:
+                found.append(Side([rank], group.wait(one), _site(self.records[rank], one), one.pending))
+        return found
+
     def _knows(self, rank: int, group: _WholeGroup) -> bool:
         """Whether the rank's record tells how far it has come in the group, which it may have forgotten."""
         backend = next(iter(group.parts.values())).backend

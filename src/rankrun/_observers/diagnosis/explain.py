@@ -27,7 +27,7 @@ def blames_of_proof(proof: waits.Proof, reports: Mapping[int, Probed], host_of: 
     blocked = _blocked(proof, reports)
     if not proof.leavers:
         return [blame_for(ranks, state, stack, "deadlock", host_of) for ranks, state, stack in blocked]
-    return _left(proof.leavers, blocked, host_of)
+    return [left_early_blame(proof.leavers, _with_stacks(blocked), host_of)]
 
 
 def deadlock_note(proof: waits.Proof, reports: Mapping[int, Probed]) -> str:
@@ -117,7 +117,8 @@ def blames_of_leavers(
         state = f"blocked in {operation([waits_of[rank][0]])} {stack_groups.where(frames)}".rstrip()
         groups[state, stack_groups.stack_text(frames)].append(rank)
     blocked = [_Blocked(ranks, state, stack) for (state, stack), ranks in groups.items()]
-    return _left(sorted({rank for ranks in deserted.values() for rank in ranks}), blocked, host_of)
+    leavers = sorted({rank for ranks in deserted.values() for rank in ranks})
+    return [left_early_blame(leavers, _with_stacks(blocked), host_of)]
 
 
 def with_lines(blames: Sequence[Blame], lines: Iterable[str]) -> list[Blame]:
@@ -202,10 +203,16 @@ def _state(side: Side, records: Mapping[int, Record], hangs: bool) -> str:
     return f"blocked in {words}" + f", waiting for it {now}" * (now not in (called, ""))
 
 
-def _left(ranks: list[int], blocked: list[_Blocked], host_of: HostOf) -> list[Blame]:
-    [left] = left_early(ranks[:1], _with_stacks(blocked))
+def left_early_blame(ranks: list[int], detail: str, host_of: HostOf) -> Blame:
+    [left] = left_early(ranks[:1], detail)
     cause = Cause(ranks, host_of(ranks[0]), left.message, left.traceback, left.kind)
-    return [Blame(cause, left.predicates[len(ranks) > 1])]
+    return Blame(cause, left.predicates[len(ranks) > 1])
+
+
+def unanswered_blame(ranks: list[int], call: Side, host_of: HostOf) -> Blame:
+    called = f"{operation([call.wait])} {stack_groups.where(call.site.frames)}".rstrip()
+    state = f"in {called}, which the others never made"
+    return blame_for(ranks, state, stack_groups.stack_text(call.site.frames), "mismatch", host_of)
 
 
 def operation(alike: list[Wait]) -> str:

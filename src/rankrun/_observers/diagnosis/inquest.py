@@ -73,7 +73,9 @@ class Inquest:
             collector.ask(force=True)
             collector.wait(_RECORD_TIME, done)
 
-    def revise(self, ending: Ending, watcher: "StallWatcher | None") -> Ending:
+    def revise(
+        self, ending: Ending, watcher: "StallWatcher | None", entered: dict[int, dict[str, int]]
+    ) -> Ending:
         self.close()
         if watcher and self._stalled_for and not ending.blames:
             return self._with_places(ending, watcher)
@@ -86,7 +88,7 @@ class Inquest:
             return ending
         from rankrun._observers.diagnosis.revision import Revision
 
-        return Revision(records, ranks).revise(ending)
+        return Revision(records, ranks, entered).revise(ending)
 
     def close(self) -> None:
         self._is_over = True

@@ -64,9 +64,9 @@ def of_leaving(leavers: list[int], sites: Iterable[Site | None]) -> str:
     return ""
 
 
-def under_a_branch(ranks: list[int], site: Site | None) -> str:
+def under_a_branch(ranks: list[int], site: Site) -> str:
     """For ranks that are in a collective to which the others never came."""
-    return _only_on_some(ranks, site, Site([]), set()) if site else ""
+    return _only_on_some(ranks, site, Site([]), set())
 
 
 def unused_parameters(records: Mapping[int, Record], ranks: Iterable[int]) -> str:

@@ -46,6 +46,9 @@ class _Witness:
         self._still_since = 0.0
         self._has_pending: bool | None = None
         self._last_word: LastWord | None = None
+        self._begun_before: dict[
+            str, int
+        ] = {}  # in the groups that it has destroyed, until it makes new ones
 
     def world_changed(self, exists: bool) -> None:
         """Only gloo aborts a rank at a mismatch."""
@@ -54,6 +57,7 @@ class _Witness:
             self._link.send(record.of_rank(self._link, force=True)._replace(aborting=True))
 
         self._expect_no_aborts()
+        self._begun_before = {} if exists else c10d.operations_begun()
         if exists:
             flight_recorder.forget_earlier()
         if exists and self._link.in_rank and c10d.uses("gloo") and c10d.place_in_world()[1] > 1:
@@ -63,7 +67,7 @@ class _Witness:
     def say_farewell(self) -> None:
         """Sends what tells whether a peer that waits was left, or has bytes yet to come."""
         self._expect_no_aborts()
-        if begun := c10d.operations_begun():
+        if begun := c10d.operations_begun() or self._begun_before:
             self._link.send(Probed(self._link.rank, entered=begun))
         with suppress(Exception):  # another version of torch
             if flight_recorder.counters(nccl.BACKEND):  # its peers will get no error to tell of its end

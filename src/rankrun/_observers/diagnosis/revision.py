@@ -5,6 +5,7 @@ The verdict knows who failed first, which after a mismatch is whoever happened t
     an error that came before the collective, or has nothing to do with it    stays first, or becomes so
     a failure or a hang in a collective on which the ranks differ             gives way to that mismatch
     a hang without one                                                        names first who never came
+    finished ranks that were still needed                                     are those that never came
 """
 
 import signal
@@ -18,10 +19,10 @@ from rankrun._model import stack_groups
 from rankrun._model.report import Cause
 from rankrun._model.stack_groups import name_ranks
 from rankrun._observers.diagnosis import explain, mistakes
-from rankrun._observers.diagnosis.compare import Comparison, Disagreement
+from rankrun._observers.diagnosis.compare import Comparison, Disagreement, Side
 from rankrun._observers.diagnosis.messages import Record, Site
 from rankrun._observers.diagnosis.shims import ddp
-from rankrun._observers.diagnosis.waits import is_collective
+from rankrun._observers.diagnosis.waits import members
 from rankrun._wire.messages import Stack
 
 _OWN = ("exception", "exit", "signal")
@@ -31,8 +32,14 @@ _LATER_ERRORS = ("\nDuring handling of the above exception", "\nThe above except
 
 
 class Revision:
-    def __init__(self, records: Mapping[int, Record], ranks: Mapping[int, RankState]) -> None:
-        self._records, self._ranks = records, ranks
+    def __init__(
+        self,
+        records: Mapping[int, Record],
+        ranks: Mapping[int, RankState],
+        entered: Mapping[int, Mapping[str, int]],
+    ) -> None:
+        """`entered` has, for finished ranks, how many operations they began in each group."""
+        self._records, self._ranks, self._entered = records, ranks, entered
         self._failures = {rank: state.failure for rank, state in ranks.items() if state.failure}
         self._comparison = Comparison(records, len(ranks))
         self._overdue = self._comparison.overdue()
@@ -153,24 +160,37 @@ class Revision:
         return explain.with_lines(blames, lines)
 
     def _why_left(self, blames: list[Blame]) -> list[Blame]:
-        leavers, waits = blames[0].cause.ranks, self._comparison.waits()
-        others = sorted(self._failures.keys() - leavers or waits)
-        sites = [self._comparison.site_of(rank) for rank in others]
+        left = blames[0].cause
+        others = sorted(self._failures.keys() - left.ranks or self._comparison.waits())
+        calls = [call for rank in others if (call := self._unanswered(rank))]
+        leavers = [rank for rank in left.ranks if not all(self._has_made(rank, call) for call in calls)]
+        if len(calls) < len(others) or not leavers:
+            leavers = left.ranks
+        elif leavers != left.ranks:  # one with a root can succeed on some ranks while another never comes
+            blames = [explain.left_early_blame(leavers, left.traceback, self._host_of), *blames[1:]]
         if advice := mistakes.unused_parameters(self._records, leavers):
             return explain.with_lines(blames, [advice])
-        # A branch on the rank is right around a sub-group's collective, and a rank's last may be long past.
-        site, failure = (sites[0], self._failures.get(others[0])) if others else (None, None)
-        is_of_all = len(others) <= len(leavers) and len(others) + len(leavers) == len(self._ranks)
-        is_there = site and (
-            _is_in(site, failure.traceback) if failure else is_collective(waits[others[0]][0])
+        advice = mistakes.of_leaving(leavers, map(self._comparison.site_of, others))
+        size = len(list(members(calls[0].wait))) if calls else 0
+        if len(others) > len(leavers) or len(others) + len(leavers) != size:
+            return explain.with_lines(blames, [advice])
+        # A branch on the rank is right around a sub-group's collective.
+        branch = mistakes.under_a_branch(others, calls[0].site) if size == len(self._ranks) else ""
+        if not branch and (advice or len(others) == len(leavers)):
+            return explain.with_lines(blames, [advice])
+        return explain.with_lines(
+            [explain.unanswered_blame(others, calls[0], self._host_of), *blames], [branch]
         )
-        if site and is_there and is_of_all and (branch := mistakes.under_a_branch(others, site)):
-            state = f"in a collective that the others never made, {stack_groups.where(site.frames)}"
-            own = explain.blame_for(
-                others, state, stack_groups.stack_text(site.frames), "mismatch", self._host_of
-            )
-            return explain.with_lines([own, *blames], [branch])
-        return explain.with_lines(blames, [mistakes.of_leaving(leavers, sites)])
+
+    def _unanswered(self, rank: int) -> Side | None:
+        """The collective in which a rank failed or waits, if it is one. Its last may be long past."""
+        failure = self._failures.get(rank)
+        calls = self._comparison.last_calls(rank)
+        calls = [one for one in calls if (_is_in(one.site, failure.traceback) if failure else one.pending)]
+        return calls[0] if len(calls) == 1 else None
+
+    def _has_made(self, rank: int, call: Side) -> bool:
+        return self._entered.get(rank, {}).get(call.wait.group, 0) >= call.wait.number
 
     def _given_up(self) -> list[Blame]:
         waits, ranks = self._comparison.waits(), sorted(self._overdue)
