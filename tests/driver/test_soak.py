@@ -30,6 +30,6 @@ def test_healthy_jobs_that_look_stuck_finish(tmp_path):
 @pytest.mark.torch
 @pytest.mark.proof
 def test_a_random_mismatch_is_laid_to_the_odd_rank(tmp_path):
-    seeds = [1, 5, 7, 9, 15, 41, 47, 49, 51, 59, 65, 187, 321, 381, 551, 717, 729]
+    seeds = [1, 5, 7, 9, 15, 41, 47, 49, 51, 59, 65, 187, 321, 381, 551, 717, 729, 1195, 1243, 2887, 2899]
     assert len({soak_collectives.draw(seed).mistake for seed in seeds}) == 6
     assert not (found := failures(seeds, tmp_path)), found

@@ -128,9 +128,14 @@ def judge(job, result, report):
 
 
 def _may_only_be_noted(job):
-    """Ranks that wait in different groups and have a thread look like the healthy scene `second_thread`."""
+    """Ranks that wait in different groups and have a thread look like the healthy scene `second_thread`.
+
+    So does one rank that is left behind with a root of its own, since the others no longer know theirs.
+    """
     if isinstance(job, Healthy) or not job.bystander:
         return False
+    if job.mistake == "root":
+        return True
     return (len(job.members) < job.ranks or job.variant % 2) and job.mistake in ("skipped", "extra")
 
 

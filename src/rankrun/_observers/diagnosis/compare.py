@@ -4,7 +4,7 @@ A group's members make the same collectives in the same order. So one number sta
 of them, and a difference there needs no proof that nothing else could still happen.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
@@ -189,13 +189,17 @@ class Comparison:
         if len(forms) == 1 and any(rank in made and made[rank].pending for rank in aborted):
             # A rooted one may be uneven only as far as the root has room for each share.
             forms = _ranks_by(made, lambda one: one.operation in ("gather", "scatter") and one.shape)
-        weight: Callable[[list[int]], int] = len
-        if len(forms) == 1:  # a rank that is no longer in the call cannot tell its root
-            rooted = {rank: one for rank, one in made.items() if one.root is not None}
-            forms = _ranks_by(rooted, lambda one: one.root)
-            # Those that have got through it dealt with a root that takes itself for one.
-            through = len(made) - len(rooted)
-            weight = lambda ranks: len(ranks) + through * (made[ranks[0]].root in ranks)  # noqa: E731
+        through: Counter[object] = Counter()
+        if len(forms) == 1:
+            forms = _ranks_by(
+                {r: one for r, one in made.items() if one.root is not None}, lambda one: one.root
+            )
+            # A rank that is no longer in the call cannot tell its root. It sides with those at its own line.
+            through.update(self._place(rank, one) for rank, one in made.items() if one.root is None)
+
+        def weight(ranks: list[int]) -> int:
+            return len(ranks) + sum(through[place] for place in {self._place(r, made[r]) for r in ranks})
+
         if len(forms) < 2:
             return None
         ordered = sorted(forms, key=lambda ranks: (weight(ranks), ranks))
@@ -207,6 +211,9 @@ class Comparison:
         earlier = self._divergences(group, number, (sides[0].ranks[0], sides[-1].ranks[0]))
         may_give_up = any(part.may_give_up for part in group.parts.values())
         return Disagreement(sides, odd, self._absent(group, number), may_give_up, earlier)
+
+    def _place(self, rank: int, collective: Collective) -> object:
+        return tuple(frame[:2] for frame in _site(self.records[rank], collective).frames)
 
     def _divergences(self, group: _WholeGroup, number: int, ranks: tuple[int, int]) -> list[Divergence]:
         odd, usual = (
@@ -223,9 +230,8 @@ class Comparison:
     def _sides(self, group: _WholeGroup, alike: dict[int, Collective]) -> list[Side]:
         sides: dict[object, Side] = {}
         for rank, collective in alike.items():
-            record = self.records[rank]
-            site = _site(record, collective)
-            key = collective.shape, tuple(frame[:2] for frame in site.frames)
+            site = _site(self.records[rank], collective)
+            key = collective.shape, self._place(rank, collective)
             side = sides.setdefault(key, Side([], group.wait(collective), site, collective.pending))
             side.ranks.append(rank)
         return sorted(sides.values(), key=lambda side: len(side.ranks))

@@ -211,7 +211,7 @@ def left_early_blame(ranks: list[int], detail: str, host_of: HostOf) -> Blame:
 
 def unanswered_blame(ranks: list[int], call: Side, host_of: HostOf) -> Blame:
     called = f"{operation([call.wait])} {stack_groups.where(call.site.frames)}".rstrip()
-    state = f"in {called}, which the others never made"
+    state = f"still in {called} when the others had finished"
     return blame_for(ranks, state, stack_groups.stack_text(call.site.frames), "mismatch", host_of)
 
 

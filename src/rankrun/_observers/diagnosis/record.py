@@ -3,6 +3,7 @@
 import _thread
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from itertools import islice, pairwise
 from types import FrameType
@@ -60,6 +61,11 @@ class _RecordMaker:
         frames = sys._current_frames()
         main = frames.get(link.main_thread)
         del frames[_thread.get_ident()]
+        error = link.handled_error()
+        # A failed rank's frames are in its traceback.
+        failed_in = [*traceback.walk_tb(error.__traceback__)] if error else []
+        if failed_in and self._force and self._known and module_of(failed_in[-1][0]) == c10d.MODULE:
+            self._note_root(failed_in[-1][0], lambda last: self._was_called_from(last, failed_in[:-1]))
         if main and self._known:
             self._note_call(main)
         gaps = [(later - earlier) / 1e9 for earlier, later in pairwise(sorted(self._times))]
@@ -78,10 +84,7 @@ class _RecordMaker:
         stays = is_still or module_of(main) == c10d.MODULE or module_of(main).startswith("rankrun.")
         if stays and not any(map(ddp.may_hold_its_lock, frames.values())):
             record = record._replace(unused=ddp.unused_parameters())
-        error = link.handled_error()
-        # A failed rank's frames are in its traceback.
-        places = [*traceback.walk_stack(main)] if main else []
-        places += traceback.walk_tb(error.__traceback__) if error else ()
+        places = [*traceback.walk_stack(main), *failed_in] if main else failed_in
         if self._force:  # looking at a frame's variables keeps them alive
             record = record._replace(numbers=[_numbers_of(*one) for one in places if _may_loop(one[0])])
         if found := ddp.being_wrapped(frame for frame, _ in places):
@@ -166,9 +169,19 @@ class _RecordMaker:
         elif function in _TRANSFERS:
             self._note_transfer(_TRANSFERS[function], group, c10d.other_end(group, given), given["tag"])
         else:
-            for its in (one.collectives for one in self._groups if one.name == group.group_name):
-                if its and its[-1].pending and its[-1].operation == function:
-                    its[-1] = its[-1]._replace(root=c10d.other_end(group, given))
+            self._note_root(frame, lambda last: last.pending)
+
+    def _note_root(self, frame: FrameType, is_it: Callable[[Collective], bool]) -> None:
+        """Takes it from the arguments of torch's function, if the group's last collective is that call."""
+        given = gloo.arguments_in(frame)
+        group = given.get("group") or c10d.module().group.WORLD
+        for its in (one.collectives for one in self._groups if one.name == group.group_name):
+            if its and its[-1].operation == frame.f_code.co_name and is_it(its[-1]):
+                its[-1] = its[-1]._replace(root=c10d.other_end(group, given))
+
+    def _was_called_from(self, collective: Collective, callers: list[tuple[FrameType, int]]) -> bool:
+        lines = {(one.file, one.line) for one in list(self._sites)[collective.site][1]}
+        return lines.issuperset((frame.f_code.co_filename, line) for frame, line in callers)
 
     def _note_transfer(self, operation: str, group: Any, peer: int | None, tag: int = 0) -> None:
         wait = Wait(operation, group.group_name, c10d.members_of(group), tag, peer)

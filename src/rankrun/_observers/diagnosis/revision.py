@@ -164,6 +164,7 @@ class Revision:
         others = sorted(self._failures.keys() - left.ranks or self._comparison.waits())
         calls = [call for rank in others if (call := self._unanswered(rank))]
         leavers = [rank for rank in left.ranks if not all(self._has_made(rank, call) for call in calls)]
+        may_have_come = bool(calls) and not leavers and calls[0].wait.peer is not None
         if len(calls) < len(others) or not leavers:
             leavers = left.ranks
         elif leavers != left.ranks:  # one with a root can succeed on some ranks while another never comes
@@ -175,7 +176,8 @@ class Revision:
         if len(others) > len(leavers) or len(others) + len(leavers) != size:
             return explain.with_lines(blames, [advice])
         # A branch on the rank is right around a sub-group's collective.
-        branch = mistakes.under_a_branch(others, calls[0].site) if size == len(self._ranks) else ""
+        is_lone = size == len(self._ranks) and not may_have_come
+        branch = mistakes.under_a_branch(others, calls[0].site) if is_lone else ""
         if not branch and (advice or len(others) == len(leavers)):
             return explain.with_lines(blames, [advice])
         return explain.with_lines(
