@@ -71,7 +71,7 @@ def rows(bench):
         with _idle_job(64, options) as job:
             time.sleep(3)
             helpers = [one for one in (job, *job.children(recursive=True)) if "RANK" not in one.environ()]
-            before, seconds = sum(map(_processor_time, helpers)), 5 if bench.quick else 10
+            before, seconds = sum(map(_processor_time, helpers)), 5 if bench.quick else 30
             time.sleep(seconds)
             return 100 * (sum(map(_processor_time, helpers)) - before) / seconds
 

@@ -24,7 +24,7 @@ def rank(monkeypatch):
 def run(rank, seconds, probed=None, pulse=None):
     """The rank answers with these. Returns how often it was probed."""
     if Pulse not in rank.from_rank:
-        rank.from_driver[Watch](Watch(stall_time=10, tick=1, interval=3))
+        rank.from_driver[Watch](Watch(stall_time=10, tick=1, interval=3, work_time=2))
     probes = 0
     for _ in range(seconds):
         rank.loop.advance(1)

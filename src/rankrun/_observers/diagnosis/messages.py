@@ -120,6 +120,7 @@ class Watch(NamedTuple):
     stall_time: float  # for a rank that waits for no other
     tick: float  # the time between two looks at a rank's counters
     interval: float  # the shortest time between two reports of one rank
+    work_time: float  # between two looks at whether an idle rank's threads and children work
 
 
 @message(DOWN, crosses=True)

@@ -23,7 +23,7 @@ from rankrun._observers.diagnosis.messages import Probe, Probed, Pulse, Stalled,
 from rankrun._wire.loop import Timer
 
 WAIT_TIME = 1.5  # after which a rank that waits for its peers has stalled
-_PULSE_TIME, _WORK_TIME = 0.8, 2.0  # at most, between two pulses and between two looks at an idle rank's work
+_PULSE_TIME = 0.8  # at most, between two pulses
 _WORKING = 0.1  # of a core; an idle gloo group takes a twentieth of that
 
 
@@ -112,7 +112,7 @@ class ProgressMonitor:
         now = self._loop.now()
         if advanced or self._call:
             self._work = None
-        elif self._work and now - self._work[0] < min(self._order.stall_time / 5, _WORK_TIME) - 0.1:
+        elif self._work and now - self._work[0] < self._order.work_time - 0.1:
             return
         if advanced or (not self._call and self._is_working(now)):
             self._moved_at = now

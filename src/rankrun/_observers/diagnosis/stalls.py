@@ -113,7 +113,8 @@ class StallWatcher:
             interval = max(_SHORTEST_INTERVAL, len(self._job.ranks) / _REPORTS_A_SECOND)
             crowded = any(state.rank_spec.local_size > _CROWD for state in self._job.ranks.values())
             stall_time = min(EARLY_NOTE_AFTER, NOTE_AFTER, self._limit or NOTE_AFTER)
-            self._job.send(Watch(stall_time, _NODE_TICK * (1 + crowded), interval))
+            slower = 1 + crowded
+            self._job.send(Watch(stall_time, _NODE_TICK * slower, interval, stall_time / 5 * slower))
 
     def _tick(self) -> None:
         job, now = self._job, self._now()
