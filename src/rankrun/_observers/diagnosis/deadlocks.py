@@ -28,7 +28,7 @@ class Deadlocks:
     def __init__(self, job: JobView) -> None:
         self._job = job
         self.reports: dict[int, Probed] = {}
-        self._farewells: dict[int, Probed] = {}
+        self.farewells: dict[int, Probed] = {}
         self._timer: Timer | None = None
         self._pause = _PAUSE
         self._round = self._widenings = 0
@@ -45,7 +45,7 @@ class Deadlocks:
         if isinstance(message, Probed):
             self.reports[message.rank] = _standing(message)
             if message.entered and not message.mark:
-                self._farewells[message.rank] = message
+                self.farewells[message.rank] = message
         elif isinstance(message, Done):
             # What it reported while it ran would now make it seem to have left too early.
             for reports in (self.reports, self._before, self._answers):
@@ -128,7 +128,7 @@ class Deadlocks:
         """Tries for a proof. Of a rank that has exited only its farewell counts: it cannot be asked again."""
         states, finished = self._job.ranks, self._finished()
         unasked = {rank for rank in finished if states[rank].ended is not None or rank not in reports}
-        last_words = {rank: self._farewells.get(rank, Probed(rank, entered={})) for rank in unasked}
+        last_words = {rank: self.farewells.get(rank, Probed(rank, entered={})) for rank in unasked}
         reports = waits.with_doubts({**reports, **last_words}, finished)
         if trusting:
             reports = {rank: one._replace(doubt="") for rank, one in reports.items()}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from rankrun._driver.observing import AttemptBegan, AttemptEnded, JobView, Observer, Reviewer
 from rankrun._driver.verdict import Ending
-from rankrun._observers.diagnosis.messages import Patience, Probed, Record
+from rankrun._observers.diagnosis.messages import Patience, Record
 from rankrun._wire.loop import Callback, Timer
 from rankrun._wire.messages import Exited, Failed
 
@@ -24,15 +24,13 @@ class Diagnosis:
         self._timer: Timer | None = None
         self._watcher: StallWatcher | None = None
         self._inquest: Inquest | None = None
-        self._entered: dict[int, dict[str, int]] = {}  # how far each finished rank came in its groups
         if job.decides:
-            job.review(Reviewer(self._revise, self._prepare))
+            job.review(Reviewer(lambda ending: self._inquire().revise(ending, self._watcher), self._prepare))
             job.subscribe(
                 {
                     AttemptBegan: self._began,
                     Patience: lambda patience: self._watch().excuse(patience),
                     Record: lambda record: self._inquire().hear(record),
-                    Probed: self._probed,
                     Failed: lambda failed: self._inquire().failed(failed.rank),
                     Exited: self._exited,
                     AttemptEnded: self._ended,
@@ -47,13 +45,6 @@ class Diagnosis:
             self._inquire().failed(exited.rank)
         if self._inquest:
             self._inquest.collector.hear(exited)
-
-    def _probed(self, report: Probed) -> None:
-        if report.entered and not report.mark:
-            self._entered[report.rank] = report.entered
-
-    def _revise(self, ending: Ending) -> Ending:
-        return self._inquire().revise(ending, self._watcher, self._entered)
 
     def _prepare(self, ending: Ending, done: Callback) -> None:
         self._inquire().prepare(ending, self._watcher, done)
@@ -77,7 +68,6 @@ class Diagnosis:
             if part:
                 part.close()
         self._watcher = self._inquest = None
-        self._entered.clear()
 
 
 DIAGNOSIS = Observer(

@@ -73,9 +73,7 @@ class Inquest:
             collector.ask(force=True)
             collector.wait(_RECORD_TIME, done)
 
-    def revise(
-        self, ending: Ending, watcher: "StallWatcher | None", entered: dict[int, dict[str, int]]
-    ) -> Ending:
+    def revise(self, ending: Ending, watcher: "StallWatcher | None") -> Ending:
         self.close()
         if watcher and self._stalled_for and not ending.blames:
             return self._with_places(ending, watcher)
@@ -88,7 +86,7 @@ class Inquest:
             return ending
         from rankrun._observers.diagnosis.revision import Revision
 
-        return Revision(records, ranks, entered).revise(ending)
+        return Revision(records, ranks, watcher.entered() if watcher else {}).revise(ending)
 
     def close(self) -> None:
         self._is_over = True

@@ -46,9 +46,8 @@ class _Witness:
         self._still_since = 0.0
         self._has_pending: bool | None = None
         self._last_word: LastWord | None = None
-        self._begun_before: dict[
-            str, int
-        ] = {}  # in the groups that it has destroyed, until it makes new ones
+        # Its operations in the groups that it has destroyed, until it makes new ones.
+        self._begun_before: dict[str, int] = {}
 
     def world_changed(self, exists: bool) -> None:
         """Only gloo aborts a rank at a mismatch."""

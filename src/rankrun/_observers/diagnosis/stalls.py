@@ -82,6 +82,10 @@ class StallWatcher:
         calls |= {rank: call for rank, (_, call) in self._stalled.items() if call}
         return {rank: call for rank, call in calls.items() if self._job.ranks[rank].ended is None}
 
+    def entered(self) -> dict[int, dict[str, int]]:
+        """For each rank that has finished, how many operations it began in each group."""
+        return {rank: last.entered or {} for rank, last in self._deadlocks.farewells.items()}
+
     def lasted(self) -> float:
         """For how long the job has been stalled, or 0."""
         now = self._now()
