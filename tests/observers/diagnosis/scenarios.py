@@ -451,7 +451,8 @@ def patient(rank):
 
 
 if __name__ == "__main__":
-    if (sys.argv[1], os.environ["RANK"]) == ("never_joins", "2"):
-        time.sleep(600)
+    delays = {"never_joins": [0, 0, 600], "one_joins_late_and_one_never": [0, 2.9, 600]}
+    if sys.argv[1] in delays:
+        time.sleep(delays[sys.argv[1]][int(os.environ["RANK"])])
     dist.init_process_group("gloo")
     globals()[sys.argv[1]](dist.get_rank())

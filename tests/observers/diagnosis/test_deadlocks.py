@@ -231,6 +231,11 @@ def test_a_hang_timeout_blames_the_rank_that_never_joins(run):
     assert "waiting in init_process_group" in failed.report.causes[1].message
 
 
+def test_a_rank_that_has_only_just_joined_is_not_blamed(run):
+    failed = failure(run, "one_joins_late_and_one_never", hang_timeout=4)
+    assert failed.report.causes[0].ranks == [2] and "for rank 2." in str(failed), failed
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario, why",

@@ -111,6 +111,7 @@ class Record(NamedTuple):
     numbers: list[Numbers] | None = None
     whole: list[str] | None = None  # the backends on which it has begun nothing in any other group
     aborting: bool = False  # an uncaught C++ exception is ending it
+    call: str = ""  # the communication that its main thread is in
 
 
 @message(DOWN, crosses=True)

@@ -74,7 +74,9 @@ class _Witness:
 
     def record(self, question: AskRecord) -> Record:
         is_still = self._behind is not None
-        return record.of_rank(self._link, question.round, force=question.force, is_still=is_still)
+        made = record.of_rank(self._link, question.round, force=question.force, is_still=is_still)
+        frame = sys._current_frames().get(self._link.main_thread)
+        return made._replace(call=calls.communication_in(frame)) if frame else made
 
     def pulse(self) -> Pulse:
         """A rank whose main thread runs is asked nothing of torch."""

@@ -22,6 +22,7 @@ class Standoff:
         """`calls` has the ranks that have long been in a communication, with its name."""
         everyone = list(seen)
         answered = {one.rank for one in everyone if one.state == "answered"}
+        calls = _with_latecomers(calls, comparison)
         self._calls = calls = {rank: call for rank, call in calls.items() if rank in answered}
         self._comparison, self._reports = comparison, reports
         self._waits = {rank: known[0] for rank, known in comparison.waits().items() if rank in calls}
@@ -102,3 +103,14 @@ class Standoff:
                 where += f", having called it {called}"
             clauses.append((place, f"waiting in {operation} {where}"))
         return clauses
+
+
+def _with_latecomers(calls: Mapping[int, str], comparison: Comparison) -> dict[int, str]:
+    """Adds ranks that have come to the same call, but too recently to have stalled.
+
+    Only where no backend shows who is missing, since the name of a call does not tell its group.
+    """
+    waits = comparison.waits()
+    unrecorded = {call for rank, call in calls.items() if rank not in waits}
+    late = {rank: record.call for rank, record in comparison.records.items() if record.call in unrecorded}
+    return late | dict(calls)
