@@ -199,3 +199,12 @@ def test_loops_and_branches_are_found(tmp_path):
     assert around(7) == [loop, (6, "first", False, "rank", None)]
     assert around(9) == [loop, (6, "first", True, "rank", None)]
     assert around(9, now=1)[0] == (3, "", False, "", None)  # it has left the loop since
+
+
+def test_an_aborting_ranks_record_outlasts_its_agents_empty_answer():
+    job = WatchedJob(3)
+    collector, last = Collector(job.view), record(0, [SUM], 0)._replace(round=0, aborting=True)
+    collector.hear(last)
+    collector.ask(force=True)
+    collector.hear(Record(0, 1))  # the rank's link has closed, and its end is not known yet
+    assert collector.records == {0: last}

@@ -53,7 +53,8 @@ class Collector:
             # A rank's last record stays so, and one that is on its way out may no longer tell all.
             known, state = self.records.get(message.rank), self._job.ranks.get(message.rank)
             is_last = known and not known.round and state and state.finished
-            if not (is_last or (known and self._job.troubled and not message.groups)):
+            is_leaving = known and (known.aborting or self._job.troubled)
+            if not (is_last or (is_leaving and not message.groups)):
                 self.records[message.rank] = message
             if message.round != self._round and message.round:
                 return

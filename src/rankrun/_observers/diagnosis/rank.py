@@ -34,7 +34,7 @@ def serve(link: AgentLink) -> None:
     link.before_done.append(witness.say_farewell)
     link.handlers[Pulse] = lambda *_: link.send(witness.pulse())
     link.handlers[Probe] = lambda probe, _: link.send(prober.probe(probe.round))
-    link.handlers[AskRecord] = lambda question, _: link.send(witness.record(question))
+    link.handlers[AskRecord] = lambda question, _: witness.answer(question)
 
 
 class _Witness:
@@ -46,6 +46,7 @@ class _Witness:
         self._still_since = 0.0
         self._has_pending: bool | None = None
         self._last_word: LastWord | None = None
+        self._is_aborting = False
         # Its operations in the groups that it has destroyed, until it makes new ones.
         self._begun_before: dict[str, int] = {}
 
@@ -53,6 +54,7 @@ class _Witness:
         """Only gloo aborts a rank at a mismatch."""
 
         def speak() -> None:
+            self._is_aborting = True
             self._link.send(record.of_rank(self._link, force=True)._replace(aborting=True))
 
         self._expect_no_aborts()
@@ -72,7 +74,12 @@ class _Witness:
             if flight_recorder.counters(nccl.BACKEND):  # its peers will get no error to tell of its end
                 self._link.send(record.of_rank(self._link))
 
-    def record(self, question: AskRecord) -> Record:
+    def answer(self, question: AskRecord) -> None:
+        made = self._record(question)
+        if not self._is_aborting:  # or it could come after the last record, and take its place
+            self._link.send(made)
+
+    def _record(self, question: AskRecord) -> Record:
         is_still = self._behind is not None
         made = record.of_rank(self._link, question.round, force=question.force, is_still=is_still)
         frame = sys._current_frames().get(self._link.main_thread)
