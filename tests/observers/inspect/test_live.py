@@ -17,7 +17,7 @@ from rankrun._records import registry
 PY_SPY = shutil.which("py-spy", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
 SCRIPT = """
     import ctypes, os, sys, time
-    rank = os.environ["RANK"]; os.symlink(rank, f"rank-of-{os.getpid()}")
+    rank = os.environ["RANK"]; os.symlink(rank, f"rank-of-{os.getpid()}-on-{os.uname().nodename}")
     def idle():
         while not os.path.exists("go"): time.sleep(0.05)
     print("up", rank, flush=True)
@@ -57,7 +57,7 @@ def test_ps_lists_every_rank(cli):
     assert (listed["pid"], listed["command"], listed["state"]) == (job.pid, "script.py extra", "running")
     assert [rank["rank"] for rank in listed["ranks"]] == [0, 1, 2]
     for rank in listed["ranks"]:
-        assert os.readlink(cli.folder / f"rank-of-{rank['pid']}") == str(rank["rank"])
+        assert os.readlink(cli.folder / f"rank-of-{rank['pid']}-on-{rank['host']}") == str(rank["rank"])
         assert rank["state"] in ("running", "sleeping") and rank["host"] == os.uname().nodename
         assert rank["cpu_percent"] >= 0 and rank["memory_bytes"] > 1 << 20
     table = cli.run("ps").ok().stdout
