@@ -22,10 +22,11 @@ class Standoff:
         """`calls` has the ranks that have long been in a communication, with its name."""
         everyone = list(seen)
         answered = {one.rank for one in everyone if one.state == "answered"}
-        calls = _with_latecomers(calls, comparison)
+        waits = comparison.waits()
+        calls = _latecomers(comparison, {calls[rank] for rank in calls.keys() - waits.keys()}) | dict(calls)
         self._calls = calls = {rank: call for rank, call in calls.items() if rank in answered}
         self._comparison, self._reports = comparison, reports
-        self._waits = {rank: known[0] for rank, known in comparison.waits().items() if rank in calls}
+        self._waits = {rank: known[0] for rank, known in waits.items() if rank in calls}
         needs = comparison.awaited()
         self._awaited = set[int]().union(*{needs[rank] for rank in calls if rank in needs}) - calls.keys()
         if not (self._awaited and calls.keys() <= self._waits.keys()):
@@ -105,12 +106,9 @@ class Standoff:
         return clauses
 
 
-def _with_latecomers(calls: Mapping[int, str], comparison: Comparison) -> dict[int, str]:
-    """Adds ranks that have come to the same call, but too recently to have stalled.
+def _latecomers(comparison: Comparison, unrecorded: set[str]) -> dict[int, str]:
+    """Finds the ranks in these calls, also those that have come too recently to have stalled.
 
-    Only where no backend shows who is missing, since the name of a call does not tell its group.
+    It is for calls in which no backend shows who is missing, since a call's name does not tell its group.
     """
-    waits = comparison.waits()
-    unrecorded = {call for rank, call in calls.items() if rank not in waits}
-    late = {rank: record.call for rank, record in comparison.records.items() if record.call in unrecorded}
-    return late | dict(calls)
+    return {rank: record.call for rank, record in comparison.records.items() if record.call in unrecorded}
