@@ -21,23 +21,23 @@ def result_of(run):
 
 
 @pytest.mark.parametrize(
-    ("name", "library"),
+    ("name", "library", "unshared"),
     [
-        ("hf_trainer.py", "transformers"),
-        ("hf_accelerate.py", "accelerate"),
-        ("lightning_fit.py", "lightning"),
-        ("fsdp_checkpoint.py", "torch"),
+        ("hf_trainer.py", "transformers", None),
+        ("hf_accelerate.py", "accelerate", "datasets"),
+        ("lightning_fit.py", "lightning", "lightning"),
+        ("fsdp_checkpoint.py", "torch", None),
     ],
 )
-def test_torch_programs_give_one_result_warm_cold_and_under_torchrun(cli, name, library):
+def test_torch_programs_give_one_result_warm_cold_and_under_torchrun(cli, name, library, unshared):
     def program(folder):
         return [EXAMPLES / name, *([folder] if "checkpoint" in name else [])]
 
     assert json.loads(cli.run("--dry-run", "--json", *program("none")).ok().stdout)["start"] == "warm"
     warm = cli.run("-n", 2, "--log-dir=logs", *program("warm")).ok()
     assert {"torch", library} <= set(cli.report()["start"]["preloaded"])
-    # Whether a late import is long enough for its note depends on the machine's speed.
-    assert warm.stderr.count("rankrun:") == warm.stderr.count("rankrun: each rank imported"), warm
+    # Whether the import that cannot be shared is long enough for its note depends on the machine's speed.
+    assert "rankrun:" not in warm.stderr.replace(f"rankrun: each rank imported {unshared} itself", ""), warm
     assert result_of(warm).startswith("result on 2 ranks: ")
     assert result_of(cli.run("-n", 2, "--cold", *program("cold")).ok()) == result_of(warm)
     # Its exit status is not ours to check: torch can abort a rank that has finished.
