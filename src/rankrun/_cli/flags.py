@@ -62,6 +62,9 @@ def _one_of(*choices: str, why: str = "") -> Callable[[str], str]:
 OWN = (
     *_of_options(torchrun=False),
     Flag("-c", "", "the program is a line of Python"),
+    Flag("--detach", "", "print the job's id and return; the job needs this terminal no more"),
+    Flag("--on", "HOST", "run this command from HOST, with a copy of the project"),
+    Flag("--profile", "NAME", "take defaults from [tool.rankrun.profile.NAME] in pyproject.toml"),
     Flag("--dry-run", "", "print the plan and why; with --json, as one object"),
     Flag("--json"),
     Flag("--version", "", "print the version"),

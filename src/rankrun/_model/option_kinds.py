@@ -73,6 +73,13 @@ def _modules(flag: str, given: Sequence[str]) -> tuple[str, ...]:
     return names
 
 
+def _paths(flag: str, given: Any) -> tuple[str, ...]:
+    paths = given if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(path, str | os.PathLike) and path and "\0" not in str(path) for path in paths):
+        raise UsageError(f"{flag} takes the paths of files or folders, not {given!r}.")
+    return tuple(map(os.fsdecode, paths))
+
+
 def _variables(flag: str, given: Mapping[str, object] | None) -> dict[str, str]:
     if given and not isinstance(given, Mapping):
         raise UsageError(f"env must map names to values, and is a {type(given).__name__}.")
@@ -90,6 +97,7 @@ TEXT = Kind()  # where it has a grammar, such as that of --hosts, the plan check
 SWITCH = Kind()
 ON_OR_OFF = Kind(negatable=True)
 PATH = Kind(lambda flag, value: None if value is None else os.fsdecode(value))
+PATHS = Kind(_paths, repeats=True)
 PORT = Kind(_port, int)
 RANKS_PER_NODE = Kind(_ranks_per_node, lambda word: int(word) if word.lstrip("+-").isdecimal() else word)
 MODULES = Kind(_modules, repeats=True)

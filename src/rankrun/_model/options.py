@@ -97,6 +97,22 @@ class Options:
     )
     mpi_ranks: bool = option(SWITCH, help="one MPI task for each rank, for MPI programs", default=False)
     python: _Path = option(PATH, "P", "the nodes' interpreter", default=None)
+    image: _Path = option(PATH, "IMAGE", "run each node's agent and ranks in this container", default=None)
+    pod_template: _Path = option(PATH, "F", "the pods' volumes, tolerations and labels", default=None)
+
+    # The project's way to the nodes and back
+    ship: str = option(
+        one_of("auto", "always", "never"),
+        "WHEN",
+        "copy the project to nodes: auto (where they lack it), always or never",
+        default="auto",
+    )
+    ship_also: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = option(
+        kinds.PATHS, "PATH", "ship this ignored file or folder too", default=()
+    )
+    fetch: bool = option(
+        kinds.ON_OR_OFF, help="bring back what ranks write in a copy (default); or --no-fetch", default=True
+    )
 
     # When a job ends, and what it leaves
     timeout: float | None = option(seconds(), "S", "limit on the whole job", default=None)

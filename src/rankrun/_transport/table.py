@@ -25,6 +25,7 @@ class Traits(NamedTuple):
     # The agents are srun's tasks. They get the driver's variables from it, and ranks follow its distribution.
     is_slurm_step: bool = False
     starts_mpi_tasks: bool = False  # so --mpi-ranks can make each rank one
+    forwards_variables: bool = True  # else only those of --env leave this machine
 
     @property
     def needs_cmd(self) -> bool:
