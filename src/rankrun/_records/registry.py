@@ -10,13 +10,14 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from rankrun._base import proc
-from rankrun._records.state import state_folder
+from rankrun._records.state import state_folder, write_whole
 
 _LONGEST_ADDRESS = 100  # bytes; sun_path holds 104 on macOS and 108 on Linux
+_CHECK_TIME = 30.0
 _LONGEST_LIFE = 60 * 86400.0  # of a process on another machine, which cannot be looked at
 
 
@@ -35,6 +36,9 @@ class RegistryEntry(NamedTuple):
     log_folder: str | None
 
 
+watchers: list[Callable[[RegistryEntry], object]] = []  # each hears of every entry that this process adds
+
+
 def register(
     id: str,
     kind: str,
@@ -46,15 +50,31 @@ def register(
     log_folder: str | None = None,
 ) -> RegistryEntry:
     """Adds an entry, given a pid or else both commands. Raises OSError."""
-    birth = birth_of(pid) if pid else []
-    entry = RegistryEntry(
-        id, kind, command, time.time(), _host(), pid, birth, [*check], [*cancel], log_folder
+    entry = entry_for(id, kind, command, pid)._replace(
+        check=[*check], cancel=[*cancel], log_folder=log_folder
     )
-    draft = _path(id, ".draft")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="ascii") as file:
-        json.dump(entry._asdict(), file)
-    os.replace(draft, _path(id, ".json"))
+    for watcher in watchers:
+        watcher(entry)
+    write(entry, _path(id, ""))
     return entry
+
+
+def entry_for(id: str, kind: str, command: str, pid: int | None) -> RegistryEntry:
+    """Makes an entry that begins now, and lists it nowhere."""
+    birth = birth_of(pid) if pid else []
+    return RegistryEntry(id, kind, command, time.time(), _host(), pid, birth, [], [], None)
+
+
+def write(entry: RegistryEntry, stem: str) -> None:
+    """Writes the entry to STEM.json. Raises OSError."""
+    write_whole(f"{stem}.json", entry._asdict())
+
+
+def read(path: str) -> RegistryEntry | None:
+    """Gives None for an entry that has just ended, or is another version's."""
+    with contextlib.suppress(OSError, ValueError, TypeError), open(path, "rb") as file:
+        return RegistryEntry(**json.load(file))
+    return None
 
 
 def remove(id: str) -> None:
@@ -65,7 +85,7 @@ def remove(id: str) -> None:
 
 def entries() -> list[RegistryEntry]:
     """Lists this machine's entries, oldest first, and removes those whose process has ended."""
-    return sorted((entry for entry in _all() if not _is_elsewhere(entry)), key=lambda entry: entry.started)
+    return sorted((entry for entry in _all() if not is_elsewhere(entry)), key=lambda entry: entry.started)
 
 
 def folders_in_use() -> set[str]:
@@ -78,6 +98,26 @@ def folders_in_use() -> set[str]:
 
 def is_alive(entry: RegistryEntry) -> bool:
     return bool(entry.pid and is_running(entry.pid, entry.birth))
+
+
+def may_be_alive(entry: RegistryEntry) -> bool:
+    """Tells whether the entry's process runs, or is on another machine and not too old to."""
+    return entry.started > time.time() - _LONGEST_LIFE if is_elsewhere(entry) else is_alive(entry)
+
+
+def checked_state(entry: RegistryEntry) -> str:
+    """Runs the check of an entry that has no process. The state is empty once it is over."""
+    import subprocess
+
+    try:
+        found = subprocess.run(
+            entry.check, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=_CHECK_TIME
+        )
+    except (OSError, subprocess.SubprocessError):
+        return "unknown"
+    state = " ".join(found.stdout.lower().split()[:1])
+    is_forgotten = "Invalid job id" in found.stderr  # as Slurm says, minutes after a job's end
+    return state or ("unknown" if found.returncode and not is_forgotten else "")
 
 
 def is_running(pid: int, birth: list[str]) -> bool:
@@ -153,18 +193,18 @@ def _all() -> Iterator[RegistryEntry]:
     except OSError:
         return
     for name in names:
+        if not (entry := read(os.path.join(folder, name))):
+            continue
         try:
-            with open(os.path.join(folder, name), "rb") as file:
-                entry = RegistryEntry(**json.load(file))
-            if entry.pid and not _is_elsewhere(entry) and not is_alive(entry):
+            if entry.pid and not is_elsewhere(entry) and not is_alive(entry):
                 remove(name.removesuffix(".json"))
                 continue
         except (OSError, ValueError, TypeError, OverflowError):
-            continue  # it has just ended, or is another version's
+            continue  # its pid is none
         yield entry
 
 
-def _is_elsewhere(entry: RegistryEntry) -> bool:
+def is_elsewhere(entry: RegistryEntry) -> bool:
     return bool(entry.pid) and (entry.host != _host() or _is_in_another_container(entry))
 
 

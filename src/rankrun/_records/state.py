@@ -1,6 +1,7 @@
 """Finds the folder in which rankrun keeps a user's logs and its list of what is running."""
 
 import contextlib
+import json
 import os
 import stat
 
@@ -23,3 +24,11 @@ def state_folder(name: str) -> str:
         raise PermissionError(0, f"{root} is not this user's private folder")
     os.makedirs(os.path.join(root, name), 0o700, exist_ok=True)
     return os.path.join(root, name)
+
+
+def write_whole(path: str, data: object) -> None:
+    """Writes JSON that only this user can read, and of which no reader sees half. Raises OSError."""
+    draft = f"{path}.{os.getpid()}.draft"
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="ascii") as file:
+        json.dump(data, file)
+    os.replace(draft, path)

@@ -37,13 +37,7 @@ def state_of(entry: RegistryEntry) -> str:
     """Finds the state of an entry that has no socket. It is empty, and the entry removed, at its end."""
     if entry.pid:
         return "running"
-    try:
-        found = _run(entry.check)
-    except (OSError, subprocess.SubprocessError):
-        return "unknown"
-    state = " ".join(found.stdout.lower().split()[:1])
-    if not state and found.returncode:
-        return "unknown"
+    state = registry.checked_state(entry)
     if not state:
         registry.remove(entry.id)
     return state
