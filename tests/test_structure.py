@@ -22,6 +22,7 @@ LAYERS = """
     _model
     _wire
     _environ _records
+    _shipping
     _rank
     _warm
     _agent

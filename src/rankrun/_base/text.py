@@ -27,3 +27,18 @@ def duration(seconds: float) -> str:
         return f"{seconds:.{seconds < 10:d}f} s"
     hours, minutes = divmod(round(seconds / 60), 60)
     return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def amount(size: float) -> str:
+    """Spells a number of bytes."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.{size < 10 * scale:d}f} {unit}".replace(".0 ", " ")
+    return f"{size:.0f} bytes"
+
+
+def some_of(names: Sequence[str], most: int = 4) -> str:
+    """Lists names for a sentence: "a, b and c", or "a, b, c, d and 7 more"."""
+    shown = [name if name.isprintable() else repr(name) for name in names[:most]]
+    last = f"{len(names) - most:,} more" if len(names) > most else shown.pop()
+    return f"{', '.join(shown)} and {last}" if shown else last

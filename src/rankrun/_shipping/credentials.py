@@ -1,0 +1,20 @@
+"""Knows the usual names of files that hold credentials. A private key is also known by its content."""
+
+import re
+
+_NAMES = re.compile(
+    r"""(^|/)(
+        \.(ssh|aws|azure|kube|gnupg|docker)(/.*)?
+      | [^/]*\.env | \.env\.(?!(example|sample|template|dist)$)[^/]* | \.envrc
+      | [._]netrc | \.(pypirc|npmrc|pgpass|s3cfg|boto|git-credentials|vault-token)
+      | id_(rsa|dsa|ecdsa|ed25519)(_sk)? | [^/]*\.(pem|key|p12|pfx|ppk|keytab)
+      | \.?([^/]*[-_])?(credentials?|secrets?|api[-_]?keys?)(\.(json|ya?ml|toml|ini|cfg|txt))?
+      | \.?((hf|huggingface|github|access|api|auth)[-_])?token(\.(json|txt))?
+      | kaggle\.json | kubeconfig
+    )$""",
+    re.VERBOSE | re.IGNORECASE | re.DOTALL,
+)
+
+
+def is_credential(path: str) -> bool:
+    return bool(_NAMES.search(path))
