@@ -1,7 +1,7 @@
 """Starts one of rankrun's helper processes: python _boot.py agent|daemon|template|rank ARGUMENTS.
 
 It is run by its path, so that the helper has the same rankrun as its starter, and nothing from the working
-folder can stand in for a standard module. On another machine, _transport/bootstrap.py imports it instead.
+folder can stand in for a standard module. On another machine, _transport/stub.py imports it instead.
 """
 
 import os
@@ -13,16 +13,6 @@ _ROLES = {
     "template": "rankrun._warm.template",
     "rank": "rankrun._rank.main",
 }
-
-
-def build() -> str:
-    """Returns a digest of the messages between a driver and a remote agent, which must have the same."""
-    from rankrun._base.lazy import importing
-
-    with importing():
-        from rankrun._wire import codec, messages, survey
-
-    return messages.protocol() + codec.digest(survey.__name__)
 
 
 def main() -> None:

@@ -1,8 +1,6 @@
 """A node that cannot take part is named with the cure."""
 
-import shutil
 import sys
-from pathlib import Path
 
 import pytest
 from cluster.ways import SSH, WAYS, Way, each_way, interpreter
@@ -48,17 +46,12 @@ def test_a_missing_interpreter(cli, lab, way):
     assert_refused(cli, result, "node2", "/no/python", "--python")
 
 
-def test_a_missing_rankrun(cli, lab):
-    result = SSH.run(cli, lab, interpreter(cli, f"{sys.executable} -S -E"), *NOTHING)
-    assert_refused(cli, result, "node2", "cannot import rankrun there. Install it")
-
-
-def test_another_version(cli, lab):
-    shutil.copytree(Path(rankrun.__file__).parent, cli.folder / "old/rankrun")
-    cli.write('__version__ = "0.0.1"', "old/rankrun/_base/version.py")
-    python = interpreter(cli, f"env PYTHONPATH={cli.folder}/old {sys.executable}")
-    result = SSH.run(cli, lab, python, *NOTHING)
-    assert_refused(cli, result, "node2", "0.0.1", rankrun.__version__, "Install the same")
+@each_way()
+def test_a_node_without_rankrun_is_given_it(cli, lab, way):
+    python = interpreter(cli, f"env XDG_STATE_HOME={cli.folder}/state {sys.executable} -S -E")
+    lines = way.run(cli, lab, python, "-c", "import rankrun; print(rankrun.__file__)").ok().lines
+    assert [line.startswith(f"{cli.folder}/state/") for line in lines].count(True) in (1, 2)
+    assert rankrun.__file__ in lines
 
 
 def test_a_missing_folder(cli, lab):

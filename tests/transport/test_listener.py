@@ -1,6 +1,7 @@
 """Only those who know the job's secret get through the socket at which agents dial back."""
 
 import contextlib
+import hmac
 import socket
 import threading
 
@@ -9,7 +10,7 @@ from support.waiting import until
 
 from rankrun._agent.remote import dial_back
 from rankrun._base.errors import StartError
-from rankrun._transport import listener
+from rankrun._transport import listener, stub
 from rankrun._transport.listener import DialBackListener
 from rankrun._wire import secret, tls
 from rankrun._wire.frames import MAX_PAYLOAD, Decoder, frames
@@ -100,6 +101,14 @@ def test_garbage_is_dropped_and_told_nothing(host):
     with host.call() as sock:
         sock.sendall(b"GET / HTTP/1.1\r\n")
         assert sock.recv(1) == b""
+    assert host.admits(0)
+
+
+def test_only_a_stub_with_the_secret_is_sent_rankrun(host):
+    for key, is_sent in [(b"x" * secret.SIZE, False), (host.listener.ticket.secret, True)]:
+        with host.call() as sock:
+            sock.sendall(stub.WANTED + hmac.digest(key, stub.WANTED, "sha256"))
+            assert bool(sock.recv(1)) == is_sent
     assert host.admits(0)
 
 

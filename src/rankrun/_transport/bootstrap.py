@@ -5,32 +5,28 @@ mpirun kill the rest. It reports that end on one line, which names the node, sin
 the output of their tasks. The script has no line break, which csh would refuse in a remote command.
 """
 
+import functools
 import os
 import re
 import shlex
 import sys
 from typing import NamedTuple
 
-from rankrun import _boot
 from rankrun._base import install
 from rankrun._base.errors import AGENT_EXPLAINED
-from rankrun._base.version import __version__
 from rankrun._environ.gpus import LISTS
 from rankrun._model.options import Options
+from rankrun._transport import bundle, stub
 
 _ENDED = re.compile(r"rankrun-agent-ended (\d{1,9}) (\d{1,3})(.*)")
-_NO_RANKRUN = re.compile(r"No module named 'rankrun|cannot import name '__version__' from 'rankrun'")
-_OTHER_RANKRUN = 76  # the exit status of _CHECK, whose last word is then the node's version
+_OLD_PYTHON = 76  # the exit status of _STUB, whose last line then has the version and the interpreter
+_NODES_OWN = ("python3", "python")
 
-# The empty entry is the login's folder. What is added is where the driver has rankrun from.
-_IMPORT = (
-    "import sys; sys.path[:] = filter(None, [*sys.path, sys.argv.pop(1)]); "
-    "from rankrun import __version__ as version"
-)
-# Any release may run this, so it relies on no private name before the version has matched.
-_CHECK = (
-    'version == "{version}" and getattr(__import__("rankrun._boot")._boot, "build", str)() == "{build}" '
-    'or sys.exit(print("", version) or {status}); '
+# Any Python may run this, even 2.7. The empty entry of its path is the login's folder.
+_STUB = (
+    "import sys; sys.path[:] = filter(None, sys.path); sys.version_info < (3, 10) and "
+    f'(sys.stderr.write(" ".join([sys.version.split()[0], sys.executable])), sys.exit({_OLD_PYTHON})); '
+    'exec(sys.argv.pop(1).replace("@", chr(10))); load(*[sys.argv.pop(1) for _ in range(4)]); '
 )
 _START = "from rankrun._boot import main; main()"
 
@@ -53,17 +49,43 @@ def dialling_back(options: Options, node: str) -> str:
 
 
 def _script(options: Options, node: str, arguments: str) -> str:
-    check = _CHECK.format(version=__version__, build=_boot.build(), status=_OTHER_RANKRUN)
-    code = f"{_IMPORT}; {check}{_counting(options)}{_START}"
-    words = [_interpreter(options), "-c", code, "" if options.python else install.HOME, "agent"]
+    pythons = _interpreters(options)
+    # Only the driver's own interpreter is known to suit what lies beside the driver's rankrun.
+    home = install.HOME if pythons[0] == sys.executable else ""
+    code = f"{_STUB}{_counting(options)}{_START}"
+    words = [*_first_of(pythons), "-c", code, _stub_text(), *bundle.build(), home, "agent"]
     if options.envfile:
-        words = [*_sourcing_if_needed(os.path.abspath(options.envfile)), *words]
+        words = [*_sourcing_if_needed(os.path.abspath(options.envfile), pythons[0]), *words]
     return (
         f"trap : HUP INT QUIT TERM USR1 USR2; node={node}; "
         f"said=$(exec 2>&1; exec {shlex.join(words)} {arguments}); "
         r'status=$?; [ $status = 0 ] || printf "\nrankrun-agent-ended %s %s %s\n" "$node" $status '
         r'"$(printf %s "$said" | tail -c 2000 | tr "\n" "\037")" >&2; exit 0'
     )
+
+
+@functools.cache
+def _stub_text() -> str:
+    with open(stub.__file__, encoding="ascii") as file:
+        code = re.sub(r'(?ms)^ *(""".*?"""|#[^\n]*)$', "", file.read())
+    return "@".join(line.replace("    ", " ") for line in code.splitlines() if line)
+
+
+def _interpreters(options: Options) -> list[str]:
+    """Lists those to look for on a node, in order."""
+    if python := options.python:
+        return [os.path.abspath(python) if os.sep in python else python]
+    return [*_NODES_OWN] if options.image else [sys.executable, *_NODES_OWN]
+
+
+def _first_of(pythons: list[str]) -> list[str]:
+    """Returns words that run the first of these that the node has."""
+    if len(pythons) == 1:
+        return pythons
+    tries = [
+        f'command -v {python} >/dev/null && exec {python} "$@"; ' for python in map(shlex.quote, pythons)
+    ]
+    return ["/bin/sh", "-c", "".join(tries) + "exit 127", "sh"]
 
 
 def _counting(options: Options) -> str:
@@ -74,27 +96,24 @@ def _counting(options: Options) -> str:
     return f"from rankrun._environ.devices import count_for_driver as count; count({kind!a}, {lists!a}); "
 
 
-def _sourcing_if_needed(file: str) -> list[str]:
-    """Returns words to put before the agent's, which source the file if rankrun cannot be imported without.
+def _sourcing_if_needed(file: str, python: str) -> list[str]:
+    """Returns words to put before the agent's, which source the file unless `python` has rankrun without.
 
     The agent sources it again for the ranks, from the login's variables, and judges its complaints then.
+    A file that is not there may yet come with the project.
     """
     from rankrun._agent import envfile
 
-    # $0 is the file, $1 the folder, and the agent's words follow: $2 is its Python and $5 rankrun's home.
+    # $0 is the file, $1 the folder, $2 that Python, and the agent's words follow.
     # Descriptor 18 keeps the login's variables for the agent, and 17 takes SOURCE's notes of failures.
+    probe = shlex.quote("import sys; sys.path[:] = filter(None, sys.path); import rankrun")
     text = (
-        f'"$2" -c {shlex.quote(_IMPORT)} "$5" 2>/dev/null && exec "${{@:2}}"; '
-        'cd "$1"; _rankrun_agent=("${@:2}"); set --; exec 18< <(command -p env -0); '
+        f'[ -r "$0" ] || exec "${{@:3}}"; "$2" -c {probe} 2>/dev/null && exec "${{@:3}}"; '
+        'cd "$1" 2>/dev/null; _rankrun_agent=("${@:3}"); set --; exec 18< <(command -p env -0); '
         f"{{ {envfile.SOURCE}; }} 17>/dev/null 18<&-; "
         f'{envfile.LOGIN_VARIABLE}=18 exec "${{_rankrun_agent[@]}}"'
     )
-    return ["bash", "-c", text, envfile.own_name(file), os.getcwd()]
-
-
-def _interpreter(options: Options) -> str:
-    python = options.python or sys.executable
-    return os.path.abspath(python) if os.sep in python else python
+    return ["bash", "-c", text, envfile.own_name(file), os.getcwd(), python]
 
 
 def ended_in(text: str) -> Ended | None:
@@ -104,33 +123,27 @@ def ended_in(text: str) -> Ended | None:
 
 def diagnosis(ended: Ended, options: Options) -> str:
     """Says in a clause why the agent ended, with the cure."""
-    python = _interpreter(options)
     if options.envfile:
         from rankrun._agent import envfile
 
         ended = ended._replace(words=envfile.readable(ended.words, os.path.abspath(options.envfile)))
     if ended.status == AGENT_EXPLAINED and ended.words:
         return ended.words
-    if ended.status == _OTHER_RANKRUN and ended.words:
-        if (version := ended.words.split()[-1]) == __version__:
-            return (
-                f"its rankrun is another build of {__version__}, with other messages. "
-                f"Install the same one there, for {python}."
-            )
+    cure = "or set up its environment with --envfile."
+    if options.envfile:
+        cure = "or set it up in an --envfile that the node has before the project is shipped."
+    if ended.status == _OLD_PYTHON and ended.words:
+        version, _, python = ended.words.splitlines()[-1].partition(" ")
         return (
-            f"it has rankrun {version}, and this machine has {__version__}. "
-            f"Install the same version there, for {python}."
-        )
-    if _NO_RANKRUN.search(ended.words):
-        return (
-            f"{python} cannot import rankrun there. Install it for that interpreter, "
-            "name another with --python, or set up the environment with --envfile."
-            + (f"\n{ended.words}" if options.envfile else "")
+            f"its {python} is Python {version}, and rankrun needs 3.10 or later. "
+            f"Name a newer one with --python, {cure}"
         )
     if ended.status in (126, 127):
+        python, *others = _interpreters(options)
+        nor = f", and there is no {' or '.join(others)} to take its place" if others else ""
         return (
-            f"the interpreter {python} is missing there, or does not start. "
-            f"Name the node's own with --python, or set up its environment with --envfile.\n{ended.words}"
+            f"the interpreter {python} is missing there, or does not start{nor}. "
+            f"Name the node's own with --python, {cure}\n{ended.words}"
         )
     if ended.status > 128:
         return f"rankrun's agent there was killed by signal {ended.status - 128}."

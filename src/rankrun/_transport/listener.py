@@ -1,16 +1,19 @@
 """Listens for the agents that dial back, and lets through only those that prove the job's secret.
 
-Anyone on the network can reach the port, so strangers are limited in time and in number.
+Anyone on the network can reach the port, so strangers are limited in time and in number. A stub that proves
+the secret is sent the bundle, signed with it, and its agent then calls anew.
 """
 
 import contextlib
+import hmac
 import os
 import socket
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 from rankrun._environ import network
+from rankrun._transport.bundle import Delivery
+from rankrun._transport.stub import WANTED
 from rankrun._wire import secret
 from rankrun._wire.channel import Channel
 from rankrun._wire.codec import WireError
@@ -21,10 +24,11 @@ MAX_STRANGERS = 128  # unproven connections, besides one for each agent that is 
 _READ_SIZE = 4096
 
 
-class _Stranger(NamedTuple):
-    sock: socket.socket
-    handshake: secret.Handshake
-    deadline: Timer
+class _Stranger:
+    def __init__(self, sock: socket.socket, handshake: secret.Handshake, deadline: Timer) -> None:
+        self.sock, self.handshake, self.deadline = sock, handshake, deadline
+        self.opening = b""  # its first bytes, as many as a stub's request has
+        self.delivery: Delivery | None = None
 
 
 class DialBackListener:
@@ -38,6 +42,7 @@ class DialBackListener:
         self._strangers: dict[int, _Stranger] = {}  # oldest first
         self.awaited = set(range(nodes))
         self.ticket = secret.Ticket(os.urandom(secret.SIZE), self._socket.getsockname()[1], addresses)
+        self._request = WANTED + self._signed(WANTED)
         self._listen()
 
     def forget(self, node: int) -> None:
@@ -78,10 +83,14 @@ class DialBackListener:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
     def _hear(self, fd: int) -> None:
-        sock, handshake, _ = self._strangers[fd]
+        stranger = self._strangers[fd]
+        sock, handshake = stranger.sock, stranger.handshake
         try:
             if not (data := sock.recv(_READ_SIZE)):
                 return self._dismiss(fd)
+            stranger.opening = (stranger.opening + data)[: len(self._request)]
+            if stranger.opening[0] == WANTED[0]:  # no TLS record begins so
+                return self._hear_stub(fd, stranger)
             reply = handshake.step(data)
             if handshake.proven and handshake.node not in self.awaited:
                 return self._dismiss(fd)
@@ -96,9 +105,22 @@ class DialBackListener:
         self.forget(handshake.node)
         self._on_agent(handshake.node, channel)
 
+    def _hear_stub(self, fd: int, stranger: _Stranger) -> None:
+        if len(stranger.opening) < len(self._request):
+            return
+        if stranger.delivery or not hmac.compare_digest(stranger.opening, self._request):
+            return self._dismiss(fd)
+        stranger.deadline.cancel()  # many nodes may share a slow link
+        stranger.delivery = Delivery(self._loop, fd, self._signed)
+
+    def _signed(self, data: bytes) -> bytes:
+        return hmac.digest(self.ticket.secret, data, "sha256")
+
     def _release(self, fd: int) -> int:
         stranger = self._strangers.pop(fd)
         stranger.deadline.cancel()
+        if stranger.delivery:
+            stranger.delivery.cancel()
         self._loop.on_readable(fd, None)
         return stranger.sock.detach()
 

@@ -1,6 +1,5 @@
 """Connects to each agent over the standard streams of the command that started it, as a login has them."""
 
-import os
 import shlex
 import socket
 from collections import deque
@@ -10,9 +9,9 @@ from functools import partial
 from rankrun._transport import bootstrap
 from rankrun._transport.base import AgentRequest
 from rankrun._transport.launcher_process import LauncherProcess, did_not_start, last_lines
+from rankrun._transport.opening import Opening
 from rankrun._transport.remote_agents import IS_UP, RemoteAgents
 from rankrun._wire.channel import Channel
-from rankrun._wire.frames import MARKER
 
 MAX_LOGINS = 32  # under way at once
 _EXPLAIN_TIME = 2.0
@@ -38,7 +37,7 @@ class Stdio:
         self._agents = RemoteAgents(request, self.explain)
         self._script = bootstrap.over_stdio(request.options)
         self._queued = deque(range(len(request.hosts)))
-        self._logins: dict[int, int] = {}  # the descriptor of each that is under way
+        self._logins: dict[int, Opening] = {}  # those that are under way
 
     def start(self) -> None:
         """Begins as many of the queued logins as may be under way."""
@@ -49,18 +48,19 @@ class Stdio:
                 ours, theirs = socket.socketpair()
                 with ours, theirs:
                     process = LauncherProcess(self._loop, argv, stdin=theirs.fileno(), stdout=theirs.fileno())
-                    self._logins[node] = ours.detach()
+                    self._logins[node] = Opening(self._loop, ours.detach(), partial(self._opened, node))
             except OSError as error:
                 self._agents.lose([node], did_not_start(argv[0], error))
                 continue
             self._agents.launchers[node] = process
-            self._loop.on_readable(self._logins[node], partial(self._skip_banner, node, bytearray()))
 
     def awaiting(self, node: int) -> str:
         if node in self._agents.channels:
             return IS_UP
         if node not in self._agents.launchers:
             return f"it waits its turn, as {MAX_LOGINS} logins are under way"
+        if node in self._logins and self._logins[node].is_copying:
+            return "rankrun is being copied there"
         said = last_lines(self._agents.launchers[node].last_words(), 1)
         return f"`{self._name} {self._hosts[node]}` has not started its agent" + (
             said and f", and said: {said}"
@@ -77,7 +77,7 @@ class Stdio:
     def close(self) -> None:
         self._queued.clear()
         while self._logins:
-            self._loop.close_fd(self._logins.popitem()[1])
+            self._logins.popitem()[1].close()
         self._agents.close()
 
     def _command(self, node: int) -> list[str]:
@@ -86,21 +86,11 @@ class Stdio:
         quoted = shlex.quote(self._script).replace("!", r"'\!'")  # csh expands it even inside quotes
         return [*login, f"exec sh -c {quoted}"]
 
-    def _skip_banner(self, node: int, tail: bytearray) -> None:
-        """Reads up to the agent's marker. Nothing follows that, since the agent waits to be spoken to."""
-        try:
-            data = os.read(self._logins[node], 64 << 10)
-        except OSError:
-            data = b""
-        tail += data
-        if data and MARKER not in tail:
-            del tail[: -len(MARKER)]
-            return
-        fd = self._logins.pop(node)
-        if data:
-            self._agents.arrive(node, Channel(self._loop, fd))
+    def _opened(self, node: int, channel: Channel | None) -> None:
+        del self._logins[node]
+        if channel:
+            self._agents.arrive(node, channel)
         else:
-            self._loop.close_fd(fd)
             self.explain(node)
         self.start()
 
