@@ -5,6 +5,8 @@ It needs root and the Debian packages in packages.txt. By hand, from the tests f
     python -m cluster up --nodes 3
     python -m cluster exec login srun -N3 hostname
     python -m cluster down
+
+With `up --kubernetes` the same hosts run a real Kubernetes instead: see the folder of that name.
 """
 
 from cluster.config import MPI4PY_ON_MPICH, MPI4PY_ON_OPENMPI

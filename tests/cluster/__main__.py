@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from cluster import Cluster, ClusterError, missing
+from cluster.kubernetes import Kubernetes
 
 
 def _started_at(pid: int) -> str | None:
@@ -24,7 +25,7 @@ def _attach(record: Path) -> Cluster | None:
     saved = json.loads(record.read_text())
     if _started_at(saved["holders"]["switch"]) != saved["started_at"]:
         return None
-    cluster = Cluster(saved["nodes"])
+    cluster = (Kubernetes if saved.get("kubernetes") else Cluster)(saved["nodes"])
     cluster.holders = saved["holders"]
     return cluster
 
@@ -33,7 +34,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m cluster", description=__doc__)
     parser.add_argument("--name", default="default", help="which cluster, when there are several")
     actions = parser.add_subparsers(dest="action", required=True)
-    actions.add_parser("up", help="start it").add_argument("--nodes", type=int, default=3)
+    up = actions.add_parser("up", help="start it")
+    up.add_argument("--nodes", type=int, default=3)
+    up.add_argument("--kubernetes", action="store_true", help="run Kubernetes in place of sshd and Slurm")
     execute = actions.add_parser("exec", help="run a command, by default a shell, on a host")
     execute.add_argument("host")
     execute.add_argument("command", nargs=argparse.REMAINDER)
@@ -51,11 +54,11 @@ def main() -> None:
     elif options.action == "up":
         if cluster:
             raise ClusterError(f"{options.name} is up already: take it down, or give another --name")
-        cluster = Cluster(options.nodes, detached=True)
+        cluster = (Kubernetes if options.kubernetes else Cluster)(options.nodes, detached=True)
         cluster.up()
         started_at = _started_at(cluster.holders["switch"])
         saved = {"nodes": options.nodes, "holders": cluster.holders, "started_at": started_at}
-        record.write_text(json.dumps(saved))
+        record.write_text(json.dumps(saved | {"kubernetes": options.kubernetes}))
         print(*cluster.hosts)
     elif cluster:
         terminal = {"TERM": os.environ.get("TERM", "dumb")}

@@ -37,14 +37,13 @@ def hosts_file(hosts: Sequence[str], overrides: dict[str, str] | None = None) ->
     return "127.0.0.1 localhost\n" + "".join(f"{ip} {name}\n" for name, ip in addresses.items())
 
 
-def boot_script(index: int, host_count: int, gpus: int) -> str:
+def network_script(index: int, host_count: int) -> str:
     # Fixed neighbours keep a cut silent: failing ARP would answer "no route to host" within seconds.
     neighbours = "\n".join(
         f"neigh add {address(other)} lladdr {hardware_address(other)} dev eth0 nud permanent"
         for other in range(host_count)
         if other != index
     )
-    devices = "\n".join(f"mknod /run/gpus/nvidia{gpu} c 1 3" for gpu in range(gpus))
     return f"""set -e
 ip -batch - <<END
 link set lo up
@@ -52,6 +51,12 @@ address add {address(index)}/24 dev eth0
 link set eth0 up
 {neighbours}
 END
+"""
+
+
+def boot_script(index: int, gpus: int) -> str:
+    devices = "\n".join(f"mknod /run/gpus/nvidia{gpu} c 1 3" for gpu in range(gpus))
+    return f"""set -e
 mkdir /run/sshd /run/munge /run/slurmd /run/gpus
 {devices}
 munged --force --key-file={STATE}/munge.key --seed-file=/run/munge/seed --log-file=/run/munge/log

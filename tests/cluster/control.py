@@ -58,7 +58,7 @@ class Cluster:
             self._boot("login")  # A slurmd that finds no controller waits a second before it asks again.
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(self._boot, self.nodes))
-            self._await_slurm(self.nodes)
+            self._await_nodes()
             self._daemons = {host: set(self._everything(host)) for host in self.hosts}
         except BaseException:
             self.down()
@@ -134,7 +134,7 @@ class Cluster:
             self._check("login", ["scontrol", "update", names, "State=DOWN", "Reason=reboot"])
         for host in hosts:
             self._boot(host)
-        self._await_slurm(self.nodes)
+        self._await_nodes()
         self._daemons |= {host: set(self._everything(host)) for host in hosts}
 
     @contextlib.contextmanager
@@ -248,22 +248,28 @@ class Cluster:
             f"peer name {inside} netns /proc/{self.holders[host]}/ns/net",
             f"link set {host} master wire up",
         )
-        self._check(host, ["sh"], input=config.boot_script(index, len(self.hosts), self._gpus))
+        self._check(host, ["sh"], input=config.network_script(index, len(self.hosts)))
+        self._start_daemons(host)
+
+    def _start_daemons(self, host: str) -> None:
+        index = self.hosts.index(host)
+        self._check(host, ["sh"], input=config.boot_script(index, self._gpus))
         ports = {22, 6818 if index else 6817}
         _await(lambda: ports <= self._listening(host), lambda: f"{host}'s daemons:\n{self._logs(host)}")
 
     def _listening(self, host: str) -> set[int]:
-        rows = [line.split() for line in Path(f"/proc/{self.holders[host]}/net/tcp").read_text().splitlines()]
+        tables = Path(f"/proc/{self.holders[host]}/net").glob("tcp*")
+        rows = [line.split() for table in tables for line in table.read_text().splitlines()]
         return {int(row[1].partition(":")[2], 16) for row in rows if row[3] == "0A"}
 
     def _logs(self, host: str) -> str:
         return "".join(log.read_text() for log in self.path(host, "/run").glob("*.log"))
 
-    def _await_slurm(self, nodes: Sequence[str]) -> None:
+    def _await_nodes(self) -> None:
         def states() -> str:
             return self._check("login", ["sinfo", "--noheader", "--Node", "--format=%N %t"])
 
-        wanted = {f"{node} idle" for node in nodes}
+        wanted = {f"{node} idle" for node in self.nodes}
         _await(lambda: wanted <= set(states().splitlines()), lambda: f"Slurm's nodes to be idle:\n{states()}")
 
     def _ip(self, host: str, *commands: str) -> None:
@@ -314,9 +320,9 @@ def _end(holder: int, doomed: Sequence[int]) -> None:
         _await(lambda: not _members(namespaces), lambda: f"the end of {_members(namespaces)}")
 
 
-def _await(condition: Callable[[], bool], describe: Callable[[], str]) -> None:
+def _await(condition: Callable[[], bool], describe: Callable[[], str], pause: float = 0.02) -> None:
     deadline = time.monotonic() + _DEADLINE
     while not condition():
         if time.monotonic() > deadline:
             raise ClusterError(f"waited {_DEADLINE} s for {describe()}")
-        time.sleep(0.02)
+        time.sleep(pause)

@@ -16,7 +16,8 @@ class Finder:
         self._path = [os.path.join(cwd, entry) for entry in path if isinstance(entry, str)]
         self._found: dict[str, ModuleSpec | None] = {}
         # Another interpreter has other packages, and perhaps another grammar.
-        self.same_python = options.envfile is None and options.python in (None, sys.executable)
+        elsewhere = options.envfile or options.image or options.pod_template
+        self.same_python = not elsewhere and options.python in (None, sys.executable)
 
     def find(self, name: str) -> ModuleSpec | None:
         if name not in self._found:

@@ -96,7 +96,8 @@ def _local(options: Options, env: Mapping[str, str], why: str) -> Plan:
     if isinstance(count, str):
         from rankrun._environ.devices import count_devices, usable_cpus
 
-        devices = count_devices(count, {**env, **(options.env or {})}, options.python)
+        python = None if options.image else options.python  # that one is inside the image
+        devices = count_devices(count, {**env, **(options.env or {})}, python)
         count = count_for(count, devices, usable_cpus(), host)
     if count and options.n and count != options.n:
         raise UsageError(

@@ -26,6 +26,8 @@ class Traits(NamedTuple):
     is_slurm_step: bool = False
     starts_mpi_tasks: bool = False  # so --mpi-ranks can make each rank one
     forwards_variables: bool = True  # else only those of --env leave this machine
+    runs_image: bool = False  # it starts the agents in --image by itself, and takes --pod-template
+    fetch_wait: float = 0.0  # seconds after which a node is gone with its unfetched files; 0 for never
 
     @property
     def needs_cmd(self) -> bool:
