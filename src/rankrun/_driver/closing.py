@@ -63,7 +63,7 @@ class OutputCloser:
 
     def _write_report(self, outcome: Outcome) -> None:
         outcome = self._with_losses(outcome)
-        outcome = outcome._replace(report=self._logs.finish(outcome.report))
+        outcome = outcome._replace(report=self._logs.finish(outcome.report, outcome.text))
         self._logs.disk.when_done(lambda: self._context.state_disk.when_done(partial(self._leave, outcome)))
 
     def _with_losses(self, outcome: Outcome) -> Outcome:

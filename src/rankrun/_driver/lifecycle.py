@@ -75,7 +75,7 @@ class Lifecycle:
             spec=spec,
             options=spec.options,
             plan=plan,
-            run_id=new_run_id(),
+            run_id=spec.run_id or new_run_id(),
             cwd=cwd,
             environ=dict(os.environ if spec.environ is None else spec.environ),
             console=console,

@@ -72,6 +72,7 @@ class JobSpec(NamedTuple):
     notice: float = 0.0  # seconds of SIGTERM that ranks get even if this process is killed
     prints_failure: bool = False  # on standard error, after all output
     why_cold: str = ""  # the front door's own reason for preloading nothing, beside those of _plan/cold.py
+    run_id: str | None = None  # where it has to be known before the job begins
     is_test: bool = False  # one of a test session's many jobs, which are not to repeat each other's advice
 
 

@@ -54,6 +54,7 @@ def test_the_report_of_a_good_job(cli):
         "causes": [],
         "ranks": ranks,
         "attempts": [],
+        "text": "",
     }
 
 

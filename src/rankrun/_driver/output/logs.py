@@ -117,8 +117,8 @@ class Logs:
             self.at_end.pop()()
         self._in_folder(LogFolder.settle)
 
-    def finish(self, report: Report) -> Report:
-        """Writes the report, and returns it with the logs' true paths. It follows `settle`'s work."""
+    def finish(self, report: Report, text: str) -> Report:
+        """Writes the report and its text, and returns it with the logs' true paths. It follows `settle`."""
 
         def placed(ranks: list[RankReport], attempt: int | None) -> list[RankReport]:
             paths = [rank.log and self.path(rank.rank, attempt) for rank in ranks]
@@ -130,7 +130,8 @@ class Logs:
         attempts = [replace(one, ranks=placed(one.ranks, n)) for n, one in enumerate(report.attempts)]
         report = replace(report, ranks=placed(report.ranks, None), attempts=attempts)
         if self._folder:
-            self.disk.do(partial(self._folder.report, f"{json.dumps(report, default=vars)}\n".encode()))
+            stored = json.dumps(vars(report) | {"text": text}, default=vars)
+            self.disk.do(partial(self._folder.report, f"{stored}\n".encode()))
         self.close(ok=report.status == "ok")
         return report
 
