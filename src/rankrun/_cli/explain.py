@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections.abc import Mapping
 
 from rankrun._cli.flags import OWN, TORCHRUN
 from rankrun._cli.syntax import help_rows
@@ -24,7 +25,7 @@ def help_text() -> str:
     return f"{_USAGE}\noptions (S is in seconds):\n{own}\n\ntorchrun's options:\n{theirs}"
 
 
-def plan_text(plan: Plan, why_cold: str, *, as_json: bool) -> str:
+def plan_text(plan: Plan, why_cold: str, origins: Mapping[str, str], *, as_json: bool) -> str:
     """Says which rank would run where, whether the start would be warm, and why."""
     via = "join" if plan.rendezvous else plan.via
     start, why_warm = ("cold", why_cold) if why_cold else ("warm", _WHY_WARM)
@@ -34,7 +35,8 @@ def plan_text(plan: Plan, why_cold: str, *, as_json: bool) -> str:
             nodes.setdefault(node.node_rank, (node.host, []))[1].extend(node.ranks)
         listed = [{"host": host, "ranks": ranks} for host, ranks in nodes.values()]
         why = f"{via}, because {plan.why}; {start}, because {why_warm}"
-        return json.dumps({"via": via, "start": start, "why": why, "nodes": listed})
+        found = {"via": via, "start": start, "why": why, "nodes": listed}
+        return json.dumps(found | ({"origins": origins} if origins else {}))
     lines = [f"via:   {via}, because {plan.why}", f"start: {start}, because {why_warm}"]
     for node in plan.nodes[:_SHOWN_NODES]:
         gpus = f" on GPUs {','.join(map(str, node.gpus))}" if node.gpus else ""
@@ -48,4 +50,5 @@ def plan_text(plan: Plan, why_cold: str, *, as_json: bool) -> str:
         lines.append(f"and {len(plan.nodes) - _SHOWN_NODES} more nodes, which --json lists")
     if plan.spares:
         lines.append(f"spares: {', '.join(node.host for node in plan.spares)}")
+    lines += [f"{value}: from {place}" for value, place in origins.items()]
     return "\n".join(lines)

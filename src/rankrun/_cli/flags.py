@@ -65,6 +65,7 @@ OWN = (
     Flag("--detach", "", "print the job's id and return; the job needs this terminal no more"),
     Flag("--on", "HOST", "run this command from HOST, with a copy of the project"),
     Flag("--profile", "NAME", "take defaults from [tool.rankrun.profile.NAME] in pyproject.toml"),
+    Flag("--no-settings", "", "take none from pyproject.toml"),
     Flag("--dry-run", "", "print the plan and why; with --json, as one object"),
     Flag("--json"),
     Flag("--version", "", "print the version"),

@@ -39,7 +39,7 @@ def dry_run(command: Command) -> str:
 
     plan = make_plan(command.options, os.environ)
     _, why = _preload(command, Workers(command, plan, os.environ))
-    return plan_text(plan, why, as_json=bool(command.values.get("json")))
+    return plan_text(plan, why, command.origins, as_json=bool(command.values.get("json")))
 
 
 def _preload(command: Command, workers: Workers) -> tuple[PreloadPlan | None, str]:

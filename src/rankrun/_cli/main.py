@@ -45,6 +45,9 @@ def main() -> "NoReturn":
 
 
 def dispatch(words: list[str]) -> int:
+    from rankrun._cli.settings import applied
+
+    words = applied(words, SUBCOMMANDS)
     if not words or words[0] not in SUBCOMMANDS:
         return _job(words)
     from importlib import import_module

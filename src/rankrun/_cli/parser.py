@@ -26,6 +26,8 @@ _OVERRULED_BY = {
     **dict.fromkeys(_KINDS, (*_KINDS, "run_path")),
     "grace": ("shutdown_timeout",),
 }
+# With --dry-run, the settings add one for each of their flags: that flag, a line break, and its table.
+_ORIGIN = Flag("--origin", "TEXT", repeats=True)
 
 
 class Command(NamedTuple):
@@ -34,11 +36,12 @@ class Command(NamedTuple):
     options: Options
     program: Program
     values: dict[str, Any]  # of every flag that was given, or that a variable gives, by its key
+    origins: Mapping[str, str] = {}  # for --dry-run, where each flag that was not typed came from
 
 
 def job_syntax(more: Sequence[Flag] = ()) -> Syntax:
     """Returns the syntax of a job's command line, to which a subcommand may add `more` flags."""
-    return Syntax("rankrun", exact=(*OWN, *more), abbreviated=TORCHRUN, runs_program=True)
+    return Syntax("rankrun", exact=(*OWN, *more, _ORIGIN), abbreviated=TORCHRUN, runs_program=True)
 
 
 def split(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
@@ -63,7 +66,12 @@ def options_of(values: Mapping[str, Any]) -> Options:
 def command_of(values: dict[str, Any], rest: Sequence[str], environ: Mapping[str, str]) -> Command:
     """Makes a whole command of what `split` returned, with the defaults that `environ` gives."""
     implied = defaults(values, environ)
+    origins = _origins(values, implied, environ) if values.get("dry_run") else {}
     values = {**implied, **values}
+    if "profile" in values:  # the command has turned it into flags by now
+        raise UsageError(
+            "--profile is for the rankrun command. What stands in for torchrun reads no settings."
+        )
     kinds = [kind for key, kind in _KINDS.items() if values.get(key) and not values.get("run_path")]
     if len(kinds) > 1:
         raise UsageError("-m, -c and --no-python each say what the program is. Give one of them.")
@@ -79,11 +87,28 @@ def command_of(values: dict[str, Any], rest: Sequence[str], environ: Mapping[str
         else:  # a profiler or a container's wrapper, which expects the words that torchrun gives it
             program = Program("command", python, program.command_line(python)[1:])
     try:
-        return Command(options_of(values), program, values)
+        return Command(options_of(values), program, values, origins)
     except UsageError as error:
         if error.option in implied and (variable := f"PET_{error.option.upper()}") in environ:
             raise UsageError(f"{error} It comes from {variable}.") from None
         raise
+
+
+def shown(word: str) -> str:
+    """Spells `--flag=value` for people, on one line, and without the value of a variable."""
+    name, _, value = word.partition("=")
+    value = value.partition("=")[0] if name == "--env" else value
+    return f"{name} {value if value.isprintable() else repr(value)}".strip()
+
+
+def _origins(
+    values: Mapping[str, Any], implied: Mapping[str, Any], environ: Mapping[str, str]
+) -> dict[str, str]:
+    found = dict(text.split("\n", 1) for text in values.get("origin", ()) if "\n" in text)
+    for flag in TORCHRUN:
+        if flag.key in implied and (name := _variable_for(flag, environ)):
+            found[shown(f"{flag.name}={environ[name] if flag.metavar else ''}")] = name
+    return found
 
 
 def need_program(rest: Sequence[str]) -> None:
@@ -96,9 +121,7 @@ def defaults(given: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, 
     overruled = tuple(start for key in given for start in _OVERRULED_BY.get(key, ()))
     found: dict[str, Any] = {}
     for flag in TORCHRUN:
-        names = [] if flag.key in _NO_VARIABLE else [f"PET_{flag.key.upper()}"]
-        names += ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] * (flag.key == "shutdown_timeout")
-        name = next(filter(environ.get, names), None)
+        name = _variable_for(flag, environ)
         if name is None or flag.key in given or flag.key.startswith(overruled):
             continue
         if flag.metavar:
@@ -106,6 +129,12 @@ def defaults(given: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, 
         elif flag._replace(read=int).value_of(environ[name], name):
             found[flag.key] = True
     return found
+
+
+def _variable_for(flag: Flag, environ: Mapping[str, str]) -> str | None:
+    names = [] if flag.key in _NO_VARIABLE else [f"PET_{flag.key.upper()}"]
+    names += ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] * (flag.key == "shutdown_timeout")
+    return next(filter(environ.get, names), None)
 
 
 def _refuse_unsupported(values: Mapping[str, Any], environ: Mapping[str, str]) -> None:

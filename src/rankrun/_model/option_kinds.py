@@ -47,7 +47,13 @@ def seconds(*, zero: bool = False) -> Kind:
 def one_of(*choices: str | None) -> Kind:
     def check(flag: str, value: object) -> object:
         if value not in choices:
-            raise UsageError(f"{flag} must be one of {', '.join(filter(None, choices))}, not {value!r}.")
+            import difflib
+
+            names = list(filter(None, choices))
+            near = "".join(
+                f" Did you mean {name}?" for name in difflib.get_close_matches(str(value), names, 1)
+            )
+            raise UsageError(f"{flag} must be one of {', '.join(names)}, not {value!r}.{near}")
         return value
 
     return Kind(check)

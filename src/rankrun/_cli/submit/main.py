@@ -7,34 +7,21 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from rankrun._base import kernel
+from rankrun._base import install, kernel
 from rankrun._base.errors import UsageError
 from rankrun._cli import parser
 from rankrun._cli.submit import commands, in_job, waiting
+from rankrun._cli.submit.flags import FLAGS, REFUSED, SYNTAX, check_ranges
 from rankrun._cli.submit.folder import list_submitted
 from rankrun._cli.submit.script import environment, script
-from rankrun._cli.syntax import Flag, help_rows
+from rankrun._cli.syntax import help_rows
 from rankrun._model.options import flag
 from rankrun._plan.check import check_program
 from rankrun._records import registry
 from rankrun._records.run_id import new_run_id
 from rankrun._records.state import state_folder
 
-_FLAGS = (
-    Flag("--nodes", "N", "nodes to ask for", int, short="-N"),
-    Flag("--gpus-per-node", "N", "GPUs on each node; by default each gets one rank", int),
-    Flag("--gpus", "N", "GPUs in all; likewise", int),
-    Flag("--time", "T", "Slurm's time limit, such as 30 (minutes) or 12:00:00"),
-    Flag("--partition", "NAME", "Slurm's partition", short="-p"),
-    Flag("--job-name", "NAME", "as squeue shows it"),
-    Flag("--sbatch", "OPTION", "any other option of sbatch, as in --sbatch=--mem=64G", repeats=True),
-    Flag("--warn-before", "S", "seconds before the limit at which preempted() turns true", float),
-    Flag("--max-requeues", "K", "how often the job may be put back in the queue (10)", int),
-    Flag("--wait", "", "follow the output, and exit as the job does"),
-    Flag("--dry-run", "", "print the script, and submit nothing"),
-    Flag("--in-job", "FOLDER"),  # how the script calls back
-)
-_SYNTAX = parser.job_syntax(_FLAGS)
+_NOT_FOR_JOB = ("dry_run", "wait", "origin", "no_settings")  # each is one word
 _HELP = """\
 usage: rankrun submit [options] [rankrun's options] script.py [args...]
 
@@ -45,16 +32,16 @@ options:
 
 
 def main(words: list[str]) -> int:
-    values, rest = _SYNTAX.split(words)
+    values, rest = SYNTAX.split(words)
     if values.get("help"):
-        print(_HELP + help_rows(_FLAGS))
+        print(_HELP + help_rows(FLAGS))
         return 0
     values.setdefault("max_requeues", 10)
     _check(values)
     if "in_job" in values:
         return in_job.main(values, rest)
     if "env" in values:  # --wait may run for days, and ps would show the values to every user
-        kernel.set_command_line([*sys.orig_argv[: -len(words)], *_without_env_values(words)])
+        kernel.set_command_line(["rankrun", "submit", *_without_env_values(words)])
     command, cwd = parser.command_of(values, rest, {}), os.getcwd()
     check_program(command.program, command.options, cwd)
     if not values.get("dry_run") and not shutil.which("sbatch"):
@@ -66,10 +53,13 @@ def main(words: list[str]) -> int:
             values.get("log_dir") or os.path.join(state_folder("submitted"), new_run_id())
         )
         name = "rankrun" if command.program.kind == "code" else os.path.basename(command.program.target)
-        again = [sys.executable, "-m", "rankrun", "submit", "--in-job", folder, *_words_for_job(words)]
+        again = [sys.executable, install.PACKAGE, "submit", "--no-settings", "--in-job", folder]
+        again += _words_for_job(words)
         text = script(values, command.options, name if name.isprintable() else "rankrun", cwd, folder, again)
         if values.get("dry_run"):
             print(text, end="")
+            for value, place in command.origins.items():
+                print(f"# {value}: from {place}")
             return 0
         os.makedirs(folder, exist_ok=True)
         if not os.access(folder, os.W_OK):
@@ -82,18 +72,10 @@ def main(words: list[str]) -> int:
 
 
 def _check(values: dict[str, Any]) -> None:
-    for key, lowest in (
-        ("nodes", 1),
-        ("gpus", 0),
-        ("gpus_per_node", 0),
-        ("max_requeues", 0),
-        ("warn_before", 0),
-    ):
-        if not lowest <= values.get(key, lowest) <= 65535:
-            raise UsageError(f"{flag(key)} must be from {lowest} to 65535, not {values[key]}.")
-    for key in ("hosts", "hostfile", "node_rank", "keep_warm"):
+    check_ranges(values)
+    for key, why in REFUSED.items():
         if key in values:
-            raise UsageError(f"{flag(key)} does not go with submit, where Slurm chooses the nodes.")
+            raise UsageError(f"{flag(key)} does not go with submit, {why}.")
     if values.get("log_dir") == os.devnull:
         raise UsageError("a submitted job needs a place for its output. Give --log-dir a folder.")
 
@@ -101,7 +83,7 @@ def _check(values: dict[str, Any]) -> None:
 def _without_env_values(words: list[str]) -> list[str]:
     """Cuts each `--env NAME=VALUE` down to `--env NAME`. A value may be a secret."""
     hidden = list(words)
-    for given, setting, index in _SYNTAX.scan(words)[0]:
+    for given, setting, index in SYNTAX.scan(words)[0]:
         if given.key == "env":
             hidden[index] = words[index].removesuffix(setting) + setting.partition("=")[0]
     return hidden
@@ -109,7 +91,7 @@ def _without_env_values(words: list[str]) -> list[str]:
 
 def _words_for_job(words: list[str]) -> list[str]:
     """Returns the words that the script calls rankrun with, which --dry-run and --wait must not change."""
-    dropped = {index for given, _, index in _SYNTAX.scan(words)[0] if given.key in ("dry_run", "wait")}
+    dropped = {index for given, _, index in SYNTAX.scan(words)[0] if given.key in _NOT_FOR_JOB}
     return [word for index, word in enumerate(_without_env_values(words)) if index not in dropped]
 
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rankrun._base.errors import UsageError
+from rankrun._cli.submit.flags import PASSED_ON
 from rankrun._cli.submit.folder import outputs
 from rankrun._model.options import Options
 from rankrun._plan.joining import node_range
@@ -29,17 +30,18 @@ def script(
 ) -> str:
     """Returns a script that asks for what the flags say, and runs `command` in `cwd`."""
     extra = list(map(_split, values.get("sbatch", ())))
-    array = os.environ.get("SBATCH_ARRAY_INX") or any(_ARRAY.match(word) for words in extra for word in words)
+    array = "array" in values or bool(os.environ.get("SBATCH_ARRAY_INX"))
+    array = array or any(_ARRAY.match(word) for words in extra for word in words)
     out, err = (os.path.join(folder.replace("%", "%%"), file) for file in outputs("%a" if array else ""))
     if "\\" in folder:
         raise UsageError(
             f"Slurm cannot write to a path with a backslash, as {folder} is. Give another --log-dir."
         )
     settings = {
-        "job-name": values.get("job_name", name),
+        "job-name": name,
         **_resources(values, options),
-        "time": values.get("time"),
-        "partition": values.get("partition"),
+        "cpus-per-task": values.get("cpus_per_task"),
+        **{one.name[2:]: values[one.key] for one in PASSED_ON if one.key in values},
         "output": out,
         "error": err,
         "open-mode": "append",  # a requeued job keeps its earlier output
