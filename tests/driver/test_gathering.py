@@ -9,6 +9,7 @@ from rankrun._base.version import PYTHON, __version__
 from rankrun._driver import gathering
 from rankrun._driver.clock import Clock
 from rankrun._driver.link import Link
+from rankrun._driver.shipper import Shipper
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan, numbered
 from rankrun._wire.messages import protocol
@@ -23,8 +24,14 @@ class Hosts:
         nodes = numbered((host, 1, ()) for host in "abc")
         plan = Plan("ssh", "", nodes[:most], least, most, tuple(nodes[most:]))
         context = SimpleNamespace(
-            plan=plan, options=Options(), clock=Clock(self.loop), agents=self, note=lambda text: None
+            plan=plan,
+            options=Options(ship="never"),
+            clock=Clock(self.loop),
+            agents=self,
+            note=lambda text: None,
         )
+        context.shipper = Shipper()
+        context.shipper.serve(context)
         gathering.LaunchedNodes(context).gather_agents(
             lambda nodes: setattr(self, "started", "".join(nodes)),
             lambda gone: setattr(self, "missing", gone),

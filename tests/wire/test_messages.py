@@ -49,6 +49,7 @@ WITHIN_A_NODE = {"Release", "GetStack", "Probe", "Stop"} | ASIDES
 def test_a_joined_node_accepts_all_that_its_coordinator_sends():
     # These speak only to their own rankrun's agents.
     own = [f"_driver/{name}.py" for name in ("agent_node", "orders", "stdin", "leftovers", "join/relay")]
+    own.append("_driver/shipper.py")
     own.append("_driver/join/vetting.py")  # and this to a coordinator
     made = made_in(*DRIVER, but=[*own, "_observers/debugger/driver.py"])
     # The driver makes these up for itself, in place of a node's.
@@ -66,7 +67,7 @@ def test_a_driver_accepts_all_that_a_node_sends():
 def test_a_coordinator_accepts_all_that_a_joined_node_has_to_tell():
     # The survey is the transport's, and the rest is for the node's own rankrun.
     own = {"Addresses", "Reached", "Hello", "Credit", "Debugger", "Output", "FromRank"}
-    own |= {"Notice", "NotPreloaded"}
+    own |= {"Notice", "NotPreloaded", "FoundProject", "Cargo"}
     assert made_in(*NODE, "_driver/join/relay.py") - WITHIN_A_NODE - own - crossing(UP) == set()
 
 

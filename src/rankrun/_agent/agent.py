@@ -18,6 +18,7 @@ from rankrun._wire.presence import Beat, Hello
 
 if TYPE_CHECKING:
     from rankrun._agent.leftovers import Leftovers
+    from rankrun._agent.shipments import Shipments
 
 _HASH_SEED = int.from_bytes(os.urandom(4), "big") or 1  # 0 would turn the hashes' randomness off
 _ECHO_TIME = 1.0
@@ -47,6 +48,15 @@ def _may_come_from_slurm(order: m.Stop | m.Signal) -> bool:
     return order.signal in guardian.JOB_SIGNALS and "SLURM_JOB_ID" in os.environ
 
 
+def _look_for(project: m.FindProject) -> m.FoundProject:
+    if project.mark:
+        return m.FoundProject(project.mark, os.path.exists(project.mark), os.path.isdir(project.root))
+    from rankrun._shipping.root import identity
+
+    found = identity(project.root)
+    return m.FoundProject(None, bool(found) and found == project.identity, bool(found))
+
+
 class Agent:
     def __init__(self, loop: Loop, driver: Channel) -> None:
         self._loop, self._driver = loop, driver
@@ -54,6 +64,7 @@ class Agent:
         self._templates = TemplateCache(loop, self._children)
         self._attempt: NodeAttempt | None = None
         self._leftovers: Leftovers | None = None
+        self._shipments: Shipments | None = None
         self._lease: Timer | None = None
         self._suspending = False
         self._signalled: dict[int, float] = {}
@@ -75,8 +86,16 @@ class Agent:
             tree.kill_all()
 
     def _greet(self, hello: Hello) -> None:
-        self._driver.listen(self._on_message, lambda _: self._driver_gone())
+        self._driver.listen(self._on_message, lambda _: self._hung_up())
         self._driver.send(hello)
+
+    def _hung_up(self) -> None:
+        self._driver.close()
+        self._hold_for(0)
+        if self._shipments and not self._attempt:
+            self._shipments.close()
+            self._shipments = None
+        self._driver_gone()
 
     def _driver_gone(self) -> None:
         if not (self._attempt and self._attempt.give_notice(self._loop.stop)):
@@ -85,6 +104,13 @@ class Agent:
     def _on_message(self, message: m.Message, payload: bytes) -> None:
         if isinstance(message, Beat):
             self._renew(message.lease)
+        elif isinstance(message, m.FindProject):
+            self._driver.send(_look_for(message))
+        elif isinstance(message, m.Cargo | m.Taken):
+            from rankrun._agent.shipments import Shipments
+
+            self._shipments = self._shipments or Shipments(self._loop, self._driver)
+            self._shipments.hear(message, payload)
         elif isinstance(message, m.Prepare):
             self._attempt = NodeAttempt(
                 self._loop, self._driver, self._children, self._templates, message, self._closed
@@ -121,6 +147,10 @@ class Agent:
             def hear(message: m.Message, payload: bytes) -> None:
                 if isinstance(message, m.LaterOutput):
                     leftovers.take_over(message.logs)
+                elif isinstance(message, Beat):  # their outputs may have yet to be fetched
+                    self._driver.send(Beat(message.lease))
+                elif self._shipments:
+                    self._shipments.hear(message, payload)
 
             def part(why: str) -> None:
                 leftovers.take_over()
@@ -138,9 +168,20 @@ class Agent:
 
     def _renew(self, seconds: float) -> None:
         self._driver.send(Beat(seconds, self._suspending))
+        self._hold_for(seconds)
+
+    def _hold_for(self, seconds: float) -> None:
+        """Gives the driver up after so long a silence. On a slow line, files may hold up its heartbeats."""
+
+        def check() -> None:
+            if (left := self._driver.heard + seconds - self._loop.now()) > 0:
+                self._lease = self._loop.later(left, check)
+            else:
+                self._hung_up()
+
         if self._lease:
             self._lease.cancel()
-        self._lease = self._loop.later(seconds, self._loop.stop) if seconds else None
+        self._lease = self._loop.later(seconds, check) if seconds else None
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGCHLD:

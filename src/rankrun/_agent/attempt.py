@@ -13,6 +13,7 @@ import errno
 import os
 import signal
 import socket
+import sys
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -119,6 +120,7 @@ class NodeAttempt:
         """Sends SIGTERM now that the driver is gone, if the job asked for that. Returns whether it did."""
         if self._prepare.notice:
             self._on_closed = lambda _: done()
+            self._change_credit(sys.maxsize)  # or a rank that prints as it saves would wait for a reader
             self._stop(m.Stop(signal.SIGTERM, self._prepare.notice))
         return bool(self._prepare.notice)
 
@@ -156,8 +158,9 @@ class NodeAttempt:
         if self._sweep or self._refused:
             return  # the order crossed a Refused, or waited for the driver's disk until Stop overtook it
         defaults = {name: value for name, value in start.defaults.items() if name not in self._runtime.env}
+        lead = self._runtime.relocate
         ranks = [
-            RankStart(args, {**defaults, **self._late_env, **own})
+            RankStart(list(map(lead, args)), {**defaults, **self._late_env, **own})
             for args, own in zip(start.args, start.variables, strict=True)
         ]
         if not self._prepare.preload:

@@ -9,11 +9,12 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rankrun._agent.children import Children
+from rankrun._agent.children import Children, find_program
+from rankrun._base import install
 from rankrun._environ import gpus, job_variables
 from rankrun._model.program import Program
 from rankrun._wire.loop import Loop
-from rankrun._wire.runtime import Runtime, VariablePolicy
+from rankrun._wire.runtime import ProjectCopy, Runtime, VariablePolicy
 
 _HASH_SEED = "PYTHONHASHSEED"
 
@@ -23,6 +24,7 @@ class NodeRuntime(NamedTuple):
     folder: str
     program: Program  # with the sys.path that it has here
     env: dict[str, str]  # what all ranks of the node share
+    relocate: Callable[[str], str] = str  # leads the paths in a text to the node's copy of the project
 
 
 def resolve(
@@ -36,16 +38,35 @@ def resolve(
     note: Callable[[str], object],
 ) -> None:
     """Calls `done` or `failed`: at once, or from the loop if an --envfile has to be sourced first."""
-    python, folder, policy = wish.python or sys.executable, wish.folder, wish.variables
+    policy, added = wish.variables, dict[str, str]()
+    relocate: Callable[[str], str] = str
+    importable: list[str] = []
+    if wish.copy:
+        try:
+            relocate, importable, added = _enter(wish.copy)
+        except OSError as error:
+            failed(f"its copy of the project, {wish.copy.folder}, cannot be used ({error.strerror}).")
+            return
+    folder = relocate(wish.folder)
     if not os.path.isdir(folder):
         failed(
             f"the working folder {folder} does not exist here. "
-            "Create it, or run from a folder that every node has."
+            "Create it, run from a folder that every node has, or leave out --ship never."
         )
         return
+    other = wish.installation if wish.installation and wish.installation.python != sys.executable else None
+    path = wish.path and [relocate(entry) for entry in wish.path if not (other and entry in other.path)]
+    if path is not None and install.is_copy():
+        path = [install.HOME, *path]  # first, so that cloudpickle and the pytest plugin are the driver's
+    target = program.target if program.kind in ("module", "entry") else relocate(program.target)
+    program = program._replace(target=target, path=path, extends_path=bool(other))
 
     def finish(env: dict[str, str]) -> None:
-        env = {**policy.defaults, **env, **policy.overrides}
+        env = {**policy.defaults, **env, **_relocated(policy.overrides, relocate), **added}
+        _extend(env, "PYTHONPATH", importable)
+        python = wish.python or sys.executable
+        if other and policy.envfile and not wish.python:
+            python = find_program("python3", os.get_exec_path(env)) or python
         if env[_HASH_SEED] in ("", "random"):  # with these, each process would draw its own
             env[_HASH_SEED] = policy.defaults[_HASH_SEED]
         try:
@@ -53,14 +74,46 @@ def resolve(
         except LookupError as error:
             failed(str(error))
         else:
-            done(NodeRuntime(python, folder, program._replace(path=wish.path), env))
+            done(NodeRuntime(python, folder, program, install.importable(env), relocate))
 
-    base = _inherited(policy) | policy.forwarded
+    own, forwarded = _inherited(policy), _relocated(policy.forwarded, relocate)
+    if other:
+        forwarded = {name: it for name, it in forwarded.items() if not job_variables.is_of_installation(name)}
+        _extend(forwarded, "PYTHONPATH", own.get("PYTHONPATH", "").split(os.pathsep))
+    base = own | forwarded
     if policy.envfile is None:
         return finish(base)
     from rankrun._agent import envfile
 
-    envfile.source(os.path.join(folder, policy.envfile), base, folder, loop, children, finish, failed, note)
+    file = (
+        relocate(os.path.normpath(os.path.join(wish.folder, policy.envfile))) if wish.copy else policy.envfile
+    )
+    envfile.source(os.path.join(folder, file), base, folder, loop, children, finish, failed, note)
+
+
+def _enter(copy: ProjectCopy) -> tuple[Callable[[str], str], list[str], dict[str, str]]:
+    """Notes that ranks will write in the copy. Gives what leads there: for texts, imports and ranks."""
+    import json
+
+    from rankrun._shipping import editable, relocation, slots
+
+    slots.mark_unfetched(slots.slot_of(copy.folder))
+    # This node's Python may have an editable install of its own, which leads to other files.
+    folders = [*copy.importable, *editable.import_folders(copy.roots[0])]
+    importable = [os.path.normpath(os.path.join(copy.folder, folder)) for folder in folders]
+    parts = copy.roots, copy.folder, copy.spared
+    return relocation.Relocation(*parts), importable, {relocation.VARIABLE: json.dumps(parts)}
+
+
+def _relocated(variables: dict[str, str], relocate: Callable[[str], str]) -> dict[str, str]:
+    return {name: relocate(value) for name, value in variables.items()}
+
+
+def _extend(env: dict[str, str], name: str, folders: list[str]) -> None:
+    """Adds those folders to a list that it lacks."""
+    listed = env[name].split(os.pathsep) if env.get(name) else []
+    if more := [folder for folder in dict.fromkeys(folders) if folder and folder not in listed]:
+        env[name] = os.pathsep.join(listed + more)
 
 
 def _inherited(policy: VariablePolicy) -> dict[str, str]:

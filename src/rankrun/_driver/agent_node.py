@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rankrun._driver import leftovers
 from rankrun._driver.context import JobContext
@@ -102,6 +102,10 @@ class AgentNode:
             if self._stdin:
                 self._stdin.taken(message.size)
         else:
+            if (copy := context.shipper.copies.get(link)) and not isinstance(
+                message, m.Refused | m.Closed | Lost
+            ):
+                message = _renamed(message, copy.folder, copy.roots[0])
             if isinstance(message, m.Failed):
                 self._output.failed(message)
             elif isinstance(message, m.Closed | Lost):
@@ -118,7 +122,8 @@ class AgentNode:
     def _leave(self, last: m.Closed | Lost) -> None:
         self._started, self._left, self.link.listener = False, True, deaf
         if isinstance(last, m.Closed) and last.left:
-            leftovers.hand_over(self._context, self.link, self.spec.ranks, last.left)
+            hand_over = partial(leftovers.hand_over, self._context, self.link, self.spec.ranks, last.left)
+            self._context.shipper.after_return(self.link, hand_over)
         elif isinstance(last, m.Closed) and last.survivors:
             pids = ", ".join(map(str, last.survivors[:8]))
             self._context.note(
@@ -128,3 +133,13 @@ class AgentNode:
             self._stdin.close()
         while self._syncs:
             self._syncs.popleft()()
+
+
+def _renamed(value: Any, copy: str, root: str) -> Any:
+    """Spells the paths in a message as the user knows them, and so alike for all nodes."""
+    if isinstance(value, str):
+        return value.replace(copy, root)
+    if isinstance(value, list | tuple):
+        items = [_renamed(item, copy, root) for item in value]
+        return value._make(items) if hasattr(value, "_make") else items
+    return value

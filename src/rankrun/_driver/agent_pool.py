@@ -22,6 +22,8 @@ class AgentPool:
     def __init__(self, loop: Loop) -> None:
         self.warn: Callable[[str], object] = lambda text: None
         self.hash_seed: int | None = None  # the first job's, with which the templates were made
+        self.token = os.urandom(8).hex()  # by which nodes that share a home take one copy of the project
+        self.told: set[str] = set()  # the notes on shipping, which each job would repeat
         self._loop = loop
         self._links: dict[tuple[str, int], Link] = {}
         self._groups: list[_LaunchGroup] = []
@@ -38,6 +40,8 @@ class AgentPool:
             options.python,
             options.cmd,
             options.envfile,
+            options.image,
+            options.pod_template,
             isinstance(options.nproc_per_node, str) and options.nproc_per_node,  # agents count as they start
             options.mpi_ranks,
             options.node_timeout,
@@ -64,6 +68,12 @@ class AgentPool:
         """Returns the words that run one more word as a command on that node, if its transport has any."""
         group = next(group for group in self._groups if link in group.links)
         return group.transport.shell(group.links.index(link))
+
+    def way_back(self, link: Link) -> str:
+        """Names the node so that a later command's transport reaches the same files."""
+        group = next(group for group in self._groups if link in group.links)
+        own_name = getattr(group.transport, "way_back", None)
+        return str(own_name(group.links.index(link))) if own_name else link.host
 
     def close(self) -> None:
         for link in self._links.values():

@@ -12,6 +12,7 @@ from functools import partial
 
 from rankrun._driver.context import JobContext
 from rankrun._driver.evidence import Blame
+from rankrun._driver.shipper import Shipper
 from rankrun._driver.spec import Outcome
 from rankrun._model.report import Cause
 
@@ -20,23 +21,35 @@ LAST_DISK_TIME = 1.0  # and once it is to be killed
 
 
 class OutputCloser:
-    def __init__(self, context: JobContext) -> None:
+    def __init__(self, context: JobContext, shipper: Shipper) -> None:
+        self._shipper = shipper
         self._context, self._console, self._logs = context, context.console, context.logs
         self._disks = (context.logs.disk, context.state_disk)
         self._cut_short = ("timeout", 124)  # the status and exit code, if what is left to write is given up
+        self._fetching = self._interrupted = False  # a signal ends the fetching only once that has begun
 
     def hurry(self, status: str, exit_code: int, seconds: float) -> None:
         """Gives up, from now on, a stalled reader, and a disk that does nothing for so many seconds."""
         self._cut_short = status, exit_code
+        if self._fetching and status == "interrupted":
+            self._shipper.give_up()
+            self._interrupted = True
         self._console.give_up_if_stalled()
         for disk in self._disks:
             disk.give_up_if_stalled(seconds)
 
     def finish(self, outcome: Outcome, done: Callable[[Outcome], object]) -> None:
         """Calls back with the final outcome, when all is written or given up."""
-        self._done = done
+        self._done, self._fetching, errands = done, True, self._shipper.errands
+        if errands and (hint := errands.hint(" ".join(cause.message for cause in outcome.report.causes))):
+            outcome = outcome._replace(text=f"{outcome.text}\n\n{hint}")
+        outcome = self._announce(outcome)  # first, since a checkpoint may take long to come
+        self._shipper.bring_back(outcome.report.status == "ok", partial(self._fetched, outcome))
+
+    def _fetched(self, outcome: Outcome) -> None:
+        self._fetching, errands = False, self._shipper.errands
+        outcome = outcome._replace(fetched=errands.arrived if errands else ())
         self._logs.settle()
-        outcome = self._announce(outcome)
         self._logs.disk.when_done(lambda: self._console.when_flushed(partial(self._write_report, outcome)))
 
     def abandon(self) -> None:
@@ -69,12 +82,13 @@ class OutputCloser:
     def _with_losses(self, outcome: Outcome) -> Outcome:
         console, logs, report = self._console, self._logs, outcome.report
         losses = [f"could not write to standard output ({console.error})."] if console.error else []
+        losses += self._shipper.losses
         causes = [Cause([], os.uname().nodename, loss, "", "output") for loss in losses + logs.losses]
         if report.status != "ok":
             return outcome._replace(report=replace(report, causes=report.causes + causes))
         if not (causes or console.given_up or logs.disk.given_up):
             return outcome
-        status, exit_code = ("failed", 1) if causes else self._cut_short
+        status, exit_code = ("failed", 1) if causes and not self._interrupted else self._cut_short
         report = replace(report, status=status, exit_code=exit_code, causes=causes)
         outcome = outcome._replace(report=report, blames=list(map(Blame, causes)))
         text = outcome.describe(

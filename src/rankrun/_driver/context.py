@@ -1,11 +1,12 @@
 """What all parts of the driver share during one job."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from rankrun._driver.agent_pool import AgentPool
 from rankrun._driver.clock import Clock
 from rankrun._driver.imports import LostImportNote
+from rankrun._driver.link import Link
 from rankrun._driver.node import Members, NodeListener, Terms
 from rankrun._driver.observing import AttemptBegan, Subscriptions
 from rankrun._driver.output.console import Console
@@ -14,8 +15,24 @@ from rankrun._driver.output.logs import Logs
 from rankrun._driver.spec import JobSpec
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan
-from rankrun._wire.loop import Loop
+from rankrun._wire.loop import Callback, Loop
 from rankrun._wire.messages import FromRank, NotPreloaded
+from rankrun._wire.runtime import ProjectCopy
+
+
+class Shipping(Protocol):
+    """Has the project on the nodes for each attempt, and its outputs back after the job. See shipper.py."""
+
+    copies: dict[Link, ProjectCopy]  # of the nodes that run in one
+
+    def supply(self, links: Sequence[Link], done: Callable[[Mapping[Link, str]], object]) -> None:
+        """Calls back when all of these nodes have the project, or with a clause for each that cannot."""
+
+    def cancel(self) -> list[Link]:
+        """Stops supplying, and gives the nodes that were not done."""
+
+    def after_return(self, link: Link, action: Callback) -> None:
+        """Acts once the node has given what its ranks wrote. Other processes may go on writing there."""
 
 
 class JobContext(NamedTuple):
@@ -36,6 +53,7 @@ class JobContext(NamedTuple):
     untold: list[tuple[str, bytes]]  # what the front door told the ranks while there were none
     lost_import: LostImportNote
     not_preloaded: list[NotPreloaded]
+    shipper: Shipping
 
     def note(self, text: str) -> None:
         self.console.note(f"rankrun: {text}")

@@ -1,6 +1,7 @@
 """Gets the nodes for an attempt. Here are those that a transport starts; join/ has those that come."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from rankrun._base.errors import UsageError
@@ -19,6 +20,8 @@ from rankrun._transport.table import traits_of
 from rankrun._wire import messages as m
 from rankrun._wire.loop import Callback
 from rankrun._wire.presence import Hello
+
+_PULL_TIME = 1800.0  # for a node's first start of an image
 
 
 class Gathered(NamedTuple):
@@ -100,12 +103,14 @@ class LaunchedNodes:
         self._done, self._failed = done, failed
         plan, options, clock = self._context.plan, self._context.options, self._context.clock
         places = range(len(self._offered))
+        usual_limit = max(self._traits.start_limit, _PULL_TIME if options.image else 0)
+        self._context.shipper.cancel()
         membership = Membership(
             self._least,
             self._most,
             awaited=places,
             needed=() if self._elastic else places,
-            limit=plan.join_limit if self._elastic else options.start_timeout or self._traits.start_limit,
+            limit=plan.join_limit if self._elastic else options.start_timeout or usual_limit,
             last_call=plan.last_call,
             now=clock.now(),
         )
@@ -123,7 +128,11 @@ class LaunchedNodes:
         return Gathered(nodes, address or nodes[0].address, port)
 
     def cancel(self) -> list[MissingNode]:
-        return list(self._stop().values())
+        why = "it was still being given the project."
+        late = [
+            MissingNode(self._offered[self._places[link]], why) for link in self._context.shipper.cancel()
+        ]
+        return [*self._stop().values(), *late]
 
     def freeze(self, frozen: bool) -> None:
         """Does nothing: the agents' links belong to the pool, which the job suspends."""
@@ -206,6 +215,12 @@ class LaunchedNodes:
             if place < len(plan.nodes) and place not in self._let_down:
                 context.note(f"going on without {missing.node.host}: {missing.why}")
         links = [link for link in self._places if link.up][: self._most]
+        context.shipper.supply(links, partial(self._supplied, links))
+
+    def _supplied(self, links: list[Link], problems: Mapping[Link, str]) -> None:
+        context, plan = self._context, self._context.plan
+        if problems:
+            return self._do_without(problems)
         specs = [self._offered[self._places[link]] for link in links]
         if self._elastic or plan.ranks_per:
             pairs = zip(specs, links, strict=True)
@@ -215,6 +230,17 @@ class LaunchedNodes:
         self._done(
             [AgentNode(context, self._placed(spec, link), link, orders, output) for spec, link in pairs]
         )
+
+    def _do_without(self, problems: Mapping[Link, str]) -> None:
+        """Gathers anew if nodes that can be spared have let the job down for the first time."""
+        places = {self._places[link]: why for link, why in problems.items()}
+        if self._elastic and all(link.lost for link in problems) and places.keys() - self._let_down.keys():
+            for place, why in places.items():
+                self._context.note(f"going on without {self._offered[place].host}: {why}")
+            self._let_down.update(places)
+            self.gather_agents(self._done, self._failed)
+        else:
+            self._failed([MissingNode(self._offered[place], why) for place, why in sorted(places.items())])
 
     def _ranks_on(self, spec: NodeSpec, link: Link) -> int:
         kind = self._context.plan.ranks_per

@@ -16,7 +16,7 @@ _SCHEDULER_MARKS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_TASK_ID", "KU
 
 
 def terms(context: JobContext) -> KeepLeftovers | None:
-    if context.options.leftovers == "kill":
+    if context.options.leftovers == "kill" or context.options.image:  # a container ends with its job
         return None
     wait = max(_WAIT, context.options.grace_after_failure) if _will_be_ended(context) else _WAIT
     return KeepLeftovers(context.run_id, wait, context.logs.mark)

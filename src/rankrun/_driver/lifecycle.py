@@ -14,6 +14,7 @@ import os
 import signal
 from collections.abc import Callable
 from enum import Enum
+from functools import partial
 
 from rankrun._base.errors import working_folder
 from rankrun._driver.agent_pool import AgentPool
@@ -27,6 +28,7 @@ from rankrun._driver.output.console import Console
 from rankrun._driver.output.disk import Disk
 from rankrun._driver.output.logs import Logs
 from rankrun._driver.restarts import RestartLoop
+from rankrun._driver.shipper import Shipper
 from rankrun._driver.spec import JobSpec, Outcome
 from rankrun._records.run_id import new_run_id
 from rankrun._wire.loop import Callback, Loop
@@ -87,8 +89,14 @@ class Lifecycle:
             untold=[],
             lost_import=NOTE_FOR_TESTS if spec.is_test else LostImportNote(),
             not_preloaded=[],
+            shipper=(shipper := Shipper()),
         )
-        self.closer = OutputCloser(self.context)
+        shipper.serve(self.context)
+        self.closer = OutputCloser(self.context, shipper)
+        if spec.fetches:
+            from rankrun._driver.fetching import FetchRunner
+
+            self._make_runner = partial(FetchRunner, shipper)
 
     def open(self) -> None:
         context, rendezvous = self.context, self.context.plan.rendezvous

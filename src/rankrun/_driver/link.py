@@ -18,6 +18,7 @@ from rankrun._wire.loop import Loop, Timer
 from rankrun._wire.presence import Beat, Hello
 
 _NEARLY = 0.9  # of a lease: a beat that is sent later may arrive too late
+_ABOUT_PROJECT = ("FoundProject", "Cargo", "Taken")  # by name, since a link is made before they are loaded
 
 
 class HungUp(NamedTuple):
@@ -49,6 +50,8 @@ class Link:
         self.lost = ""
         self.started_with: Mapping[str, str] = {}  # the variables that the agent's launcher was given
         self.listener: Listener = deaf
+        self.about_project: Listener = deaf  # hears that in place of the listener, and every Lost
+        self.shares: set[str] = set()  # the project folders that the node was found to see
         self.awaiting: Callable[[], str] = lambda: ""
         self.vet: Callable[[Message], bool] = lambda message: bool(route_of(message).direction & UP)
         self.channel: Channel | None = None
@@ -105,6 +108,7 @@ class Link:
             self._timer.cancel()
         if self.channel:
             self.channel.close()
+        self.about_project(self, Lost(self.lost), b"")
 
     def suspend(self) -> None:
         """Tells the other end that this process is about to be stopped, for any length of time."""
@@ -127,7 +131,8 @@ class Link:
                 self._lapse = 0.0
             return
         if self.vet(message):
-            self.listener(self, message, payload)
+            is_aside = type(message).__name__ in _ABOUT_PROJECT and not self.is_relay
+            (self.about_project if is_aside else self.listener)(self, message, payload)
         else:
             self.lose(f"it sent a {type(message).__name__} message that rankrun does not accept from it.")
 

@@ -1,5 +1,6 @@
 """Writes the two orders that start a node's ranks: Prepare, with what they share, and Start."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -14,7 +15,7 @@ from rankrun._model.frameworks import FRAMEWORKS
 from rankrun._model.ranks import RankSpec, World, rank_variables
 from rankrun._transport.table import is_all_local, traits_of
 from rankrun._wire import messages as m
-from rankrun._wire.runtime import Runtime, VariablePolicy
+from rankrun._wire.runtime import Installation, Runtime, VariablePolicy
 
 _ON_THE_LOOPBACK = (None, "127.0.0.1", "localhost")
 _ALL_WINDOWS = 32 << 20
@@ -39,8 +40,11 @@ class Orders:
         self._alone = is_all_local(context.plan) and context.plan.master[0] in _ON_THE_LOOPBACK
         self._framework = FRAMEWORKS[context.options.framework]
         self._traits = traits_of(context.plan)
+        self._is_child = self._traits.is_local and not context.options.image  # the agent is this process's
         self._inherit, self._forwarded = job_variables.environment_for(
-            context.environ, is_local=self._traits.is_local, clean=context.options.clean_env
+            context.environ if self._traits.forwards_variables else {},
+            is_local=self._is_child,
+            clean=context.options.clean_env,
         )
         self._observers = [observer.parts() for observer in context.spec.observers]
         self._slurm_tasks: dict[int, dict[str, str]] | None = None
@@ -58,9 +62,9 @@ class Orders:
             ports=[terms.master_port] * has_rank_0 + [0] * (len(ranks) * self._framework.port_for_each_rank),
             terminals=terminals,
             window=min(max(_ALL_WINDOWS // terms.node_count, _WINDOW_RANGE[0]), _WINDOW_RANGE[1]),
-            stdin="none" if not spec.stdin else "inherit" if self._traits.is_local else "relay",
+            stdin="none" if not spec.stdin else "inherit" if self._is_child else "relay",
             observers=self._observers,
-            notice=spec.notice,
+            notice=spec.notice if self._traits.is_local else max(spec.notice, options.grace_after_signal),
             restarts=terms.restarts,
             leftovers=leftovers.terms(context),
         )
@@ -105,8 +109,15 @@ class Orders:
             defaults, self._inherit, forwarded, options.envfile, dict(options.env or {}), list(ranks[0].gpus)
         )
         # A local agent runs with -S, and so misses the hook by which Nix and its like set sys.executable.
-        python = options.python or (sys.executable if self._traits.is_local else None)
-        return Runtime(python, context.cwd, spec.program.path, variables)
+        python = options.python or (sys.executable if self._is_child else None)
+        copy, installation = context.shipper.copies.get(link), None
+        if copy and python and os.sep in python:
+            python = os.path.join(context.cwd, python)
+        if not self._is_child and (options.image or copy or not python):
+            installation = Installation(
+                None if options.image else sys.executable, _own_entries(spec.program.path)
+            )
+        return Runtime(python, context.cwd, spec.program.path, variables, installation, copy)
 
     def _as_slurm_tasks(self, ranks: Sequence[RankSpec]) -> dict[int, dict[str, str]]:
         traits, environ, options = self._traits, self._context.environ, self._context.options
@@ -116,3 +127,19 @@ class Orders:
         from rankrun._plan.slurm_tasks import task_variables
 
         return task_variables(ranks, environ, options)
+
+
+def _own_entries(path: list[str] | None) -> list[str]:
+    """Picks the entries of a sys.path that hold this interpreter's libraries."""
+    if not path:
+        return []
+    import site
+
+    standard = os.path.dirname(os.__file__)
+    places = (standard, *site.getsitepackages(), site.getusersitepackages())
+    beside = (os.path.dirname(standard), ".zip")
+    return [
+        entry
+        for entry in path
+        if entry.startswith(places) or (os.path.dirname(entry), os.path.splitext(entry)[1]) == beside
+    ]

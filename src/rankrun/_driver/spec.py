@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rankrun._driver.observing import Observer
     from rankrun._driver.output.logs import Logs
     from rankrun._model.report import Report
+    from rankrun._shipping.waiting import WaitingCopy
 
 
 class OutputSink:
@@ -74,6 +75,7 @@ class JobSpec(NamedTuple):
     why_cold: str = ""  # the front door's own reason for preloading nothing, beside those of _plan/cold.py
     run_id: str | None = None  # where it has to be known before the job begins
     is_test: bool = False  # one of a test session's many jobs, which are not to repeat each other's advice
+    fetches: "Sequence[WaitingCopy]" = ()  # with these no rank runs, and only their outputs come back
 
 
 class RankEvent(NamedTuple):
@@ -93,6 +95,7 @@ class Outcome(NamedTuple):
     exception: bytes  # the first cause's, pickled, where it could be
     blames: "Sequence[Blame]" = ()  # the report's causes, with the words that `describe` needs
     reader_gone: bool = False  # the job was stopped because its output was closed
+    fetched: Sequence[str] = ()  # the files that came back from the nodes
 
     def describe(self, seconds: float, closing: str = "", subject: str = "job") -> str:
         """Words the failure anew, for a front door that has changed the blames or has its own clock."""

@@ -34,7 +34,15 @@ NEW_FOR_EACH_JOB = ("MASTER_PORT", "RANKRUN_RUN_ID", "TORCHELASTIC_RUN_ID")
 _MINIMAL = frozenset(
     """
     PATH HOME USER LOGNAME SHELL TERM TMPDIR TZ LANG LANGUAGE LC_ALL LC_CTYPE LD_LIBRARY_PATH
-    CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES
+    CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES PYTHONNOUSERSITE
+    """.split()  # noqa: SIM905
+)
+
+# These say where one machine has its programs, libraries and certificates.
+_OF_AN_INSTALLATION = frozenset(
+    """
+    PATH LD_LIBRARY_PATH LD_PRELOAD LIBRARY_PATH CPATH PYTHONHOME VIRTUAL_ENV CUDA_HOME CUDA_PATH CC CXX
+    SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE
     """.split()  # noqa: SIM905
 )
 
@@ -53,7 +61,7 @@ _OF_THE_MACHINE = frozenset(
     HOME USER LOGNAME SHELL MAIL HOST HOSTNAME PWD OLDPWD SHLVL _ TMPDIR TMP TEMP
     DISPLAY WAYLAND_DISPLAY XAUTHORITY KRB5CCNAME TMUX TMUX_PANE STY
     CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK
-    NVIDIA_VISIBLE_DEVICES JOB_ID NSLOTS NHOSTS PE_HOSTFILE
+    NVIDIA_VISIBLE_DEVICES JOB_ID NSLOTS NHOSTS PE_HOSTFILE RANKRUN_PROJECT
     """.split()  # noqa: SIM905
 )
 _MACHINE_PREFIXES = ("SSH_", "XDG_", "DBUS_", "SLURM", "SRUN_", "PBS_", "SGE_", "LSB_", *_MPI_TASK)
@@ -70,6 +78,11 @@ def environment_for(env: Mapping[str, str], *, is_local: bool, clean: bool) -> t
         if name not in _OF_THE_MACHINE and not name.startswith(_MACHINE_PREFIXES)
     }
     return "minimal" if clean else "all", forwarded
+
+
+def is_of_installation(name: str) -> bool:
+    """Says whether the variable would mislead a node that has another Python than the driver's."""
+    return name in _OF_AN_INSTALLATION or name.startswith(("CONDA_", "PYENV_"))
 
 
 def beyond_srun(forwarded: Mapping[str, str], passed: Mapping[str, str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ class Program(NamedTuple):
     target: str
     args: list[str]
     path: list[str] | None = None  # the whole of sys.path, where it is not the interpreter's own
+    extends_path: bool = False  # the interpreter's own entries follow those
 
     @classmethod
     def entry(cls, target: str) -> "Program":

@@ -81,7 +81,7 @@ def run_main(program: Program) -> None:
 
 def _search_path(program: Program) -> list[str]:
     if program.path is not None:
-        return list(program.path)
+        return [*program.path, *_PLAIN_PATH * program.extends_path]
     if program.kind == "script" and _is_archive(program.target):
         return [os.path.abspath(program.target), *_PLAIN_PATH]
     if getattr(sys.flags, "safe_path", False):

@@ -145,7 +145,37 @@ class LaterOutput(NamedTuple):
     logs: list[str | None]  # for each of the node's ranks
 
 
+@message(DOWN)
+class FindProject(NamedTuple):
+    """Asks whether the node sees the driver's own project folder. It comes between attempts."""
+
+    root: str
+    mark: str | None  # a file that was just made there
+    identity: list[int]  # of the folder, if none could be made
+
+
+@message(DOWN | UP, bulk=True)
+class Cargo(NamedTuple):
+    """Holds one of _shipping/messages.py, which only a job that ships has to load."""
+
+    body: str
+
+
+@message(DOWN | UP)
+class Taken(NamedTuple):
+    """The receiver has dealt with this many bytes of a file."""
+
+    size: int
+
+
 # From an agent to the driver
+
+
+@message(UP)
+class FoundProject(NamedTuple):
+    mark: str | None  # of the question
+    is_shared: bool
+    has_folder: bool  # at that path
 
 
 @message(UP, crosses=True)

@@ -17,8 +17,26 @@ class VariablePolicy(NamedTuple):
     gpus: list[int]  # the only ones to show, by their places among those that the above leaves visible
 
 
+class ProjectCopy(NamedTuple):
+    """Where the node has the project, if not at the driver's path."""
+
+    roots: list[str]  # the names that the driver has for the project's folder
+    folder: str
+    spared: list[str]  # paths in the project that stay where they are: its Python environments
+    importable: list[str]  # those that an editable install puts on sys.path
+
+
+class Installation(NamedTuple):
+    """The driver's Python. A node that runs another has its own PATH and libraries."""
+
+    python: str | None  # None: the node's is another in any case, since it is an image's
+    path: list[str]  # the entries of sys.path that belong to it
+
+
 class Runtime(NamedTuple):
     python: str | None  # None: the agent's own
     folder: str
     path: list[str] | None  # the whole of sys.path. None: what the interpreter would give the program
     variables: VariablePolicy
+    installation: Installation | None = None  # None: take the driver's PATH and sys.path as they are
+    copy: ProjectCopy | None = None

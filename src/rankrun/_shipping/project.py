@@ -1,0 +1,138 @@
+"""A project as its driver knows it: its entries now, and the outputs that came back to it earlier."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from rankrun._base.errors import UsageError
+from rankrun._records.state import state_folder
+from rankrun._shipping.entries import Entry, Versions, listing_of, load, save, short_digest
+from rankrun._shipping.line import packed
+from rankrun._shipping.listing import TooLarge, list_project
+from rankrun._shipping.root import is_within
+
+
+class Wishes(NamedTuple):
+    """What a job adds to its project, or takes from it. Paths are as the user gave them."""
+
+    cwd: str
+    script: str = ""
+    also: Collection[str] = ()  # --ship-also
+    envfile: str = ""
+    log_folder: str = ""
+    is_command: bool = False  # one outside the project is then the node's own affair
+
+
+class Manifest(NamedTuple):
+    entries: list[Entry]
+    packed: bytes
+    credentials: list[str]  # files that were held back
+    left_out: list[str]
+    environments: list[str]
+    script: list[str]  # the path and version of one that lies outside the project, or nothing
+
+
+class Project:
+    """Its methods raise OSError or UsageError."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        # Not the machine's name alone, which a laptop takes from each network that it joins.
+        self.key = f"{_plain(os.path.basename(root))}-{short_digest(_machine(), root)}"
+        self._folder = os.path.join(state_folder("shipped"), self.key)
+        os.makedirs(os.path.join(self._folder, "outputs"), 0o700, exist_ok=True)
+        self.versions = Versions(root, load(os.path.join(self._folder, "seen.json")))
+
+    def manifest(self, wishes: Wishes) -> Manifest:
+        root, script = self.root, os.path.join(wishes.cwd, wishes.script)
+        main = self._inside(script) if wishes.script and os.path.exists(script) else None
+        also = [self._named(wishes.cwd, path) for path in wishes.also]
+        if wishes.envfile and os.path.isfile(envfile := os.path.join(wishes.cwd, wishes.envfile)):
+            also += filter(None, [self._inside(envfile)])
+        logs = self._inside(wishes.log_folder) if wishes.log_folder else None
+        is_folder = bool(main) and os.path.isdir(script)
+        try:
+            listing = list_project(
+                root,
+                wishes.cwd,
+                main=os.path.join(main or "", "__main__.py") if is_folder else main or "",
+                also=also,
+                outputs=self._outputs(),
+                without=[logs] if logs and not is_within(wishes.cwd, os.path.join(root, logs)) else [],
+            )
+        except TooLarge as error:
+            raise UsageError(
+                f"{error} Have git ignore what the job does not need, name what it needs with --ship-also, "
+                "or use the nodes' own files with --ship never."
+            ) from None
+        found = [self.versions.entry(path, status) for path, status in listing.files.items()]
+        keys = self.versions.keys & listing.unvouched
+        entries = [entry for entry in found if entry and entry.path not in keys]
+        self.versions.seen = {
+            path: seen for path, seen in self.versions.seen.items() if path in listing.files
+        }
+        self.remember_versions()
+        outside = []
+        if wishes.script and main is None and not wishes.is_command and os.path.isfile(script):
+            entry = Versions("/", {}).entry(script, os.stat(script))
+            outside = [os.path.abspath(script), entry.version] if entry else []
+        credentials = sorted({*listing.credentials, *keys})
+        return Manifest(
+            entries, packed(entries), credentials, listing.left_out, listing.environments, outside
+        )
+
+    def add_outputs(self, paths: Iterable[str]) -> None:
+        """Has these shipped from now on. Each call writes a file, so that jobs at one time lose none."""
+        if listed := list(paths):
+            save(os.path.join(self._folder, "outputs", os.urandom(8).hex() + ".json"), {"paths": listed})
+
+    def remember_versions(self) -> None:
+        if self.versions.changed:
+            self.versions.changed = False
+            with contextlib.suppress(OSError):  # it only saves time
+                save(os.path.join(self._folder, "seen.json"), self.versions.seen)
+
+    def _outputs(self) -> set[str]:
+        """Gives those that are still there, and gathers them in one file."""
+        files = [
+            it.path for it in listing_of(os.path.join(self._folder, "outputs")) if it.name[-5:] == ".json"
+        ]
+        paths = {path for file in files for path in load(file).get("paths", ())}
+        there = {path for path in paths if os.path.lexists(os.path.join(self.root, path))}
+        if len(files) > 1 or there != paths:
+            with contextlib.suppress(OSError):
+                self.add_outputs(there)
+                for file in files:
+                    os.unlink(file)
+        return there
+
+    def _inside(self, path: str) -> str | None:
+        """Gives the path from the root, or None if it lies elsewhere. Its last part may be a link."""
+        whole = os.path.abspath(path)
+        real = os.path.join(os.path.realpath(os.path.dirname(whole)), os.path.basename(whole))
+        inside = next((it for it in (real, whole) if is_within(it, self.root)), None)
+        return None if inside is None else inside[len(self.root) :].lstrip("/")
+
+    def _named(self, cwd: str, path: str) -> str:
+        whole = os.path.join(cwd, os.path.expanduser(path))
+        if not os.path.exists(whole):
+            raise UsageError(f"--ship-also names {path}, and there is no such file in {cwd}. Check the path.")
+        if (inside := self._inside(whole)) is None:
+            raise UsageError(
+                f"--ship-also names {path}, which is outside the project {self.root}. "
+                "Make a link to it in the project, and name that."
+            )
+        return inside
+
+
+def _plain(name: str) -> str:
+    return "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in name[:30])
+
+
+def _machine() -> str:
+    """Names this account's state folder, for good."""
+    link = os.path.join(state_folder("shipped"), "name")
+    with contextlib.suppress(FileExistsError):
+        os.symlink(os.urandom(8).hex(), link)
+    return os.readlink(link)
