@@ -1,4 +1,4 @@
-"""Starts one of rankrun's helper processes: python _boot.py agent|daemon|template|rank ARGUMENTS.
+"""Starts one of rankrun's helper processes: python _boot.py agent|usher|daemon|template|rank ARGUMENTS.
 
 It is run by its path, so that the helper has the same rankrun as its starter, and nothing from the working
 folder can stand in for a standard module. On another machine, _transport/stub.py imports it instead.
@@ -9,6 +9,7 @@ import sys
 
 _ROLES = {
     "agent": "rankrun._agent.main",
+    "usher": "rankrun._agent.usher",
     "daemon": "rankrun._agent.daemon",
     "template": "rankrun._warm.template",
     "rank": "rankrun._rank.main",

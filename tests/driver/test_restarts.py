@@ -172,7 +172,8 @@ sys.exit(attempt < 60)
         (("--nnodes", "0"), "at least 1"),
         (("--nnodes", "3", "--hosts", "a,b"), "Name more hosts"),
         (("--keep-warm", "-1"), "--keep-warm must be"),
-        (("--keep-warm", "5", "--hosts", "a,b"), "this machine only"),
+        (("--keep-warm", "5", "--via", "mpi"), "cannot keep imports over mpi"),
+        (("--keep-warm", "5", "--via", "slurm", "--hosts", "a,b"), "inside salloc"),
     ],
 )
 def test_bad_options_are_refused_at_once(cli, words, said):

@@ -12,7 +12,6 @@ from typing import NoReturn
 
 from rankrun._agent import guardian
 from rankrun._agent.agent import Agent, hello_at
-from rankrun._base import install
 from rankrun._base.errors import AGENT_EXPLAINED, StartError
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
@@ -36,14 +35,7 @@ def _serve(arguments: list[str]) -> None:
     else:
         from rankrun._agent import remote
 
-        if install.is_copy():
-            from rankrun._agent import copies
-
-            copies.tend()
-        if arguments[0] == "login":
-            line = remote.over_login(*map(int, arguments[1:]))
-        else:
-            line = remote.dial_back(int(arguments[1]))
+        line = remote.reach(arguments)
         if "mpi" not in arguments:
             _leave_mpi()
         guardian_gone = _split(*line.fds)

@@ -9,14 +9,14 @@ import socket
 import sys
 from typing import TYPE_CHECKING, NamedTuple
 
+from rankrun._base import install
 from rankrun._base.errors import StartError
 from rankrun._environ import network
 from rankrun._wire import survey
 from rankrun._wire.channel import Channel
-from rankrun._wire.codec import WireError
+from rankrun._wire.codec import Message, WireError
 from rankrun._wire.frames import MARKER
 from rankrun._wire.loop import Loop
-from rankrun._wire.messages import Message
 
 if TYPE_CHECKING:
     from rankrun._wire.tls import Tls
@@ -31,6 +31,16 @@ class Line(NamedTuple):
     fds: tuple[int, ...]
     ends: tuple[str, str]  # this machine's address and the driver's, where known
     tls: "Tls | None" = None
+
+
+def reach(arguments: list[str]) -> Line:
+    """Connects in the way that a remote agent's arguments name."""
+    if install.is_copy():
+        from rankrun._agent import copies
+
+        copies.tend()
+    way, first, *rest = arguments
+    return over_login(int(first), int(rest[0])) if way == "login" else dial_back(int(first))
 
 
 def over_login(read_fd: int, write_fd: int) -> Line:

@@ -4,13 +4,14 @@ There is one trunk, and it may have branches (see _warm/stock.py). The templates
 This asks them, and replaces each that gives up.
 """
 
+import os
 import signal
 import socket
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from rankrun._agent.children import Children
+from rankrun._agent.children import Children, find_program
 from rankrun._agent.runtime import NodeRuntime
 from rankrun._agent.template_process import Template
 from rankrun._base.errors import too_many_processes
@@ -63,8 +64,9 @@ class TemplateCache:
 
     def begin(self, prepare: Prepare, runtime: NodeRuntime) -> None:
         """Starts the trunk if it is needed, so that it boots while the driver gathers the other nodes."""
+        python = find_program(runtime.python, os.get_exec_path(runtime.env)) or runtime.python
         # A kept trunk judges other variables itself, by what it has read.
-        setting = runtime.python, None if self.visit else runtime.env, [*map(bool, prepare.terminals)]
+        setting = python, None if self.visit else runtime.env, [*map(bool, prepare.terminals)]
         if prepare.preload and setting != self._started_for:
             self.forget_all()
             self._started_for = setting

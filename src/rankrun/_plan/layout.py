@@ -28,10 +28,13 @@ def make_plan(options: Options, env: Mapping[str, str], *, stay_local: bool = Fa
     traits = traits_of(plan)
     if options.cmd is not None and traits.is_local:
         raise UsageError("--cmd is the command that reaches other nodes. Add --via, or leave it out.")
-    if options.keep_warm and not traits.is_local:
+    if options.keep_warm and not traits.keeps_warm:
         raise UsageError(
-            f"--keep-warm keeps imports on this machine only, not over {plan.via}. Leave it out."
+            f"--keep-warm cannot keep imports over {plan.via}, whose processes end with the job. "
+            "Leave it out, or use ssh or an allocation of Slurm."
         )
+    if options.keep_warm and traits.is_slurm_step and "SLURM_JOB_ID" not in env:
+        raise UsageError("--keep-warm needs an allocation that outlasts the job. Run it inside salloc.")
     return _with_a_task_for_each_rank(plan) if options.mpi_ranks else plan
 
 

@@ -10,6 +10,7 @@ import os
 import re
 import shlex
 import sys
+from binascii import crc32
 from typing import NamedTuple
 
 from rankrun._base import install
@@ -19,6 +20,7 @@ from rankrun._model.options import Options
 from rankrun._transport import bundle, stub
 
 _ENDED = re.compile(r"rankrun-agent-ended (\d{1,9}) (\d{1,3})(.*)")
+FAREWELL = "rankrun-agent-left"  # begins an usher's last line
 _OLD_PYTHON = 76  # the exit status of _STUB, whose last line then has the version and the interpreter
 _NODES_OWN = ("python3", "python")
 
@@ -40,25 +42,41 @@ class Ended(NamedTuple):
 def over_stdio(options: Options) -> str:
     """Returns the script for an agent whose line to the driver is the script's standard streams."""
     # They move to 3 and 4 first, so that nothing else can read or write them.
-    return "exec 3<&0 4>&1 </dev/null; " + _script(options, "0", "login 3 4")
+    return "exec 3<&0 4>&1 </dev/null; " + _script(options, "0", "login 3 4", "free")
 
 
 def dialling_back(options: Options, node: str) -> str:
     """Returns the script for an agent that has a ticket. `node` is shell text for its number, such as $1."""
-    return _script(options, node, 'dial "$node"' + " mpi" * options.mpi_ranks)
+    return _script(options, node, 'dial "$node"' + " mpi" * options.mpi_ranks, "held")
 
 
-def _script(options: Options, node: str, arguments: str) -> str:
+def for_login(script: str) -> str:
+    """Returns the word that has any login's shell run the script."""
+    quoted = shlex.quote(script).replace("!", r"'\!'")  # csh expands it even inside quotes
+    return f"exec sh -c {quoted}"
+
+
+def is_kept(options: Options) -> bool:
+    """Says whether the script runs an usher for a kept agent. MPI's ranks always start cold."""
+    return bool(options.keep_warm) and not options.mpi_ranks
+
+
+def _script(options: Options, node: str, arguments: str, tenure: str) -> str:
+    role, streams = "agent", "2>&1"
+    if is_kept(options):
+        setting = crc32(ascii([options.cmd, options.image, options.envfile]).encode())
+        role, streams = "usher", "5>&2 2>&1"
+        arguments += f" {options.keep_warm} {setting} {tenure}"
     pythons = _interpreters(options)
     # Only the driver's own interpreter is known to suit what lies beside the driver's rankrun.
     home = install.HOME if pythons[0] == sys.executable else ""
     code = f"{_STUB}{_counting(options)}{_START}"
-    words = [*_first_of(pythons), "-c", code, _stub_text(), *bundle.build(), home, "agent"]
+    words = [*_first_of(pythons), "-c", code, _stub_text(), *bundle.build(), home, role]
     if options.envfile:
         words = [*_sourcing_if_needed(os.path.abspath(options.envfile), pythons[0]), *words]
     return (
         f"trap : HUP INT QUIT TERM USR1 USR2; node={node}; "
-        f"said=$(exec 2>&1; exec {shlex.join(words)} {arguments}); "
+        f"said=$(exec {streams}; exec {shlex.join(words)} {arguments}); "
         r'status=$?; [ $status = 0 ] || printf "\nrankrun-agent-ended %s %s %s\n" "$node" $status '
         r'"$(printf %s "$said" | tail -c 2000 | tr "\n" "\037")" >&2; exit 0'
     )

@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from rankrun._base.errors import StartError, UsageError
@@ -18,6 +19,7 @@ from rankrun._wire.secret import TICKET_VARIABLE, why_no_encryption
 
 _POLL = 0.05
 _EXPLAIN_TIME = 1.0
+_FAREWELL_TIME = 3.0
 _LOG_TAIL = 8192
 
 
@@ -62,6 +64,7 @@ class DialBack:
             )
         self._agents = RemoteAgents(request, self.explain)
         self._logs: dict[int, str] = {}
+        self._farewells: dict[int, list[str]] = {}  # for each launcher's first node
         self._ended: dict[int, bootstrap.Ended] = {}
         self._unexplained: dict[int, float] = {}  # until when to wait for a reason
         self._watching = False
@@ -75,7 +78,8 @@ class DialBack:
             return self._lose(range(count), str(error))
         for nodes, argv, env, log in launches:
             try:
-                process = LauncherProcess(loop, argv, env=env, on_line=self._on_line)
+                said = self._farewells[nodes[0]] = []
+                process = LauncherProcess(loop, argv, env=env, on_line=partial(self._on_line, said))
             except OSError as error:
                 self._lose(nodes, did_not_start(argv[0], error))
             else:
@@ -102,7 +106,27 @@ class DialBack:
 
     def close(self) -> None:
         self._listener.close()
+        if bootstrap.is_kept(self._request.options) and self._agents.is_healthy:
+            self._leave_kept()
         self._agents.close()
+
+    def _leave_kept(self) -> None:
+        """Lets a launcher go on if its ushers have all said that the job is over, and one of them stays."""
+        from rankrun._transport import keeping
+
+        launchers, deadline = self._agents.launchers, time.monotonic() + _FAREWELL_TIME
+        for process in set(launchers.values()):
+            nodes = [node for node in launchers if launchers[node] is process]
+            said = self._farewells[nodes[0]]
+            while len(said) < len(nodes) and process.status is None and time.monotonic() < deadline:
+                time.sleep(0.002)
+                process.last_words()
+            holding = sorted(it.host for it in map(keeping.farewell_in, said) if it and it.is_holding)
+            if holding and len(said) == len(nodes):
+                keeping.list_holder(process.pid, holding)
+                process.let_go()
+                for node in nodes:
+                    del launchers[node]
 
     def _lose(self, nodes: Iterable[int], why: str) -> None:
         for node in nodes:
@@ -120,8 +144,10 @@ class DialBack:
         lines = f"{logged}\n{self._agents.launchers[node].last_words()}".split("\n")
         return "\n".join(line for line in lines if not (self._noise and re.search(self._noise, line)))
 
-    def _on_line(self, line: str) -> None:
-        if ended := bootstrap.ended_in(line):
+    def _on_line(self, farewells: list[str], line: str) -> None:
+        if bootstrap.FAREWELL in line:
+            farewells.append(line)
+        elif ended := bootstrap.ended_in(line):
             self._ended[ended.node] = ended
         elif failure := self._failure(line):
             (host, why), hosts = failure, self._request.hosts

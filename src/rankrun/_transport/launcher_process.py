@@ -77,6 +77,13 @@ class LauncherProcess:
         if self.status is None:
             os.killpg(self.pid, number)
 
+    def let_go(self) -> None:
+        """Leaves it running. A thread collects its status, if this process lasts that long."""
+        import threading
+
+        self.close()
+        threading.Thread(target=self._process.wait, name="rankrun-reaper", daemon=True).start()
+
     def close(self) -> None:
         if self._fd >= 0:
             self._loop.close_fd(self._fd)
@@ -113,6 +120,7 @@ def end_all(processes: Collection[LauncherProcess], seconds: float, first: int =
             _kill_sessions({process.pid for process in left})
         _wait(left, _TIME_TO_END)
     for process in processes:
+        process.last_words()
         process.close()
 
 

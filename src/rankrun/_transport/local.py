@@ -54,13 +54,13 @@ class Local:
     def _connect(self) -> socket.socket:
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            argv, stdin = self._command("agent", theirs), None if has_stdin() else subprocess.DEVNULL
+            argv, stdin = self._command("agent", theirs.fileno()), None if has_stdin() else subprocess.DEVNULL
             self._process = LauncherProcess(self._loop, argv, stdin=stdin, pass_fds=[theirs.fileno()])
             return socket.socket(fileno=ours.detach())
 
-    def _command(self, role: str, sock: socket.socket) -> list[str]:
+    def _command(self, role: str, fd: int) -> list[str]:
         # An agent needs only the standard library, and -S spares it the environment's start-up hooks.
-        return [self._python, "-S", install.BOOT_FILE, role, str(sock.fileno())]
+        return [self._python, "-S", install.BOOT_FILE, role, str(fd)]
 
 
 def has_stdin() -> bool:

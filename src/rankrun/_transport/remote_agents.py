@@ -47,11 +47,15 @@ class RemoteAgents:
                     channel.close()
                 self._discovery.drop(node)
 
-    def close(self) -> None:
-        # A launcher ends when all its agents have, and one that is cut off or still queued never does.
+    @property
+    def is_healthy(self) -> bool:
+        """A launcher ends when all its agents have, and one that is cut off or still queued never does."""
         recently = self._request.loop.now() - self._request.options.node_timeout / 2
         heard = sum(channel.heard > recently for channel in self.channels.values())
-        healthy = heard == len(self._request.hosts) and not self.lost
+        return heard == len(self._request.hosts) and not self.lost
+
+    def close(self) -> None:
+        healthy = self.is_healthy
         self.closed = True
         self._discovery.close()
         while self._surveyed:

@@ -1,6 +1,5 @@
 """Connects to each agent over the standard streams of the command that started it, as a login has them."""
 
-import shlex
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -79,12 +78,23 @@ class Stdio:
         while self._logins:
             self._logins.popitem()[1].close()
         self._agents.close()
+        if bootstrap.is_kept(self._request.options):
+            self._list_kept()
+
+    def _list_kept(self) -> None:
+        from rankrun._transport import keeping
+
+        nodes = {
+            self._hosts[node]: (shell, keeping.farewell_in(process.last_words()))
+            for node, process in self._agents.launchers.items()
+            if (shell := self.shell(node))
+        }
+        keeping.list_logins(nodes, self._request.options.keep_warm or 0)
 
     def _command(self, node: int) -> list[str]:
         if not (login := self.shell(node)):
             return ["/bin/sh", "-c", self._script]
-        quoted = shlex.quote(self._script).replace("!", r"'\!'")  # csh expands it even inside quotes
-        return [*login, f"exec sh -c {quoted}"]
+        return [*login, bootstrap.for_login(self._script)]
 
     def _opened(self, node: int, channel: Channel | None) -> None:
         del self._logins[node]

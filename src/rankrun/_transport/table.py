@@ -25,6 +25,7 @@ class Traits(NamedTuple):
     # The agents are srun's tasks. They get the driver's variables from it, and ranks follow its distribution.
     is_slurm_step: bool = False
     starts_mpi_tasks: bool = False  # so --mpi-ranks can make each rank one
+    keeps_warm: bool = True  # agents can wait for the next command, and keep nothing from other jobs
     forwards_variables: bool = True  # else only those of --env leave this machine
     runs_image: bool = False  # it starts the agents in --image by itself, and takes --pod-template
     fetch_wait: float = 0.0  # seconds after which a node is gone with its unfetched files; 0 for never
@@ -54,8 +55,9 @@ TRANSPORTS = {
         launcher="mpirun",
         scheduler_job="driver's",
         starts_mpi_tasks=True,
+        keeps_warm=False,
     ),
-    "queue": Traits(nodes_from=("queue",), start_limit=86400.0, scheduler_job="own"),
+    "queue": Traits(nodes_from=("queue",), start_limit=86400.0, scheduler_job="own", keeps_warm=False),
 }
 
 # What the plan takes without --via.

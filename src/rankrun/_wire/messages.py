@@ -14,7 +14,7 @@ from typing import NamedTuple
 from rankrun._model.frame import Frame
 from rankrun._model.program import PreloadPlan, Program
 from rankrun._wire import presence, rank_messages
-from rankrun._wire.codec import ASIDE, DOWN, UP, digest, message
+from rankrun._wire.codec import DOWN, UP, digest, message
 from rankrun._wire.codec import Message as Message
 from rankrun._wire.rank_messages import AskUnwinding as AskUnwinding
 from rankrun._wire.rank_messages import Done as Done
@@ -129,13 +129,6 @@ class Input(NamedTuple):
 @message(DOWN | UP, bulk=True)
 class Sync(NamedTuple):
     """Comes back after all that the ranks have printed so far."""
-
-
-@message(ASIDE)
-class Attach(NamedTuple):
-    """Opens a visit to a kept agent. With it come standard input, and a pipe to close after the job."""
-
-    keep_warm: float
 
 
 @message(DOWN)
