@@ -24,8 +24,8 @@ _INHERITED_STATUS = ("Umask", "Uid", "Gid", "Groups", "CapEff", "NoNewPrivs", "S
 _OF_ONE_LOGIN = re.compile(rb"/(session-|step_).*")
 
 
-class Visit:
-    """One command's use of a kept agent."""
+class KeptAgent:
+    """A kept agent as one command sees it."""
 
     def __init__(self, attach: Attach, *, with_stdin: bool) -> None:
         self._attach, self._with_stdin = attach, with_stdin

@@ -65,7 +65,7 @@ def _serve(line: remote.Line, seconds: float, setting: str, *, is_held: bool) ->
             subprocess.run(argv, stdin=none, stdout=none, stderr=none, pass_fds=[fd], start_new_session=True)
 
     login = Login(_login_variables(), address, interface, devices.offered())
-    visit = kept.Visit(Attach(seconds, login), with_stdin=False)
+    visit = kept.KeptAgent(Attach(seconds, login), with_stdin=False)
     facts: list[object] = [setting, sys.executable, sys.version, *map(os.environ.get, _OF_THE_ALLOCATION)]
     try:
         agent = visit.connect(facts, start)
