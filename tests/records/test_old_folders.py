@@ -72,3 +72,9 @@ def test_a_new_job_sets_the_folder_aside_whole_but_only_if_it_is_untouched(cli, 
         assert contents(min(folder.glob("earlier/*"))) == before
         assert (folder / "rank-0.log").read_text() == "new\n"
         assert not (folder / "rank-1.log").exists() and not (folder / "attempt-0").exists()
+
+
+def test_the_report_is_printed_though_it_has_no_text(cli, folder):
+    shown = cli.run("report", JOB).ok().stdout
+    assert "ended as failed, with exit status 1" in shown and "ValueError: bad batch 1" in shown
+    assert json.loads(cli.run("report", "--json").ok().stdout) == cli.report()

@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 
 # For each, its module and the function there that takes the remaining words and returns the exit status.
 SUBCOMMANDS = {
-    "ps": ("rankrun._cli.live", "ps"),
-    "stacks": ("rankrun._cli.live", "stacks"),
-    "logs": ("rankrun._cli.live", "logs"),
-    "stop": ("rankrun._cli.live", "stop"),
+    "ps": ("rankrun._cli.live.commands", "ps"),
+    "stacks": ("rankrun._cli.live.commands", "show_stacks"),
+    "logs": ("rankrun._cli.live.commands", "show_logs"),
+    "report": ("rankrun._cli.live.commands", "report"),
+    "stop": ("rankrun._cli.live.commands", "stop"),
     "doctor": ("rankrun._cli.doctor.command", "main"),
     "submit": ("rankrun._cli.submit.main", "main"),
 }
@@ -30,7 +31,7 @@ def main() -> "NoReturn":
     gc.set_threshold(50_000)  # the imports make no garbage, and would be searched for it many times over
     _fill_closed_streams()
     try:
-        status = dispatch(sys.argv[1:])
+        status = _serve() if sys.argv[1:] == ["--serve"] else dispatch(sys.argv[1:])
         sys.stdout.flush()
     except (UsageError, StartError) as error:
         print(f"rankrun: {error}", file=sys.stderr)
@@ -73,10 +74,22 @@ def _job(words: list[str]) -> int:
         from rankrun._cli.job import dry_run
 
         print(dry_run(parser.command_of(values, rest, os.environ)))
+    elif values.get("detach"):
+        from rankrun._cli.away.detach import detach
+        from rankrun._records.run_id import new_run_id
+
+        return detach(parser.command_of(values, rest, os.environ), new_run_id())
     else:
         outcome = run.run(parser.command_of(values, rest, os.environ))
         return outcome.report.exit_code or (128 + signal.SIGPIPE if outcome.reader_gone else 0)
     return 0
+
+
+def _serve() -> int:
+    """Works for the rankrun of another machine, which has logged in here."""
+    from rankrun._cli.away.serving import serve
+
+    return serve(dispatch)
 
 
 def _fill_closed_streams() -> None:

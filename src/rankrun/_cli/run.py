@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rankrun._driver.api import Outcome
 
 
-def run(command: Command, error_files: dict[int, str] | None = None) -> "Outcome":
+def run(command: Command, error_files: dict[int, str] | None = None, run_id: str | None = None) -> "Outcome":
     """Runs the job to its end, and fills `error_files` with the file for each rank's @record."""
     options = command.options
     plan = make_plan(options, os.environ)
@@ -25,7 +25,7 @@ def run(command: Command, error_files: dict[int, str] | None = None) -> "Outcome
         from rankrun._cli.job import spec_of
 
         spec, logs = spec_of(command, plan)
-        outcome = pool.run(spec, follow=signals.give_to)
+        outcome = pool.run(spec._replace(run_id=run_id), follow=signals.give_to)
     if error_files is not None:
         error_files |= logs.error_files
     if outcome.report.causes and (own_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):

@@ -2,4 +2,6 @@
 
 `state` finds the user's state folder, and `registry` lists in it what is running. A `ledger` in each log
 folder says which files are a job's. `tail` reads logs back, and `pruning` deletes old ones.
+`detached` keeps the console of a job that has no terminal, `away` the way to a job on another machine, and
+`holds` a job's copy of the project.
 """

@@ -10,9 +10,20 @@ import time
 from rankrun._records import registry
 from rankrun._records.ledger import names_in
 from rankrun._records.registry import RegistryEntry
+from rankrun._records.state import state_folder
 
 _HOLDS = "holds"
 _HANDOVER_TIME = 300.0  # for which an entry with neither a process nor a check holds
+
+
+def slot_of(folder: str) -> str | None:
+    """Returns the slot of the copy that the folder is in, if it is in one."""
+    with contextlib.suppress(OSError):
+        projects = os.path.realpath(state_folder("projects"))
+        parts = os.path.relpath(os.path.realpath(folder), projects).split(os.sep)
+        if len(parts) > 2 and parts[0] != os.pardir:
+            return os.path.join(projects, *parts[:2])
+    return None
 
 
 def hold(slot: str, entry: RegistryEntry) -> None:

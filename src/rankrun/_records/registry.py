@@ -53,10 +53,14 @@ def register(
     entry = entry_for(id, kind, command, pid)._replace(
         check=[*check], cancel=[*cancel], log_folder=log_folder
     )
-    for watcher in watchers:
-        watcher(entry)
+    announce(entry)
     write(entry, _path(id, ""))
     return entry
+
+
+def announce(entry: RegistryEntry) -> None:
+    for watcher in watchers:
+        watcher(entry)
 
 
 def entry_for(id: str, kind: str, command: str, pid: int | None) -> RegistryEntry:

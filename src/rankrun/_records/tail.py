@@ -3,6 +3,7 @@
 It reads while the job writes. Between two reads a log may be cut, or moved aside by a restart.
 """
 
+import contextlib
 import os
 import re
 import time
@@ -11,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 from rankrun._base.text import whole_lines
 from rankrun._records.cuts import cut_in
+from rankrun._records.detached import detached_jobs, find_detached
 from rankrun._records.ledger import earlier_in, find_ledger, ledgers_in, names_in
 from rankrun._records.run_id import RUN_ID
 from rankrun._records.state import state_folder
@@ -22,8 +24,18 @@ _CHUNK = 1 << 20
 
 def known_jobs() -> list[str]:
     """Lists the ids of the jobs that have logs, oldest first."""
-    jobs = state_folder("jobs")
-    return sorted(names_in(jobs), key=lambda name: _began(jobs, name))
+    return sorted({*names_in(state_folder("jobs")), *detached_jobs()}, key=lambda job: (began(job), job))
+
+
+def began(job: str) -> float:
+    """Says when a job began. A Slurm id does not tell, and one from another time zone misleads."""
+    if (own := find_detached(job)) and (driver := own.driver()):
+        return driver.started
+    with contextlib.suppress(OSError, ValueError):
+        if RUN_ID.fullmatch(job):
+            return time.mktime(time.strptime(job[:15], "%Y%m%d-%H%M%S")) + int(job[16:18], 16) / 256
+        return os.lstat(os.path.join(state_folder("jobs"), job)).st_mtime
+    return 0.0
 
 
 def folder_of(job: str) -> str:
@@ -33,10 +45,6 @@ def folder_of(job: str) -> str:
         return ledger.folder
     later = [path for path in earlier_in(folder) if os.path.basename(path) > job]
     return later[0] if RUN_ID.match(job) and later and not ledgers_in(later[0]) else folder
-
-
-def has_ended(folder: str, job: str) -> bool:
-    return not any(ledger.run_id == job and not ledger.closed for ledger in ledgers_in(folder))
 
 
 def ranks_in(folder: str, job: str) -> list[int]:
@@ -138,15 +146,6 @@ class _Tail:
             return
         lines, self._unfinished = whole_lines(self._unfinished + data)
         out.write(b"".join(self._label + line + b"\n" for line in lines))
-
-
-def _began(jobs: str, name: str) -> str:
-    """Returns a text that sorts jobs by their start, which a Slurm id, unlike rankrun's, does not tell."""
-    try:
-        made = os.lstat(os.path.join(jobs, name)).st_mtime
-    except OSError:
-        return ""
-    return name if RUN_ID.match(name) else time.strftime("%Y%m%d-%H%M%S", time.localtime(made))
 
 
 def _size(path: str) -> int | None:
