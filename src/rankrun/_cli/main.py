@@ -21,6 +21,7 @@ SUBCOMMANDS = {
     "logs": ("rankrun._cli.live.commands", "show_logs"),
     "report": ("rankrun._cli.live.commands", "report"),
     "stop": ("rankrun._cli.live.commands", "stop"),
+    "fetch": ("rankrun._cli.fetch", "main"),
     "doctor": ("rankrun._cli.doctor.command", "main"),
     "submit": ("rankrun._cli.submit.main", "main"),
 }
