@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from rankrun._agent.children import find_program
 from rankrun._base import install, kernel
+from rankrun._environ.job_variables import FROZEN
 from rankrun._wire.loop import Loop
 
 _VARIABLE = "RANKRUN_AGENT"
@@ -35,7 +36,8 @@ class Door:
         if not {"RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"} <= env.keys():
             return {}
         path = env.get("PYTHONPATH")
-        words = self._address, env["RANK"], env["WORLD_SIZE"], str(int(not path)), env["TORCHELASTIC_RUN_ID"]
+        was_empty = not path or path == env.get(FROZEN)
+        words = self._address, env["RANK"], env["WORLD_SIZE"], str(int(was_empty)), env["TORCHELASTIC_RUN_ID"]
         return {"PYTHONPATH": f"{_SITE}:{path}" if path else _SITE, _VARIABLE: " ".join(words)}
 
     def close(self) -> None:

@@ -67,6 +67,13 @@ def resolve(
         python = wish.python or sys.executable
         if other and policy.envfile and not wish.python:
             python = find_program("python3", os.get_exec_path(env)) or python
+        if frozen := env.get(job_variables.FROZEN):  # only now, since an --envfile may replace the path
+            if not os.path.isdir(frozen):
+                failed(
+                    f"the frozen code in {frozen} is not here. Submit with a --log-dir that all nodes see."
+                )
+                return
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [frozen, env.get("PYTHONPATH")]))
         if env[_HASH_SEED] in ("", "random"):  # with these, each process would draw its own
             env[_HASH_SEED] = policy.defaults[_HASH_SEED]
         try:

@@ -28,6 +28,7 @@ _SLURM_TASK = frozenset(
     """.split()  # noqa: SIM905
 )
 RANK_VARIABLES = _OF_A_RANK | _SLURM_TASK
+FROZEN = "RANKRUN_FROZEN"  # in a submitted job, the folder whose sitecustomize gives it the frozen code
 NEW_FOR_EACH_JOB = ("MASTER_PORT", "RANKRUN_RUN_ID", "TORCHELASTIC_RUN_ID")
 
 # The device lists are kept because losing them would hand a job GPUs that it was not given.

@@ -45,6 +45,7 @@ def list_project(
     also: Collection[str] = (),
     outputs: Collection[str] = (),
     without: Collection[str] = (),
+    most_bytes: float = MOST_BYTES,
 ) -> Listing:
     """Lists a project. Raises UsageError or OSError. Only `root` and `cwd` are absolute.
 
@@ -62,7 +63,7 @@ def list_project(
     own = os.path.dirname(main) if main else here
     if own and not any(is_within(path, own) for path in lister.files):
         lister.add_plain(own)
-    lister.check_limits()
+    lister.check_limits(most_bytes)
     lister.add_named([*also, *filter(None, [main])])
     lister.add_surroundings(here)
     lister.add_outputs()
@@ -162,9 +163,9 @@ class _Lister:
                 self.files.setdefault(path, status)
                 self.unvouched.discard(path)
 
-    def check_limits(self) -> None:
+    def check_limits(self, most_bytes: float = MOST_BYTES) -> None:
         too_many = len(self._sizes) > MOST_FILES
-        if not too_many and sum(self._sizes.values()) <= MOST_BYTES:
+        if not too_many and sum(self._sizes.values()) <= most_bytes:
             return
         shares: Counter[str] = Counter()
         for path, size in self._sizes.items():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from support.waiting import until
 
 def test_wait_shows_the_output_and_exits_as_the_job_did(login, cli):
     code = "import os, sys; print(sys.argv[1], os.environ['CUDA_VISIBLE_DEVICES'])\n"
+    code += "assert (os.environ['SLURM_CPUS_PER_TASK'], os.environ['SLURM_CPUS_ON_NODE']) == ('2', '4')\n"
     code += "sys.exit(7 * (os.environ['RANK'] == '3'))"
     words = (
         "--nodes",
@@ -31,9 +33,48 @@ def test_wait_shows_the_output_and_exits_as_the_job_did(login, cli):
     assert len(cli.report("50% of $x")["ranks"]) == 4
 
 
-def test_slurms_refusal_is_passed_on(login):
-    result = login("submit", "--partition", "absent", "-c", "0").wait()
+def test_slurms_refusal_is_passed_on(login, cli):
+    result = login("submit", "--partition", "absent", "--log-dir", "logs", "-c", "0").wait()
     assert result.returncode == 125 and "nvalid partition" in result.stderr
+    assert not list(cli.folder.glob("logs/*"))
+
+
+def test_ranks_get_their_share_of_cpus_unless_the_user_or_slurm_says_otherwise(login, lab):
+    def asked(words):
+        text = login("submit", "--dry-run", *words.split(), "-c", "0").wait().ok().stdout
+        return re.findall(r"#SBATCH --cpus-per-task=(\d+)", text)
+
+    assert asked("--gpus 3") == asked("--nodes 2 -n 4") == ["2"]
+    assert asked("--gpus-per-node 2 --nproc-per-node 1") == ["4"]
+    assert asked("--gpus 1 --cpus-per-task 3") == ["3"]
+    assert asked("-n 2") == asked("--nodes 1 --array 0-9") == asked("--gpus 1 --sbatch=--exclusive") == []
+    slurm(lab, "scontrol", "create", "PartitionName=own", "Nodes=ALL", "JobDefaults=DefCpuPerGPU=1")
+    try:
+        assert asked("--gpus 1 -p own") == []
+    finally:
+        slurm(lab, "scontrol", "delete", "PartitionName=own")
+
+
+def test_a_queued_and_then_requeued_job_runs_what_was_submitted(login, lab, cli, project):
+    train = "import os, model\nprint(model.WORD, open('data/set').read())\n"
+    train += "open(os.path.dirname(__file__) + '/result', 'a').write('x')" + POLLING
+    settings = "[tool.rankrun]\naccount = 'lab'\nmem = '100M'\nnodes = 2\ncpus-per-task = 3\nmax-requeues = 1"
+    project({"train.py": train, "model.py": "WORD = 'old'", ".gitignore": "data", "pyproject.toml": settings})
+    first = slurm(lab, "sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=true")
+    job = login("submit", "--wait", "--dependency", f"afterok:{first}", "train.py", SBATCH_ACCOUNT="other")
+    job_id = submitted(job)
+    shown = slurm(lab, "scontrol", "show", "job", job_id).split()
+    assert {"Account=lab", "MinMemoryNode=100M", "CPUs/Task=3", "JobState=PENDING"} <= set(shown)
+    project({"model.py": "WORD = 'new'", "data/set": "late", "pyproject.toml": "[tool.rankrun]\nbroken"})
+    slurm(lab, "scontrol", "release", first)
+    job.wait_for("polling", 2)
+    (cli.folder / "train.py").unlink()
+    slurm(lab, "scancel", "--batch", "--signal=USR1", job_id)
+    job.wait_for("requeueing")
+    hasten(lab, job_id)
+    job.wait_for("polling", 4)
+    slurm(lab, "scancel", job_id)
+    assert job.wait().stdout.count("old late") == 4 and (cli.folder / "result").read_text() == "xxxx"
 
 
 POLLING = """
@@ -117,7 +158,7 @@ def test_slurms_own_warning_of_the_time_limit_preempts(login, lab):
 def test_an_array_fails_with_any_of_its_tasks_and_each_keeps_its_logs(login, cli):
     code = "import os, sys; task = os.environ['SLURM_ARRAY_TASK_ID']; print('I am', task)\n"
     code += "sys.exit(7 * (task == '1'))"
-    job = login("submit", "--wait", "--sbatch=--array=0-2", "--log-dir", "logs", "-c", code)
+    job = login("submit", "--wait", "--array", "0-2", "--log-dir", "logs", "-c", code)
     job_id, result = submitted(job), job.wait()
     assert (result.returncode, result.lines) == (7, [f"[task {task}] I am {task}" for task in range(3)]), (
         result

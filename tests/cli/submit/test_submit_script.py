@@ -35,11 +35,13 @@ def test_the_script_asks_for_what_was_given(cli):
         "--partition",
         "big",
         "--sbatch=--mem=1G",
+        *("-A", "a b", "--array", "1, 3-9%2", "--dependency", "afterok:7"),
     ]
     asked = directives(
         cli.run("submit", "--dry-run", *words, "--sbatch", "--qos high", cli.write("")).ok().stdout
     )
     wanted = "--nodes=2 --gres=gpu:4 --ntasks-per-node=4 --time=2:00:00 --partition=big --mem=1G --requeue"
+    assert {'"--account=a b"', "--array=1,3-9%2", "--dependency=afterok:7"} <= set(asked)
     assert {*wanted.split(), "--qos high", "--signal=B:USR1@45", "--job-name=script.py"} <= set(asked)
 
 
@@ -88,6 +90,8 @@ def test_a_warning_as_rankrun_starts_or_exits_kills_nothing(cli, moment):
         (["--dry-run", "--max-requeues", "-1", "-c", "0"], "--max-requeues must be"),
         (["--dry-run", "--hosts", "a", "-c", "0"], "Slurm chooses the nodes"),
         (["--dry-run", "--partition", "a\nrm x", "-c", "0"], "line break"),
+        (["--dry-run", "--array", "a-z", "-c", "0"], "--array needs indices"),
+        (["--dry-run", "--ship", "always", "-c", "0"], "Add --no-freeze"),
         (["--dry-run", "--sbatch", "mem", "-c", "0"], "sbatch's own options"),
     ],
 )

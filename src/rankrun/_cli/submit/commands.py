@@ -2,12 +2,16 @@
 
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rankrun._base.errors import StartError
 
 _ANSWER_TIME = 120
+
+
+class JobRefused(StartError):
+    """Slurm has said no."""
 
 
 class JobState(NamedTuple):
@@ -34,12 +38,21 @@ def ask(
     )
 
 
-def submit(script: str, env: Mapping[str, str]) -> tuple[str, str]:
+def would_take(lines: Sequence[str], words: Sequence[str]) -> bool:
+    """Tells whether Slurm would take a job with these #SBATCH lines. It submits none."""
+    script = "\n".join(["#!/bin/bash", *lines, "true", ""])
+    return not ask("sbatch", "--test-only", *words, text=script.encode())[0]
+
+
+def submit(script: str, words: Sequence[str], env: Mapping[str, str]) -> tuple[str, str]:
     """Submits the script, and returns the job's id and any warning."""
-    status, answer, complaints = ask("sbatch", "--parsable", text=script.encode(), env=env)
+    status, answer, complaints = ask("sbatch", "--parsable", *words, text=script.encode(), env=env)
     job_id = answer.rpartition("\n")[2].partition(";")[0]
     if status or not job_id.isdigit():
-        raise StartError(f"Slurm did not take the job:\n{complaints or answer}")
+        # One that did not answer in time may have taken it after all.
+        raise (StartError if status == 124 else JobRefused)(
+            f"Slurm did not take the job:\n{complaints or answer}"
+        )
     return job_id, complaints
 
 

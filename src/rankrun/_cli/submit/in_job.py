@@ -5,10 +5,15 @@ import signal
 import sys
 from typing import Any
 
+from rankrun._base.errors import StartError
 from rankrun._cli import parser, run
 from rankrun._cli.submit import commands
 from rankrun._cli.submit.folder import of_task
+from rankrun._cli.submit.freezing import shell
+from rankrun._cli.submit.freezing.shims import python_files
+from rankrun._cli.submit.freezing.snapshot import FrozenFiles
 from rankrun._cli.submit.script import take_variables
+from rankrun._environ.job_variables import FROZEN
 from rankrun._model.report import Report
 from rankrun._transport.table import FOR_ALLOCATION
 
@@ -20,10 +25,28 @@ def main(values: dict[str, Any], rest: list[str]) -> int:
     if "nnodes" in values:
         values.setdefault("via", FOR_ALLOCATION)  # not torchrun's way: one rankrun starts all nodes
     command = parser.command_of(values, rest, {})
+    if "frozen" in values:
+        command = _as_submitted(command, values["frozen"])
     _bound(values["max_requeues"])
     report = run.run(command._replace(options=command.options._replace(submitted=True))).report
     _requeue_if_warned(report, values["max_requeues"])
     return report.exit_code
+
+
+def _as_submitted(command: parser.Command, folder: str) -> parser.Command:
+    """Has the ranks read the frozen code, and this process too, which checks the program."""
+    try:
+        frozen = FrozenFiles(folder)
+        python_files.install(frozen)
+        program, options = shell.frozen_command(command.program, frozen), command.options
+        envfile = options.envfile and shell.frozen_script(os.path.abspath(options.envfile), frozen)
+    except OSError as error:
+        raise StartError(
+            f"cannot use the code that was frozen in {folder} ({error.strerror}). "
+            "Submit the job again, with a --log-dir that the nodes can write to."
+        ) from None
+    env = {**(options.env or {}), FROZEN: folder}
+    return command._replace(program=program, options=options._replace(env=env, envfile=envfile, ship="never"))
 
 
 def _bound(most: int) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from rankrun._base import install, kernel
@@ -13,6 +13,7 @@ from rankrun._cli import parser
 from rankrun._cli.submit import commands, in_job, waiting
 from rankrun._cli.submit.flags import FLAGS, REFUSED, SYNTAX, check_ranges
 from rankrun._cli.submit.folder import list_submitted
+from rankrun._cli.submit.request import make_request
 from rankrun._cli.submit.script import environment, script
 from rankrun._cli.syntax import help_rows
 from rankrun._model.options import flag
@@ -48,27 +49,84 @@ def main(words: list[str]) -> int:
         raise UsageError(
             "there is no sbatch here. Submit from a login node, or see the script with --dry-run."
         )
+    folder = _log_folder(values)
+    name = "rankrun" if command.program.kind == "code" else os.path.basename(command.program.target)
+    request = make_request(values, command.options, name if name.isprintable() else "rankrun", folder)
+    again = [sys.executable, install.PACKAGE, "submit", "--no-settings", "--in-job", folder]
+    if values.get("dry_run"):
+        print(script(request, command.options, cwd, [*again, *_words_for_job(words)]), end="")
+        print("# Only rankrun submit freezes the code. Given to sbatch, this runs it as it then is.")
+        for value, place in command.origins.items():
+            print(f"# {value}: from {place}")
+        return 0
+    follower = waiting.OutputFollower(folder)
+    with (
+        _snapshot(command, cwd, folder) if values.get("freeze", True) else contextlib.nullcontext() as frozen
+    ):
+        again += ["--frozen", frozen] if frozen else []
+        text = script(request, command.options, cwd, [*again, *_words_for_job(words)])
+        job_id, warning = commands.submit(text, request.words, environment(command.options.env or {}))
+    if warning:
+        print(warning, file=sys.stderr)
+    _record(job_id, " ".join(rest), folder, frozen)
+    stream = sys.stderr if values.get("wait") else sys.stdout
+    print(f"Submitted job {job_id}. Logs: {folder}", file=stream, flush=True)
+    try:
+        return follower.follow(job_id) if values.get("wait") else 0
+    except KeyboardInterrupt:
+        print(f"rankrun: job {job_id} goes on. To end it: rankrun stop {job_id}", file=sys.stderr)
+        raise
+
+
+def _log_folder(values: dict[str, Any]) -> str:
     try:
         folder = os.path.abspath(
             values.get("log_dir") or os.path.join(state_folder("submitted"), new_run_id())
         )
-        name = "rankrun" if command.program.kind == "code" else os.path.basename(command.program.target)
-        again = [sys.executable, install.PACKAGE, "submit", "--no-settings", "--in-job", folder]
-        again += _words_for_job(words)
-        text = script(values, command.options, name if name.isprintable() else "rankrun", cwd, folder, again)
-        if values.get("dry_run"):
-            print(text, end="")
-            for value, place in command.origins.items():
-                print(f"# {value}: from {place}")
-            return 0
-        os.makedirs(folder, exist_ok=True)
-        if not os.access(folder, os.W_OK):
-            raise PermissionError(0, "Permission denied", folder)
+        if not values.get("dry_run"):
+            os.makedirs(folder, exist_ok=True)
+            if not os.access(folder, os.W_OK):
+                raise PermissionError(0, "Permission denied", folder)
     except OSError as error:
         raise UsageError(
             f"cannot write logs in {error.filename} ({error.strerror}). Give --log-dir a shared folder."
         ) from None
-    return _submit(text, folder, " ".join(rest), command.options.env or {}, wait=bool(values.get("wait")))
+    return str(folder)
+
+
+@contextlib.contextmanager
+def _snapshot(command: parser.Command, cwd: str, log_folder: str) -> Iterator[str]:
+    """Freezes the code, and gives the snapshot's folder, which is deleted again if Slurm refuses the job."""
+    from rankrun._cli.submit.freezing import choosing, packing
+
+    try:
+        chosen = choosing.choose(command.program, command.options.envfile, cwd)
+        folder = packing.pack(chosen, log_folder)
+    except OSError as error:
+        raise UsageError(
+            f"cannot freeze the code in {error.filename or log_folder} ({error.strerror}). "
+            "Give another --log-dir, or --no-freeze."
+        ) from None
+    for note in chosen.notes:
+        print(f"rankrun: {note}", file=sys.stderr)
+    try:
+        yield folder
+    except commands.JobRefused:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _record(job_id: str, title: str, folder: str, frozen: str | None) -> None:
+    """Lists the job, and prunes earlier ones. It is submitted whether or not that works."""
+    with contextlib.suppress(OSError):
+        check = ["squeue", "-h", "-j", job_id, "-o", "%T"]
+        registry.register(job_id, "slurm", title, check=check, cancel=["scancel", job_id], log_folder=folder)
+        list_submitted(job_id, folder)
+    if frozen:
+        from rankrun._cli.submit.freezing import packing
+
+        with contextlib.suppress(OSError):
+            packing.hand_over(frozen, job_id)
 
 
 def _check(values: dict[str, Any]) -> None:
@@ -76,6 +134,8 @@ def _check(values: dict[str, Any]) -> None:
     for key, why in REFUSED.items():
         if key in values:
             raise UsageError(f"{flag(key)} does not go with submit, {why}.")
+    if values.get("ship") == "always" and values.get("freeze", True):
+        raise UsageError("--ship always copies the code as it is when the job starts. Add --no-freeze.")
     if values.get("log_dir") == os.devnull:
         raise UsageError("a submitted job needs a place for its output. Give --log-dir a folder.")
 
@@ -93,22 +153,3 @@ def _words_for_job(words: list[str]) -> list[str]:
     """Returns the words that the script calls rankrun with, which --dry-run and --wait must not change."""
     dropped = {index for given, _, index in SYNTAX.scan(words)[0] if given.key in _NOT_FOR_JOB}
     return [word for index, word in enumerate(_without_env_values(words)) if index not in dropped]
-
-
-def _submit(text: str, folder: str, title: str, env: Mapping[str, str], *, wait: bool) -> int:
-    follower = waiting.OutputFollower(folder)
-    job_id, warning = commands.submit(text, environment(env))
-    if warning:
-        print(warning, file=sys.stderr)
-    with contextlib.suppress(OSError):  # the job is submitted, whether or not it can be listed
-        check = ["squeue", "-h", "-j", job_id, "-o", "%T"]
-        registry.register(job_id, "slurm", title, check=check, cancel=["scancel", job_id], log_folder=folder)
-        list_submitted(job_id, folder)
-    print(f"Submitted job {job_id}. Logs: {folder}", file=sys.stderr if wait else sys.stdout, flush=True)
-    if not wait:
-        return 0
-    try:
-        return follower.follow(job_id)
-    except KeyboardInterrupt:
-        print(f"rankrun: job {job_id} goes on. To end it: rankrun stop {job_id}", file=sys.stderr)
-        raise

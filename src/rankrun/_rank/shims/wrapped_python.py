@@ -28,7 +28,8 @@ def install(site: str, position: int) -> None:
     if len(given) < 5:
         return
     address, rank, size, was_empty, job = given
-    if was_empty == "1" and os.environ.get("PYTHONPATH") != site:
+    ours = ":".join(filter(None, [site, os.environ.get("RANKRUN_FROZEN")]))
+    if was_empty == "1" and os.environ.get("PYTHONPATH") != ours:
         # PYTHONPATH=$PYTHONPATH:lib would have had an empty entry, which programs rely on for this folder.
         sys.path.insert(position, os.getcwd())
     if job == os.environ.get("TORCHELASTIC_RUN_ID"):  # or else it belongs to a launcher within the job

@@ -1,0 +1,1 @@
+"""Holds the patches of Python that a frozen job needs."""

@@ -1,0 +1,1 @@
+"""Holds the sitecustomize that is copied into each snapshot."""

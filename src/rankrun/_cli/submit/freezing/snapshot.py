@@ -1,0 +1,119 @@
+"""Answers, inside a job, what a file held when the job was submitted. It imports nothing of rankrun's.
+
+The snapshot's version counts only if the file differs from it, and if no job has written the file since: a
+job must read back its own state, and that which the job before it has left.
+"""
+
+import binascii
+import marshal
+import os
+import stat
+
+ARCHIVE, INDEX = "code.tar", "index"
+CODE = (".py",)
+CONFIGS = (".yaml", ".yml", ".toml", ".json", ".jsonnet", ".gin", ".ini", ".cfg", ".conf")
+_CHANGED, _WRITTEN = "changed", "written"
+
+# Taken before they are patched.
+_open, _stat, _os_open, _replace = open, os.stat, os.open, os.replace
+
+
+class FrozenFiles:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        with _open(os.path.join(folder, INDEX), "rb") as file:
+            index, self._made = marshal.loads(file.read()), os.fstat(file.fileno()).st_mtime
+        # For each path its place and size in the archive, its time, and whether it outlasts its deletion.
+        self._files: dict[str, tuple[int, int, float, bool]] = index["files"]
+        self._root: str = index["root"]
+        self._written_by_any: str = index["written"]
+        self._names = set(map(os.path.basename, self._files))
+        self.code_folders: set[str] = index["code_folders"]
+
+    def key_of(self, path: object) -> str:
+        """Gives the name by which the snapshot holds the file, if it does. This runs for each open."""
+        name = _name_of(path)
+        if name.rpartition("/")[2] not in self._names:
+            return ""
+        return key if (key := key_for(name)) in self._files else ""
+
+    def content(self, key: str) -> bytes:
+        offset, size, _, _ = self._files[key]
+        with _open(os.path.join(self.folder, ARCHIVE), "rb") as archive:
+            archive.seek(offset)
+            return archive.read(size)
+
+    def replaces(self, key: str) -> bool:
+        """Tells whether the snapshot's version is to be read. Times cannot: some count whole seconds."""
+        _, size, _, outlasts = self._files[key]
+        try:
+            with _open(key, "rb") as file:
+                differs = file.read(size + 1) != self.content(key)
+        except OSError:
+            differs = outlasts or os.path.lexists(key)
+        return differs and not self.was_written(key)
+
+    def copy_of(self, key: str) -> str:
+        """Gives a file with the snapshot's version. The first process to need it makes it."""
+        copy = os.path.join(self.folder, _CHANGED, _tag(key))
+        if not os.access(copy, os.F_OK):
+            self.keep(copy, self.content(key), self._files[key][2])
+            if key.endswith(CONFIGS) and _is_first(copy + ".told"):
+                note = f"rankrun: {key} has changed since submit. The job reads it as it was then.\n"
+                os.write(2, os.fsencode(note))
+        return copy
+
+    def keep(self, path: str, data: bytes, time: float | None = None) -> None:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        draft = f"{path}.{os.urandom(6).hex()}"
+        with _open(draft, "wb") as file:
+            file.write(data)
+        if time is not None:
+            os.utime(draft, (time, time))
+        _replace(draft, path)
+
+    def note_write(self, path: object) -> None:
+        """Records that this job is about to change a file, if this or another job's snapshot may hold it."""
+        name = _name_of(path)
+        own = self.key_of(name)
+        if not own and not (name.endswith(CODE + CONFIGS) and os.access(name, os.F_OK)):
+            return
+        for key in {own or key_for(name), os.path.realpath(name)}:
+            folders = [os.path.join(self.folder, _WRITTEN)] * bool(own)
+            for folder in folders + [self._written_by_any] * bool(own or key.startswith(self._root)):
+                try:
+                    os.makedirs(folder, exist_ok=True)
+                    _open(os.path.join(folder, _tag(key)), "wb").close()
+                except OSError:
+                    if folder != self._written_by_any:  # which lies in a home that the node may not have
+                        raise
+
+    def was_written(self, key: str) -> bool:
+        if os.access(os.path.join(self.folder, _WRITTEN, _tag(key)), os.F_OK):
+            return True
+        try:
+            return _stat(os.path.join(self._written_by_any, _tag(key))).st_mtime > self._made
+        except OSError:
+            return False
+
+
+def key_for(path: str) -> str:
+    """Spells a path in one way. A link to a file keeps its own name, since it may later lead elsewhere."""
+    folder, name = os.path.split(path)
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def _name_of(path: object) -> str:
+    return os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
+
+
+def _tag(key: str) -> str:
+    return f"{binascii.crc32(os.fsencode(key)):08x}-{os.path.basename(key)[-50:]}"
+
+
+def _is_first(marker: str) -> bool:
+    try:
+        os.close(_os_open(marker, os.O_WRONLY | os.O_CREAT | os.O_EXCL, stat.S_IRUSR))
+    except FileExistsError:
+        return False
+    return True
