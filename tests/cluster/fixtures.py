@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import psutil
 import pytest
@@ -11,7 +11,7 @@ from support.waiting import until
 from cluster import Cluster, config, missing
 
 
-def require_cluster() -> None:
+def require_cluster(missing: Callable[[], str | None] = missing) -> None:
     """Skip where the cluster cannot run. In CI that would hide every multi-node test, so there it fails."""
     if reason := missing():
         if os.environ.get("CI"):

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import pytest
 
+from cluster.kubernetes import IMAGE
+
 QUEUE_COMMAND = str(Path(__file__).with_name("slurm.pl"))
 
 
@@ -34,6 +36,8 @@ WAYS = {
     "queue": Way(("--via", "queue", "--cmd", QUEUE_COMMAND, "--nnodes", "2", "-n", "3")),
 }
 SSH = WAYS["ssh"]
+# These need the test Kubernetes. Only tests/transport/kubernetes/test_real_cluster.py starts that.
+POD_WAYS = {"kubernetes": StdioWay(("--via", "kubernetes", "--image", IMAGE, "--nnodes", "2", "-n", "3"))}
 
 # Each rank leaves a child in a session of its own, says where it is, and runs until a file appears.
 WAITER = """

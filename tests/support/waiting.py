@@ -5,14 +5,14 @@ import time
 import psutil
 
 
-def until(condition, what="the condition", seconds=60):
-    """Poll until `condition()` is true, and return its value."""
-    deadline, pause = time.monotonic() + seconds, 0.002
+def until(condition, what="the condition", seconds=60, pause=0.05):
+    """Poll until `condition()` is true, and return its value. `pause` is the longest between two tries."""
+    deadline, wait = time.monotonic() + seconds, pause / 25
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise AssertionError(f"waited {seconds} s in vain for {what}")
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.05)
+        time.sleep(wait)
+        wait = min(wait * 1.5, pause)
     return value
 
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from cluster.ways import WAYS
+from cluster.ways import POD_WAYS, WAYS
 from support.running import ROOT
 
 import rankrun
@@ -68,7 +68,7 @@ def test_reading_the_table_imports_no_transport():
 @pytest.mark.parametrize("name", TRANSPORTS)
 def test_each_row_has_its_file_and_a_way_in_the_test_cluster(name):
     assert callable(import_module(f"rankrun._transport.{name}").transport)
-    assert TRANSPORTS[name].is_local or any(way.endswith(name) for way in WAYS)
+    assert TRANSPORTS[name].is_local or any(way.endswith(name) for way in WAYS | POD_WAYS)
 
 
 def test_the_reference_names_every_transport():

@@ -1,6 +1,7 @@
 """Turns a command line into a JobSpec, or for --dry-run into words about it."""
 
 import os
+import sys
 
 from rankrun._cli.parser import Command
 from rankrun._cli.torchrun.logs import TorchrunLogs
@@ -34,12 +35,23 @@ def spec_of(command: Command, plan: Plan) -> tuple[JobSpec, TorchrunLogs]:
 
 
 def dry_run(command: Command) -> str:
-    """Describes what would run, and where."""
+    """Describes what would run, and where. A manifest stands alone, so that it can be piped."""
+    import json
+
     from rankrun._cli.explain import plan_text
+    from rankrun._transport.choose import manifest_for
 
     plan = make_plan(command.options, os.environ)
     _, why = _preload(command, Workers(command, plan, os.environ))
-    return plan_text(plan, why, command.origins, as_json=bool(command.values.get("json")))
+    manifest = manifest_for(plan.via, len(plan.nodes) + len(plan.spares), command.options)
+    as_json = bool(command.values.get("json"))
+    text = plan_text(plan, why, command.origins, as_json=as_json)
+    if manifest and as_json:
+        return json.dumps(json.loads(text) | {"manifest": manifest})
+    if manifest:
+        print(text, file=sys.stderr)
+        return json.dumps(manifest, indent=2)
+    return text
 
 
 def _preload(command: Command, workers: Workers) -> tuple[PreloadPlan | None, str]:

@@ -28,6 +28,9 @@ def make_plan(options: Options, env: Mapping[str, str], *, stay_local: bool = Fa
     traits = traits_of(plan)
     if options.cmd is not None and traits.is_local:
         raise UsageError("--cmd is the command that reaches other nodes. Add --via, or leave it out.")
+    if options.pod_template and not traits.runs_image:
+        able = table.in_words([name for name, row in TRANSPORTS.items() if row.runs_image])
+        raise UsageError(f"--pod-template describes the pods of --via {able}. Add that, or leave it out.")
     if options.keep_warm and not traits.keeps_warm:
         raise UsageError(
             f"--keep-warm cannot keep imports over {plan.via}, whose processes end with the job. "
@@ -141,6 +144,8 @@ def _queued(options: Options, via: str, why: str) -> Plan:
 
     if TRANSPORTS[via].needs_cmd and not options.cmd:
         raise UsageError(f'--via {via} needs the queue\'s command, such as --cmd "slurm.pl --gpu 1".')
+    if TRANSPORTS[via].runs_image and not (options.image or options.pod_template):
+        raise UsageError(f"--via {via} needs an image with Python and your libraries. Give --image.")
     per_node, ranks_per = _per_node(options)
     count = joining.node_range(options)[1] if options.nnodes else -(-(options.n or 1) // (per_node or 1))
     hosts = place([Host(f"{via}-{index}") for index in range(count)], options.n, per_node)

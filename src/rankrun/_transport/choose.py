@@ -24,6 +24,16 @@ def transport_for(
     return made
 
 
+def manifest_for(via: str, nodes: int, options: Options) -> dict[str, object] | None:
+    """Returns what the transport would hand to a cluster, if it works so. Raises UsageError."""
+    traits = TRANSPORTS[via]
+    if not traits.runs_image:
+        return None
+    module = __import__(f"rankrun._transport.{via}", fromlist=["preview"])
+    made: dict[str, object] = module.preview(_launcher_words(options.cmd, traits.launcher), nodes, options)
+    return made
+
+
 def _launcher_words(cmd: str | None, default: str) -> list[str]:
     import shlex  # a local job does without
 

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 
 from rankrun._model.plan import Plan
 
+FETCH_WAIT = 3600.0
+
 
 class Traits(NamedTuple):
     # Where the nodes may come from, of which the plan takes the first that is at hand:
@@ -58,6 +60,15 @@ TRANSPORTS = {
         keeps_warm=False,
     ),
     "queue": Traits(nodes_from=("queue",), start_limit=86400.0, scheduler_job="own", keeps_warm=False),
+    "kubernetes": Traits(
+        nodes_from=("queue",),
+        launcher="kubectl",
+        start_limit=86400.0,
+        scheduler_job="own",
+        forwards_variables=False,
+        runs_image=True,
+        fetch_wait=FETCH_WAIT,
+    ),
 }
 
 # What the plan takes without --via.
