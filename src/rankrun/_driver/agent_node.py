@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rankrun._driver import leftovers
 from rankrun._driver.context import JobContext
@@ -105,7 +105,10 @@ class AgentNode:
             if (copy := context.shipper.copies.get(link)) and not isinstance(
                 message, m.Refused | m.Closed | Lost
             ):
-                message = _renamed(message, copy.folder, copy.roots[0])
+                from rankrun._shipping.relocation import with_texts
+
+                # As the user knows them, and so alike for all nodes.
+                message = with_texts(message, lambda text: text.replace(copy.folder, copy.roots[0]))
             if isinstance(message, m.Failed):
                 self._output.failed(message)
             elif isinstance(message, m.Closed | Lost):
@@ -133,13 +136,3 @@ class AgentNode:
             self._stdin.close()
         while self._syncs:
             self._syncs.popleft()()
-
-
-def _renamed(value: Any, copy: str, root: str) -> Any:
-    """Spells the paths in a message as the user knows them, and so alike for all nodes."""
-    if isinstance(value, str):
-        return value.replace(copy, root)
-    if isinstance(value, list | tuple):
-        items = [_renamed(item, copy, root) for item in value]
-        return value._make(items) if hasattr(value, "_make") else items
-    return value

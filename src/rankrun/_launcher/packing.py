@@ -25,6 +25,7 @@ from rankrun._plan import preloading
 from rankrun._plan.check import check_preload
 from rankrun._plan.finding import Finder
 from rankrun._rank import pickles
+from rankrun._shipping.relocation import as_one_text
 
 # cloudpickle keeps one list, for the whole process, of the modules that it pickles by value.
 _registry_lock = threading.RLock()
@@ -110,7 +111,7 @@ class _CallPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
                 self.references[item.__name__] = None
             return super().reducer_override(item)
         if not issubclass(type(item), type | FunctionType):
-            return super().reducer_override(item)
+            return as_one_text(item) or super().reducer_override(item)
         module = getattr(item, "__module__", None)
         by_name = isinstance(module, str) and self._travels_by_name(module)
         reduced = super().reducer_override(item)

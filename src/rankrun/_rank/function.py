@@ -16,6 +16,7 @@ from rankrun._rank.group import start_group
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims.forking_pickler import reduce_when_spawning
 from rankrun._rank.shims.python_frames import remember_source
+from rankrun._shipping import relocation
 from rankrun._wire.calls import FunctionReturned
 
 _POOLS = ("multiprocessing.pool", "concurrent.futures.process")
@@ -41,12 +42,12 @@ def call(link: AgentLink) -> None:
             f"the function's result cannot be pickled ({error}). "
             "Return plain data or tensors, without open files, locks or process groups."
         ) from None
-    link.say(FunctionReturned(), result)
+    link.say(FunctionReturned(), relocation.of_this_rank().back.in_pickle(result))
 
 
 def load_call(payload: bytes) -> tuple[Any, Any, Any]:
     """Returns the function, arguments and keywords that _launcher/packing.py packed."""
-    unpickler = pickle.Unpickler(io.BytesIO(payload))
+    unpickler = pickle.Unpickler(io.BytesIO(relocation.of_this_rank().in_pickle(payload)))
     function, args, kwargs = unpickler.load()
     by_value, sources = unpickler.load()
     _install(by_value)

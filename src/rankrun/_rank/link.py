@@ -15,6 +15,7 @@ from typing import Any
 from rankrun._base import kernel
 from rankrun._rank.shims import python_frames, python_start
 from rankrun._rank.stack import companions_of, stack_of
+from rankrun._shipping import relocation
 from rankrun._wire.codec import Message, decode, encode
 from rankrun._wire.peer import THREAD_NAME, Peer
 from rankrun._wire.rank_messages import Done, Failed, FromRank, GetStack, Release, RunProgram, Stack, ToRank
@@ -53,6 +54,7 @@ class AgentLink:
         }
         self.before_done: list[Callable[[], object]] = []  # may still send, ahead of Done
         self._peer = peer
+        self._relocation = relocation.of_this_rank()
         self._pid = os.getpid()
         self._told: SimpleQueue[tuple[str, bytes]] = SimpleQueue()
         self._released: SimpleQueue[None] = SimpleQueue()
@@ -85,12 +87,13 @@ class AgentLink:
 
     def say(self, body: Message, payload: bytes = b"") -> None:
         """Sends the front door a message of its own, declared with `@message(ASIDE)`."""
-        self.send(FromRank(self.rank, encode(body).decode()), payload)
+        self.send(FromRank(self.rank, self._relocation.back.in_json(encode(body).decode())), payload)
 
     def hear(self, timeout: float | None = None) -> tuple[Any, bytes]:
         """Waits for what the front door tells all ranks next. Raises queue.Empty after the time-out."""
         body, payload = self._told.get(timeout=timeout)
-        return decode(body.encode()), payload  # only now, since the entry's module declares the type
+        # Only now, since the entry's module declares the type.
+        return decode(self._relocation.in_json(body).encode()), payload
 
     def fail(self, failure: Failed, pickled: bytes) -> bool:
         """Reports, then waits with the connections open, so that no peer can fail because of this first.

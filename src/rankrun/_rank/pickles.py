@@ -5,6 +5,7 @@ import pickle
 import weakref
 from typing import Any
 
+from rankrun._shipping.relocation import as_one_text
 from rankrun._wire.frames import MAX_PAYLOAD
 
 # Classes that the caller sent by value, by their id there. They return as references to the
@@ -26,7 +27,7 @@ def pickle_value(value: object) -> bytes:
         def reducer_override(self, item: object) -> Any:
             if id(item) in keys:
                 return sent_class, (keys[id(item)],)
-            return super().reducer_override(item)
+            return as_one_text(item) or super().reducer_override(item)
 
     buffer = io.BytesIO()
     ResultPickler(buffer).dump(value)

@@ -8,6 +8,7 @@ import os
 import sys
 from typing import Any
 
+from rankrun._shipping import relocation
 from rankrun._testing.shims import coverage_data
 
 _OPTIONS = ("source", "source_pkgs", "include", "omit", "branch")
@@ -54,7 +55,7 @@ class Meter:
         read = data.arcs if data.has_arcs() else data.lines
         run = {file: found for file in data.measured_files() if (found := read(file))}
         tracers = {file: name for file in run if (name := data.file_tracer(file))}
-        return json.dumps([run, tracers]).encode()
+        return relocation.of_this_rank().back.in_json(json.dumps([run, tracers])).encode()
 
 
 def _running() -> Any:

@@ -6,6 +6,7 @@ Each process collects for itself, and a rank that ran another test than its peer
 import enum
 import os
 import zlib
+from collections.abc import Callable
 
 import pytest
 
@@ -31,10 +32,11 @@ def key_of(item: pytest.Item) -> ItemKey:
     return [str(item.path), name_of(item)]
 
 
-def parameters_of(item: pytest.Item) -> str:
+def parameters_of(item: pytest.Item, respell: Callable[[str], str] = str) -> str:
     """Sums up a test's parameters. Ids such as case0 hide the values, which a set's order can shuffle."""
     parameters = running.parameters(item)
     text = ", ".join(f"{name}={_plain(value, 0)}" for name, value in sorted(parameters.items()))
+    text = respell(text)  # a rank may have the project at another path
     return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}... #{zlib.crc32(ascii(text).encode()):x}"
 
 

@@ -16,6 +16,7 @@ import pytest
 from rankrun._base.text import shorten
 from rankrun._rank.first_error import first_error
 from rankrun._rank.link import AgentLink
+from rankrun._shipping import relocation
 from rankrun._testing import protocol
 from rankrun._testing.protocol import CALL, EXPECTED, FAILED, LOST, PASSED, SETUP, SKIPPED, SUBTEST
 from rankrun._testing.pytest import ON_RANK, identity
@@ -33,7 +34,7 @@ _collected: list["_RankPlugin"] = []  # what a template leaves to its forks
 
 def collect(data: str, serve: Callable[[], NoReturn]) -> dict[str, str]:
     """Collects in a branch of the template, and serves forks. It returns only with what forbids that."""
-    request = decode(data.encode())
+    request = decode(relocation.of_this_rank().in_json(data).encode())
     assert isinstance(request, protocol.CollectFiles)
     watch = CollectionWatch()
     with watch.watching(request.temp):
@@ -138,7 +139,8 @@ class _RankPlugin:
             phase, point = SUBTEST, f"{self._subtests} {message}"
         elif phase == SETUP and kind != PASSED:
             point = f"{SETUP} {_place(report)}"  # only ranks that stop there have the same fixtures
-        self._worker.report(phase, point, kind, reports.dump(self._config, report))
+        dumped = relocation.of_this_rank().back.in_json(reports.dump(self._config, report).decode())
+        self._worker.report(phase, point, kind, dumped.encode())
 
     def pytest_warning_recorded(self, warning_message: WarningMessage, when: str) -> None:
         if when != "runtest":
@@ -191,8 +193,8 @@ class _RankPlugin:
             replay.collect_also(wanted.key[0])
             running.keep_only(self._config.hook.pytest_runtest_logreport, self)  # a new conftest may have one
         item = replay.find(wanted.key)
-        parameters = None if item is None else identity.parameters_of(item)
-        if item is None or parameters != wanted.parameters:
+        parameters = None if item is None else identity.parameters_of(item, relocation.of_this_rank().back)
+        if item is None or parameters != relocation.of_this_rank().back(wanted.parameters):
             names = list(replay.items.get(wanted.key[0], ()))
             worker.refuse(protocol.CollectionDiffers(worker.link.rank, names, replay.errors, parameters))
             return False
