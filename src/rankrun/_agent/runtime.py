@@ -12,7 +12,9 @@ from typing import NamedTuple
 from rankrun._agent.children import Children, find_program
 from rankrun._base import install
 from rankrun._environ import gpus, job_variables
-from rankrun._model.program import Program
+from rankrun._model.program import OWN_ENTRIES, Program
+from rankrun._shipping import relocation
+from rankrun._shipping.relocation import Relocation
 from rankrun._wire.loop import Loop
 from rankrun._wire.runtime import ProjectCopy, Runtime, VariablePolicy
 
@@ -24,7 +26,7 @@ class NodeRuntime(NamedTuple):
     folder: str
     program: Program  # with the sys.path that it has here
     env: dict[str, str]  # what all ranks of the node share
-    relocate: Callable[[str], str] = str  # leads the paths in a text to the node's copy of the project
+    relocate: Relocation  # leads the paths in a text to the node's copy of the project
 
 
 def resolve(
@@ -38,15 +40,13 @@ def resolve(
     note: Callable[[str], object],
 ) -> None:
     """Calls `done` or `failed`: at once, or from the loop if an --envfile has to be sourced first."""
-    policy, added = wish.variables, dict[str, str]()
-    relocate: Callable[[str], str] = str
-    importable: list[str] = []
-    if wish.copy:
-        try:
-            relocate, importable, added = _enter(wish.copy)
-        except OSError as error:
-            failed(f"its copy of the project, {wish.copy.folder}, cannot be used ({error.strerror}).")
-            return
+    policy, copy = wish.variables, wish.copy
+    relocate = Relocation(copy.roots, copy.folder, copy.spared) if copy else Relocation()
+    try:
+        importable = _enter(copy) if copy else []
+    except OSError as error:
+        failed(f"its copy of the project cannot be used ({error.strerror}). Check {error.filename}.")
+        return
     folder = relocate(wish.folder)
     if not os.path.isdir(folder):
         failed(
@@ -54,15 +54,13 @@ def resolve(
             "Create it, run from a folder that every node has, or leave out --ship never."
         )
         return
-    other = wish.installation if wish.installation and wish.installation.python != sys.executable else None
-    path = wish.path and [relocate(entry) for entry in wish.path if not (other and entry in other.path)]
-    if path is not None and install.is_copy():
-        path = [install.HOME, *path]  # first, so that cloudpickle and the pytest plugin are the driver's
-    target = program.target if program.kind in ("module", "entry") else relocate(program.target)
-    program = program._replace(target=target, path=path, extends_path=bool(other))
+    other = bool(wish.installation and wish.installation.python != sys.executable)
+    program = _placed(program, wish, relocate, has_own_libraries=other or bool(copy))
 
     def finish(env: dict[str, str]) -> None:
-        env = {**policy.defaults, **env, **_relocated(policy.overrides, relocate), **added}
+        env = {**policy.defaults, **env, **_relocated(policy.overrides, relocate)}
+        env.pop(relocation.VARIABLE, None)  # an enclosing job's
+        env |= relocate.variables()
         _extend(env, "PYTHONPATH", importable)
         python = wish.python or sys.executable
         if other and policy.envfile and not wish.python:
@@ -92,27 +90,38 @@ def resolve(
         return finish(base)
     from rankrun._agent import envfile
 
-    file = (
-        relocate(os.path.normpath(os.path.join(wish.folder, policy.envfile))) if wish.copy else policy.envfile
-    )
-    envfile.source(os.path.join(folder, file), base, folder, loop, children, finish, failed, note)
+    file = os.path.join(wish.folder, policy.envfile)
+    file = relocate(os.path.normpath(file)) if copy else file
+    envfile.source(file, base, folder, loop, children, finish, failed, note)
 
 
-def _enter(copy: ProjectCopy) -> tuple[Callable[[str], str], list[str], dict[str, str]]:
-    """Notes that ranks will write in the copy. Gives what leads there: for texts, imports and ranks."""
-    import json
-
-    from rankrun._shipping import editable, relocation, slots
+def _enter(copy: ProjectCopy) -> list[str]:
+    """Notes that ranks will write in the copy, and gives the folders that they are to import it from."""
+    from rankrun._shipping import editable, slots
 
     slots.mark_unfetched(slots.slot_of(copy.folder))
     # This node's Python may have an editable install of its own, which leads to other files.
     folders = [*copy.importable, *editable.import_folders(copy.roots[0])]
-    importable = [os.path.normpath(os.path.join(copy.folder, folder)) for folder in folders]
-    parts = copy.roots, copy.folder, copy.spared
-    return relocation.Relocation(*parts), importable, {relocation.VARIABLE: json.dumps(parts)}
+    return [os.path.normpath(os.path.join(copy.folder, folder)) for folder in folders]
 
 
-def _relocated(variables: dict[str, str], relocate: Callable[[str], str]) -> dict[str, str]:
+def _placed(program: Program, wish: Runtime, relocate: Relocation, *, has_own_libraries: bool) -> Program:
+    """Gives the program the file and the sys.path that it has here."""
+    if program.kind not in ("module", "entry"):
+        program = program._replace(target=relocate(program.target))
+    if wish.path is None:
+        return program
+    path = [install.HOME] * install.is_copy()  # first, so that cloudpickle and the plugin are the driver's
+    drivers = wish.installation.path if wish.installation and has_own_libraries else []
+    for entry in wish.path:
+        if entry not in drivers:
+            path.append(relocate(entry))
+        elif OWN_ENTRIES not in path:
+            path.append(OWN_ENTRIES)
+    return program._replace(path=path)
+
+
+def _relocated(variables: dict[str, str], relocate: Relocation) -> dict[str, str]:
     return {name: relocate(value) for name, value in variables.items()}
 
 

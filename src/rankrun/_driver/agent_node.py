@@ -13,6 +13,7 @@ from rankrun._driver.orders import Orders
 from rankrun._driver.rank_output import RankOutput
 from rankrun._model.plan import NodeSpec
 from rankrun._model.ranks import RankSpec, World
+from rankrun._shipping.relocation import with_texts
 from rankrun._wire import messages as m
 from rankrun._wire.codec import encode
 from rankrun._wire.loop import Callback
@@ -105,8 +106,6 @@ class AgentNode:
             if (copy := context.shipper.copies.get(link)) and not isinstance(
                 message, m.Refused | m.Closed | Lost
             ):
-                from rankrun._shipping.relocation import with_texts
-
                 # As the user knows them, and so alike for all nodes.
                 message = with_texts(message, lambda text: text.replace(copy.folder, copy.roots[0]))
             if isinstance(message, m.Failed):

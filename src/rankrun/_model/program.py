@@ -4,6 +4,8 @@ import os
 import sys
 from typing import NamedTuple
 
+OWN_ENTRIES = "\0"  # in a sys.path, stands for those of the interpreter that runs the program
+
 
 class Program(NamedTuple):
     """What each rank runs. An entry is a function of rankrun's own, as "module:name"."""
@@ -12,7 +14,6 @@ class Program(NamedTuple):
     target: str
     args: list[str]
     path: list[str] | None = None  # the whole of sys.path, where it is not the interpreter's own
-    extends_path: bool = False  # the interpreter's own entries follow those
 
     @classmethod
     def entry(cls, target: str) -> "Program":

@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader, Source
 from types import CodeType
 from typing import Any
 
-from rankrun._model.program import Program
+from rankrun._model.program import OWN_ENTRIES, Program
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims.python_frames import remember_source
 
@@ -81,7 +81,7 @@ def run_main(program: Program) -> None:
 
 def _search_path(program: Program) -> list[str]:
     if program.path is not None:
-        return [*program.path, *_PLAIN_PATH * program.extends_path]
+        return [it for entry in program.path for it in (_PLAIN_PATH if entry == OWN_ENTRIES else [entry])]
     if program.kind == "script" and _is_archive(program.target):
         return [os.path.abspath(program.target), *_PLAIN_PATH]
     if getattr(sys.flags, "safe_path", False):

@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import pickle
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,6 +29,10 @@ class Relocation:
     def back(self) -> "Relocation":
         return Relocation([self._copy], self._roots[0]) if self._roots else self
 
+    def variables(self) -> dict[str, str]:
+        """Gives those from which a rank makes the same."""
+        return {VARIABLE: json.dumps([self._roots, self._copy, self._spared])} if self._roots else {}
+
     def in_json(self, text: str) -> str:
         if not any(json.dumps(root)[1:-1] in text for root in self._roots):
             return text
@@ -39,6 +42,7 @@ class Relocation:
         """Relocates each text that is a path, in the first of the pickles. Other texts are data, and stay."""
         if not any(root.encode(errors="surrogatepass") in data for root in self._roots):
             return data
+        import pickle
         import pickletools
 
         view, parts, done = memoryview(data), list[bytes | memoryview](), 0
