@@ -1,6 +1,5 @@
 """Jobs in a copy of their project, which --ship always gives them on this machine too."""
 
-import os
 import re
 import sysconfig
 import venv
@@ -17,7 +16,9 @@ ALWAYS = ("--ship", "always")
 
 @pytest.fixture
 def project(tmp_path):
-    with Runner(make(tmp_path / "my 'pröj'", {".gitignore": "out/\ndata/\n", "data/x": "x"}, tracked=[])) as runner:
+    with Runner(
+        make(tmp_path / "my 'pröj'", {".gitignore": "out/\ndata/\n", "data/x": "x"}, tracked=[])
+    ) as runner:
         yield runner
 
 
@@ -100,8 +101,12 @@ def test_an_editable_install_leads_to_the_copy(project, tmp_path, install):
         def install():
             sys.meta_path.append(_EditableFinder)
     """
+    show = "import lib, os; print(os.path.relpath(lib.__file__))"
     make(site, {"a.pth": f"{HOME}\n{install.format(root=root)}\n", "__editable___lib_finder.py": finder})
-    make(root, {"src/lib/__init__.py": "", "tools/run.py": "import lib, os; print(os.path.relpath(lib.__file__))"})
+    make(
+        root,
+        {"src/lib/__init__.py": "", "tools/run.py": show},
+    )
     done = project.run(*ALWAYS, "tools/run.py", command=[tmp_path / "env/bin/python", "-m", "rankrun"])
     assert done.ok().stdout == "src/lib/__init__.py\n"
 

@@ -24,8 +24,19 @@ def files(root, cwd="", **wishes):
 
 
 def test_git_says_which_files(tmp_path):
-    names = ["train.py", "logging.py", "gone.py", "new é 'x'\n.py", "a.log", "data/x", "env/pyvenv.cfg", "env/m.py"]
-    root = make(tmp_path, {".gitignore": "log*\n*.log\ndata/\n", **dict.fromkeys(names, "")}, tracked=names[:3])
+    names = [
+        "train.py",
+        "logging.py",
+        "gone.py",
+        "new é 'x'\n.py",
+        "a.log",
+        "data/x",
+        "env/pyvenv.cfg",
+        "env/m.py",
+    ]
+    root = make(
+        tmp_path, {".gitignore": "log*\n*.log\ndata/\n", **dict.fromkeys(names, "")}, tracked=names[:3]
+    )
     (root / "gone.py").unlink()
     os.mkfifo(root / "pipe")
     make(root / "vendor", {"lib.py": "", "built.o": "", ".gitignore": "*.o"}, tracked=["lib.py"])
@@ -37,7 +48,9 @@ def test_git_says_which_files(tmp_path):
 
 def test_outside_git_environments_and_caches_stay(tmp_path):
     left = ["v/pyvenv.cfg", "v/m.py", "c/conda-meta/x", ".mypy_cache/CACHEDIR.TAG", "p/__pycache__/m.pyc"]
-    root = make(tmp_path, dict.fromkeys([*left, "node_modules/x", ".rankrun-1/agent.sh", "p/m.py", "logs/r"], ""))
+    root = make(
+        tmp_path, dict.fromkeys([*left, "node_modules/x", ".rankrun-1/agent.sh", "p/m.py", "logs/r"], "")
+    )
     assert files(root, log_folder=str(root / "logs")) == {"p/m.py"}
 
 
@@ -51,7 +64,11 @@ def test_folders_to_write_into_come_empty_unless_they_could_pass_for_a_checkpoin
     names = ["out/old", "runs/.keep", "runs/step-9/model"]
     root = make(tmp_path, {".gitignore": "out\nstep-*", **dict.fromkeys(names, "")}, tracked=["runs/.keep"])
     (root / "runs/empty").mkdir()
-    assert {entry.path for entry in manifest(root).entries if entry.version == "/"} == {"out", "runs", "runs/empty"}
+    assert {entry.path for entry in manifest(root).entries if entry.version == "/"} == {
+        "out",
+        "runs",
+        "runs/empty",
+    }
 
 
 def test_a_script_in_an_ignored_folder_brings_its_neighbours(tmp_path):
@@ -70,7 +87,9 @@ def test_untracked_credentials_are_held_back_and_named(tmp_path):
 
 
 def test_the_names_of_credentials():
-    secret = ".env a/.env.local prod.env .netrc id_ed25519 tls.key .aws/config client_secret.json hf_token.txt"
+    secret = (
+        ".env a/.env.local prod.env .netrc id_ed25519 tls.key .aws/config client_secret.json hf_token.txt"
+    )
     plain = ".env.example env.py tokenizer.json tokens.txt id_rsa.pub secrets.py keys.json special_token.json"
     assert [name for name in f"{secret} {plain}".split() if is_credential(name)] == secret.split()
 
@@ -79,7 +98,9 @@ def test_past_a_gigabyte_the_largest_folders_are_named_unread(tmp_path):
     root = make(tmp_path, {"train.py": "x"})
     sparse(root / "data/a", 30 * 10**9)
     sparse(root / "ckpt/a", 2 * 10**8)
-    with pytest.raises(UsageError, match=r"over 1 GB.*data/ \(30 GB\), ckpt/ \(200 MB\), train.py.*--ship never"):
+    with pytest.raises(
+        UsageError, match=r"over 1 GB.*data/ \(30 GB\), ckpt/ \(200 MB\), train.py.*--ship never"
+    ):
         manifest(root)
     assert "data/a" in listing.list_project(str(root), str(root), also=["data"]).files
     assert "data/a" in listing.list_project(str(root), str(root), outputs=["data/a"]).files
@@ -118,7 +139,11 @@ def test_without_git_s_answer_nothing_is_shipped(tmp_path, monkeypatch):
 
 def test_the_root_is_the_work_tree_or_the_package_and_never_a_home_above(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    make(tmp_path, dict.fromkeys(["repo/lib/pyproject.toml", "pkg/setup.py", "pkg/a/x", "loose/a/x"], ""), tracked=[])
+    make(
+        tmp_path,
+        dict.fromkeys(["repo/lib/pyproject.toml", "pkg/setup.py", "pkg/a/x", "loose/a/x"], ""),
+        tracked=[],
+    )
     git(tmp_path / "repo", "init", "-q")
     roots = [project_root(str(tmp_path / folder)) for folder in ("repo/lib", "pkg/a", "loose/a", "")]
     assert roots == [str(tmp_path / folder) for folder in ("repo", "pkg", "loose/a", "")]

@@ -13,12 +13,15 @@ LEAD = Relocation([ROOT, "/alias"], COPY, [".venv"])
 
 
 @pytest.mark.parametrize(
-    "text", ["%", "%/a", "--out=%/a", "%/src:%/lib", "-I%", "x=[%/a,%]", "cat '%/a' >%/b", "file://%/a", "%/.venv2"]
+    "text",
+    ["%", "%/a", "--out=%/a", "%/src:%/lib", "-I%", "x=[%/a,%]", "cat '%/a' >%/b", "file://%/a", "%/.venv2"],
 )
 def test_a_path_leads_to_the_copy_and_back(text):
     assert LEAD(text.replace("%", ROOT)) == LEAD(text.replace("%", "/alias")) == text.replace("%", COPY)
     assert LEAD.back(text.replace("%", COPY)) == text.replace("%", ROOT)
-    assert json.loads(LEAD.in_json(json.dumps({"k": [text.replace("%", ROOT)]}))) == {"k": [text.replace("%", COPY)]}
+    assert json.loads(LEAD.in_json(json.dumps({"k": [text.replace("%", ROOT)]}))) == {
+        "k": [text.replace("%", COPY)]
+    }
 
 
 @pytest.mark.parametrize("text", ["%2/a", "%-old", "/mnt%/a", "https://host%", "%/.venv/bin:/bin"])
@@ -45,5 +48,7 @@ def test_a_pickle_changes_in_its_paths_alone(seed):
 
     original = value(4)
     data = LEAD.in_pickle(pickle.dumps(original, chance.choice([3, 4, 5])) + (second := pickle.dumps(ROOT)))
-    assert pickle.loads(data) == with_texts(original, lambda text: LEAD(text) if text.startswith(ROOT) else text)
+    assert pickle.loads(data) == with_texts(
+        original, lambda text: LEAD(text) if text.startswith(ROOT) else text
+    )
     assert data.endswith(second)

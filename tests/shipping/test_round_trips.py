@@ -112,7 +112,12 @@ def test_a_local_edit_is_kept_beside_the_ranks_version(root):
         make(root, {"a.txt": "mine", "b.txt": "my b", "c": "a file"})
         (folder / "train.py").unlink()
         assert job.fetch() == []
-    assert [(root / name).read_text() for name in ("train.py", "a.txt", "b.txt", "c")] == ["1", "mine", "my b", "a file"]
+    assert [(root / name).read_text() for name in ("train.py", "a.txt", "b.txt", "c")] == [
+        "1",
+        "mine",
+        "my b",
+        "a file",
+    ]
     assert other_versions(root) == {"n0/a.txt": "ranks'", "n0/b.txt": "ranks' b", "n0/c/d": "d"}
     assert f"is in {root}/rankrun-versions/job" in job.notes[-1]
 

@@ -36,7 +36,9 @@ def contents(root):
         folders[:] = [name for name in folders if name not in (".git", "__pycache__")]
         for path in (Path(folder, name) for name in [*files, *folders]):
             if path.is_symlink() or path.is_file():
-                found[str(path.relative_to(root))] = f"-> {os.readlink(path)}" if path.is_symlink() else path.read_text()
+                found[str(path.relative_to(root))] = (
+                    f"-> {os.readlink(path)}" if path.is_symlink() else path.read_text()
+                )
     return found
 
 
