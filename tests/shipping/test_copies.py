@@ -120,7 +120,8 @@ def test_a_function_s_paths_lead_to_the_copy_and_back(project):
         class Config:
             out: str
         def work(config):
-            assert HERE == pathlib.Path.cwd() == pathlib.Path(lib.__file__).parent and "projects" in HERE.parts
+            assert HERE == pathlib.Path.cwd() == pathlib.Path(lib.__file__).parent
+            assert "projects" in HERE.parts
             open(config.out, "a").write(str(lib.size()))
             return config, HERE
         config = Config(str(HERE / "model"))

@@ -65,7 +65,8 @@ def test_a_project_trains_on_nodes_that_lack_it_and_its_checkpoint_is_here(lapto
         if dist.get_rank() == 0:
             torch.save(model.state_dict(), "checkpoints/last.pt")
     """
-    make(laptop.root, {"nets/small.py": model, "train.py": train, ".gitignore": "checkpoints"}, tracked=[])
+    make(laptop.root, {"nets/small.py": model, "train.py": train, ".gitignore": "checkpoints"})
+    laptop.run("init", command=["git"]).ok()
     (laptop.root / "checkpoints").mkdir()
     laptop.run("--hosts", "node1,node2", "train.py").ok()
     [saved] = (laptop.root / "checkpoints").iterdir()
@@ -131,25 +132,8 @@ def slow(lab):
     """Limits what a host sends, so that a transfer can be caught half-way."""
 
     def limit(host):
-        lab.run(
-            host,
-            [
-                "tc",
-                "qdisc",
-                "add",
-                "dev",
-                "eth0",
-                "root",
-                "tbf",
-                "rate",
-                "16mbit",
-                "burst",
-                "32k",
-                "latency",
-                "1s",
-            ],
-            check=True,
-        )
+        shaping = "tc qdisc add dev eth0 root tbf rate 16mbit burst 32k latency 1s"
+        lab.run(host, shaping.split(), check=True)
 
     yield limit
     for host in lab.hosts:
@@ -231,7 +215,7 @@ def test_pytest_runs_in_the_copies(laptop):
         HERE = pathlib.Path(__file__).parent
         pytestmark = pytest.mark.ranks(2, backend=None)
 
-        @pytest.mark.parametrize("file", [HERE / "conftest.py", str(HERE / ("x" * 200))[:-200]], ids=["a", "b"])
+        @pytest.mark.parametrize("file", [HERE / "conftest.py", f"{HERE}{'/.' * 100}"], ids=["a", "b"])
         def test_good(rank, file, answer):
             assert "projects" in HERE.parts and pathlib.Path(file).exists() and lib.double(answer) == 42
             (HERE / f"ran-{rank}").touch()

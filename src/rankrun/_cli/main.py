@@ -23,6 +23,7 @@ SUBCOMMANDS = {
     "stop": ("rankrun._cli.live.commands", "stop"),
     "fetch": ("rankrun._cli.fetch", "main"),
     "doctor": ("rankrun._cli.doctor.command", "main"),
+    "fetch": ("rankrun._cli.fetch", "main"),
     "submit": ("rankrun._cli.submit.main", "main"),
 }
 
