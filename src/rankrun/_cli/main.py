@@ -21,7 +21,7 @@ SUBCOMMANDS = {
     "logs": ("rankrun._cli.live.commands", "show_logs"),
     "report": ("rankrun._cli.live.commands", "report"),
     "stop": ("rankrun._cli.live.commands", "stop"),
-    "fetch": ("rankrun._cli.fetch", "main"),
+    "fetch": ("rankrun._cli.away.fetching", "main"),
     "doctor": ("rankrun._cli.doctor.command", "main"),
     "fetch": ("rankrun._cli.fetch", "main"),
     "submit": ("rankrun._cli.submit.main", "main"),
@@ -51,6 +51,14 @@ def dispatch(words: list[str]) -> int:
     from rankrun._cli.settings import applied
 
     words = applied(words, SUBCOMMANDS)
+    if any(word == "--on" or word.startswith("--on=") for word in words):  # it may be the program's
+        from rankrun._cli.away.words import split_host
+
+        host, words = split_host(words, SUBCOMMANDS)
+        if host is not None:
+            from rankrun._cli.away.sending import run_on_host
+
+            return run_on_host(host, words)
     if not words or words[0] not in SUBCOMMANDS:
         return _job(words)
     from importlib import import_module

@@ -26,6 +26,7 @@ class AwayJob(NamedTuple):
     place: str  # what messages call that machine
     route: list[str]  # a command that starts `rankrun --serve` there
     over: bool = False  # it is known to have ended, so `ps` need not ask
+    kept: bool = False  # its console and report have been fetched
 
     def save(self) -> None:
         """Raises OSError."""

@@ -85,15 +85,15 @@ class Caller:
 
     def persist(self, first: Errand, again: Callable[[], Errand | None]) -> int:
         """Calls until an errand is done. After a cut, `again` may give one that prints the same anew."""
-        errand, pause = first, None
+        errand, pause, told = first, None, ""
         while True:
             try:
                 return self.call(errand)
             except Unreachable as error:
                 if self._interrupts or not (self._answered or pause) or not (following := again()):
                     raise
-                if self._answered:
-                    cause = str(error).partition("\n")[0]
+                if (cause := str(error).partition("\n")[0]) != told or self._answered:
+                    told = cause
                     print(f"rankrun: {cause} The job goes on. Connecting again.", file=sys.stderr)
                 errand, pause = following, 1.0 if self._answered else min(2 * (pause or 1), _LONGEST_PAUSE)
             time.sleep(pause)

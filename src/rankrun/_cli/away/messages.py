@@ -29,6 +29,7 @@ class Errand(NamedTuple):
     detach    a job's, which gets `key` as its id
     start     likewise, and the caller attends the job
     attend    none: the caller attends the job `key` again
+    gather    none: what that job has left on its nodes is fetched, and its end is told
     """
 
     action: str

@@ -15,6 +15,7 @@ from rankrun._base.files import write_all
 from rankrun._cli import parser
 from rankrun._cli.away import detach
 from rankrun._cli.away.arrival import handover_id
+from rankrun._cli.away.fetching import hand_in
 from rankrun._cli.away.messages import GREETING, CtrlC, Errand, JobBegan, Printed, Returned
 from rankrun._records import away, holds, registry
 from rankrun._records.detached import DetachedJob
@@ -57,7 +58,9 @@ def serve(dispatch: Callable[[list[str]], int]) -> int:
 
 def _carry_out(errand: Errand, news: int, dispatch: Callable[[list[str]], int]) -> int:
     away.came_by += errand.came_by
-    os.environ.update(errand.variables)
+    # The caller's PATH may have taken the place of the login's, which leads to sbatch and the like.
+    folders = [*os.get_exec_path({**os.environ, **errand.variables}), *os.get_exec_path()]
+    os.environ.update(errand.variables, PATH=os.pathsep.join(dict.fromkeys(folders)))
     if not errand.folder:
         return _act(errand, dispatch)
     try:
@@ -80,7 +83,9 @@ def _carry_out(errand: Errand, news: int, dispatch: Callable[[list[str]], int]) 
 
 def _act(errand: Errand, dispatch: Callable[[list[str]], int]) -> int:
     if errand.action == "command":
-        return dispatch(errand.words)
+        return dispatch(["--no-settings", *errand.words])
+    if errand.action == "gather":
+        return hand_in(errand.key)
     if errand.action == "attend":
         if not (job := DetachedJob(errand.key)).driver():
             raise UsageError(f"{os.uname().nodename} knows no job {errand.key}.")

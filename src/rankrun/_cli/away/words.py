@@ -1,10 +1,13 @@
-"""Edits a command line that is to be shown, or run elsewhere."""
+"""Reads and edits a command line that is to run elsewhere, or for long."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from rankrun._base import kernel
+from rankrun._cli import parser
 from rankrun._cli.syntax import Syntax
+
+_ABOUT_JOBS = ("ps", "stacks", "logs", "report", "stop", "fetch")  # these need no project
 
 
 def hide_env_values() -> None:
@@ -18,10 +21,32 @@ def hide_env_values() -> None:
     kernel.set_command_line(shown)
 
 
-def without_on(syntax: Syntax, words: Sequence[str]) -> list[str]:
-    """Leaves out --on and its value."""
-    dropped = set()
-    for given, host, index in syntax.scan(words)[0]:
-        if given.key == "on":
-            dropped |= {index, index - 1} if words[index] == host else {index}
-    return [word for index, word in enumerate(words) if index not in dropped]
+def syntax_of(words: Sequence[str]) -> tuple[list[str], Syntax | None]:
+    """Returns the subcommand, if any, and the syntax of a command that needs the project."""
+    if words[0] == "submit":
+        from rankrun._cli.submit.flags import SYNTAX
+
+        return ["submit"], SYNTAX
+    if words[0] in _ABOUT_JOBS:
+        return [words[0]], None
+    return ["doctor"] * (words[0] == "doctor"), parser.job_syntax()
+
+
+def split_host(words: list[str], subcommands: Collection[str]) -> tuple[str | None, list[str]]:
+    """Returns the host of --on, which may stand before a subcommand, and the other words. Help needs none."""
+    subcommand, syntax = syntax_of(words)
+    if not syntax:
+        return None, words
+    host, words, dropped = None, words[len(subcommand) :], set()
+    given = syntax.scan(words)[0]
+    for flag, value, index in given:
+        if flag.key == "on":
+            host = value
+            dropped |= {index, index - 1} if words[index] == value else {index}
+    kept = [*subcommand, *(word for index, word in enumerate(words) if index not in dropped)]
+    if not subcommand and kept and kept[0] in subcommands:
+        inner, kept = split_host(kept, subcommands)
+        host = inner or host
+    subcommand, syntax = syntax_of(kept or ["--help"])
+    asked = syntax.split(kept[len(subcommand) :])[0].keys() if syntax else {word.lstrip("-") for word in kept}
+    return host if kept and not asked & {"help", "h", "version"} else None, kept

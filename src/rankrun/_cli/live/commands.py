@@ -52,9 +52,11 @@ def _run(
         raise UsageError(f"{name} takes one job, so leave out {jobs[1]!r}. See rankrun {name} --help.")
     given = jobs[0] if jobs else None
     try:
-        if found := remote.meant_by(given, name):
-            return remote.forward(*found, name, values)
-        return act(given, values)
+        if not (found := remote.meant_by(given, name)):
+            return act(given, values)
+        if remote.is_kept(found[0]) and "rank" not in values:
+            return act(found[1], values)
+        return remote.forward(*found, name, values)
     except BrokenPipeError:
         raise
     except OSError as error:

@@ -33,7 +33,7 @@ def show(given: str | None, values: dict[str, Any]) -> int:
 
 
 def _one(given: str) -> list[Listed]:
-    if jobs := remote.named(given):
+    if (jobs := remote.named(given)) and not remote.is_kept(jobs[0]):
         return remote.describe(*jobs)
     if leftovers := finding.leftovers_of(given):
         return [found for entry in leftovers if (found := _describe(FoundJob(entry.id, entry), True))]

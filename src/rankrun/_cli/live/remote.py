@@ -12,6 +12,7 @@ from rankrun._cli.live.printing import fail
 from rankrun._observers.inspect.client import RANKRUNS
 from rankrun._records import registry, tail
 from rankrun._records.away import AwayJob, away_jobs
+from rankrun._records.detached import find_detached
 
 _PATIENCE = 8.0  # with a host that nobody has asked about by name
 _MOST_CALLS = 8  # at once; sshd drops logins beyond ten
@@ -142,3 +143,8 @@ def _unlisted() -> list[AwayJob]:
     jobs = away_jobs()
     here = {(entry.id, entry.command) for entry in registry.entries()} if jobs else set()
     return [job for job in jobs if (job.id, job.command) not in here]
+
+
+def is_kept(job: AwayJob) -> bool:
+    """Tells whether this machine can answer for the job, in all but a single rank's log."""
+    return job.kept and bool(find_detached(job.id))

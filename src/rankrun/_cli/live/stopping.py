@@ -12,7 +12,7 @@ from rankrun._records import registry
 from rankrun._records.detached import find_detached
 
 _ENDING = ("running", "completing")
-_POLL = 0.5
+_SLURM_TIME = 300.0  # a node that does not answer keeps its job from ending
 
 
 def stop(given: str | None, values: dict[str, Any]) -> int:
@@ -27,8 +27,11 @@ def _stop(job: FoundJob, force: bool) -> int:
         return _unlisted(job)
     if problem := client.stop(entry, force):
         return fail(f"cannot stop {entry.id}: {problem}")
-    while job.is_batch and registry.checked_state(entry) in _ENDING:
-        time.sleep(_POLL)
+    began = time.monotonic()
+    while job.is_batch and (state := registry.checked_state(entry)) in _ENDING:
+        if (waited := time.monotonic() - began) > _SLURM_TIME:
+            return fail(f"job {entry.id} is cancelled, but Slurm still has it as {state}.")
+        time.sleep(0.2 + waited / 10)
     if find_detached(job.id):  # nobody else waits for its report
         finding.settled(job._replace(entry=None))
     print(f"Stopped {entry.kind} {entry.id}.")
