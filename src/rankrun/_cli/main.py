@@ -23,7 +23,6 @@ SUBCOMMANDS = {
     "stop": ("rankrun._cli.live.commands", "stop"),
     "fetch": ("rankrun._cli.away.fetching", "main"),
     "doctor": ("rankrun._cli.doctor.command", "main"),
-    "fetch": ("rankrun._cli.fetch", "main"),
     "submit": ("rankrun._cli.submit.main", "main"),
 }
 
