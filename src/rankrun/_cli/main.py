@@ -58,6 +58,11 @@ def dispatch(words: list[str]) -> int:
             from rankrun._cli.away.sending import run_on_host
 
             return run_on_host(host, words)
+    return _here(words)
+
+
+def _here(words: list[str]) -> int:
+    """Runs a command line on this machine, as it stands."""
     if not words or words[0] not in SUBCOMMANDS:
         return _job(words)
     from importlib import import_module
@@ -98,7 +103,7 @@ def _serve() -> int:
     """Works for the rankrun of another machine, which has logged in here."""
     from rankrun._cli.away.serving import serve
 
-    return serve(dispatch)
+    return serve(_here)
 
 
 def _fill_closed_streams() -> None:

@@ -6,6 +6,7 @@ The local agent is started first, and all that job.py imports loads while it boo
 import os
 from typing import TYPE_CHECKING
 
+from rankrun._base.errors import UsageError
 from rankrun._cli.parser import Command
 from rankrun._cli.signals import Signals
 from rankrun._driver.api import RankPool
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 def run(command: Command, error_files: dict[int, str] | None = None, run_id: str | None = None) -> "Outcome":
     """Runs the job to its end, and fills `error_files` with the file for each rank's @record."""
+    if not run_id and (flags := sorted(command.values.keys() & {"detach", "on"})):
+        raise UsageError(f"--{flags[0]} is for the rankrun command only. Run that, or leave it out.")
     options = command.options
     plan = make_plan(options, os.environ)
     signals = Signals(command.values.get("signals_to_handle", ()), submitted=options.submitted)

@@ -4,9 +4,10 @@ import os
 import sys
 
 from rankrun._base import install
-from rankrun._cli.away.messages import Landing
+from rankrun._cli.away.messages import Landed, Landing
 from rankrun._rank.link import AgentLink
 from rankrun._records import holds, registry
+from rankrun._wire.codec import encode
 
 
 def handover_id(key: str) -> str:
@@ -19,4 +20,4 @@ def land(link: AgentLink) -> None:
     if slot := holds.slot_of(folder):
         holds.hold(slot, registry.entry_for(handover_id(os.environ["RANKRUN_RUN_ID"]), "call", "", None))
     words = list(link.program.args)
-    link.say(Landing(sys.executable, install.PACKAGE, folder, words, dict(os.environ), bool(slot)))
+    link.say(Landed(), encode(Landing(sys.executable, install.PACKAGE, folder, words, dict(os.environ))))

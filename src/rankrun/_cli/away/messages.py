@@ -9,15 +9,19 @@ SERVE = "--serve"
 
 
 @message(ASIDE)
+class Landed(NamedTuple):
+    """From the rank that took the project. Its Landing is the payload, where paths are not led back."""
+
+
+@message(ASIDE)
 class Landing(NamedTuple):
-    """From the rank that took the project there: how things are on that machine."""
+    """Says how things are on that machine."""
 
     python: str
     package: str  # rankrun's folder
     folder: str
     words: list[str]  # with the project's paths leading into the copy
     variables: dict[str, str]
-    is_copy: bool
 
 
 @message(ASIDE)

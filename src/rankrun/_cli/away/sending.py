@@ -29,6 +29,7 @@ from rankrun._records import away
 from rankrun._records.away import AwayJob
 from rankrun._records.run_id import new_run_id
 from rankrun._shipping.root import is_within, project_root
+from rankrun._wire.codec import decode
 
 _ARRIVAL = "rankrun._cli.away.arrival:land"
 _SHIPPING = ("ship", "clean_env", "node_timeout")
@@ -171,7 +172,7 @@ def _land(machine: OtherMachine, words: list[str], key: str, folder: str) -> Lan
     said: list[Any] = []
 
     def listen(job: Job) -> None:
-        said.extend(event.body for event in iter(job.next, None))
+        said.extend(decode(event.payload) for event in iter(job.next, None))
 
     with RankPool() as pool:
         report = pool.run(spec, follow=listen).report

@@ -83,7 +83,7 @@ def _carry_out(errand: Errand, news: int, dispatch: Callable[[list[str]], int]) 
 
 def _act(errand: Errand, dispatch: Callable[[list[str]], int]) -> int:
     if errand.action == "command":
-        return dispatch(["--no-settings", *errand.words])
+        return dispatch(errand.words)
     if errand.action == "gather":
         return hand_in(errand.key)
     if errand.action == "attend":
