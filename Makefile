@@ -10,6 +10,8 @@ OLDER_TORCH ?= 2.6
 OLDER_PYTEST ?= 7.4
 TEST_TOOLS := psutil pytest-cov pytest-timeout pytest-xdist
 TESTS := tests examples --ignore=tests/integration
+# Without micromamba the tests of --image skip.
+APPTAINER := $(if $(shell command -v micromamba),.venv-apptainer/bin/apptainer)
 
 # `make test` and `make test-all` together run each test once. pyproject.toml describes the markers.
 LONG := slow or root
@@ -26,7 +28,7 @@ test: .venv/has-torch .venv/has-tools
 	$(BIN)/pytest $(TESTS) -m "not ($(LONG))" $(PARALLEL) 3 $(ARGS)
 
 # It has fewer workers, since the tests of lost nodes set limits that a crowded machine could miss.
-test-all: .venv/has-torch .venv/has-tools
+test-all: .venv/has-torch .venv/has-tools $(APPTAINER)
 	$(BIN)/pytest $(TESTS) -m "$(LONG)" $(PARALLEL) 2 $(ARGS)
 	$(MAKE) integration
 
@@ -72,6 +74,9 @@ $(BIN)/python:
 .venv/has-frameworks: tests/integration/requirements.txt | .venv/has-torch .venv/has-tools
 	$(BIN)/python $(PIP) -r $<
 	touch $@
+
+.venv-apptainer/bin/apptainer:
+	micromamba create --yes --quiet --prefix ./.venv-apptainer --channel conda-forge 'apptainer=1.4'
 
 # torchrunx is GPL. It is only the benchmark's peer, and is kept apart from rankrun.
 .venv-torchrunx/has-torchrunx:

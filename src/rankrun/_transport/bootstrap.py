@@ -23,6 +23,7 @@ _ENDED = re.compile(r"rankrun-agent-ended (\d{1,9}) (\d{1,3})(.*)")
 FAREWELL = "rankrun-agent-left"  # begins an usher's last line
 _OLD_PYTHON = 76  # the exit status of _STUB, whose last line then has the version and the interpreter
 _NODES_OWN = ("python3", "python")
+_SHIELD = "trap : HUP INT QUIT TERM USR1 USR2"
 
 # Any Python may run this, even 2.7. The empty entry of its path is the login's folder.
 _STUB = (
@@ -39,14 +40,21 @@ class Ended(NamedTuple):
     words: str  # the last that the agent printed
 
 
-def over_stdio(options: Options) -> str:
-    """Returns the script for an agent whose line to the driver is the script's standard streams."""
+def over_stdio(options: Options, *, in_image: bool = False) -> str:
+    """Returns the script for an agent whose line to the driver is the script's standard streams.
+
+    With `in_image`, the launcher starts the container of --image. Otherwise the script does.
+    """
+    if options.image and not in_image:
+        return _in_container(over_stdio(options, in_image=True), options, "0")
     # They move to 3 and 4 first, so that nothing else can read or write them.
     return "exec 3<&0 4>&1 </dev/null; " + _script(options, "0", "login 3 4", "free")
 
 
-def dialling_back(options: Options, node: str) -> str:
+def dialling_back(options: Options, node: str, *, in_image: bool = False) -> str:
     """Returns the script for an agent that has a ticket. `node` is shell text for its number, such as $1."""
+    if options.image and not in_image:
+        return _in_container(dialling_back(options, "$1", in_image=True), options, node)
     return _script(options, node, 'dial "$node"' + " mpi" * options.mpi_ranks, "held")
 
 
@@ -74,9 +82,18 @@ def _script(options: Options, node: str, arguments: str, tenure: str) -> str:
     words = [*_first_of(pythons), "-c", code, _stub_text(), *bundle.build(), home, role]
     if options.envfile:
         words = [*_sourcing_if_needed(os.path.abspath(options.envfile), pythons[0]), *words]
+    return _reporting(f"exec {streams}; exec {shlex.join(words)} {arguments}", node)
+
+
+def _in_container(script: str, options: Options, node: str) -> str:
+    from rankrun._transport.container.script import enclosing
+
+    return "exec 5>&1 6>&2; " + _reporting(f"exec 2>&1; {_SHIELD}; {enclosing(script, options)}", node)
+
+
+def _reporting(commands: str, node: str) -> str:
     return (
-        f"trap : HUP INT QUIT TERM USR1 USR2; node={node}; "
-        f"said=$(exec {streams}; exec {shlex.join(words)} {arguments}); "
+        f"{_SHIELD}; node={node}; said=$({commands}); "
         r'status=$?; [ $status = 0 ] || printf "\nrankrun-agent-ended %s %s %s\n" "$node" $status '
         r'"$(printf %s "$said" | tail -c 2000 | tr "\n" "\037")" >&2; exit 0'
     )
@@ -147,6 +164,11 @@ def diagnosis(ended: Ended, options: Options) -> str:
         ended = ended._replace(words=envfile.readable(ended.words, os.path.abspath(options.envfile)))
     if ended.status == AGENT_EXPLAINED and ended.words:
         return ended.words
+    if options.image:
+        from rankrun._transport.container import script
+
+        if why := script.diagnosis(ended.status, ended.words, options):
+            return why
     cure = "or set up its environment with --envfile."
     if options.envfile:
         cure = "or set it up in an --envfile that the node has before the project is shipped."

@@ -17,6 +17,12 @@ def transport_for(
     traits = TRANSPORTS[via]
     launcher = [] if traits.is_local else _launcher_words(options.cmd, traits.launcher)
     file = "daemon" if traits.is_local and options.keep_warm and sys.platform == "linux" else via
+    if options.image and options.keep_warm and not traits.runs_image:
+        raise UsageError(
+            "--keep-warm cannot be used with --image, whose container ends with the job. Leave it out."
+        )
+    if options.image and traits.is_local:
+        file = "container.here"
     module = __import__(f"rankrun._transport.{file}", fromlist=["transport"])
     made: Transport = module.transport(
         AgentRequest(loop, listener, hosts, options, launcher, peer, ExitStack())

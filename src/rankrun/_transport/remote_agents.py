@@ -21,13 +21,13 @@ _TROUBLED_CLEAN_UP_TIME = 0.5
 
 
 class RemoteAgents:
-    def __init__(self, request: AgentRequest, on_close: Callable[[int], object]) -> None:
+    def __init__(self, request: AgentRequest, on_close: Callable[[int], object], address: str = "") -> None:
         """`on_close` is told of a node whose channel closes before the driver has it."""
         self.launchers: dict[int, LauncherProcess] = {}  # several nodes may share one
         self.channels: dict[int, Channel] = {}
         self.lost: set[int] = set()
         self.closed = False
-        self._request, self._on_close = request, on_close
+        self._request, self._on_close, self._address = request, on_close, address
         self._surveyed: dict[int, Channel] = {}  # those that the driver does not have yet
         self._discovery = AddressDiscovery(
             request.loop, request.hosts, request.peer, self._send, request.listener.warn
@@ -36,7 +36,10 @@ class RemoteAgents:
     def arrive(self, node: int, channel: Channel) -> None:
         self.channels[node] = self._surveyed[node] = channel
         channel.listen(partial(self._hear, node), lambda _: self._on_close(node))
-        self._discovery.add(node)
+        if self._address:
+            self._send(node, Settle(self._address, hub=False))
+        else:
+            self._discovery.add(node)
 
     def lose(self, nodes: Iterable[int], why: str) -> None:
         for node in nodes:

@@ -4,10 +4,12 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from rankrun._environ import slurm, slurm_gpus
 from rankrun._transport import bootstrap
 from rankrun._transport.base import AgentRequest, Transport
+from rankrun._transport.container import pyxis
 from rankrun._transport.dial_back import DialBack, Launch, host_file
 
 LONGEST_LIST = 100_000  # Linux refuses to pass an argument of 128 KiB
@@ -35,18 +37,22 @@ _STEP = (
 
 def transport(request: AgentRequest) -> Transport:
     cure = "Check that the nodes are in the job's allocation, and up (sinfo)."
-    return DialBack(request, _launches, cure=cure, noise="lacks support for cpu binding")
+    if by_pyxis := pyxis.is_used(request.launcher[0], request.options):
+        cure = f"{pyxis.CURE} {cure}"
+    return DialBack(request, partial(_launches, by_pyxis), cure=cure, noise="lacks support for cpu binding")
 
 
-def _launches(request: AgentRequest, ticket: dict[str, str]) -> Iterator[Launch]:
+def _launches(by_pyxis: bool, request: AgentRequest, ticket: dict[str, str]) -> Iterator[Launch]:
     env, flags = dict(os.environ), list(_STEP)
     if "SLURM_JOB_ID" in env:
         env = {name: value for name, value in env.items() if not _PER_RANK.match(name)}
         flags += ["--overlap", "--whole"]
     if not request.options.mpi_ranks:
         flags += ["--mpi=none", "--cpu-bind=none"]
+    if by_pyxis:
+        env, flags = pyxis.environment(env), flags + pyxis.flags(request.options)
     srun, *users_flags = request.launcher  # which come last, and so win
-    agent = bootstrap.dialling_back(request.options, "$1")
+    agent = bootstrap.dialling_back(request.options, "$1", in_image=by_pyxis)
     for nodes, share, job in _steps(request):
         placement = [f"--ntasks={len(nodes)}", f"--nodelist={_node_list(request, nodes)}", *share]
         task = ["/bin/sh", "-c", f'shift "$SLURM_PROCID"; {_restoring(job)}; {agent}', "sh", *map(str, nodes)]

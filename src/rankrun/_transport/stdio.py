@@ -24,16 +24,18 @@ class Stdio:
         *,
         name: str,
         failure: Callable[[str, int | None, str], str | None] = lambda host, status, said: None,
+        address: str = "",
     ) -> None:
         """Takes a builder's parts.
 
         shell    gives the words that run one more word as a shell command on a host; none for this machine
         name     is what messages call that command
         failure  gives the cause and the cure of a failed login from its status and last lines, if it can
+        address  is that of every agent, where it need not be found out
         """
         self._request, self._shell, self._name, self._failure = request, shell, name, failure
         self._loop, self._hosts = request.loop, request.hosts
-        self._agents = RemoteAgents(request, self.explain)
+        self._agents = RemoteAgents(request, self.explain, address)
         self._script = bootstrap.over_stdio(request.options)
         self._queued = deque(range(len(request.hosts)))
         self._logins: dict[int, Opening] = {}  # those that are under way

@@ -25,7 +25,7 @@ class PodConnector:
         self._agents = RemoteAgents(request, self.explain)
         self._openings: dict[int, Opening] = {}
         self._sockets: dict[int, socket.socket] = {}  # on their way from the other thread
-        self._script = bootstrap.over_stdio(request.options)
+        self._script = bootstrap.over_stdio(request.options, in_image=True)
         self._own_loop = Loop()
         wanted = PodRequest(request.hosts, request.options, request.launcher, self._script, FETCH_WAIT)
         self._pods = PodGroup(self._own_loop, wanted, self)
