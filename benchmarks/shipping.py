@@ -18,7 +18,9 @@ from benchmarks.harness import PYTHON, RANKRUN, Row, finished
 _PROJECT, _NODES_OWN = "/dev/shm/project", "/dev/shm/own"
 _JOB = [*RANKRUN, "--hosts=node[1-3]", "--no-python"]
 _RSYNC = f"""
-for host in node1 node2 node3; do rsync -a --delete --exclude=.git ./ $host:{_NODES_OWN}/rsync/ & pids+=($!); done
+for host in node1 node2 node3; do
+    rsync -a --delete --exclude=.git ./ $host:{_NODES_OWN}/rsync/ & pids+=($!)
+done
 for pid in "${{pids[@]}}"; do wait $pid || exit; done
 """
 _PEAK = (

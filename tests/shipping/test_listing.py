@@ -1,5 +1,6 @@
 """Which files are a project."""
 
+import json
 import os
 import stat
 
@@ -12,7 +13,8 @@ from rankrun._shipping.credentials import is_credential
 from rankrun._shipping.project import Project, Wishes
 from rankrun._shipping.root import project_root
 
-KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\n"
+HEAD = "-----BEGIN OPENSSH PRIVATE KEY-----"
+KEY = f"{HEAD}\n{'A' * 64}\n"
 
 
 def manifest(root, cwd="", **wishes):
@@ -79,11 +81,13 @@ def test_a_script_in_an_ignored_folder_brings_its_neighbours(tmp_path):
 def test_untracked_credentials_are_held_back_and_named(tmp_path):
     texts = {".gitignore": ".env\n", ".env": "", "deploy": KEY, "conf/secrets.yaml": "", "test.pem": KEY}
     root = make(tmp_path, texts, tracked=["test.pem"])
+    texts |= {"account.json": json.dumps({"key": KEY}), "parse.py": f"HEAD = {HEAD!r}"}
+    make(root, texts)
     for name in texts:
         os.utime(root / name, (1, 1))  # so that the second look trusts the first
-    assert files(root, also=["deploy"], envfile=".env") == {".gitignore", "test.pem", "deploy", ".env"}
-    assert files(root) == {".gitignore", "test.pem"}
-    assert manifest(root).credentials == [".env", "conf/secrets.yaml", "deploy"]
+    assert files(root, also=["deploy"], envfile=".env") == {".gitignore", "test.pem", "parse.py", "deploy", ".env"}
+    assert files(root) == {".gitignore", "test.pem", "parse.py"}
+    assert manifest(root).credentials == [".env", "account.json", "conf/secrets.yaml", "deploy"]
 
 
 def test_the_names_of_credentials():

@@ -84,6 +84,8 @@ class Agent:
             if self._attempt:
                 self._attempt.abandon()
             tree.kill_all()
+            if self._attempt and self._shipments:
+                self._shipments.abandon()
 
     def _greet(self, hello: Hello) -> None:
         self._driver.listen(self._on_message, lambda _: self._hung_up())

@@ -36,6 +36,10 @@ class Shipments:
             )
             self._thread.start()
 
+    def abandon(self) -> None:
+        """Ends a job that has lost its driver, once its ranks are gone."""
+        self._server.settle()
+
     def close(self) -> None:
         """Lets other jobs have the copy."""
         if self._line and self._thread:

@@ -18,9 +18,12 @@ from rankrun._shipping.project import Project, Wishes
 from rankrun._shipping.returning import WayBack
 from rankrun._shipping.sending import WayOut
 from rankrun._shipping.transfer import trouble_with
+from rankrun._transport.base import NODE_GONE
 from rankrun._transport.table import traits_of
 from rankrun._wire.codec import Message
 from rankrun._wire.runtime import ProjectCopy
+
+_COPY_GONE = "its copy of the project has been removed."
 
 
 class Errands:
@@ -75,25 +78,31 @@ class Errands:
 
         self._run(links, work, finish)
 
-    def visit(self, copies: Mapping[Link, waiting.WaitingCopy], done: Callable[[], object]) -> None:
-        """Opens the copies that earlier jobs have left, so that `bring_back` takes their outputs."""
+    def visit(self, copies: Mapping[Link, waiting.WaitingCopy], done: Callable[[list[str]], object]) -> None:
+        """Opens the copies that earlier jobs have left, for `bring_back`, and names those that are gone."""
         nodes = [self._node(link, record) for link, record in copies.items()]
-        for node in nodes:
-            node.has_outputs = True
+        gone: list[str] = []
 
         def open_one(node: Destination) -> None:
             opened = node.line.ask(OpenCopy("", "", "", node.record.folder), Opened)[0]
-            if opened.folder:
-                node.opened = opened
-            else:
-                waiting.forget(node.record)
-                node.problem = f"its copy, {node.record.folder}, is gone."
+            node.opened, node.problem = (opened, "") if opened.folder else (None, _COPY_GONE)
+
+        def work() -> None:
+            each(nodes, open_one)
+            for node in nodes:
+                node.has_outputs = node.problem not in (NODE_GONE, _COPY_GONE)
+                if not node.has_outputs:
+                    waiting.forget(node.record)
+                    gone.append(f"nothing can come from {node.host}: {node.problem}")
 
         self._latest = list(copies)
-        self._run(self._latest, lambda: each(nodes, open_one), lambda *_: done())
+        self._run(self._latest, work, lambda *_: done(gone))
 
     def keep_open(self, link: Link) -> None:
-        self._nodes[link].in_use = True
+        for node in self._nodes.values():
+            node.in_use |= bool(
+                node.opened and (own := self._nodes[link].opened) and node.opened.claim == own.claim
+            )
 
     def bring_back(self, succeeded: bool, done: Callable[[list[str]], object]) -> None:
         """Calls back with what makes a job that `succeeded` fail after all."""
@@ -137,7 +146,7 @@ class Errands:
         for link, node in left.items():
             if link in self._latest or node.opened:
                 groups.setdefault((node.problem, link in self._latest), []).append(node.host)
-        wait = getattr(traits_of(context.plan), "fetch_wait", 0)
+        wait = traits_of(context.plan).fetch_wait
         job = next((node.record.jobs[-1] for node in left.values()), "")
         cure = f"`rankrun fetch {job}` brings it back" + (f", within {wait / 60:g} minutes." if wait else ".")
         losses = []

@@ -60,7 +60,14 @@ class FetchRunner:
         if self._awaited and all(one.up or one.lost for one in self._awaited):
             self._stop_waiting()
             errands = self._shipper.errands = Errands(self._context, self._copies[0].root)
-            errands.visit(self._links, lambda: self._end("ok", 0, []))
+            errands.visit(self._links, self._opened)
+
+    def _opened(self, gone: list[str]) -> None:
+        if len(gone) == len(self._copies):
+            return self._end("failed", 1, [Cause([], "", why, "", "output") for why in gone])
+        for why in gone:
+            self._context.note(why)
+        self._end("ok", 0, [])
 
     def _give_up(self) -> None:
         for link in [link for link in self._awaited if not link.up]:

@@ -71,6 +71,13 @@ class WorkingCopy:
             self._save()
         return found
 
+    def has_changes(self) -> bool:
+        """Says the same more quickly, since it reads no new file."""
+        return any(
+            path not in self._known or self._version(path, status) != self._known[path]
+            for path, status in walk(self._folder)
+        )
+
     def confirm(self, versions: Mapping[str, str]) -> None:
         if versions:
             self._known |= versions

@@ -18,7 +18,7 @@ OTHER_VERSIONS = "rankrun-versions"  # the folder of the files that could not ta
 BLOCK = 256 << 10
 
 _DIGEST = re.compile("[0-9a-f]{32}")
-_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY|^PuTTY-User-Key-File")
+_PRIVATE_KEY = re.compile(rb"PRIVATE KEY( BLOCK)?-----(\\[rn]|\s)+[\w+/-]{7}")  # also inside JSON
 _LARGEST_KEY = 32 << 10
 _TICK = 2 * 10**9  # of the coarsest file system's clock. Within one, a file can change and keep its time
 

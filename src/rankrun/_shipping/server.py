@@ -52,6 +52,12 @@ class CopyServer:
                 return s.Trouble(f"there is no room for {where} ({trouble_with(error)}). {cure}"), b""
             return s.Trouble(f"it cannot use {where} ({trouble_with(error)}). Check that file."), b""
 
+    def settle(self) -> None:
+        """Notes that there is nothing to fetch, if ranks that have lost their driver wrote nothing."""
+        with contextlib.suppress(OSError):
+            if self._slot and self._slot.is_free() and not _has_changes(self._slot.folder):
+                self._slot.mark_fetched()
+
     def release(self) -> None:
         if self._slot:
             self._slot.release()
@@ -102,4 +108,4 @@ def _version_of(file: str) -> str:
 
 def _has_changes(slot: str) -> bool:
     copies = [found.path for found in listing_of(os.path.join(slot, "copy")) if found.is_dir()]
-    return any(WorkingCopy(folder).changes() for folder in copies)
+    return any(WorkingCopy(folder).has_changes() for folder in copies)
