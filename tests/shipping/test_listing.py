@@ -50,10 +50,8 @@ def test_git_says_which_files(tmp_path):
 
 def test_outside_git_environments_and_caches_stay(tmp_path):
     left = ["v/pyvenv.cfg", "v/m.py", "c/conda-meta/x", ".mypy_cache/CACHEDIR.TAG", "p/__pycache__/m.pyc"]
-    root = make(
-        tmp_path, dict.fromkeys([*left, "node_modules/x", ".rankrun-1/agent.sh", "p/m.py", "logs/r"], "")
-    )
-    assert files(root, log_folder=str(root / "logs")) == {"p/m.py"}
+    root = make(tmp_path, dict.fromkeys([*left, "node_modules/x", ".rankrun-1/agent.sh", "p/m.py"], ""))
+    assert files(root) == {"p/m.py"}
 
 
 def test_a_home_keeps_its_settings(tmp_path, monkeypatch):
@@ -85,7 +83,13 @@ def test_untracked_credentials_are_held_back_and_named(tmp_path):
     make(root, texts)
     for name in texts:
         os.utime(root / name, (1, 1))  # so that the second look trusts the first
-    assert files(root, also=["deploy"], envfile=".env") == {".gitignore", "test.pem", "parse.py", "deploy", ".env"}
+    assert files(root, also=["deploy"], envfile=".env") == {
+        ".gitignore",
+        "test.pem",
+        "parse.py",
+        "deploy",
+        ".env",
+    }
     assert files(root) == {".gitignore", "test.pem", "parse.py"}
     assert manifest(root).credentials == [".env", "account.json", "conf/secrets.yaml", "deploy"]
 

@@ -76,7 +76,7 @@ def test_a_project_trains_on_nodes_that_lack_it_and_its_checkpoint_is_here(lapto
 @each_way("ssh", "slurm", "mpich")
 def test_nodes_with_one_home_share_one_copy(laptop, way):
     laptop.bashrc.unlink()
-    laptop.run(*way.words, "train.py", around=way.around).ok()
+    laptop.run(*way.words, *["--mpi-ranks"] * ("mpi" in way.words), "train.py", around=way.around).ok()
     [said] = {(laptop.root / f"from-{rank}").read_text() for rank in range(3)}
     assert re.fullmatch(r"1 /.*/projects/.*/my project", said) and other_versions(laptop.root) == {}
 
@@ -104,6 +104,10 @@ def test_a_node_s_own_folder_is_used_only_if_it_has_these_very_files(laptop, lab
         os.readlink(laptop.copy_on("node2") / "data") == f"{PATH}/data"
         and not (laptop.root / "data").exists()
     )
+    make(lab.path("node1", PATH), {"from-1": (laptop.root / "from-1").read_text(), "from-2": f"1 {PATH}"})
+    make(lab.path("node1", PATH), {"deleted.py": ""})
+    assert "such as deleted.py" in laptop.run("--hosts", "node1", "--no-fetch", "train.py").ok().stderr
+    assert "on node1 is not here yet" in laptop.run("--hosts", "node2", "train.py").ok().stderr
     refused = laptop.run("--hosts", "node3", "--ship", "never", "train.py")
     assert refused.returncode == 125 and f"{PATH} does not exist here" in refused.stderr
 

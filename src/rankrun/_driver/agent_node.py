@@ -125,7 +125,7 @@ class AgentNode:
         self._started, self._left, self.link.listener = False, True, deaf
         if isinstance(last, m.Closed) and last.left:
             hand_over = partial(leftovers.hand_over, self._context, self.link, self.spec.ranks, last.left)
-            self._context.shipper.after_return(self.link, hand_over)
+            self._context.shipper.after_return(hand_over, busy=self.link)
         elif isinstance(last, m.Closed) and last.survivors:
             pids = ", ".join(map(str, last.survivors[:8]))
             self._context.note(

@@ -31,8 +31,8 @@ class Shipping(Protocol):
     def cancel(self) -> list[Link]:
         """Stops supplying, and gives the nodes that were not done."""
 
-    def after_return(self, link: Link, action: Callback) -> None:
-        """Acts once the node has given what its ranks wrote. Other processes may go on writing there."""
+    def after_return(self, action: Callback, busy: Link | None = None) -> None:
+        """Acts once what the ranks wrote is back. On the `busy` node, other processes may go on writing."""
 
 
 class JobContext(NamedTuple):

@@ -54,13 +54,14 @@ class Errands:
             program.target if is_file else "",
             options.ship_also,  # type: ignore[arg-type]
             options.envfile or "",
-            context.logs.folder or "",
             is_command=program.kind == "command",
         )
 
         def work() -> ProjectCopy:
             out = WayOut(self._open(), wishes, context.run_id, self._say)
             manifest = out.supply(nodes, context.agents.token, self._way_back() if options.fetch else None)
+            if not context.spec.is_test:
+                out.mention_strays(nodes)
             self._left_out = [*manifest.left_out, *manifest.credentials]
             given = (
                 "" if traits_of(context.plan).forwards_variables else context.environ.get("PYTHONPATH", "")
@@ -184,6 +185,8 @@ class Errands:
         self, links: Collection[Link], work: Callable[[], Any], done: Callable[[Any, str], object]
     ) -> None:
         """Calls `done` with what `work` gave, or else with a clause about its error."""
+        if self._busy:  # with an errand that was called off
+            return self._queued.append(partial(self._run, links, work, done))
         loop, self._busy = self._context.loop, links
         for link in links:
             link.about_project = self._heard
@@ -210,7 +213,7 @@ class Errands:
                 if why := self._nodes[link].line.why_cut:
                     link.close(why)  # its agent may be in mid-transfer
             done(result, error)
-            while self._queued:
+            while self._queued and not self._busy:
                 self._queued.pop(0)()
 
         threading.Thread(target=run, name="rankrun shipping", daemon=True).start()

@@ -111,9 +111,10 @@ class RestartLoop:
             result = result._replace(ending=_with_all_refusals(result.ending, self._attempt.members))
         context, ending, number = self._context, result.ending, len(self._earlier)
         self._attempt = None
-        if context.options.mpi_ranks:
-            context.agents.close()  # MPI can be started only once in a task
-        if self._is_last(ending):
+        is_last = self._is_last(ending)
+        if context.options.mpi_ranks:  # MPI can be started only once in a task
+            context.shipper.after_return(context.agents.close) if is_last else context.agents.close()
+        if is_last:
             return self._finish(result)
         context.retire_attempt(number, [rank.rank for rank in result.ranks if rank.log])
         ranks = [

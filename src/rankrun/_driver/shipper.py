@@ -53,9 +53,10 @@ class Shipper:
             self.errands.call_off("its copy of the project was called off.")
         return late
 
-    def after_return(self, link: Link, action: Callback) -> None:
-        if self.errands and link in self.copies:
-            self.errands.keep_open(link)
+    def after_return(self, action: Callback, busy: Link | None = None) -> None:
+        if self.errands and (busy in self.copies or not busy):
+            if busy:
+                self.errands.keep_open(busy)
             self._after_return.append(action)
         else:
             action()
@@ -129,15 +130,15 @@ class Shipper:
         always = self._context.options.ship == "always"
         lacking = [link for link in self._links if always or self._root not in link.shares]
         if not lacking or any(link.lost for link in self._links):
-            return self._finish({}, {})
+            return self._finish(done, {}, {})
         from rankrun._driver.errands import Errands
 
         self.errands = self.errands or Errands(self._context, self._root)
-        self.errands.supply(lacking, self._has_folder, self._finish)
+        self.errands.supply(lacking, self._has_folder, partial(self._finish, done))
 
-    def _finish(self, copies: dict[Link, ProjectCopy], problems: Problems) -> None:
-        done, self._done, self.copies = self._done, None, copies
-        if done:
+    def _finish(self, wanted: object, copies: dict[Link, ProjectCopy], problems: Problems) -> None:
+        if (done := self._done) and done is wanted:
+            self._done, self.copies = None, copies
             done({**{link: link.lost for link in self._links if link.lost}, **problems})
 
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from rankrun._shipping import slots
 from rankrun._shipping.entries import FOLDER, LINK, Entry, Versions, listing_of, load, never_travels, save
+from rankrun._shipping.messages import Compare
 
 
-def difference(root: str, key: str, entries: Sequence[Entry]) -> str:
+def difference(request: Compare, entries: Sequence[Entry]) -> str:
     """Names a file that the folder lacks or has in another version, or nothing if it has them all."""
-    file = os.path.join(slots.project_folder(key), "own-folder.json")
+    root, file = request.root, os.path.join(slots.project_folder(request.key), "own-folder.json")
     versions = Versions(root, load(file))
 
     def differs(entry: Entry) -> bool:
@@ -26,7 +27,14 @@ def difference(root: str, key: str, entries: Sequence[Entry]) -> str:
     found = next((entry.path for entry in files if differs(entry)), "")
     if versions.changed:
         save(file, versions.seen)
-    return found
+    return found or _spare_module(root, {*request.ignored, *(entry.path for entry in files)})
+
+
+def _spare_module(root: str, known: set[str]) -> str:
+    """Names a module that the driver no longer has, and that could still be imported here."""
+    folders = {os.path.dirname(path) for path in known}
+    paths = (os.path.join(at, it.name) for at in folders for it in listing_of(os.path.join(root, at)))
+    return next((path for path in paths if path.endswith(".py") and path not in known), "")
 
 
 def with_its_data(root: str, entries: Sequence[Entry]) -> tuple[list[Entry], list[str]]:

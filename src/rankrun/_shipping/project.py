@@ -20,7 +20,6 @@ class Wishes(NamedTuple):
     script: str = ""
     also: Collection[str] = ()  # --ship-also
     envfile: str = ""
-    log_folder: str = ""
     is_command: bool = False  # one outside the project is then the node's own affair
 
 
@@ -50,7 +49,6 @@ class Project:
         also = [self._named(wishes.cwd, path) for path in wishes.also]
         if wishes.envfile and os.path.isfile(envfile := os.path.join(wishes.cwd, wishes.envfile)):
             also += filter(None, [self._inside(envfile)])
-        logs = self._inside(wishes.log_folder) if wishes.log_folder else None
         is_folder = bool(main) and os.path.isdir(script)
         try:
             listing = list_project(
@@ -59,7 +57,6 @@ class Project:
                 main=os.path.join(main or "", "__main__.py") if is_folder else main or "",
                 also=also,
                 outputs=self._outputs(),
-                without=[logs] if logs and not is_within(wishes.cwd, os.path.join(root, logs)) else [],
             )
         except TooLarge as error:
             raise UsageError(

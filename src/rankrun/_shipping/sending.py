@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Sequence
 
 from rankrun._base.errors import UsageError
@@ -13,6 +14,8 @@ from rankrun._shipping.entries import OTHER_VERSIONS
 from rankrun._shipping.project import Manifest, Project, Wishes
 from rankrun._shipping.returning import WayBack
 from rankrun._shipping.transfer import send_files
+
+_RECENT = 7 * 86400  # a node that has gone for good is not to be mentioned for ever
 
 
 class WayOut:
@@ -48,9 +51,24 @@ class WayOut:
                 node.has_outputs = True
         return manifest
 
+    def mention_strays(self, nodes: Sequence[Destination]) -> None:
+        """Tells of recent outputs on other nodes, since the job might resume from an older checkpoint."""
+        ours = {(node.record.way_back, node.record.folder) for node in nodes}
+        strays = [
+            copy
+            for copy in waiting.waiting_copies()
+            if copy.root == self._project.root and copy.time > time.time() - _RECENT
+            if self._job not in copy.jobs and (copy.way_back, copy.folder) not in ours
+        ]
+        if strays:
+            job = strays[-1].jobs[-1]
+            hosts = some_of([copy.host for copy in strays if job in copy.jobs])
+            self._say(f"what job {job} wrote on {hosts} is not here yet. `rankrun fetch {job}` brings it.")
+
     def _lacking(self, nodes: Sequence[Destination], manifest: Manifest) -> list[Destination]:
         differences: dict[Destination, str] = {}
-        request = s.Compare(self._project.root, self._project.key, manifest.script)
+        ignored = [path for path in manifest.left_out if path.endswith(".py")]
+        request = s.Compare(self._project.root, self._project.key, manifest.script, ignored)
 
         def compare(node: Destination) -> None:
             differences[node] = node.line.ask(request, s.Compared, manifest.packed)[0].difference

@@ -31,7 +31,7 @@ class CopyServer:
             return s.Trouble(f"{why} Run from a folder that holds it."), b""
         try:
             if isinstance(request, s.Compare):
-                return s.Compared(own_folder.difference(request.root, request.key, _entries(payload))), b""
+                return s.Compared(own_folder.difference(request, _entries(payload))), b""
             if isinstance(request, s.OpenCopy):
                 return self._open(request), b""
             assert self._slot
