@@ -200,7 +200,7 @@ class LaunchedNodes:
                 f"its rankrun is another build of {__version__}, with other messages. "
                 "Install the same one on every node."
             )
-        if hello.python != PYTHON and self._context.spec.program.kind == "entry":
+        if hello.python != PYTHON and self._context.spec.program.path is not None:  # it comes with a pickle
             return (
                 f"it has Python {hello.python}, and a function from Python {PYTHON} cannot run there. "
                 "Name a matching interpreter with --python."

@@ -44,7 +44,6 @@ def list_project(
     main: str = "",
     also: Collection[str] = (),
     outputs: Collection[str] = (),
-    without: Collection[str] = (),
     most_bytes: float = MOST_BYTES,
 ) -> Listing:
     """Lists a project. Raises UsageError or OSError. Only `root` and `cwd` are absolute.
@@ -52,13 +51,12 @@ def list_project(
     main     the program's script. If git ignores its whole folder, that counts as outside git
     also     files and folders that are listed in any case. A link among them stands for its target
     outputs  files that are listed in any case, if they are there
-    without  folders that are not looked into
 
     What `also` and `outputs` name does not count toward the limits.
     """
     here = _relative(cwd, root)
     given = load(os.path.join(root, LEDGER)).get("known", ())
-    lister = _Lister(root, {*outputs, *given}, also, {OTHER_VERSIONS, *without})
+    lister = _Lister(root, {*outputs, *given}, also)
     lister.add_tree("")
     own = os.path.dirname(main) if main else here
     if own and not any(is_within(path, own) for path in lister.files):
@@ -77,13 +75,13 @@ def list_project(
 
 
 class _Lister:
-    def __init__(self, root: str, outputs: set[str], also: Collection[str], without: set[str]) -> None:
+    def __init__(self, root: str, outputs: set[str], also: Collection[str]) -> None:
         self.files: dict[str, os.stat_result] = {}
         self.unvouched: set[str] = set()
         self.credentials: set[str] = set()
         self.left_out: set[str] = set()
         self.environments: list[str] = []
-        self._root, self._outputs, self._without = root, outputs, without
+        self._root, self._outputs = root, outputs
         self._named = tuple(os.path.join(path, "") for path in also)
         self._is_home = is_within(os.path.realpath(os.path.expanduser("~")), root)
         self._skipped: dict[str, bool] = {"": False}
@@ -221,7 +219,7 @@ class _Lister:
             parent, name = os.path.split(folder)
             self._skipped[folder] = (
                 self._is_skipped(parent)
-                or folder in self._without
+                or folder == OTHER_VERSIONS
                 or name in _UNMARKED_CACHES
                 or never_travels(name)
                 or (self._is_home and folder.startswith("."))

@@ -7,6 +7,9 @@ from rankrun._model.options import Options
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 
+# Why a node is lost that `way_back` has named, if it will never be there again.
+NODE_GONE = "it has ended, since it had nothing to fetch or its time was over."
+
 
 class TransportListener(Protocol):
     def connected(self, node: int, channel: Channel) -> None:
