@@ -171,3 +171,12 @@ def test_a_file_without_the_table_is_not_even_parsed(cli):
     cli.write("[project\ndependencies = ['rankrun']\n# [tool.rankrun]\n[tool.ruff]", "pyproject.toml")
     result = cli.run("-X", "importtime", "-m", "rankrun", "-c", "0", command=[sys.executable]).ok()
     assert "rankrun._cli.settings" in result.stderr and "toml" not in result.stderr
+
+
+def test_a_command_that_was_passed_on_needs_no_parser(cli):
+    cli.write("[tool.rankrun]\nn = 2", "pyproject.toml")
+    for name in ("tomllib", "tomli"):
+        cli.write("raise ImportError", f"bare/{name}.py")
+    env = {"PYTHONPATH": str(cli.folder / "bare")}
+    cli.run("submit", "--no-settings", "--dry-run", "-c", "0", env=env).ok()
+    assert "this Python needs tomli" in cli.run("-c", "0", env=env).stderr

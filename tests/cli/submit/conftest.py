@@ -16,11 +16,13 @@ class HeldQueue:
             (folder / name).chmod(0o755)
 
     def submit(self, *words, **options):
-        """Returns the job's id, and keeps what submit said in `said`."""
+        """Returns the job's id."""
         self._count += 1
-        env = {"PATH": f"{self._folder}:{os.environ['PATH']}", "JOB": f"{self._folder}/{self._count}"}
-        self.said = self._cli.run("submit", *words, env=env, **options).ok().stderr
+        self._cli.run("submit", *words, env=self.variables_for(self._count), **options).ok()
         return self._count
+
+    def variables_for(self, job):
+        return {"PATH": f"{self._folder}:{os.environ['PATH']}", "JOB": f"{self._folder}/{job}"}
 
     def run(self, job, **options):
         return self._cli.run(self._folder / f"{job}.sh", command=["bash"], **options)

@@ -15,11 +15,6 @@ from rankrun._cli.syntax import Flag
 from rankrun._model.option_kinds import PATH, PATHS
 from rankrun._plan.options import OPTIONS
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 WITH_SETTINGS = ("submit", "doctor")  # the subcommands, each of which may also have a table of its own
 _ALL = {flag.name.lstrip("-"): flag for flag in (*OWN, *TORCHRUN, *submit.FLAGS)}
 # These say what to run or to print, which is for each command to say.
@@ -52,17 +47,28 @@ class Tables(NamedTuple):
 def read(files: Mapping[str, bytes]) -> Tables | None:
     """Returns the settings of the first file that has any. Raises UsageError."""
     for path, data in files.items():
-        try:
-            tools = tomllib.loads(data.decode("utf-8-sig"), parse_float=str).get("tool")
-        except UnicodeDecodeError:
-            raise UsageError(f"{path} is not UTF-8. Save it so, or give --no-settings.") from None
-        except tomllib.TOMLDecodeError as error:
-            raise UsageError(
-                f"{path} is not valid TOML: {error}. Correct it, or give --no-settings."
-            ) from None
+        tools = _parse(data, path).get("tool")
         if isinstance(tools, dict) and "rankrun" in tools:
             return Tables(path, _layers(tools["rankrun"], path))
     return None
+
+
+def _parse(data: bytes, path: str) -> dict[str, Any]:
+    try:  # only here, since a host that rankrun has brought itself to may have no parser, and needs none
+        if sys.version_info >= (3, 11):
+            import tomllib
+        else:
+            import tomli as tomllib
+    except ImportError:
+        raise UsageError(
+            f"to read {path}, this Python needs tomli. Install it, or give --no-settings."
+        ) from None
+    try:
+        return dict(tomllib.loads(data.decode("utf-8-sig"), parse_float=str))
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8. Save it so, or give --no-settings.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}. Correct it, or give --no-settings.") from None
 
 
 def _layers(top: object, path: str) -> dict[tuple[str | None, str], Layer]:

@@ -37,6 +37,7 @@ def _as_submitted(command: parser.Command, folder: str) -> parser.Command:
     """Has the ranks read the frozen code, and this process too, which checks the program."""
     try:
         frozen = FrozenFiles(folder)
+        frozen.copy_edited_code()
         python_files.install(frozen)
         program, options = shell.frozen_command(command.program, frozen), command.options
         envfile = options.envfile and shell.frozen_script(os.path.abspath(options.envfile), frozen)

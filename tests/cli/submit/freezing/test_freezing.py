@@ -1,6 +1,7 @@
 """What submit freezes, what it leaves to the job, and how long it keeps a snapshot."""
 
 import os
+import shutil
 import stat
 import sys
 import tarfile
@@ -26,6 +27,16 @@ def test_a_job_reads_what_it_wrote_after_a_requeue_too_and_so_does_the_next_job(
     first, second = queue.submit("count.py"), queue.submit("count.py")
     project({"count.py": "print('new')"})
     assert [queue.run(job).ok().stdout for job in (first, first, second)] == ["2\n", "4\n", "6\n"]
+
+
+def test_a_job_that_submits_the_next_hands_on_its_own_code(cli, queue, project):
+    again = "subprocess.run([sys.executable, '-m', 'rankrun', 'submit', 'next.py'], check=True)"
+    project({"first.py": f"import subprocess, sys; {again}", "next.py": "print('old')"})
+    job = queue.submit("--log-dir=logs", "first.py")
+    project({"next.py": "print('new')"})
+    queue.run(job, env=queue.variables_for(job + 1)).ok()
+    shutil.rmtree(cli.folder / "logs")
+    assert queue.run(job + 1).ok().stdout == "old\n"
 
 
 def test_shell_scripts_are_frozen_and_still_find_the_project(cli, queue, project):

@@ -63,6 +63,17 @@ class FrozenFiles:
                 os.write(2, os.fsencode(note))
         return copy
 
+    def copy_edited_code(self) -> None:
+        """Makes ahead the copies that ranks may need. To make one would end a warm start's look ahead."""
+        for key, (_, size, time, _) in self._files.items():
+            try:
+                found = _stat(key)
+                is_edited = (found.st_size, found.st_mtime) != (size, time)
+            except OSError:
+                is_edited = True
+            if is_edited and key.endswith(CODE):
+                self.copy_of(key)
+
     def keep(self, path: str, data: bytes, time: float | None = None) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         draft = f"{path}.{os.urandom(6).hex()}"

@@ -74,7 +74,9 @@ def test_every_way_to_read_code_gets_the_submitted_version(cli, queue, project, 
 
 
 def test_a_module_runs_warm_and_its_traceback_has_the_submitted_lines(cli, queue, project):
-    project({"app/__init__.py": "", "app/__main__.py": "import psutil\nopen('absent')  # old"})
+    project(
+        {"app/__init__.py": "", "app/__main__.py": "open(__file__); import psutil\nopen('absent')  # old"}
+    )
     job = queue.submit("-n", 2, "--log-dir=logs", "-m", "app")
     project({"app/__main__.py": "pass\npass  # new"})
     assert queue.run(job).returncode == 1
