@@ -89,10 +89,14 @@ def _job(words: list[str]) -> int:
 
         print(dry_run(parser.command_of(values, rest, os.environ)))
     elif values.get("detach"):
+        from rankrun._cli.away import in_pods
         from rankrun._cli.away.detach import detach
         from rankrun._records.run_id import new_run_id
 
-        return detach(parser.command_of(values, rest, os.environ), new_run_id())
+        command = parser.command_of(values, rest, os.environ)
+        if in_pods.needs_pods(command.options):
+            return in_pods.detach_in_pods(command, words)
+        return detach(command, new_run_id())
     else:
         outcome = run.run(parser.command_of(values, rest, os.environ))
         return outcome.report.exit_code or (128 + signal.SIGPIPE if outcome.reader_gone else 0)

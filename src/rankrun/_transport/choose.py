@@ -15,7 +15,7 @@ def transport_for(
 ) -> Transport:
     """Calls `transport` in the file of that name. Raises UsageError."""
     traits = TRANSPORTS[via]
-    launcher = [] if traits.is_local else _launcher_words(options.cmd, traits.launcher)
+    launcher = [] if traits.is_local else launcher_words(options.cmd, traits.launcher)
     file = "daemon" if traits.is_local and options.keep_warm and sys.platform == "linux" else via
     if options.image and options.keep_warm and not traits.runs_image:
         raise UsageError(
@@ -36,11 +36,11 @@ def manifest_for(via: str, nodes: int, options: Options) -> dict[str, object] | 
     if not traits.runs_image:
         return None
     module = __import__(f"rankrun._transport.{via}", fromlist=["preview"])
-    made: dict[str, object] = module.preview(_launcher_words(options.cmd, traits.launcher), nodes, options)
+    made: dict[str, object] = module.preview(launcher_words(options.cmd, traits.launcher), nodes, options)
     return made
 
 
-def _launcher_words(cmd: str | None, default: str) -> list[str]:
+def launcher_words(cmd: str | None, default: str) -> list[str]:
     import shlex  # a local job does without
 
     try:

@@ -192,6 +192,20 @@ def test_a_killed_client_leaves_only_files_to_fetch(cli, kube):
     await_no_pods(kube)
 
 
+def test_a_detached_job_needs_no_client_and_is_reached_by_its_id(cli, kube):
+    job_id = WAY.run(cli, kube, "--detach", "--grace=5", cli.write(WAITER)).ok().stdout.strip()
+    assert not kube.processes("login")
+    follower = Way(()).start(cli, kube, "logs", "-f", job_id).wait_for(" is on rankrun-", 3)
+    assert job_id in ask(cli, kube, "ps").ok().stdout
+    assert "Ranks 0-2 are at" in ask(cli, kube, "stacks", job_id).ok().stdout
+    ask(cli, kube, "stop", job_id).ok()
+    follower.wait()
+    assert json.loads(ask(cli, kube, "report", "--json", job_id).stdout)["status"] == "interrupted"
+    ask(cli, kube, "fetch", job_id).ok()
+    assert [(cli.folder / f"saved.{rank}").read_text() for rank in range(3)] == ["state"] * 3
+    await_no_pods(kube)
+
+
 def test_a_job_for_kueue_waits_until_it_is_admitted(cli, kube):
     """There is no Kueue here, so the test does its part."""
     labels = template(cli, {"metadata": {"labels": {"kueue.x-k8s.io/queue-name": "team"}}})
@@ -208,7 +222,16 @@ def test_functions_and_tests_run_in_pods(cli, kube):
             first, second = (launcher.run(socket.gethostname) for _ in range(2))
         assert first == second and len(set(first)) == 2, first
     """
-    cli.run(cli.write(caller), prefix=kube.command("login", []), command=[sys.executable]).ok()
+    test = """
+        import pytest, socket
+        @pytest.mark.ranks(2, backend=None)
+        def test_it(): assert socket.gethostname().startswith("rankrun-")
+    """
+    cli.write(test, "test_it.py")
+    pytest_words = ["-m", "pytest", "--ranks-via=kubernetes", f"--ranks-image={IMAGE}"]
+    login = {"prefix": kube.command("login", []), "command": [sys.executable]}
+    for job in [cli.start(cli.write(caller), **login), cli.start(*pytest_words, **login)]:
+        job.wait().ok()
 
 
 @pytest.fixture

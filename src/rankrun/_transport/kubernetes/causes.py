@@ -11,7 +11,6 @@ from rankrun._transport.launcher_process import last_lines
 
 _RESTART = "With --max-restarts a new pod takes its place."
 DELETED = f"its pod was deleted. {_RESTART}"
-GONE = "its pod no longer exists, and its files went with it."
 
 _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _NO_CONTAINER = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")

@@ -26,6 +26,7 @@ _RESTART_TIME = 15.0  # for which a gate outlasts the ranks' grace, in case an a
 
 
 class FirstPod(NamedTuple):
+    name: str
     host: str  # for a job that is to run in it
     shell: list[str]
 
@@ -34,6 +35,8 @@ def from_first_pod(request: AgentRequest) -> Transport:
     def shell(request: AgentRequest, host: str) -> list[str]:
         return [sys.executable, "-ISB", entry.PROGRAM, "reach", host.rpartition("-")[2]]
 
+    # This process is in the image already, so its interpreter is the right one.
+    request = request._replace(options=request.options._replace(image=None, keep_warm=None))
     return Stdio(request, shell, name="pod's", failure=lambda host, status, said: said or None)
 
 
@@ -57,7 +60,10 @@ def pods_with_gates(kubectl: list[str], hosts: list[str], options: Options) -> I
         for node in arrivals.sockets:
             arrivals.line_from(node)
         inside = ["env", f"XDG_STATE_HOME={entry.FOLDER}", "sh", "-c"]
-        yield FirstPod(group.way_back(0), [*kubectl, "exec", "--stdin", *group.words_for(0), "--", *inside])
+        words = group.words_for(0)
+        yield FirstPod(
+            words[0], group.way_back(0), [*kubectl, "exec", "--stdin", "--quiet", *words, "--", *inside]
+        )
         is_wanted = True
     finally:
         loop.post(partial(group.part, stay=is_wanted))

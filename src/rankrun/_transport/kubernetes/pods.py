@@ -16,6 +16,7 @@ from typing import NamedTuple, Protocol
 
 from rankrun._base.errors import UsageError
 from rankrun._model.options import Options
+from rankrun._transport.base import NODE_GONE
 from rankrun._transport.kubernetes import causes, held, manifest
 from rankrun._transport.kubernetes.cluster_job import ClusterJob, JobEvents
 from rankrun._transport.kubernetes.kubectl import Kubectl
@@ -243,8 +244,7 @@ class PodGroup:
             self._lose(pod, why)
             pod.line.close()
         elif f'"{pod.name}" not found' in said:
-            why = causes.GONE if self._is_guest else causes.DELETED
-            self._loop.later(0 if self._is_guest else _NEWS_TIME, partial(self._bury, pod, why))
+            self._loop.later(0 if self._is_guest else _NEWS_TIME, partial(self._bury, pod, causes.DELETED))
         elif silence > max(_LEAST_PATIENCE, 2 * self._options.node_timeout):
             self._lose(pod, f"`kubectl exec` cannot reach its pod {pod.name}.\n{said}")
             pod.line.close()
@@ -266,7 +266,7 @@ class PodGroup:
 
     def _bury(self, pod: _Pod, why: str) -> None:
         pod.is_dead = True
-        self._lose(pod, why)
+        self._lose(pod, NODE_GONE if self._is_guest and not pod.is_given else why)
         if pod.line:
             pod.line.close()
         self._leave_if_all_answered()
