@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import sys
 
@@ -12,6 +13,7 @@ from cluster.kubernetes import IMAGE, Kubernetes, missing
 from cluster.ways import POD_WAYS, Way
 from observers import test_controls as controls
 from support import faults
+from support.running import Runner
 from support.waiting import alive, until
 
 # Pods outlast their command by a moment. The fixtures below check that they end.
@@ -249,16 +251,23 @@ test_a_warning_makes_preempted_true_at_one_call = controls.test_a_warning_makes_
 test_a_forced_stop_gives_no_grace = controls.test_a_forced_stop_gives_no_grace
 
 
-class TestHeldPods:
-    """The fault table runs on one pair of pods, which each command leaves to the next."""
+@pytest.fixture(scope="class")
+def held(kubernetes, tmp_path_factory):
+    """One folder, so that the pods keep torch imported, and the hosts that have been seen."""
+    with Runner(tmp_path_factory.mktemp("held")) as runner:
+        yield runner, set()
+    kubernetes.kubectl("delete", "jobs", "--all")
 
-    @pytest.fixture(scope="class")
-    def hosts(self, kubernetes):
-        yield set()
-        kubernetes.kubectl("delete", "jobs", "--all")
+
+class TestFaults:
+    """The table runs on one pair of pods, which each command leaves to the next."""
 
     @pytest.mark.parametrize("fault", faults.params())
-    def test_fault(self, cli, kubernetes, shared, hosts, fault):
+    def test_fault(self, kubernetes, shared, held, fault):
+        cli, hosts = held
+        shutil.rmtree(cli.folder / "arrived", ignore_errors=True)
+        if fault.status == "timeout":  # which counts the time that kubectl takes
+            fault = fault._replace(words=("--timeout=15",))
         words = (*WAY.words, shared, "--keep-warm=600")
         report = faults.check(cli, fault, *words, culprit=2, prefix=kubernetes.command("login", []))
         hosts |= {rank["host"] for rank in report["ranks"]}

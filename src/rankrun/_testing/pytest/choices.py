@@ -34,6 +34,13 @@ def read_choices(config: pytest.Config) -> Choices:
         except UsageError as error:
             raise pytest.UsageError(f"--ranks-hosts: {error}") from None
     options = Options(hosts=hosts or None, via=via, label=True, keep_warm=_seconds(config, "ranks_keep_warm"))
+    image, template = config.getoption("ranks_image"), config.getoption("ranks_pod_template")
+    if via and TRANSPORTS[via].runs_image and not (image or template):
+        raise pytest.UsageError(f"--ranks-via {via} needs an image with pytest in it. Give --ranks-image.")
+    template = template and config.invocation_params.dir / template  # a test may change the folder
+    options = options._replace(
+        cmd=config.getoption("ranks_cmd"), image=image, pod_template=template and str(template)
+    )
     return Choices(options, _seconds(config, "ranks_timeout"))
 
 

@@ -27,6 +27,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--ranks-timeout", metavar="SECONDS", help=timeout)
     group.addoption("--ranks-hosts", metavar="HOSTS", help="nodes for the ranks, as in rankrun --hosts")
     group.addoption("--ranks-via", metavar="WAY", help="how nodes are reached, as in rankrun --via")
+    group.addoption("--ranks-cmd", metavar="WORDS", help="what reaches the nodes, as in rankrun --cmd")
+    group.addoption("--ranks-image", metavar="IMAGE", help="the ranks' container, as in rankrun --image")
+    group.addoption("--ranks-pod-template", metavar="FILE", help="as in rankrun --pod-template")
     warm = "seconds for which the ranks' libraries stay imported, for the next pytest"
     group.addoption("--ranks-keep-warm", metavar="SECONDS", help=warm)
     parser.addini("ranks_timeout", timeout)
