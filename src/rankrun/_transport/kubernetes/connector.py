@@ -3,6 +3,8 @@
 The pods' side has a thread of its own, since it must go on talking while `close` waits for it.
 """
 
+import contextlib
+import resource
 import socket
 import threading
 from collections.abc import Callable
@@ -18,6 +20,8 @@ from rankrun._transport.table import FETCH_WAIT
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 
+_SPARE_DESCRIPTORS = 512
+
 
 class PodConnector:
     def __init__(self, request: AgentRequest) -> None:
@@ -32,6 +36,11 @@ class PodConnector:
         self._thread = threading.Thread(None, self._pods.serve, "rankrun pods", [self._crashed], daemon=True)
 
     def start(self) -> None:
+        # A line takes two descriptors more than a login does.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):
+            if 0 <= soft < (wanted := 4 * len(self._request.hosts) + _SPARE_DESCRIPTORS):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
         self._own_loop.post(self._pods.start)
         self._thread.start()
 

@@ -135,7 +135,7 @@ class _Gate:
             try:
                 _beside(_feed, tunnel, process.stdin)
                 errors = _beside(tunnel.pour, process.stderr.fileno(), _ERRORS)
-                _beside(tunnel.pour, process.stdout.fileno(), _OUTPUT)
+                tunnel.pour(process.stdout.fileno(), _OUTPUT)
                 process.wait()
                 errors.join()
                 tunnel.send(_STATUS, b"")

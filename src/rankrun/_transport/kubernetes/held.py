@@ -41,6 +41,12 @@ def _configuration() -> list[str]:
     return lines
 
 
+def hint() -> str:
+    """Says so if pods that this machine holds may be what fills the cluster."""
+    jobs = [entry.id for entry in registry.entries() if entry.kind == "pods"]
+    return f"\n--keep-warm holds other pods. `rankrun stop {jobs[-1]}` lets them go." if jobs else ""
+
+
 def take(kind: str) -> HeldPods | None:
     """Removes the record that it returns, so that no other command takes the same pods."""
     with contextlib.suppress(OSError):

@@ -208,7 +208,7 @@ class PodGroup:
         assert self._job and pod.state
         is_patient = self._options.start_timeout or self._queue or self._job.is_making_room
         if not is_patient and (why := causes.no_place(pod.state)):
-            self._lose(pod, f"{why} To wait for room, give --start-timeout.")
+            self._lose(pod, f"{why} To wait for room, give --start-timeout.{held.hint()}")
 
     def _enter(self, pod: _Pod, *, has_keeper: bool) -> None:
         options, request = self._options, self._request
