@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from cluster.ways import SSH, each_way
+from cluster.ways import SSH, Way, each_way
 
 # As `module load` does, it does nothing the second time.
 ONCE = '[ $# = 0 ] && [ -z "$LOADED" ] || return 0\nLOADED=1\n{}\nPATH="${{BASH_SOURCE%/*}}/bin:$PATH"\n'
@@ -43,3 +43,11 @@ def test_a_broken_file_stops_the_start(run, text, said):
     assert (result.returncode, result.stdout) == (125, "")
     assert result.stderr.count(said) == 1
     assert "hunter2" not in result.stderr
+
+
+def test_a_file_that_comes_with_the_project_is_sourced_for_the_ranks(cli, lab):
+    project = lab.path("login", "/run/with-envfile")
+    project.mkdir(exist_ok=True)
+    (project / "env.sh").write_text("export SAID=yes\n")
+    way = Way(SSH.words, ("env", "--chdir=/run/with-envfile"))
+    assert way.run(cli, lab, "--envfile=env.sh", "--no-python", "printenv", "SAID").ok().lines == ["yes"] * 3

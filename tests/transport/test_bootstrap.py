@@ -83,6 +83,29 @@ def test_a_nodes_own_rankrun_is_used_only_if_it_is_the_same(cli, state, file, ol
     assert (state / "copies").exists() == bool(old)
 
 
+def test_a_function_and_a_ranks_children_find_the_copy(cli, bare, state):
+    source = f"""
+        import subprocess, sys, rankrun
+
+        def where():
+            code = "import rankrun, cloudpickle; print(rankrun.__file__, cloudpickle.__file__)"
+            return subprocess.check_output([sys.executable, "-c", code], text=True)
+
+        own = dict(python={bare!r}, clean_env=True, env=dict(PYTHONPATH="/other"))
+        print(*rankrun.Launcher(hosts="localhost", backend=None, **own).run(where))
+    """
+    files = cli.python(cli.write(source)).ok().stdout.split()
+    assert [file.startswith(f"{state}/copies/") for file in files] == [True, True]
+
+
+def test_pytest_finds_the_plugin_in_the_copy(cli, bare, state):
+    cli.run("--hosts=localhost", f"--python={bare}", *WHERE).ok()
+    [copy] = (state / "copies").iterdir()
+    code = "from importlib.metadata import entry_points as all; print(all(group='pytest11')['rankrun'].value)"
+    found = cli.run("-c", code, command=[bare], env={"PYTHONPATH": str(copy)})
+    assert found.ok().lines == ["rankrun._testing.pytest.plugin"]
+
+
 def test_old_copies_go_unless_they_are_in_use(cli, bare, state):
     (state / "copies").mkdir(0o700, parents=True)
     for number in range(7):
