@@ -100,6 +100,12 @@ def test_kept_agents_block_no_step_and_end_with_the_allocation(in_allocation, la
     until(lambda: not in_allocation.kept(), "srun to end")
 
 
+def test_a_killed_agent_is_reported_plainly(in_allocation):
+    result = in_allocation.job("import os, time; os.kill(os.getppid(), 9); time.sleep(60)").wait()
+    assert result.returncode == 125 and "agent there" in result.stderr, result
+    assert "rankrun-agent" not in result.stderr
+
+
 def test_other_gpus_or_another_interpreter_get_another_agent(cli):
     def agent(*words, **env):
         code = "import os; print(os.getppid())"

@@ -101,7 +101,6 @@ class _Daemon(Agent):
     def _driver_gone(self) -> None:
         if self._attempt:
             return super()._driver_gone()
-        self._renew(0)
         self._templates.end_visit()
         template = self._templates.trunk
         if self._is_retiring or not template or not self._open_door(template.holds):

@@ -142,7 +142,8 @@ class DialBack:
         except OSError:  # it has none, or none yet
             logged = ""
         lines = f"{logged}\n{self._agents.launchers[node].last_words()}".split("\n")
-        return "\n".join(line for line in lines if not (self._noise and re.search(self._noise, line)))
+        noise = "|".join(filter(None, [self._noise, bootstrap.FAREWELL]))
+        return "\n".join(line for line in lines if not re.search(noise, line))
 
     def _on_line(self, farewells: list[str], line: str) -> None:
         if bootstrap.FAREWELL in line:

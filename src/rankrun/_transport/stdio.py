@@ -109,6 +109,7 @@ class Stdio:
     def _reason(self, node: int, status: int | None, words: str) -> str:
         if ended := bootstrap.ended_in(words):
             return bootstrap.diagnosis(ended, self._request.options)
+        words = words.partition(bootstrap.FAREWELL)[0]
         if node in self._agents.channels:
             why = "rankrun's agent there ended." if status == 0 else f"its {self._name} connection broke."
             return f"{why}\n{last_lines(words, 1) if status else ''}"
