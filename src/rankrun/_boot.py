@@ -25,8 +25,14 @@ def main() -> None:
     from rankrun._base.lazy import importing
 
     role, *arguments = sys.argv[1:]
+    # Images often set PYTHONDONTWRITEBYTECODE, and no installer has compiled a copy that a driver sent.
+    if is_forbidden := sys.dont_write_bytecode:
+        from rankrun._base import install
+
+        sys.dont_write_bytecode = not install.is_copy()
     with importing():
         module = __import__(_ROLES[role], fromlist=["main"])
+    sys.dont_write_bytecode = is_forbidden
     module.main(arguments)
 
 

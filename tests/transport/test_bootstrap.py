@@ -98,9 +98,11 @@ def test_a_function_and_a_ranks_children_find_the_copy(cli, bare, state):
     assert [file.startswith(f"{state}/copies/") for file in files] == [True, True]
 
 
-def test_pytest_finds_the_plugin_in_the_copy(cli, bare, state):
-    cli.run("--hosts=localhost", f"--python={bare}", *WHERE).ok()
+def test_a_copy_has_bytecode_and_pytests_entry_point_as_an_installation_does(cli, bare, state):
+    words = ("--hosts=localhost", f"--python={bare}", "-c", "import sys; print(sys.dont_write_bytecode)")
+    assert cli.run(*words, env={"PYTHONDONTWRITEBYTECODE": "1"}).ok().lines == ["True"]
     [copy] = (state / "copies").iterdir()
+    assert list(copy.glob("rankrun/_rank/__pycache__/*.pyc"))
     code = "from importlib.metadata import entry_points as all; print(all(group='pytest11')['rankrun'].value)"
     found = cli.run("-c", code, command=[bare], env={"PYTHONPATH": str(copy)})
     assert found.ok().lines == ["rankrun._testing.pytest.plugin"]
