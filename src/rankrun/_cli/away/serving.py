@@ -71,7 +71,7 @@ def _carry_out(errand: Errand, news: int, dispatch: Callable[[list[str]], int]) 
         ) from None
     os.environ["PWD"] = errand.folder
     slot, call = holds.slot_of(errand.folder), handover_id(errand.key)
-    registry.watchers.append(partial(_tell_of_job, news, slot))
+    registry.watchers.append(partial(_tell_of_job, news, slot, call))
     if slot:
         holds.hold(slot, registry.entry_for(call, "call", "", os.getpid()))
     try:
@@ -96,11 +96,12 @@ def _act(errand: Errand, dispatch: Callable[[list[str]], int]) -> int:
     return detach.start_attended(command, errand.key, labelled=errand.terminal, one_file=errand.one_file)
 
 
-def _tell_of_job(news: int, slot: str | None, entry: RegistryEntry) -> None:
+def _tell_of_job(news: int, slot: str | None, call: str, entry: RegistryEntry) -> None:
     """Holds the copy for a job that will outlast this process, and tells the caller of it."""
     if entry.pid != os.getpid():
         if slot:
             holds.hold(slot, entry)
+            holds.release(slot, call)  # after a cut, this process may outlast the job
         write_all(news, b"".join(frames(JobBegan(entry.id, entry.kind, entry.command))))
 
 
