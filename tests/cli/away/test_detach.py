@@ -124,3 +124,11 @@ def test_only_the_consoles_of_old_and_ended_jobs_are_pruned(state):
         job.end(0, None)
     detached.prune_detached()
     assert detached.detached_jobs() == [job.id for job in jobs if job != jobs[1]]
+
+
+def test_torchruns_stand_in_refuses_what_it_would_pass_over(cli):
+    result = cli.python("-m", "rankrun.compat.torchrun", "--on", "login", "-c", "print('ran here')")
+    assert (result.returncode, result.stdout) == (
+        2,
+        "",
+    ) and "--on is for the rankrun command" in result.stderr

@@ -3,13 +3,15 @@
 import json
 import shutil
 import signal
+import subprocess
+import sys
 import textwrap
-import venv
 
 import psutil
 import pytest
 from cluster import config
 from cluster.slurm import slurm, submitted
+from support.pythons import other_pythons
 from support.waiting import until
 
 from rankrun._cli.away.words import split_host
@@ -78,8 +80,9 @@ def apart(lab):
 
 @pytest.fixture(scope="module")
 def bare(tmp_path_factory):
-    """The option for a Python that has no package."""
-    venv.create(folder := tmp_path_factory.mktemp("bare"), symlinks=True)
+    """The option for a Python that has no package, and if possible is the oldest that rankrun takes."""
+    python, folder = [*other_pythons(10), sys.executable][0], tmp_path_factory.mktemp("bare")
+    subprocess.run([python, "-m", "venv", "--without-pip", folder], check=True, timeout=60)
     return f"--python={folder}/bin/python"
 
 

@@ -36,12 +36,13 @@ def test_a_job_is_followed_from_the_queue_to_its_report(run, lab, cli):
     assert run("stacks", job, "--rank", 1).wait().ok().stdout.startswith("Rank 1 is at script.py:3")
     (cli.folder / "go").touch()
     assert "[rank 0] ValueError: bad batch" in follower.wait().ok().stdout
-    assert "Root cause: rank 0 on node1 raised ValueError" in run("report", job).wait().ok().stdout
+    assert "Root cause: rank 0 on node1 raised ValueError" in follower.stderr
+    assert run("report", job).wait().ok().stdout == follower.stderr
     assert f"slurm {job} (ended, failed, exit status 1)" in run("ps", job).wait().ok().stdout
 
 
 def test_the_tasks_of_an_array_are_told_apart(run, lab, cli):
-    job = submitted(run("submit", "--sbatch=--array=1-2", "--log-dir=logs", cli.write(SCRIPT)))
+    job = submitted(run("submit", "--array=1-2", "--log-dir=logs", cli.write(SCRIPT)))
     logs = [cli.folder / f"logs/task-{task}/rank-0.log" for task in (1, 2)]
     until(lambda: all(log.exists() and log.read_text() for log in logs), "both tasks to run")
     [listed] = json.loads(run("ps", "--json", job).wait().ok().stdout)
