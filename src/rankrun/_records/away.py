@@ -1,6 +1,6 @@
 """Remembers the jobs that --on has started elsewhere, and the way to each, for later commands.
 
-A record holds no variable and no flag, since those may be secrets.
+A record holds none of rankrun's flags, and no variable but search paths, since those may be secrets.
 """
 
 import contextlib

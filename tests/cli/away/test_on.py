@@ -154,19 +154,20 @@ def test_ctrl_c_stops_the_job_and_a_closed_terminal_does_not(laptop, lab):
     laptop.run("stop").ok()
 
 
-def test_a_job_is_submitted_from_the_laptop_and_keeps_its_copy_while_it_is_queued(laptop, lab, bare):
+@pytest.fixture
+def module(laptop, lab, cli):
+    """The option without which a login finds none of Slurm's commands, as where a site has it in a module."""
+    for name in ("sbatch", "squeue", "srun"):
+        (cli.folder / cli.write("#!/bin/sh\nexit 127\n", f"absent/{name}")).chmod(0o755)
+    laptop.write("slurm.sh", "PATH=/usr/bin:$PATH")
+    with lab.login_noise(bashrc=f"PATH={cli.folder}/absent:$PATH\n"):
+        yield "--envfile=slurm.sh"
+
+
+def test_a_job_is_submitted_from_the_laptop_and_keeps_its_copy_while_it_is_queued(laptop, lab, bare, module):
     laptop.write("data", "as submitted")
-    words = (
-        "--on",
-        "login",
-        "submit",
-        bare,
-        "--sbatch=--hold",
-        "--env=GIVEN=s3cret",
-        "train.py",
-        "x",
-        "data",
-    )
+    flags = (bare, module, "--sbatch=--hold", "--env=GIVEN=s3cret")
+    words = ("--on", "login", "submit", *flags, "train.py", "x", "data")
     job = submitted(laptop.start(*words))
     laptop.write("data", "as edited")
     assert laptop.run("--on", "login", "--no-python", "cat", "data").ok().stdout == "as edited"
@@ -177,8 +178,9 @@ def test_a_job_is_submitted_from_the_laptop_and_keeps_its_copy_while_it_is_queue
     assert "Rank 0 is at" in laptop.run("stacks", job).ok().stdout
     laptop.gate.touch()
     assert "bye" in follower.wait().ok().stdout
-    laptop.run("fetch", job).ok()
+    laptop.run("--on", "login", "fetch", job).ok()
     assert laptop.read("first-0.out") == "x as submitted\nterc3s \n"
+    assert "Nothing is waiting" in laptop.run("fetch", job).ok().stdout
 
 
 def test_mistakes_on_either_side_are_named(laptop):

@@ -23,7 +23,7 @@ from rankrun._shipping.waiting import waiting_copies
 
 
 def main(words: list[str]) -> int:
-    if len(words) > 1 or not (job := _meant_by(words[0]) if words else _latest()):
+    if not (job := meant_by(words)):
         return fetch.main(words)
     status = 0 if job.kept and not fetch.is_pending(job.key) else _gather(job)
     if fetch.is_pending(job.key):
@@ -83,7 +83,12 @@ def fetch_quietly(key: str) -> int:
         return 125
 
 
-def _meant_by(given: str) -> AwayJob | None:
+def meant_by(words: list[str]) -> AwayJob | None:
+    """Returns the job that the words of `fetch` mean, if --on has started it from here."""
+    return None if len(words) > 1 else _named(words[0]) if words else _latest()
+
+
+def _named(given: str) -> AwayJob | None:
     array, _, task = given.partition("_")  # all tasks of an array have one copy
     given, jobs = array if task.isdigit() else given, away_jobs()
     found = [job for job in jobs if given in (job.id, job.key)] or [

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 from rankrun._base.errors import StartError, UsageError, working_folder
 from rankrun._cli import fetch, parser
+from rankrun._cli.away import fetching
 from rankrun._cli.away.calling import Caller, Unreachable
-from rankrun._cli.away.fetching import fetch_quietly
 from rankrun._cli.away.messages import SERVE, Errand, JobBegan, Landing
-from rankrun._cli.away.words import hide_env_values, syntax_of
+from rankrun._cli.away.words import hide_env_values, syntax_of, with_search_paths
 from rankrun._driver.api import Job, JobSpec, RankPool
 from rankrun._environ import job_variables
 from rankrun._model.options import Options
@@ -51,6 +51,8 @@ class OtherMachine(NamedTuple):
 
 def run_on_host(host: str, words: list[str]) -> int:
     """Runs the words from a host that ssh reaches."""
+    if words[0] == "fetch" and fetching.meant_by(words[1:]):  # as with --profile: the files are wanted here
+        return fetching.main(words[1:])
     subcommand, syntax = syntax_of(words)
     values = syntax.split(words[len(subcommand) :])[0] if syntax else {"ship": "never"}
     keys = _SHIPPING if any(key in values for key in _FURTHER) else (*_SHIPPING, "python", "envfile")
@@ -124,7 +126,7 @@ class _Commission:
             advice = f"`rankrun fetch {self._job.id}` brings it"
             print(f"rankrun: what the job wrote is on {self._place}. {advice}.", file=sys.stderr)
             return status
-        failed = fetch_quietly(self._errand.key)
+        failed = fetching.fetch_quietly(self._errand.key)
         return status or failed
 
     def _call(self) -> int:
@@ -194,6 +196,6 @@ def _variables(landing: Landing, machine: OtherMachine) -> dict[str, str]:
 
 def _route(machine: OtherMachine, landing: Landing) -> list[str]:
     words = [landing.python, landing.package, SERVE]
-    if machine.options.envfile and (libraries := landing.variables.get("LD_LIBRARY_PATH")):
-        words = ["env", f"LD_LIBRARY_PATH={libraries}", *words]  # a module's Python does not start without
+    if machine.options.envfile:
+        words = with_search_paths(landing.variables, words)
     return [*machine.shell, f"exec {shlex.join(words)}"]

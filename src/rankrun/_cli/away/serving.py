@@ -17,6 +17,7 @@ from rankrun._cli.away import detach
 from rankrun._cli.away.arrival import handover_id
 from rankrun._cli.away.fetching import hand_in
 from rankrun._cli.away.messages import GREETING, CtrlC, Errand, JobBegan, Printed, Returned
+from rankrun._cli.away.words import with_search_paths
 from rankrun._records import away, holds, registry
 from rankrun._records.detached import DetachedJob
 from rankrun._records.registry import RegistryEntry
@@ -100,7 +101,7 @@ def _tell_of_job(news: int, slot: str | None, call: str, entry: RegistryEntry) -
     """Holds the copy for a job that will outlast this process, and tells the caller of it."""
     if entry.pid != os.getpid():
         if slot:
-            holds.hold(slot, entry)
+            holds.hold(slot, entry._replace(check=entry.check and with_search_paths(os.environ, entry.check)))
             holds.release(slot, call)  # after a cut, this process may outlast the job
         write_all(news, b"".join(frames(JobBegan(entry.id, entry.kind, entry.command))))
 

@@ -1,12 +1,13 @@
 """Reads and edits a command line that is to run elsewhere, or for long."""
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from rankrun._base import kernel
 from rankrun._cli import parser
 from rankrun._cli.syntax import Syntax
 
+_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "SLURM_CONF")
 _ABOUT_JOBS = ("ps", "stacks", "logs", "report", "stop", "fetch")  # these need no project
 
 
@@ -19,6 +20,11 @@ def hide_env_values() -> None:
         elif index and sys.orig_argv[index - 1] == "--env":
             shown[index] = word.partition("=")[0]
     kernel.set_command_line(shown)
+
+
+def with_search_paths(variables: Mapping[str, str], command: list[str]) -> list[str]:
+    """Lets a command find, in a later login, the Python and the Slurm that a site's modules have provided."""
+    return ["env", *(f"{name}={variables[name]}" for name in _SEARCH_PATHS if name in variables), *command]
 
 
 def syntax_of(words: Sequence[str]) -> tuple[list[str], Syntax | None]:
