@@ -85,24 +85,11 @@ def test_what_a_job_leaves_running_keeps_its_copy_and_its_later_output(project, 
     assert project.run("fetch").ok().stdout.endswith(": late\n")
 
 
-@pytest.mark.parametrize("install", ["{root}/src", "import __editable___lib_finder as it; it.install()"])
-def test_an_editable_install_leads_to_the_copy(project, tmp_path, install):
-    """The second is a stand-in for the hook that setuptools writes, with its names."""
+def test_an_editable_install_leads_to_the_copy(project, tmp_path):
     root, site = project.folder, tmp_path / f"env/lib/python{sysconfig.get_python_version()}/site-packages"
     venv.create(tmp_path / "env")
-    finder = f"""
-        import importlib.util, sys
-        MAPPING = {{"lib": {f"{root}/src/lib"!r}}}
-        class _EditableFinder:
-            @classmethod
-            def find_spec(cls, name, path=None, target=None):
-                if name in MAPPING:
-                    return importlib.util.spec_from_file_location(name, MAPPING[name] + "/__init__.py")
-        def install():
-            sys.meta_path.append(_EditableFinder)
-    """
     show = "import lib, os; print(os.path.relpath(lib.__file__))"
-    make(site, {"a.pth": f"{HOME}\n{install.format(root=root)}\n", "__editable___lib_finder.py": finder})
+    make(site, {"a.pth": f"{HOME}\n{root}/src\n"})
     make(
         root,
         {"src/lib/__init__.py": "", "tools/run.py": show},

@@ -56,7 +56,7 @@ def test_a_node_without_rankrun_is_given_it(cli, lab, way):
 
 def test_a_missing_folder(cli, lab):
     lab.path("login", "/run/only-here").mkdir(exist_ok=True)
-    way = Way(("--hosts=localhost,node2",), ("env", "--chdir=/run/only-here"))
+    way = Way(("--hosts=localhost,node2", "--ship=never"), ("env", "--chdir=/run/only-here"))
     result = way.run(cli, lab, f"--log-dir={cli.folder}/logs", *NOTHING[1:])
     assert_refused(cli, result, "node2", "/run/only-here")
 
@@ -64,7 +64,7 @@ def test_a_missing_folder(cli, lab):
 def test_every_node_that_lacks_the_folder_is_named(cli, lab):
     lab.path("login", "/run/only-here").mkdir(exist_ok=True)
     hosts = ["node1", "node2", "node3", *map(lab.address, lab.nodes)]
-    way = Way((f"--hosts=localhost,{','.join(hosts)}",), ("env", "--chdir=/run/only-here"))
+    way = Way((f"--hosts=localhost,{','.join(hosts)}", "--ship=never"), ("env", "--chdir=/run/only-here"))
     result = way.run(cli, lab, f"--log-dir={cli.folder}/logs", *NOTHING[1:])
     assert_refused(cli, result, "node1", "/run/only-here", *hosts)
     assert cli.report()["causes"][0]["ranks"] == [1, 2, 3, 4, 5, 6]

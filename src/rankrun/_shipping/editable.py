@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 
 from rankrun._shipping.root import is_within
+from rankrun._shipping.shims.editable_hooks import hooked_packages
 
 
 def import_folders(root: str, more: Iterable[str] = ()) -> list[str]:
@@ -21,15 +22,8 @@ def import_folders(root: str, more: Iterable[str] = ()) -> list[str]:
 
 def _behind_hooks() -> list[str]:
     """Gives the folders around the packages that setuptools' and hatch's import hooks lead to."""
-    packages: dict[str, str] = {}
-    for hook in sys.meta_path:
-        module = getattr(hook, "__module__", "")
-        if module.startswith("__editable__"):
-            packages |= getattr(sys.modules.get(module), "MAPPING", {})
-        elif module.startswith("editables."):
-            packages |= getattr(hook, "_redirections", {})
     folders = []
-    for name, place in packages.items():
+    for name, place in hooked_packages().items():
         place = place.removesuffix(".py").removesuffix("/__init__")
         if place.endswith(ending := "/" + name.replace(".", "/")):
             folders.append(place.removesuffix(ending))
