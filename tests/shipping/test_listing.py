@@ -71,6 +71,16 @@ def test_folders_to_write_into_come_empty_unless_they_could_pass_for_a_checkpoin
     }
 
 
+def test_an_environment_is_no_part_of_the_project_and_its_metadata_is(tmp_path):
+    names = ["v/pyvenv.cfg", "v/bin/tool", "v/bin/activate", "src/m.py", "src/m.egg-info/PKG-INFO"]
+    root = make(tmp_path, {".gitignore": "v\n*.egg-info", **dict.fromkeys(names, "")}, tracked=[])
+    wishes = {"script": "v/bin/tool", "envfile": "v/bin/activate"}
+    assert (files(root, **wishes), manifest(root, **wishes).environments) == (
+        {".gitignore", *names[3:]},
+        ["v"],
+    )
+
+
 def test_a_script_in_an_ignored_folder_brings_its_neighbours(tmp_path):
     root = make(tmp_path, {".gitignore": "try", "try/a.py": "", "try/b.py": "", "try/.env": ""}, tracked=[])
     assert files(root, script="try/a.py") == files(root, "try") == {".gitignore", "try/a.py", "try/b.py"}

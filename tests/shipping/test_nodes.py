@@ -131,6 +131,22 @@ def test_a_restart_finds_its_checkpoint_on_a_new_node(laptop, lab):
     assert "what the ranks wrote on node2 has not come back" in done.stderr
 
 
+def test_what_a_rank_writes_in_the_folder_itself_reaches_the_copies(laptop):
+    resumes = """
+        import os, sys
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+            print(os.listdir("out"))
+        elif os.environ["RANK"] == "0":
+            open("out/checkpoint", "w")
+            sys.exit(1)
+    """
+    make(laptop.root, {"train.py": resumes, ".gitignore": "out"})
+    (laptop.root / "out").mkdir()
+    laptop.run("init", command=["git"]).ok()
+    done = laptop.run("--hosts", "localhost,node1", "--max-restarts", 1, "train.py").ok()
+    assert done.lines == ["['checkpoint']"] * 2
+
+
 @pytest.fixture
 def slow(lab):
     """Limits what a host sends, so that a transfer can be caught half-way."""

@@ -24,7 +24,9 @@ def test_a_path_leads_to_the_copy_and_back(text):
     }
 
 
-@pytest.mark.parametrize("text", ["%2/a", "%-old", "/mnt%/a", "https://host%", "%/.venv/bin:/bin"])
+@pytest.mark.parametrize(
+    "text", ["%2/a", "%-old", "%/../sibling", "/mnt%/a", "https://host%", "%/.venv/bin:/bin"]
+)
 def test_another_path_stays(text):
     assert LEAD(text.replace("%", ROOT)) == text.replace("%", ROOT)
 

@@ -1,6 +1,7 @@
 """The driver's and the nodes' ends against each other, over sockets in one process."""
 
 import contextlib
+import fcntl
 import os
 import random
 import shutil
@@ -14,7 +15,7 @@ from support.projects import contents, make, other_versions
 
 from rankrun._agent.shipments import Shipments
 from rankrun._base.errors import UsageError
-from rankrun._shipping import copy, sending, slots, transfer, waiting
+from rankrun._shipping import copy, own_folder, sending, slots, transfer, waiting
 from rankrun._shipping.destination import Destination
 from rankrun._shipping.entries import Entry
 from rankrun._shipping.line import CargoLine
@@ -120,6 +121,66 @@ def test_a_local_edit_is_kept_beside_the_ranks_version(root):
     ]
     assert other_versions(root) == {"n0/a.txt": "ranks'", "n0/b.txt": "ranks' b", "n0/c/d": "d"}
     assert f"is in {root}/rankrun-versions/job" in job.notes[-1]
+
+
+def test_a_file_that_was_not_shipped_stays_here_and_the_next_job_finds_the_ranks_version(root, tmp_path):
+    make(root, {".gitignore": "/mine\n/out\n.env", "mine": "private", "../big/x": ""}, tracked=[])
+    (root / "out").symlink_to(tmp_path / "big")
+    written = {"mine": "ranks'", "out/deep/last": "step 1"}
+    with Job(root) as job:
+        make(job.supply()[0], {**written, ".env": "", "env/pyvenv.cfg": "", "../runs/x": ""})
+        assert job.fetch() == [] and "runs lies outside the project, and stays on n0" in job.notes[-2]
+    assert other_versions(root) == {f"n0/{path}": text for path, text in written.items()}
+    make(root, {".env": "TOKEN=1"})
+    with Job(root, 2) as job:
+        old, new = map(contents, job.supply())
+        assert new.items() >= written.items() and ".env" not in new and old == {**new, "env/pyvenv.cfg": ""}
+        job.fetch()
+    (root / "mine").unlink()
+    with Job(root) as job:
+        assert "mine" not in contents(job.supply()[0]) and not (root / "env").exists()
+
+
+def test_what_only_the_node_s_own_folder_has_is_linked(root, tmp_path, monkeypatch):
+    make(root, {"data/.keep": "", "images/.keep": ""})
+    own = {
+        "data/train": "d",
+        "last.pt": "step 1",
+        "read": "",
+        "gone.py": "",
+        "old/__init__.py": "",
+        "wandb/x": "",
+    }
+    theirs = make(
+        tmp_path / "own", {**own, **dict.fromkeys((f"images/{it}" for it in [".keep", *"abcdefg"]), "")}
+    )
+    link = own_folder.with_its_data
+    monkeypatch.setattr(own_folder, "_MOST_LINKS", 6)
+    monkeypatch.setattr(own_folder, "with_its_data", lambda _, *more: link(str(theirs), *more))
+    monkeypatch.setattr(own_folder, "difference", lambda *_: "a.txt")
+    for step in ("step 22", "step 333"):
+        with Job(root) as job:
+            job.nodes[0].has_folder = True
+            [folder] = job.supply()
+            links = {path for path, text in contents(folder).items() if text.startswith("->")}
+            assert links - {"last.pt"} == {"data/train", "images", "read", "wandb"}
+            make(folder, {"last.pt": step, "data/new": step})
+            assert job.fetch() == job.fetch() == []
+        assert (root / "last.pt").read_text() == (root / "data/new").read_text() == step
+        assert other_versions(root) == {} and not (root / "read").exists()
+
+
+def test_fetches_into_one_project_take_turns(root):
+    with Job(root) as job, open(Project(str(root)).lock_file, "ab") as lock:
+        make(job.supply()[0], {"model": "m"})
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        fetching = threading.Thread(target=job.fetch)
+        fetching.start()
+        fetching.join(0.3)
+        assert not (root / "model").exists()
+        fcntl.flock(lock, fcntl.LOCK_UN)
+        fetching.join(60)
+    assert (root / "model").read_text() == "m"
 
 
 def test_nodes_that_disagree_lose_no_version(root):
@@ -232,7 +293,9 @@ def test_no_version_is_lost_and_all_nodes_get_the_same(root, seed):
         with Job(root, 2) as job:
             folders = job.supply()
             project = {path: text for path, text in contents(root).items() if "rankrun-versions" not in path}
-            assert [contents(folder) for folder in folders] == [project] * 2
+            assert contents(folders[0]).items() >= project.items() and contents(folders[0]) == contents(
+                folders[1]
+            )
             fresh = {text for folder in [*folders, root] for text in scribble(folder)}
             before = contents(root)
             assert job.fetch() == []

@@ -27,7 +27,7 @@ from rankrun._agent.streams import InputPipe
 from rankrun._agent.sweep import Sweep
 from rankrun._agent.template_cache import Sources, TemplateCache
 from rankrun._agent.template_process import Template
-from rankrun._base.errors import UsageError, too_many_processes
+from rankrun._base.errors import OTHER_BUILD, UsageError, too_many_processes
 from rankrun._wire import messages as m
 from rankrun._wire.channel import Channel
 from rankrun._wire.codec import digest
@@ -357,8 +357,7 @@ def _load(observers: list[m.ObserverParts]) -> list[Callable[[RankProcess], obje
             import_module(parts.messages)
         if digest(parts.messages) != parts.digest:
             raise UsageError(
-                f"its rankrun is another build, with other messages in {parts.messages}. "
-                "Install the same one on every node."
+                f"its rankrun is another build, with other messages in {parts.messages}. {OTHER_BUILD}"
             )
     return [import_module(parts.agent).attach for parts in observers if parts.agent]
 

@@ -7,6 +7,9 @@ import os
 
 # The exit status of an agent that could not start, and whose last words give the cause and the cure.
 AGENT_EXPLAINED = 69
+OTHER_BUILD = (
+    "If rankrun was just upgraded, start again. Else remove it there, and the node is sent this one."
+)
 
 
 class UsageError(ValueError):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from rankrun._base.errors import UsageError
+from rankrun._base.errors import OTHER_BUILD, UsageError
 from rankrun._driver.link import Link
 from rankrun._model.options import Options
 from rankrun._transport.choose import transport_for
@@ -122,7 +122,7 @@ class _LaunchGroup:
     def connected(self, node: int, channel: Channel) -> None:
         def closed(why: str) -> None:
             if why:
-                self.lost(node, f"its agent sent {why}. Install the same version of rankrun on every node.")
+                self.lost(node, f"its agent sent {why}. {OTHER_BUILD}")
             else:
                 self.transport.explain(node)
 

@@ -38,6 +38,7 @@ class Errands:
         self._called_off = ""
         self._project: Project | None = None
         self._left_out: list[str] = []
+        self._shared_since = 0  # if some ranks write in the project itself, and others in copies
         self.arrived: list[str] = []
 
     def supply(
@@ -45,6 +46,8 @@ class Errands:
         links: Sequence[Link],
         have_folder: Collection[Link],
         done: Callable[[dict[Link, ProjectCopy], Mapping[Link, str]], object],
+        *,
+        others_share: bool,
     ) -> None:
         context, options, program = self._context, self._context.options, self._context.spec.program
         nodes = [self._node(link, self._record(link), has_folder=link in have_folder) for link in links]
@@ -58,8 +61,11 @@ class Errands:
         )
 
         def work() -> ProjectCopy:
+            self._note_shared_outputs()
             out = WayOut(self._open(), wishes, context.run_id, self._say)
             manifest = out.supply(nodes, context.agents.token, self._way_back() if options.fetch else None)
+            if others_share and any(node.opened for node in nodes):
+                self._shared_since = self._open().outputs.now()
             if not context.spec.is_test:
                 out.mention_strays(nodes)
             self._left_out = [*manifest.left_out, *manifest.credentials]
@@ -119,7 +125,11 @@ class Errands:
                 node.problem = node.problem or error
             done(self._account({link: node for link, node in holding.items() if node.has_outputs}, succeeded))
 
-        self._run(list(holding), lambda: self._way_back().bring(list(holding.values())), finish)
+        def work() -> None:
+            self._note_shared_outputs()
+            self._way_back().bring(list(holding.values()))
+
+        self._run(list(holding), work, finish)
 
     def call_off(self, why: str) -> None:
         for link in self._busy:
@@ -129,7 +139,7 @@ class Errands:
         """Says that a file which the failure names was not shipped, if so."""
         import re
 
-        words = set(re.findall(r"[\w.-]+", failure))
+        words = {*re.findall(r"[\w.-]+", failure), *re.findall(r"\w+", failure)}
         missing = re.search("No such file|No module named|not found|does not exist|NotFound", failure)
         named = [
             it
@@ -227,6 +237,11 @@ class Errands:
         if text not in self._context.agents.told:
             self._context.agents.told.add(text)
             self._context.logs.say(text)
+
+    def _note_shared_outputs(self) -> None:
+        since, self._shared_since = self._shared_since, 0
+        if since:
+            self._open().outputs.add_changed_since(since)
 
     def _open(self) -> Project:
         self._project = self._project or Project(self._root)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from rankrun._base.errors import UsageError
+from rankrun._base.errors import OTHER_BUILD, UsageError
 from rankrun._base.version import PYTHON, __version__
 from rankrun._driver.agent_node import AgentNode
 from rankrun._driver.clock import Clock
@@ -194,12 +194,9 @@ class LaunchedNodes:
 
     def _objection(self, hello: Hello) -> str:
         if hello.version != __version__:
-            return f"it has rankrun {hello.version}, and this is {__version__}. Install one version on all."
+            return f"it has rankrun {hello.version}, and this is {__version__}. {OTHER_BUILD}"
         if hello.protocol != m.protocol():
-            return (
-                f"its rankrun is another build of {__version__}, with other messages. "
-                "Install the same one on every node."
-            )
+            return f"its rankrun is another build of {__version__}, with other messages. {OTHER_BUILD}"
         if hello.python != PYTHON and self._context.spec.program.path is not None:  # it comes with a pickle
             return (
                 f"it has Python {hello.python}, and a function from Python {PYTHON} cannot run there. "

@@ -134,7 +134,12 @@ class Shipper:
         from rankrun._driver.errands import Errands
 
         self.errands = self.errands or Errands(self._context, self._root)
-        self.errands.supply(lacking, self._has_folder, partial(self._finish, done))
+        self.errands.supply(
+            lacking,
+            self._has_folder,
+            partial(self._finish, done),
+            others_share=len(lacking) < len(self._links),
+        )
 
     def _finish(self, wanted: object, copies: dict[Link, ProjectCopy], problems: Problems) -> None:
         if (done := self._done) and done is wanted:

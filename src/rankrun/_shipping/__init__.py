@@ -5,7 +5,8 @@
                  transfer.py               the files' bytes, which wait aside until all are whole
     the driver   listing.py, credentials.py, editable.py    which files go
                  sending.py, returning.py  the way out and the way back, to each node's destination.py
-                 project.py, waiting.py    what it remembers: earlier outputs, and what is still on a node
+                 project.py                its entries now
+                 outputs.py, waiting.py    what ranks wrote earlier, and what is still on a node
     a node       server.py                 answers the driver
                  slots.py, copy.py         where a copy lies and who may use it; its files
                  own_folder.py             a folder that the node has at the project's own path

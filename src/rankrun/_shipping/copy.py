@@ -9,10 +9,20 @@ import glob
 import os
 import shutil
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from rankrun._base.files import other_names
-from rankrun._shipping.entries import FOLDER, OTHER_VERSIONS, Entry, Versions, load, save, walk
+from rankrun._shipping.entries import (
+    FOLDER,
+    OTHER_VERSIONS,
+    Entry,
+    Versions,
+    is_digest,
+    is_made_anew,
+    load,
+    save,
+    walk,
+)
 from rankrun._shipping.line import CargoLine
 from rankrun._shipping.messages import Supplied
 from rankrun._shipping.root import LEDGER
@@ -28,14 +38,18 @@ class WorkingCopy:
         ledger = load(self._file)
         self._known: dict[str, str] = ledger.get("known", {})
         self._versions = Versions(folder, ledger.get("seen", {}))
-        self._saved = dict(self._known)
+        # The links to files in the node's own folder, each with that file's size and time.
+        self._linked: dict[str, list[int]] = ledger.get("linked", {})
+        self._saved = dict(self._known), self._linked
         for path, version in ledger.get("arriving", {}).items():  # an agent died as it placed them
             if self._versions.version_at(path) == version:
                 self._known[path] = version
 
-    def supply(self, line: CargoLine, entries: Sequence[Entry], aside: str, *, unfetched: bool) -> Supplied:
+    def supply(
+        self, line: CargoLine, entries: Sequence[Entry], aside: str, links: list[str], *, unfetched: bool
+    ) -> Supplied:
         """Takes on these entries. What is in their way and has not come back moves to the folder `aside`."""
-        present = dict(walk(self._folder))
+        present = dict(self._walk({entry.path for entry in entries}))
         wanted, strange, own = [], [], []
         for entry in entries:
             status, known = present.get(entry.path), self._known.get(entry.path)
@@ -57,14 +71,18 @@ class WorkingCopy:
         self._remove(self._known.keys() - {entry.path for entry in entries}, present)
         moved = self._place(sorted(wanted), staging, set(strange), aside)
         staging.remove()
-        if wanted or self._versions.changed or self._known != self._saved:
+        marks = {path: self._linked.get(path) or self._mark(path) for path in links}
+        self._linked = {path: mark for path, mark in marks.items() if mark}
+        if wanted or self._versions.changed or (self._known, self._linked) != self._saved:
             self._save()
-        return Supplied([], moved, own, [])
+        return Supplied([], moved, own, links)
 
     def changes(self) -> list[tuple[Entry, str]]:
         """Gives each entry that the driver lacks, and the version that it took the place of."""
         found = []
-        for path, status in walk(self._folder):
+        for path, status in self._walk():
+            if path in self._linked and self._mark(path) not in ([], self._linked[path]):
+                status = os.stat(os.path.join(self._folder, path))  # it was written through the link
             if (entry := self._versions.entry(path, status)) and entry.version != self._known.get(path):
                 found.append((entry, self._known.get(path, "")))
         if self._versions.changed:
@@ -75,13 +93,33 @@ class WorkingCopy:
         """Says the same more quickly, since it reads no new file."""
         return any(
             path not in self._known or self._version(path, status) != self._known[path]
-            for path, status in walk(self._folder)
+            for path, status in self._walk()
         )
 
     def confirm(self, versions: Mapping[str, str]) -> None:
         if versions:
-            self._known |= versions
+            for path, version in versions.items():
+                if path in self._linked and is_digest(version) and (mark := self._mark(path)):
+                    self._linked[path] = mark
+                else:
+                    self._known[path] = version
             self._save()
+
+    def _walk(self, coming: Collection[str] = ()) -> Iterator[tuple[str, os.stat_result]]:
+        """Passes over the environments and caches that were made here, which are this node's own."""
+
+        def is_own(folder: str) -> bool:
+            return folder not in self._known and folder not in coming and is_made_anew(self._folder, folder)
+
+        return walk(self._folder, skip=is_own)
+
+    def _mark(self, link: str) -> list[int]:
+        """Gives the size and time of the file behind a link, or nothing if this is no such link."""
+        file = os.path.join(self._folder, link)
+        if not (os.path.islink(file) and os.path.isfile(file)):
+            return []
+        status = os.stat(file)
+        return [status.st_size, status.st_mtime_ns]
 
     def _version(self, path: str, status: os.stat_result | None) -> str:
         entry = status and self._versions.entry(path, status)
@@ -132,7 +170,15 @@ class WorkingCopy:
         os.rename(os.path.join(self._folder, path), free)
 
     def _save(self, arriving: Mapping[str, str] | None = None) -> None:
-        save(self._file, {"known": self._known, "seen": self._versions.seen, "arriving": arriving or {}})
+        save(
+            self._file,
+            {
+                "known": self._known,
+                "linked": self._linked,
+                "seen": self._versions.seen,
+                "arriving": arriving or {},
+            },
+        )
 
 
 def _forget_bytecode(source: str) -> None:

@@ -19,6 +19,7 @@ BLOCK = 256 << 10
 
 _DIGEST = re.compile("[0-9a-f]{32}")
 _PRIVATE_KEY = re.compile(rb"PRIVATE KEY( BLOCK)?-----(\\[rn]|\s)+[\w+/-]{7}")  # also inside JSON
+_UNMARKED_CACHES = {".hg", ".ipynb_checkpoints", ".nox", ".svn", ".tox", "node_modules"}
 _LARGEST_KEY = 32 << 10
 _TICK = 2 * 10**9  # of the coarsest file system's clock. Within one, a file can change and keep its time
 
@@ -45,6 +46,19 @@ def short_digest(*texts: str) -> str:
 
 def never_travels(name: str) -> bool:
     return name.lower() == ".git" or name == "__pycache__" or name.startswith(OWN_PREFIX)
+
+
+def is_environment(root: str, folder: str) -> bool:
+    return any(os.path.exists(os.path.join(root, folder, sign)) for sign in ("pyvenv.cfg", "conda-meta"))
+
+
+def is_made_anew(root: str, folder: str) -> bool:
+    """Says whether the folder is an environment or a cache, of which each machine has its own."""
+    return (
+        os.path.basename(folder) in _UNMARKED_CACHES
+        or is_environment(root, folder)
+        or os.path.exists(os.path.join(root, folder, "CACHEDIR.TAG"))
+    )
 
 
 def walk(

@@ -10,15 +10,22 @@ from typing import NamedTuple
 from rankrun._base.errors import UsageError
 from rankrun._base.text import amount
 from rankrun._shipping.credentials import is_credential
-from rankrun._shipping.entries import OTHER_VERSIONS, is_portable, listing_of, load, never_travels, walk
+from rankrun._shipping.entries import (
+    OTHER_VERSIONS,
+    is_environment,
+    is_made_anew,
+    is_portable,
+    listing_of,
+    load,
+    never_travels,
+    walk,
+)
 from rankrun._shipping.root import LEDGER, is_within
 
 MOST_BYTES = 10**9
 MOST_FILES = 100_000
 
-_ENVIRONMENT_SIGNS = ("pyvenv.cfg", "conda-meta")
-_CACHE_SIGNS = ("CACHEDIR.TAG",)
-_UNMARKED_CACHES = {".cache", ".hg", ".ipynb_checkpoints", ".nox", ".svn", ".tox", "node_modules"}
+_METADATA = (".egg-info", ".dist-info")  # of the installed project. Python would find an emptied one first
 _OF_A_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 _NAMED_FOLDERS = 5
 
@@ -65,6 +72,7 @@ def list_project(
     lister.add_named([*also, *filter(None, [main])])
     lister.add_surroundings(here)
     lister.add_outputs()
+    lister.unvouched -= set(given)
     return Listing(
         lister.files,
         lister.unvouched,
@@ -141,8 +149,10 @@ class _Lister:
                     continue
                 if not found.is_dir(follow_symlinks=False):
                     (self.credentials if self._is_secret(path) else self.left_out).add(path)
-                elif self._has(path, _ENVIRONMENT_SIGNS):
+                elif is_environment(self._root, path):
                     self.environments.append(path)
+                elif path.endswith(_METADATA):
+                    self.add_named([path])
                 elif not self._is_skipped(path) and os.access(found.path, os.R_OK):
                     with os.scandir(found.path) as inner:
                         is_empty = next(inner, None) is None
@@ -158,8 +168,9 @@ class _Lister:
                 continue
             if status := self._status(path):
                 self._add_parents(path)
-                self.files.setdefault(path, status)
-                self.unvouched.discard(path)
+                if path not in self.files:
+                    self.files[path] = status
+                    self.unvouched.add(path)
 
     def check_limits(self, most_bytes: float = MOST_BYTES) -> None:
         too_many = len(self._sizes) > MOST_FILES
@@ -220,15 +231,12 @@ class _Lister:
             self._skipped[folder] = (
                 self._is_skipped(parent)
                 or folder == OTHER_VERSIONS
-                or name in _UNMARKED_CACHES
+                or name == ".cache"
                 or never_travels(name)
                 or (self._is_home and folder.startswith("."))
-                or self._has(folder, _ENVIRONMENT_SIGNS + _CACHE_SIGNS)
+                or is_made_anew(self._root, folder)
             )
         return self._skipped[folder]
-
-    def _has(self, folder: str, signs: Iterable[str]) -> bool:
-        return any(os.path.exists(os.path.join(self._root, folder, sign)) for sign in signs)
 
 
 def _relative(path: str, root: str) -> str:

@@ -55,6 +55,7 @@ class Supply(NamedTuple):
     job: str
     own_folder: str  # the project's path, if the node has other files there
     script: list[str]  # as in Compare
+    ignored: list[str]  # likewise
 
 
 @message(ASIDE)
@@ -72,7 +73,7 @@ class Supplied(NamedTuple):
     unsteady: list[str]  # these changed as they were sent, so nothing was taken on
     set_aside: list[str]
     own: list[str]  # unfetched files that stay in place of the driver's
-    linked: list[str]  # folders that lead to the node's own
+    linked: list[str]  # paths that lead into the node's own folder
 
 
 @message(ASIDE)
@@ -85,6 +86,7 @@ class Changed(NamedTuple):
     """The payload has each entry that the ranks made or changed, with the version that it replaced."""
 
     in_use: bool  # another job may still write there
+    outside: list[str]  # what lies beside the copy, and cannot come back
 
 
 @message(ASIDE)

@@ -2,11 +2,24 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from rankrun._shipping import slots
-from rankrun._shipping.entries import FOLDER, LINK, Entry, Versions, listing_of, load, never_travels, save
+from rankrun._shipping.entries import (
+    FOLDER,
+    LINK,
+    OTHER_VERSIONS,
+    Entry,
+    Versions,
+    listing_of,
+    load,
+    never_travels,
+    save,
+)
 from rankrun._shipping.messages import Compare
+from rankrun._shipping.root import is_within
+
+_MOST_LINKS = 1000  # in one folder. One with more is linked as a whole
 
 
 def difference(request: Compare, entries: Sequence[Entry]) -> str:
@@ -37,23 +50,37 @@ def _spare_module(root: str, known: set[str]) -> str:
     return next((path for path in paths if path.endswith(".py") and path not in known), "")
 
 
-def with_its_data(root: str, entries: Sequence[Entry]) -> tuple[list[Entry], list[str]]:
-    """Adds a link to each of its folders that the entries have nothing in, such as a dataset or a venv.
+def with_its_data(
+    root: str, entries: Sequence[Entry], ignored: Collection[str]
+) -> tuple[list[Entry], list[str]]:
+    """Adds a link to whatever it has besides the entries, such as a dataset, a checkpoint or a venv.
 
-    A package is none of these: the driver may have deleted it.
+    A module is none of these, unless the driver has it too: that may have deleted it.
     """
-    filled = {os.path.dirname(entry.path) for entry in entries} | {""}
-    taken = filled | {entry.path for entry in entries if entry.version != FOLDER}
-    links = {}
-    for folder in filled:
-        for found in listing_of(os.path.join(root, folder)):
-            path = os.path.join(folder, found.name)
-            with contextlib.suppress(OSError):
-                if path not in taken and not never_travels(found.name) and _holds_data(found.path):
-                    links[path] = Entry(path, LINK + found.path, 0, 0, 0)
-    return [*(entry for entry in entries if entry.path not in links), *links.values()], sorted(links)
+    given: dict[str, dict[str, Entry]] = {"": {}} | {it.path: {} for it in entries if it.version == FOLDER}
+    for entry in entries:
+        given[os.path.dirname(entry.path)][os.path.basename(entry.path)] = entry
+    links: list[str] = []
+    whole: list[str] = []
+    for folder, names in sorted(given.items()):
+        if any(is_within(folder, above) for above in whole):
+            continue
+        with contextlib.suppress(OSError):
+            more = [it.name for it in listing_of(os.path.join(root, folder)) if it.name not in names]
+            if folder and len(more) > _MOST_LINKS and _has_all(root, folder, entries):
+                whole.append(folder)
+                continue
+            paths = (os.path.join(folder, name) for name in more if not never_travels(name))
+            links += [path for path in paths if path in ignored or not _is_module(os.path.join(root, path))]
+    links = sorted(path for path in links + whole if path != OTHER_VERSIONS)
+    kept = [entry for entry in entries if not any(is_within(entry.path, folder) for folder in whole)]
+    return [*kept, *(Entry(path, LINK + os.path.join(root, path), 0, 0, 0) for path in links)], links
 
 
-def _holds_data(folder: str) -> bool:
-    with os.scandir(folder) as inner:
-        return next(inner, None) is not None and not os.path.exists(os.path.join(folder, "__init__.py"))
+def _has_all(root: str, folder: str, entries: Sequence[Entry]) -> bool:
+    versions = Versions(root, {})
+    return all(versions.version_at(it.path) == it.version for it in entries if is_within(it.path, folder))
+
+
+def _is_module(path: str) -> bool:
+    return path.endswith((".py", ".pyc")) or os.path.exists(os.path.join(path, "__init__.py"))

@@ -1,15 +1,17 @@
 """A project as its driver knows it: its entries now, and the outputs that came back to it earlier."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from rankrun._base.errors import UsageError
 from rankrun._records.state import state_folder
-from rankrun._shipping.entries import Entry, Versions, listing_of, load, save, short_digest
+from rankrun._shipping.entries import FOLDER, Entry, Versions, is_environment, load, save, short_digest
 from rankrun._shipping.line import packed
 from rankrun._shipping.listing import TooLarge, list_project
+from rankrun._shipping.outputs import Outputs
 from rankrun._shipping.root import is_within
 
 
@@ -30,6 +32,11 @@ class Manifest(NamedTuple):
     left_out: list[str]
     environments: list[str]
     script: list[str]  # the path and version of one that lies outside the project, or nothing
+    sources: dict[str, str]  # the file of each entry that does not lie at its own path
+
+    @property
+    def ignored_modules(self) -> list[str]:
+        return [path for path in self.left_out if path.endswith(".py")]
 
 
 class Project:
@@ -40,23 +47,25 @@ class Project:
         # Not the machine's name alone, which a laptop takes from each network that it joins.
         self.key = f"{_plain(os.path.basename(root))}-{short_digest(_machine(), root)}"
         self._folder = os.path.join(state_folder("shipped"), self.key)
-        os.makedirs(os.path.join(self._folder, "outputs"), 0o700, exist_ok=True)
+        self.outputs = Outputs(root, os.path.join(self._folder, "outputs"))
+        self.lock_file = os.path.join(self._folder, "fetching")
         self.versions = Versions(root, load(os.path.join(self._folder, "seen.json")))
 
     def manifest(self, wishes: Wishes) -> Manifest:
         root, script = self.root, os.path.join(wishes.cwd, wishes.script)
-        main = self._inside(script) if wishes.script and os.path.exists(script) else None
+        main = self._of_project(script) if wishes.script and os.path.exists(script) else None
         also = [self._named(wishes.cwd, path) for path in wishes.also]
         if wishes.envfile and os.path.isfile(envfile := os.path.join(wishes.cwd, wishes.envfile)):
-            also += filter(None, [self._inside(envfile)])
+            also += filter(None, [self._of_project(envfile)])
         is_folder = bool(main) and os.path.isdir(script)
+        outputs = self.outputs.current()
         try:
             listing = list_project(
                 root,
                 wishes.cwd,
                 main=os.path.join(main or "", "__main__.py") if is_folder else main or "",
                 also=also,
-                outputs=self._outputs(),
+                outputs=[path for path, file in outputs.items() if path == file],
             )
         except TooLarge as error:
             raise UsageError(
@@ -66,9 +75,11 @@ class Project:
         found = [self.versions.entry(path, status) for path, status in listing.files.items()]
         keys = self.versions.keys & listing.unvouched
         entries = [entry for entry in found if entry and entry.path not in keys]
-        self.versions.seen = {
-            path: seen for path, seen in self.versions.seen.items() if path in listing.files
-        }
+        stand_ins = self._stand_ins(outputs, entries)
+        sources = {entry.path: outputs[entry.path] for entry in stand_ins if entry.is_file}
+        entries += stand_ins
+        used = {*listing.files, *sources.values()}
+        self.versions.seen = {path: seen for path, seen in self.versions.seen.items() if path in used}
         self.remember_versions()
         outside = []
         if wishes.script and main is None and not wishes.is_command and os.path.isfile(script):
@@ -76,13 +87,8 @@ class Project:
             outside = [os.path.abspath(script), entry.version] if entry else []
         credentials = sorted({*listing.credentials, *keys})
         return Manifest(
-            entries, packed(entries), credentials, listing.left_out, listing.environments, outside
+            entries, packed(entries), credentials, listing.left_out, listing.environments, outside, sources
         )
-
-    def add_outputs(self, paths: Iterable[str]) -> None:
-        """Has these shipped from now on. Each call writes a file, so that jobs at one time lose none."""
-        if listed := list(paths):
-            save(os.path.join(self._folder, "outputs", os.urandom(8).hex() + ".json"), {"paths": listed})
 
     def remember_versions(self) -> None:
         if self.versions.changed:
@@ -90,19 +96,18 @@ class Project:
             with contextlib.suppress(OSError):  # it only saves time
                 save(os.path.join(self._folder, "seen.json"), self.versions.seen)
 
-    def _outputs(self) -> set[str]:
-        """Gives those that are still there, and gathers them in one file."""
-        files = [
-            it.path for it in listing_of(os.path.join(self._folder, "outputs")) if it.name[-5:] == ".json"
-        ]
-        paths = {path for file in files for path in load(file).get("paths", ())}
-        there = {path for path in paths if os.path.lexists(os.path.join(self.root, path))}
-        if len(files) > 1 or there != paths:
-            with contextlib.suppress(OSError):
-                self.add_outputs(there)
-                for file in files:
-                    os.unlink(file)
-        return there
+    def _stand_ins(self, outputs: dict[str, str], entries: list[Entry]) -> list[Entry]:
+        """Gives entries to the outputs that lie aside, and to their folders, where the place is free."""
+        taken, added = {entry.path: entry.version for entry in entries}, list[Entry]()
+        for path, file in outputs.items():
+            folders = list(itertools.accumulate(path.split("/")[:-1], os.path.join))
+            if path == file or path in taken or any(taken.get(it, FOLDER) != FOLDER for it in folders):
+                continue
+            if entry := self.versions.entry(file, os.lstat(os.path.join(self.root, file))):
+                new = [Entry(it, FOLDER, 0o755, 0, 0) for it in folders if it not in taken]
+                added += [*new, entry._replace(path=path)]
+                taken |= {it.path: it.version for it in added[-len(new) - 1 :]}
+        return added
 
     def _inside(self, path: str) -> str | None:
         """Gives the path from the root, or None if it lies elsewhere. Its last part may be a link."""
@@ -110,6 +115,12 @@ class Project:
         real = os.path.join(os.path.realpath(os.path.dirname(whole)), os.path.basename(whole))
         inside = next((it for it in (real, whole) if is_within(it, self.root)), None)
         return None if inside is None else inside[len(self.root) :].lstrip("/")
+
+    def _of_project(self, path: str) -> str | None:
+        """Does the same, but counts a Python environment as lying elsewhere."""
+        inside = self._inside(path)
+        folders = itertools.accumulate((inside or "").split("/")[:-1], os.path.join)
+        return None if any(is_environment(self.root, folder) for folder in folders) else inside
 
     def _named(self, cwd: str, path: str) -> str:
         whole = os.path.join(cwd, os.path.expanduser(path))

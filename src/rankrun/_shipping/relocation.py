@@ -67,7 +67,7 @@ class Relocation:
     @functools.cached_property
     def _pattern(self) -> re.Pattern[str]:
         names = "|".join(map(re.escape, sorted(self._roots, key=len, reverse=True)))
-        others = "".join(f"(?!/{re.escape(path)}{_AFTER})" for path in self._spared)
+        others = "".join(f"(?!/{re.escape(path)}{_AFTER})" for path in ["..", *self._spared])
         # A copy lies inside the project if that is a home, and is then not to be led into itself.
         own = f"{re.escape(self._copy)}|" * any(self._copy.startswith(f"{root}/") for root in self._roots)
         return re.compile(f"{_BEFORE}(?:{own}(?:{names}){others}){_AFTER}")

@@ -1,10 +1,13 @@
 """Brings what ranks wrote in their copies into the project, and never loses a version. It may block."""
 
+import contextlib
+import fcntl
 import itertools
 import json
 import os
 import shutil
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from rankrun._base.text import amount, some_of
@@ -15,6 +18,7 @@ from rankrun._shipping.entries import FOLDER, OTHER_VERSIONS, Entry, never_trave
 from rankrun._shipping.line import LineCut, packed
 from rankrun._shipping.project import Project
 from rankrun._shipping.root import OWN_PREFIX, is_within
+from rankrun._shipping.slots import take_lock
 from rankrun._shipping.transfer import NO_ROOM, Placer, Staging, make_ignored_folder, trouble_with
 
 _HERE = "here"  # stands for a host, for the version that the project had
@@ -35,6 +39,25 @@ class WayBack:
 
     def bring(self, nodes: Sequence[Destination]) -> bool:
         """Says whether anything came. A node whose `has_outputs` stays may have a problem that says why."""
+        with self._alone(nodes):
+            return self._bring(nodes)
+
+    @contextlib.contextmanager
+    def _alone(self, nodes: Sequence[Destination]) -> Iterator[None]:
+        """Waits for any other rankrun that fetches into this project, since both would write one file."""
+        with open(self._project.lock_file, "ab") as lock:
+            for turn in itertools.count():
+                # It polls, since a wait for a lock cannot be called off.
+                if take_lock(lock.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB) or all(
+                    it.line.why_cut for it in nodes
+                ):
+                    break
+                if turn == 250:
+                    self._say("waiting for another rankrun, which is fetching into this project")
+                time.sleep(0.02)
+            yield
+
+    def _bring(self, nodes: Sequence[Destination]) -> bool:
         came, unfinished = False, leaders(nodes)
         for _ in range(ROUNDS):
             changes = self._ask(unfinished)
@@ -60,6 +83,8 @@ class WayBack:
         def ask(node: Destination) -> None:
             answer, payload = node.line.ask(s.ListChanges(), s.Changed)
             node.in_use |= answer.in_use
+            if answer.outside:
+                self._say(f"{some_of(answer.outside)} lies outside the project, and stays on {node.host}.")
             changes = [_Change(node, Entry(*entry), replaced) for entry, replaced in json.loads(payload)]
             for path in (change.entry.path for change in changes):
                 if any(
@@ -111,8 +136,7 @@ class WayBack:
         placer, versions = Placer(staged), dict[str, set[str]]()
         for change in changes:
             versions.setdefault(change.entry.path, set()).add(change.entry.version)
-        # First, since a file that lies here and is not listed would be removed from the nodes.
-        self._project.add_outputs(path for path in versions if not is_within(path, OTHER_VERSIONS))
+        aside: dict[str, str] = {}
         placed: dict[str, str] = {}
         disputed, overtaken, kept = set[str](), set[str](), set()
         for change in changes:
@@ -132,10 +156,12 @@ class WayBack:
                     self._arrived += [entry.path] * (entry.version != FOLDER)
                 elif entry.version != FOLDER and entry[:2] not in kept:
                     kept.add(entry[:2])
-                    placer.place(entry, self._beside(node.host, entry.path))
+                    placer.place(entry, file := self._beside(node.host, entry.path))
+                    aside.setdefault(entry.path, os.path.relpath(file, self._root))
                     (disputed if entry.path in placed else overtaken).add(entry.path)
             except OSError as error:
                 node.problem = _cannot_write(error)
+        self._project.outputs.add(aside | {path: path for path in placed})
         where = os.path.join(self._root, self._aside)
         if disputed := disputed - overtaken:
             self._say(
@@ -144,8 +170,8 @@ class WayBack:
             )
         if overtaken:
             self._say(
-                f"this machine has another {some_of(sorted(overtaken))} than the nodes were given, "
-                f"and keeps it. What the ranks wrote is in {where}"
+                f"{some_of(sorted(overtaken))} cannot take its place here, which holds a version that the "
+                f"nodes were not given, or a link out of the project. What the ranks wrote is in {where}"
             )
 
     def _confirm(

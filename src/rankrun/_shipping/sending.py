@@ -27,12 +27,16 @@ class WayOut:
 
         With `back`, what earlier ranks have left in the copies comes back first, and so reaches every node.
         """
-        project = self._project
+        project, is_first = self._project, not any(node.opened for node in nodes)
         manifest = project.manifest(self._wishes)
         lacking = self._lacking(nodes, manifest)
         request = s.OpenCopy(project.key, os.path.basename(project.root) or "project", token)
         each(lacking, lambda node: self._open(node, request))
-        if back and back.bring([node for node in lacking if node.has_outputs]):
+        holding = [node for node in lacking if node.has_outputs]
+        if back and holding and back.bring(holding):
+            if is_first:
+                hosts = some_of([node.host for node in holding])
+                self._say(f"fetched what an earlier job had left on {hosts}, so this job finds it")
             manifest = project.manifest(self._wishes)
         self._announce(lacking, manifest)
         for _ in range(ROUNDS):
@@ -67,8 +71,7 @@ class WayOut:
 
     def _lacking(self, nodes: Sequence[Destination], manifest: Manifest) -> list[Destination]:
         differences: dict[Destination, str] = {}
-        ignored = [path for path in manifest.left_out if path.endswith(".py")]
-        request = s.Compare(self._project.root, self._project.key, manifest.script, ignored)
+        request = s.Compare(self._project.root, self._project.key, manifest.script, manifest.ignored_modules)
 
         def compare(node: Destination) -> None:
             differences[node] = node.line.ask(request, s.Compared, manifest.packed)[0].difference
@@ -108,12 +111,12 @@ class WayOut:
 
         def supply(node: Destination) -> None:
             own_folder = self._project.root if node.has_folder else ""
-            request = s.Supply(node.host, self._job, own_folder, manifest.script)
+            request = s.Supply(node.host, self._job, own_folder, manifest.script, manifest.ignored_modules)
             wanted = node.line.ask(request, s.Wanted, manifest.packed)[1]
             size = sum(size - offset for _, offset, size in json.loads(wanted))
             if size > LARGE and node is first[0] and node.opened and not node.opened.is_new:
                 self._say(f"sending {amount(size)} to {node.host}")
-            send_files(node.line, self._project.root, wanted)
+            send_files(node.line, self._project.root, wanted, manifest.sources)
             answers[node] = node.line.receive(s.Supplied)[0]
 
         each(first := leaders(nodes), supply)
@@ -127,8 +130,8 @@ class WayOut:
             "set_aside": "{paths} had been changed in the copy on {hosts}, and gave way to this machine's. "
             f"The other version comes back in {OTHER_VERSIONS}/{self._job}.",
             "own": "the ranks on {hosts} find {paths} as earlier ones left it, since that was not fetched.",
-            "linked": "in the copy on {hosts}, {paths} leads to the node's own, so what is written in "
-            "that stays there.",
+            "linked": "the copy on {hosts} has links to what only the node has: {paths}. "
+            "What is written inside a linked folder stays there.",
         }
         for field, text in texts.items():
             if found := {

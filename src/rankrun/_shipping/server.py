@@ -36,7 +36,7 @@ class CopyServer:
                 return self._open(request), b""
             assert self._slot
             if isinstance(request, s.Wanted):
-                send_files(line, self._folder, payload)
+                send_files(line, self._folder, payload, {})
                 return s.Finished(), b""
             with self._slot.turn():
                 copy = WorkingCopy(self._folder)
@@ -44,7 +44,7 @@ class CopyServer:
                     return self._supply(line, copy, request, _entries(payload)), b""
                 if isinstance(request, s.Confirm):
                     return self._confirm(copy, request, json.loads(payload)), b""
-                return s.Changed(self._in_use), packed(copy.changes())
+                return s.Changed(self._in_use, _beside(self._folder)), packed(copy.changes())
         except OSError as error:
             where = f"its copy of the project{self._folder and f' in {self._folder}'}"
             if error.errno in NO_ROOM:
@@ -84,9 +84,9 @@ class CopyServer:
         assert self._slot
         linked: list[str] = []
         if request.own_folder:
-            entries, linked = own_folder.with_its_data(request.own_folder, entries)
+            entries, linked = own_folder.with_its_data(request.own_folder, entries, request.ignored)
         aside = os.path.join(OTHER_VERSIONS, request.job, request.host.replace("/", "_"))
-        return copy.supply(line, entries, aside, unfetched=self._slot.unfetched)._replace(linked=linked)
+        return copy.supply(line, entries, aside, linked, unfetched=self._slot.unfetched)
 
     def _confirm(self, copy: WorkingCopy, request: s.Confirm, versions: dict[str, str]) -> Message:
         assert self._slot
@@ -106,6 +106,12 @@ def _version_of(file: str) -> str:
     return ""
 
 
+def _beside(copy: str) -> list[str]:
+    """Names what ranks have written just outside the copy, by a path such as ../runs."""
+    around, own = os.path.dirname(copy), (os.path.basename(copy), os.path.basename(LEDGER))
+    return [it.path for it in listing_of(around) if it.name not in own and not it.name.endswith(".draft")]
+
+
 def _has_changes(slot: str) -> bool:
-    copies = [found.path for found in listing_of(os.path.join(slot, "copy")) if found.is_dir()]
-    return any(WorkingCopy(folder).has_changes() for folder in copies)
+    copies = [it.path for it in listing_of(os.path.join(slot, "copy")) if it.name != os.path.basename(LEDGER)]
+    return len(copies) > 1 or any(WorkingCopy(folder).has_changes() for folder in copies)

@@ -49,10 +49,10 @@ class CopySlot:
 
     def is_free(self) -> bool:
         """Takes it if no agent uses it, and no detached or queued job."""
-        return _lock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB) and not holds.is_held(self.folder)
+        return take_lock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB) and not holds.is_held(self.folder)
 
     def share(self) -> None:
-        _lock(self._users, fcntl.LOCK_SH)
+        take_lock(self._users, fcntl.LOCK_SH)
         os.utime(self._users)
 
     def release(self) -> None:
@@ -145,7 +145,7 @@ def _open(file: str) -> int:
     return os.open(file, os.O_RDWR | os.O_CREAT, 0o600)
 
 
-def _lock(fd: int, how: int) -> bool:
+def take_lock(fd: int, how: int) -> bool:
     try:
         fcntl.flock(fd, how)
     except BlockingIOError:
@@ -160,7 +160,7 @@ def _lock(fd: int, how: int) -> bool:
 def _locked(file: str) -> Iterator[None]:
     fd = _open(file)
     try:
-        _lock(fd, fcntl.LOCK_EX)
+        take_lock(fd, fcntl.LOCK_EX)
         yield
     finally:
         os.close(fd)

@@ -10,7 +10,7 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from rankrun._shipping.entries import BLOCK, FOLDER, LINK, Entry, listing_of
 from rankrun._shipping.line import CargoLine, packed
@@ -20,12 +20,12 @@ from rankrun._shipping.root import OWN_PREFIX
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def send_files(line: CargoLine, root: str, wanted: bytes) -> None:
+def send_files(line: CargoLine, root: str, wanted: bytes, sources: Mapping[str, str]) -> None:
     """Answers a Wanted. A file that has shrunk or gone is made up with zeros, which its receiver notices."""
     block = bytearray()
     for path, offset, size in json.loads(wanted):
         try:
-            fd = os.open(os.path.join(root, path), os.O_RDONLY | os.O_NONBLOCK)
+            fd = os.open(os.path.join(root, sources.get(path, path)), os.O_RDONLY | os.O_NONBLOCK)
         except FileNotFoundError:
             fd = os.open(os.devnull, os.O_RDONLY)
         try:
