@@ -71,8 +71,7 @@ def test_jobs_at_one_time_keep_their_own_code(project, tmp_path):
         project.write(name, "name")
         jobs.append(project.start(*ALWAYS, "script.py").wait_for("began"))
     (tmp_path / "go").touch()
-    for job in jobs:
-        job.wait().ok()
+    assert ["not here yet" in job.wait().ok().stderr for job in jobs] == [False, False]
     assert {"first", "second"} <= contents(project.folder).keys()
 
 

@@ -108,7 +108,9 @@ def test_the_names_of_credentials():
     secret = (
         ".env a/.env.local prod.env .netrc id_ed25519 tls.key .aws/config client_secret.json hf_token.txt"
     )
+    secret += " secrets/hf client_secret_12.json .env_local .wandb_key secrets.sh prod.tfvars"
     plain = ".env.example env.py tokenizer.json tokens.txt id_rsa.pub secrets.py keys.json special_token.json"
+    plain += " secrets/store.py"
     assert [name for name in f"{secret} {plain}".split() if is_credential(name)] == secret.split()
 
 

@@ -105,8 +105,8 @@ def test_a_node_s_own_folder_is_used_only_if_it_has_these_very_files(laptop, lab
         and not (laptop.root / "data").exists()
     )
     make(lab.path("node1", PATH), {"from-1": (laptop.root / "from-1").read_text(), "from-2": f"1 {PATH}"})
-    make(lab.path("node1", PATH), {"deleted.py": ""})
-    assert "such as deleted.py" in laptop.run("--hosts", "node1", "--no-fetch", "train.py").ok().stderr
+    make(lab.path("node1", PATH), {"deleted/__init__.py": ""})
+    assert "such as deleted," in laptop.run("--hosts", "node1", "--no-fetch", "train.py").ok().stderr
     assert "on node1 is not here yet" in laptop.run("--hosts", "node2", "train.py").ok().stderr
     refused = laptop.run("--hosts", "node3", "--ship", "never", "train.py")
     assert refused.returncode == 125 and f"{PATH} does not exist here" in refused.stderr

@@ -149,6 +149,7 @@ def test_what_only_the_node_s_own_folder_has_is_linked(root, tmp_path, monkeypat
         "read": "",
         "gone.py": "",
         "old/__init__.py": "",
+        "spaced/m.py": "",
         "wandb/x": "",
     }
     theirs = make(

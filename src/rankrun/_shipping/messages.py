@@ -23,7 +23,7 @@ class Compare(NamedTuple):
     root: str
     key: str  # names the project, on any node
     script: list[str]  # the path and version of one that lies outside the project, or nothing
-    ignored: list[str]  # the modules that the driver has besides
+    ignored: list[str]  # the modules and folders that the driver has besides
 
 
 @message(ASIDE)

@@ -40,14 +40,14 @@ def difference(request: Compare, entries: Sequence[Entry]) -> str:
     found = next((entry.path for entry in files if differs(entry)), "")
     if versions.changed:
         save(file, versions.seen)
-    return found or _spare_module(root, {*request.ignored, *(entry.path for entry in files)})
+    return found or _spare_module(root, {*request.ignored, *(entry.path for entry in entries)})
 
 
 def _spare_module(root: str, known: set[str]) -> str:
     """Names a module that the driver no longer has, and that could still be imported here."""
     folders = {os.path.dirname(path) for path in known}
     paths = (os.path.join(at, it.name) for at in folders for it in listing_of(os.path.join(root, at)))
-    return next((path for path in paths if path.endswith(".py") and path not in known), "")
+    return next((path for path in paths if path not in known and _is_module(os.path.join(root, path))), "")
 
 
 def with_its_data(
@@ -83,4 +83,9 @@ def _has_all(root: str, folder: str, entries: Sequence[Entry]) -> bool:
 
 
 def _is_module(path: str) -> bool:
-    return path.endswith((".py", ".pyc")) or os.path.exists(os.path.join(path, "__init__.py"))
+    if path.endswith(".py") or os.path.exists(os.path.join(path, "__init__.py")):
+        return True
+    with contextlib.suppress(OSError), os.scandir(path) as inner:  # a namespace package has nothing else
+        names = (it.name for it in inner if not never_travels(it.name))
+        return next(names, "").endswith(".py") and all(name.endswith(".py") for name in names)
+    return False

@@ -36,7 +36,7 @@ class Manifest(NamedTuple):
 
     @property
     def ignored_modules(self) -> list[str]:
-        return [path for path in self.left_out if path.endswith(".py")]
+        return [path.rstrip("/") for path in self.left_out if path.endswith((".py", "/"))]
 
 
 class Project:
@@ -69,7 +69,7 @@ class Project:
             )
         except TooLarge as error:
             raise UsageError(
-                f"{error} Have git ignore what the job does not need, name what it needs with --ship-also, "
+                f"{error} Move or git-ignore what the job does not need, name the rest with --ship-also, "
                 "or use the nodes' own files with --ship never."
             ) from None
         found = [self.versions.entry(path, status) for path, status in listing.files.items()]

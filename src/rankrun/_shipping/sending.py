@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from rankrun._base.errors import UsageError
 from rankrun._base.text import amount, some_of
+from rankrun._records import registry
 from rankrun._shipping import messages as s
 from rankrun._shipping import waiting
 from rankrun._shipping.destination import LARGE, ROUNDS, Destination, each, leaders
@@ -64,7 +65,8 @@ class WayOut:
             if copy.root == self._project.root and copy.time > time.time() - _RECENT
             if self._job not in copy.jobs and (copy.way_back, copy.folder) not in ours
         ]
-        if strays:
+        running = {entry.id for entry in registry.entries()} if strays else set()
+        if strays := [copy for copy in strays if copy.jobs[-1] not in running]:
             job = strays[-1].jobs[-1]
             hosts = some_of([copy.host for copy in strays if job in copy.jobs])
             self._say(f"what job {job} wrote on {hosts} is not here yet. `rankrun fetch {job}` brings it.")
