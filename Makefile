@@ -13,13 +13,14 @@ TESTS := tests examples --ignore=tests/integration
 # Without micromamba the tests of --image skip.
 APPTAINER := $(if $(shell command -v micromamba),.venv-apptainer/bin/apptainer)
 
-# `make test` and `make test-all` together run each test once. pyproject.toml describes the markers.
+# `make test` and `make test-all` together run each test once, but for the exhaustive ones.
+# pyproject.toml describes the markers.
 LONG := slow or root
-# Tests mostly wait, so they run side by side, and ARGS="-n 0" turns that off. A file stays in one worker,
-# since its tests share fixtures. Each worker starts a test cluster of its own.
-PARALLEL := --dist loadfile -n
+# Tests often wait, so they run side by side, and ARGS="-n 0" turns that off. A file stays in one worker,
+# since its tests share fixtures, and tests/conftest.py orders the files. Each worker has its own cluster.
+PARALLEL := --dist loadfile --no-loadscope-reorder -n
 
-.PHONY: demo test test-all gpu lint integration bench soak test-pythons test-older
+.PHONY: demo test test-all test-together test-exhaustive gpu lint integration bench soak test-pythons test-older
 
 demo: .venv/has-torch
 	$(BIN)/rankrun -n 4 examples/train_ddp.py
@@ -27,10 +28,17 @@ demo: .venv/has-torch
 test: .venv/has-torch .venv/has-tools
 	$(BIN)/pytest $(TESTS) -m "not ($(LONG))" $(PARALLEL) 3 $(ARGS)
 
-# It has fewer workers, since the tests of lost nodes set limits that a crowded machine could miss.
 test-all: .venv/has-torch .venv/has-tools $(APPTAINER)
-	$(BIN)/pytest $(TESTS) -m "$(LONG)" $(PARALLEL) 2 $(ARGS)
+	$(BIN)/pytest $(TESTS) -m "($(LONG)) and not exhaustive" $(PARALLEL) 4 $(ARGS)
 	$(MAKE) integration
+
+# Both in one run, in which quick tests use the time that slow ones wait.
+test-together: .venv/has-torch .venv/has-tools $(APPTAINER)
+	$(BIN)/pytest $(TESTS) -m "not exhaustive" $(PARALLEL) 5 $(ARGS)
+	$(MAKE) integration
+
+test-exhaustive: .venv/has-torch .venv/has-tools
+	$(BIN)/pytest $(TESTS) -m exhaustive $(ARGS)
 
 # It installs nothing, so that it runs in a plain checkout. tests/gpu/run.py says what it needs.
 gpu:
@@ -42,7 +50,7 @@ lint: .venv/has-tools
 	$(BIN)/mypy --strict
 
 integration: .venv/has-frameworks
-	$(BIN)/pytest tests/integration $(ARGS)
+	$(BIN)/pytest tests/integration $(PARALLEL) 2 $(ARGS)
 
 bench: .venv/has-frameworks .venv-torchrunx/has-torchrunx
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -5,6 +5,7 @@ import secrets
 import signal
 import socket
 import tempfile
+from collections import Counter
 
 import pytest
 from cluster.fixtures import cluster, lab, login
@@ -33,6 +34,16 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if "cluster" in getattr(item, "fixturenames", ()):
         item.add_marker(pytest.mark.root)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Has xdist hand out the longest files first, so that no worker ends long after the rest."""
+    if hasattr(config, "workerinput"):
+        weights = Counter()
+        for item in items:
+            weights[item.path] += 1 + 20 * any(map(item.get_closest_marker, ("slow", "root", "torch")))
+        items.sort(key=lambda item: -weights[item.path])
 
 
 def pytest_runtest_setup(item):

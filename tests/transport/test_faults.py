@@ -1,12 +1,22 @@
 """Every row of the fault table gets the same verdict on every transport."""
 
 import pytest
-from cluster.ways import WAYS, each_way
+from cluster.ways import WAYS
 from support import faults
 
+# The agent and the driver judge a fault alike on every transport. So ssh has all rows, and each other way
+# has a report, a death, a look at all ranks and a broken collective.
+ON_EVERY_WAY = ("exception", "killed", "timeout", "gloo-killed")
 
-@each_way()
-@pytest.mark.parametrize("fault", faults.params())
+
+def cells():
+    for row in faults.params():
+        for name, way in WAYS.items():
+            rest = [] if name == "ssh" or row.id in ON_EVERY_WAY else [pytest.mark.exhaustive]
+            yield pytest.param(way, *row.values, id=f"{row.id}-{name}", marks=[*row.marks, *rest])
+
+
+@pytest.mark.parametrize(("way", "fault"), list(cells()))
 def test_fault(cli, lab, way, fault):
     report = faults.check(cli, fault, *way.words, culprit=2, prefix=lab.command("login", way.around))
     assert len({rank["host"] for rank in report["ranks"]} & set(lab.nodes)) == 2
