@@ -51,6 +51,7 @@ def test_a_silent_node_is_named_and_all_ranks_stop(cli, mended, case):
     getattr(mended, harm)(victim)
     assert_lost(cli, job.wait(), victim)
     assert not ranks_on(mended, survivor)
+    until(lambda: not named(mended, "login", "/usr/bin/ssh"), "mpirun's login to the lost node to end", 10)
     if harm == "freeze":
         mended.thaw(victim)
     until(lambda: not ranks_on(mended, victim), "the lost node to stop its own ranks", 10)

@@ -112,16 +112,23 @@ class LauncherProcess:
 def end_all(processes: Collection[LauncherProcess], seconds: float, first: int = signal.SIGKILL) -> None:
     """Gives them so long to end by themselves, then sends `first`, then SIGKILL."""
     if left := _wait(processes, seconds):
+        sessions = _sessions({process.pid for process in left})
         for process in left:
             process.signal(first)
         if first != signal.SIGKILL:
             for process in _wait(left, _TIME_TO_END):
                 process.signal(signal.SIGKILL)
-            _kill_sessions({process.pid for process in left})
+            _kill_sessions(sessions)
         _wait(left, _TIME_TO_END)
     for process in processes:
         process.last_words()
         process.close()
+
+
+def _sessions(launchers: set[int]) -> set[int]:
+    """Gives theirs and their children's. MPICH starts each ssh in its own, and leaves that of a lost node."""
+    found = filter(None, map(proc.stat_fields, proc.processes()))
+    return launchers | {int(fields[6]) for fields in found if int(fields[4]) in launchers}
 
 
 def _kill_sessions(sessions: Collection[int]) -> None:
