@@ -24,7 +24,7 @@ LOOK = """
     found = {
         "python": sys.executable,
         "paths": [env["PATH"], env["LD_LIBRARY_PATH"].split(":")[0], env.get("VIRTUAL_ENV")],
-        "given": [env.get("EXPORTED"), env.get("GIVEN")],
+        "given": [env.get("gpus"), env.get("GIVEN")],
         "leaked": [name for name in ("of_the_home", "psutil") if importlib.util.find_spec(name)],
         "cwd": os.getcwd(),
         "master": env["MASTER_ADDR"],
@@ -32,7 +32,7 @@ LOOK = """
     }
     print(json.dumps(found))
 """
-OUTSIDE = {"EXPORTED": "a 'b' $(c)\nd=", "LD_LIBRARY_PATH": "/outside", "VIRTUAL_ENV": "/outside"}
+OUTSIDE = {"gpus": "a 'b' $(c)\nd=", "LD_LIBRARY_PATH": "/outside", "VIRTUAL_ENV": "/outside"}
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def check(output, cli, ranks):
     for one in found:
         assert one["python"] == "/opt/image/bin/python3"
         assert one["paths"] == ["/opt/image/bin:/usr/bin", "/opt/image/lib", None]
-        assert (one["given"], one["leaked"]) == ([OUTSIDE["EXPORTED"], "1"], [])
+        assert (one["given"], one["leaked"]) == ([OUTSIDE["gpus"], "1"], [])
     return found
 
 

@@ -3,6 +3,7 @@
 Only the node knows which runtime and which devices it has, so the choices are made there, in POSIX sh. The
 container gets the standard streams, and its variables from the environment: no command shows their values.
 It ends when the agent does, which sees the end of its line to the driver as it would outside.
+The shell's own names begin with an underscore, or they would overwrite a user's exported `gpus` or `state`.
 """
 
 import shlex
@@ -28,65 +29,65 @@ _CHOICE = """
     usable() {{
         command -v "$1" >/dev/null || return;
         case ${{1##*/}} in (docker)
-            security=$("$1" info --format '{{{{.SecurityOptions}}}}' 2>&1 </dev/null) ||
-                {{ refusal=$security; return 1; }};; esac;
+            _security=$("$1" info --format '{{{{.SecurityOptions}}}}' 2>&1 </dev/null) ||
+                {{ _refusal=$_security; return 1; }};; esac;
     }};
-    runtime=; refusal=;
-    for each in {programs}; do if usable "$each"; then runtime=$each; break; fi; done;
-    [ "$runtime" ] || {{ printf %s "$refusal"; exit {status}; }};
+    _runtime=; _refusal=;
+    for _each in {programs}; do if usable "$_each"; then _runtime=$_each; break; fi; done;
+    [ "$_runtime" ] || {{ printf %s "$_refusal"; exit {status}; }};
 """
 # The flags gather in "$@". A folder is mounted once, and --mount reads its value as a line of CSV.
 _MOUNTS = """
-    mounted=' / ';
-    case ${{runtime##*/}} in (apptainer|singularity) mounted=" / /tmp $HOME ";; esac;
-    state=${{XDG_STATE_HOME:-$HOME/.local/state}}/rankrun;
-    mkdir -p -m 700 "$state" 2>/dev/null;
+    _mounted=' / ';
+    case ${{_runtime##*/}} in (apptainer|singularity) _mounted=" / /tmp $HOME ";; esac;
+    _state=${{XDG_STATE_HOME:-$HOME/.local/state}}/rankrun;
+    mkdir -p -m 700 "$_state" 2>/dev/null;
     set --;
-    for each in /tmp "$HOME" "$TMPDIR" "$state" {paths}; do
-        case $mounted in (*" $each "*) continue;; esac;
-        case $each in (/*) [ -e "$each" ] || continue;; (*) continue;; esac;
-        mounted="$mounted$each ";
-        each=$(printf %s "$each" | sed 's/"/""/g');
-        set -- "$@" --mount "type=bind,\\"source=$each\\",\\"destination=$each\\"";
+    for _each in /tmp "$HOME" "$TMPDIR" "$_state" {paths}; do
+        case $_mounted in (*" $_each "*) continue;; esac;
+        case $_each in (/*) [ -e "$_each" ] || continue;; (*) continue;; esac;
+        _mounted="$_mounted$_each ";
+        _each=$(printf %s "$_each" | sed 's/"/""/g');
+        set -- "$@" --mount "type=bind,\\"source=$_each\\",\\"destination=$_each\\"";
     done;
-    gpus=$(nvidia-smi --query-gpu=uuid --format=csv,noheader 2>/dev/null </dev/null) || gpus=;
+    _gpus=$(nvidia-smi --query-gpu=uuid --format=csv,noheader 2>/dev/null </dev/null) || _gpus=;
 """
 _APPTAINER = """
-    if [ "$gpus" ]; then set -- "$@" --nv; elif [ -e /dev/kfd ]; then set -- "$@" --rocm; fi;
-    exec "$runtime" exec --pwd / "$@" {flags} {image} /bin/sh -c "$script" sh "$node";
+    if [ "$_gpus" ]; then set -- "$@" --nv; elif [ -e /dev/kfd ]; then set -- "$@" --rocm; fi;
+    exec "$_runtime" exec --pwd / "$@" {flags} {image} /bin/sh -c "$_script" sh "$node";
 """
 # Docker's daemon is outside Slurm's job, and would see other jobs' GPUs and number them all anew.
 _DOCKER = """
-    case ${{runtime##*/}} in
+    case ${{_runtime##*/}} in
     (docker)
-        case $security in (*rootless*) ;; (*)
+        case $_security in (*rootless*) ;; (*)
             set -- "$@" --user "$(id -u):$(id -g)";
-            for each in $(id -G); do set -- "$@" --group-add "$each"; done;
+            for _each in $(id -G); do set -- "$@" --group-add "$_each"; done;
             set -- "$@" --ulimit memlock=-1;;
         esac;
-        case $gpus:$SLURM_JOB_ID in
+        case $_gpus:$SLURM_JOB_ID in
         (:*) ;;
         (*:) set -- "$@" --gpus all;;
-        (*) set -- "$@" --gpus "\\"device=$(echo $gpus | tr ' ' ,)\\"";;
+        (*) set -- "$@" --gpus "\\"device=$(echo $_gpus | tr ' ' ,)\\"";;
         esac;;
     (*)
         set -- "$@" --pids-limit=-1;
-        [ -z "$gpus" ] || set -- "$@" --device nvidia.com/gpu=all;;
+        [ -z "$_gpus" ] || set -- "$@" --device nvidia.com/gpu=all;;
     esac;
-    for each in /dev/infiniband /dev/kfd /dev/dri; do [ -e $each ] && set -- "$@" --device $each; done;
-    for each in $(awk 'BEGIN {{ for (n in ENVIRON) if (n ~ /^[A-Za-z_][A-Za-z0-9_]*$/) print n }}'); do
-        case $each in ({outside}|AWKPATH|AWKLIBPATH) ;; (*) set -- "$@" --env "$each";; esac;
+    for _each in /dev/infiniband /dev/kfd /dev/dri; do [ -e $_each ] && set -- "$@" --device $_each; done;
+    for _each in $(awk 'BEGIN {{ for (n in ENVIRON) if (n ~ /^[A-Za-z_][A-Za-z0-9_]*$/) print n }}'); do
+        case $_each in ({outside}|AWKPATH|AWKLIBPATH) ;; (*) set -- "$@" --env "$_each";; esac;
     done;
-    exec "$runtime" run --rm --interactive --log-driver=none --network=host --ipc=host --pid=host --uts=host
+    exec "$_runtime" run --rm --interactive --log-driver=none --network=host --ipc=host --pid=host --uts=host
         --security-opt label=disable --workdir / --entrypoint /bin/sh "$@" {flags} {image}
-        -c "$script" sh "$node";
+        -c "$_script" sh "$node";
 """
 # The script always ends well, and has then reported for itself.
 _RUN = """
-    told=$(exec 2>&1 >&5 5>&- 6>&-; case ${{runtime##*/}} in (docker|podman) {docker} esac; {apptainer});
-    status=$?;
-    if [ $status = 0 ]; then printf '%s\\n' "$told" >&6; exit 0; fi;
-    printf '%s\\n%s %s' "$told" "${{runtime##*/}}" $status; exit {status}
+    _told=$(exec 2>&1 >&5 5>&- 6>&-; case ${{_runtime##*/}} in (docker|podman) {docker} esac; {apptainer});
+    _status=$?;
+    if [ $_status = 0 ]; then printf '%s\\n' "$_told" >&6; exit 0; fi;
+    printf '%s\\n%s %s' "$_told" "${{_runtime##*/}}" $_status; exit {status}
 """
 # A runtime may need these itself, and each sets them anew inside.
 _RUNTIMES_OWN = ("PATH", "LD_LIBRARY_PATH")
@@ -116,7 +117,7 @@ def enclosing(script: str, options: Options) -> str:
         *(f"export {name}={value};" for name, value in VARIABLES.items()),
         _RUN.format(docker=docker, apptainer=apptainer, status=_FAILED),
     ]
-    return f"script={shlex.quote(script)}; " + " ".join(_on_one_line(step) for step in steps if step)
+    return f"_script={shlex.quote(script)}; " + " ".join(_on_one_line(step) for step in steps if step)
 
 
 def diagnosis(status: int, words: str, options: Options) -> str | None:
