@@ -5,9 +5,7 @@ back. Only such a version is ever replaced or removed.
 """
 
 import contextlib
-import glob
 import os
-import shutil
 import stat
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -19,7 +17,9 @@ from rankrun._shipping.entries import (
     Versions,
     is_digest,
     is_made_anew,
+    listing_of,
     load,
+    remove_tree,
     save,
     walk,
 )
@@ -53,7 +53,7 @@ class WorkingCopy:
         wanted, strange, own = [], [], []
         for entry in entries:
             status, known = present.get(entry.path), self._known.get(entry.path)
-            have = self._version(entry.path, status)
+            have = self._versions.version(entry.path, status)
             if have == entry.version:
                 self._known[entry.path] = have
                 if entry.is_file and status and stat.S_IMODE(status.st_mode) != entry.mode:
@@ -83,8 +83,10 @@ class WorkingCopy:
         for path, status in self._walk():
             if path in self._linked and self._mark(path) not in ([], self._linked[path]):
                 status = os.stat(os.path.join(self._folder, path))  # it was written through the link
-            if (entry := self._versions.entry(path, status)) and entry.version != self._known.get(path):
-                found.append((entry, self._known.get(path, "")))
+            known = self._known.get(path)
+            is_same = known and known == self._versions.version(path, status)
+            if not is_same and (entry := self._versions.entry(path, status)):
+                found.append((entry, known or ""))
         if self._versions.changed:
             self._save()
         return found
@@ -92,18 +94,17 @@ class WorkingCopy:
     def has_changes(self) -> bool:
         """Says the same more quickly, since it reads no new file."""
         return any(
-            path not in self._known or self._version(path, status) != self._known[path]
+            path not in self._known or self._versions.version(path, status) != self._known[path]
             for path, status in self._walk()
         )
 
     def confirm(self, versions: Mapping[str, str]) -> None:
-        if versions:
-            for path, version in versions.items():
-                if path in self._linked and is_digest(version) and (mark := self._mark(path)):
-                    self._linked[path] = mark
-                else:
-                    self._known[path] = version
-            self._save()
+        for path, version in versions.items():
+            if path in self._linked and is_digest(version) and (mark := self._mark(path)):
+                self._linked[path] = mark
+            else:
+                self._known[path] = version
+        self._save()
 
     def _walk(self, coming: Collection[str] = ()) -> Iterator[tuple[str, os.stat_result]]:
         """Passes over the environments and caches that were made here, which are this node's own."""
@@ -121,16 +122,12 @@ class WorkingCopy:
         status = os.stat(file)
         return [status.st_size, status.st_mtime_ns]
 
-    def _version(self, path: str, status: os.stat_result | None) -> str:
-        entry = status and self._versions.entry(path, status)
-        return entry.version if entry else ""
-
     def _remove(self, paths: set[str], present: Mapping[str, os.stat_result]) -> None:
         """Removes what the project no longer has, unless it was changed here."""
         for path in sorted(paths, reverse=True):
-            file, have = os.path.join(self._folder, path), self._version(path, present.get(path))
+            file, have = os.path.join(self._folder, path), self._versions.version(path, present.get(path))
             if have == self._known[path] == FOLDER:
-                shutil.rmtree(os.path.join(file, "__pycache__"), ignore_errors=True)
+                remove_tree(os.path.join(file, "__pycache__"))
                 with contextlib.suppress(OSError):  # it holds something that has not come back
                     os.rmdir(file)
             elif have == self._known[path]:
@@ -144,7 +141,7 @@ class WorkingCopy:
         for entry in entries:
             file, known = os.path.join(self._folder, entry.path), self._known.get(entry.path)
             if known == FOLDER:
-                shutil.rmtree(os.path.join(file, "__pycache__"), ignore_errors=True)
+                remove_tree(os.path.join(file, "__pycache__"))
                 with contextlib.suppress(OSError):
                     os.rmdir(file)
             if (entry.path in strange or known == FOLDER) and os.path.lexists(file):
@@ -183,7 +180,8 @@ class WorkingCopy:
 
 def _forget_bytecode(source: str) -> None:
     """Python would take it for that of an edit with the same size, made in the same second."""
-    folder, name = os.path.split(source.removesuffix(".py"))
-    for file in glob.glob(glob.escape(os.path.join(folder, "__pycache__", name)) + ".*.pyc"):
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(file)
+    folder, name = os.path.split(source.removesuffix("py"))
+    for found in listing_of(os.path.join(folder, "__pycache__")):
+        if found.name.startswith(name):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(found.path)

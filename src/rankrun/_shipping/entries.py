@@ -20,6 +20,7 @@ BLOCK = 256 << 10
 _DIGEST = re.compile("[0-9a-f]{32}")
 _PRIVATE_KEY = re.compile(rb"PRIVATE KEY( BLOCK)?-----(\\[rn]|\s)+[\w+/-]{7}")  # also inside JSON
 _UNMARKED_CACHES = {".hg", ".ipynb_checkpoints", ".nox", ".svn", ".tox", "node_modules"}
+_PORTABLE = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 _LARGEST_KEY = 32 << 10
 _TICK = 2 * 10**9  # of the coarsest file system's clock. Within one, a file can change and keep its time
 
@@ -45,7 +46,9 @@ def short_digest(*texts: str) -> str:
 
 
 def never_travels(name: str) -> bool:
-    return name.lower() == ".git" or name == "__pycache__" or name.startswith(OWN_PREFIX)
+    return name[:1] in "._" and (
+        name.lower() == ".git" or name == "__pycache__" or name.startswith(OWN_PREFIX)
+    )
 
 
 def is_environment(root: str, folder: str) -> bool:
@@ -77,11 +80,11 @@ def walk(
             except FileNotFoundError:
                 continue
             path = prefix + found.name
-            if stat.S_ISDIR(status.st_mode):
+            if (kind := stat.S_IFMT(status.st_mode)) == stat.S_IFDIR:
                 if skip(path):
                     continue
                 folders.append(path)
-            if is_portable(status):
+            if kind in _PORTABLE:
                 yield path, status
 
 
@@ -92,8 +95,15 @@ def listing_of(folder: str) -> "list[os.DirEntry[str]]":
         return []
 
 
+def remove_tree(folder: str) -> None:
+    if os.path.exists(folder):
+        import shutil  # with three compression libraries, which a job that changes nothing does without
+
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def is_portable(status: os.stat_result) -> bool:
-    return stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+    return stat.S_IFMT(status.st_mode) in _PORTABLE
 
 
 class Versions:
@@ -123,16 +133,20 @@ class Versions:
             self.keys.add(path)
         return Entry(path, version, mode, size, status.st_mtime_ns)
 
+    def version(self, path: str, status: os.stat_result | None) -> str:
+        """Gives nothing for a file that is not there. Raises OSError."""
+        if status and (seen := self.seen.get(path)) and seen[0] == _stamp(status):
+            return seen[1]  # type: ignore[no-any-return]
+        entry = status and self.entry(path, status)
+        return entry.version if entry else ""
+
     def version_at(self, path: str) -> str:
         """Gives the version of what is at the path now, or nothing. Raises OSError."""
         try:
             status = os.lstat(os.path.join(self.root, path))
         except (FileNotFoundError, NotADirectoryError):
             return ""
-        if not is_portable(status):
-            return "special"
-        entry = self.entry(path, status)
-        return entry.version if entry else ""
+        return self.version(path, status) if is_portable(status) else "special"
 
     def learn(self, path: str, status: os.stat_result, version: str, is_key: bool = False) -> None:
         if abs(time.time_ns() - status.st_mtime_ns) > _TICK:
@@ -149,8 +163,8 @@ class Versions:
         )
 
 
-def _stamp(status: os.stat_result) -> list[int]:
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+def _stamp(status: os.stat_result) -> int:
+    return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
 
 
 def _read(file: str, size: int) -> tuple[str, int, bool]:

@@ -99,10 +99,10 @@ class _Lister:
     def add_tree(self, folder: str) -> None:
         if not os.path.exists(os.path.join(self._root, folder, ".git")):
             return self.add_plain(folder)
+        prefix = os.path.join(folder, "")
         for path, is_tracked in _ask_git(os.path.join(self._root, folder)):
-            path = os.path.join(folder, path.rstrip("/"))
-            parent = os.path.dirname(path)
-            if not is_tracked and (self._is_skipped(parent) or never_travels(os.path.basename(path))):
+            parent, _, name = (path := prefix + path.rstrip("/")).rpartition("/")
+            if not is_tracked and (self._is_skipped(parent) or never_travels(name)):
                 continue
             if not (self._is_real(parent) and (status := self._status(path))):
                 continue
@@ -144,7 +144,7 @@ class _Lister:
         folders = ["", *(path for path, status in self.files.items() if stat.S_ISDIR(status.st_mode))]
         for folder in folders:
             for found in listing_of(os.path.join(self._root, folder)):
-                path = os.path.join(folder, found.name)
+                path = f"{folder}/{found.name}" if folder else found.name
                 if path in self.files or never_travels(found.name):
                     continue
                 if not found.is_dir(follow_symlinks=False):
@@ -205,14 +205,14 @@ class _Lister:
         return is_credential(path) and not (self._is_home and path.startswith("."))
 
     def _add_parents(self, path: str) -> None:
-        while (path := os.path.dirname(path)) and not (
+        while (path := path.rpartition("/")[0]) and not (
             path in self.files and stat.S_ISDIR(self.files[path].st_mode)
         ):
             self.files[path] = os.stat(os.path.join(self._root, path))
 
     def _status(self, path: str) -> os.stat_result | None:
         try:
-            status = os.lstat(os.path.join(self._root, path))
+            status = os.lstat(f"{self._root}/{path}")
         except (FileNotFoundError, NotADirectoryError):  # git lists a deleted file until that is committed
             return None
         return status if is_portable(status) else None

@@ -39,11 +39,11 @@ class CopyServer:
                 send_files(line, self._folder, payload, {})
                 return s.Finished(), b""
             with self._slot.turn():
+                if isinstance(request, s.Confirm):
+                    return self._confirm(request, json.loads(payload)), b""
                 copy = WorkingCopy(self._folder)
                 if isinstance(request, s.Supply):
                     return self._supply(line, copy, request, _entries(payload)), b""
-                if isinstance(request, s.Confirm):
-                    return self._confirm(copy, request, json.loads(payload)), b""
                 return s.Changed(self._in_use, _beside(self._folder)), packed(copy.changes())
         except OSError as error:
             where = f"its copy of the project{self._folder and f' in {self._folder}'}"
@@ -88,9 +88,10 @@ class CopyServer:
         aside = os.path.join(OTHER_VERSIONS, request.job, request.host.replace("/", "_"))
         return copy.supply(line, entries, aside, linked, unfetched=self._slot.unfetched)
 
-    def _confirm(self, copy: WorkingCopy, request: s.Confirm, versions: dict[str, str]) -> Message:
+    def _confirm(self, request: s.Confirm, versions: dict[str, str]) -> Message:
         assert self._slot
-        copy.confirm(versions)
+        if versions:
+            WorkingCopy(self._folder).confirm(versions)
         if request.is_all:
             self._slot.mark_fetched()
         return s.Finished()

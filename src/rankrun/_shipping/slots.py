@@ -15,13 +15,12 @@ import errno
 import fcntl
 import itertools
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator
 
 from rankrun._records import holds
 from rankrun._records.state import state_folder
-from rankrun._shipping.entries import listing_of
+from rankrun._shipping.entries import listing_of, remove_tree
 
 KEPT_DAYS = 30
 
@@ -123,7 +122,7 @@ def _prune(folder: str, has_changes: Callable[[str], bool]) -> None:
         slot = CopySlot(folder)
         try:
             if slot.is_free() and not has_changes(folder):
-                shutil.rmtree(folder, ignore_errors=True)
+                remove_tree(folder)
             else:
                 os.utime(os.path.join(folder, "users"))  # so that not every job looks into it
         finally:

@@ -8,11 +8,10 @@ import errno
 import hashlib
 import json
 import os
-import shutil
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-from rankrun._shipping.entries import BLOCK, FOLDER, LINK, Entry, listing_of
+from rankrun._shipping.entries import BLOCK, FOLDER, LINK, Entry, listing_of, remove_tree
 from rankrun._shipping.line import CargoLine, packed
 from rankrun._shipping.messages import Bytes, Wanted
 from rankrun._shipping.root import OWN_PREFIX
@@ -72,7 +71,7 @@ class Staging:
         return unsteady
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        remove_tree(self.folder)
 
     def _take(self, entry: Entry, offset: int) -> bool:
         digest, file = hashlib.sha256(), os.path.join(self.folder, entry.version)
@@ -122,6 +121,8 @@ class Placer:
                 os.chmod(source, 0o600)
                 if error.errno != errno.EXDEV:  # another file system is mounted there
                     raise
+        import shutil
+
         _move(entry, shutil.copyfile(source, draft), file)
 
 
