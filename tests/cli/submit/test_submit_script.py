@@ -5,6 +5,8 @@ import os
 
 import pytest
 
+from rankrun._cli.submit import cpus
+
 AWKWARD = [
     "a b",
     "$HOME",
@@ -119,3 +121,9 @@ def test_waiting_for_a_job_that_slurm_has_forgotten_reads_rankruns_report_and_no
     env = {"PATH": f"{cli.folder}/bin:{os.environ['PATH']}", "XDG_STATE_HOME": str(cli.folder / "state")}
     code = """open("logs/report.json", "w").write('{"exit_code": 0}'); exit(7)"""
     assert cli.run("submit", "--wait", "--via=local", "--log-dir=logs", "-c", code, env=env).returncode == 7
+
+
+def test_a_job_without_gpus_does_not_ask_for_a_whole_large_node(monkeypatch):
+    monkeypatch.setattr(cpus, "_node_kinds", lambda _: [(128, 8)])
+    assert cpus.fair_shares({}, {"nodes": 1}, [], is_array=False)[0] == 4
+    assert cpus.fair_shares({"gpus_per_node": 1}, {"nodes": 1}, [], is_array=False)[0] == 16

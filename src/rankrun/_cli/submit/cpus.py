@@ -14,6 +14,7 @@ _OWN_LAYOUT = re.compile(
 )
 _GPUS = re.compile(r"(?:^|,)gpu:(?:[^,(]*:)?(\d+)(?=$|[,(])")
 _ANSWER_TIME = 30
+_MOST_WITHOUT_GPUS = 4  # for each rank. `--nodes 1` is often mere habit, and a whole node is dear and rare
 
 
 def fair_shares(
@@ -22,7 +23,7 @@ def fair_shares(
     """Lists the counts to try, the best first. `asked` and `extra` have the options that sbatch will get.
 
     A job gets as large a part of a node's CPUs as it takes of its GPUs. One without GPUs that asks for nodes
-    gets all their CPUs, unless it is an array, whose tasks are meant to run side by side.
+    gets a few for each rank, unless it is an array, whose tasks are meant to run side by side.
     """
     if "cpus_per_task" in values or any(map(_OWN_LAYOUT.match, [*extra, *os.environ])):
         return []
@@ -38,6 +39,7 @@ def fair_shares(
     needed = 1 if total else gpus
     shares = [cpus * gpus // has if gpus else cpus for cpus, has in kinds if has >= needed]
     share = min(shares, default=0) // ranks
+    share = share if gpus else min(share, _MOST_WITHOUT_GPUS)
     # A node may keep a core for itself, and a partition may limit CPUs or the memory that goes with them.
     return [count for count in dict.fromkeys([share, share - 1, share // 2]) if count > 1]
 

@@ -1,5 +1,6 @@
 """What submit freezes, what it leaves to the job, and how long it keeps a snapshot."""
 
+import marshal
 import os
 import shutil
 import stat
@@ -27,6 +28,37 @@ def test_a_job_reads_what_it_wrote_after_a_requeue_too_and_so_does_the_next_job(
     first, second = queue.submit("count.py"), queue.submit("count.py")
     project({"count.py": "print('new')"})
     assert [queue.run(job).ok().stdout for job in (first, first, second)] == ["2\n", "4\n", "6\n"]
+
+
+def test_a_job_reads_what_the_one_before_made_anew_outside_the_project(cli, queue, project, tmp_path_factory):
+    out = tmp_path_factory.mktemp("scratch") / "run"
+    make = f"import os, shutil; shutil.rmtree('{out}'); os.mkdir('{out}')\n"
+    make += f"for name in 'config.yaml', 'sample.json': open('{out}/' + name, 'w').write('new')"
+    project({"make.py": make, "show.py": "import sys; print(open(sys.argv[1]).read())"})
+    out.mkdir()
+    (out / "config.yaml").write_text("of an earlier run")
+    first, second = queue.submit("make.py"), queue.submit("--log-dir=logs", "show.py", out / "config.yaml")
+    assert [queue.run(job).ok().stdout for job in (first, second)] == ["", "new\n"]
+    markers = marshal.loads(next(cli.folder.glob("logs/frozen-*/index")).read_bytes())["written"]
+    assert not [name for name in os.listdir(markers) if name.endswith("sample.json")]
+
+
+def test_a_job_that_writes_over_a_version_that_it_did_not_see_keeps_that(cli, queue, project):
+    add = "text = open('results.json').read(); open('results.json', 'w').write(text + ' job')"
+    project({"add.py": add, "results.json": "first"})
+    job = queue.submit("add.py")
+    project({"results.json": "first second"})
+    said = queue.run(job).ok().stderr
+    (kept,) = cli.folder.glob("results.json.before-*")
+    assert kept.read_text() == "first second" and str(kept) in said
+
+
+def test_configuration_that_a_shell_script_may_write_is_not_frozen(cli, project):
+    run = "# see b.yaml\nsed -i s/1/2/ conf/a.yaml\npython x.py --config conf/a.yaml --cfg=b.yaml"
+    project({"run.sh": run, "conf/a.yaml": "", "b.yaml": ""})
+    files, notes = chosen_in(cli.folder, "bash", "run.sh", kind="command")
+    assert files == {"run.sh", "b.yaml"} and "may write a.yaml," in notes
+    assert "b.yaml" not in chosen_in(cli.folder, "sh", "-c", "echo 1 >b.yaml; true", kind="command")[0]
 
 
 def test_a_job_that_submits_the_next_hands_on_its_own_code(cli, queue, project):

@@ -25,6 +25,7 @@ _LARGEST_CONFIG = 10**6
 _LARGEST_FOLDER = 5_000  # entries, past which a folder is taken for data when all cannot be listed
 _CONFIG_FOLDER = re.compile(r"(^|/)([^/]*[-_])?(conf|config|configuration|cfg)s?/", re.IGNORECASE)
 _CONFIG_NAME = re.compile(r"conf|cfg", re.IGNORECASE)
+_ONLY_READ = re.compile(r"(?m)(^|\s)(#.*|--?[\w-]*(conf|cfg)[\w-]*[= ]+\S+)")  # a comment, or --config a.yaml
 
 
 class Chosen(NamedTuple):
@@ -65,6 +66,11 @@ def choose(program: Program, envfile: str | None, cwd: str) -> Chosen:
             why = str(error).partition(", which is too much")[0].partition("\n")[0].rstrip(".")
             notes.append(f"only the nearest Python files and the named ones are frozen, since {why}.")
         wanted |= {path: outlasts for path, outlasts in listed.items() if path not in wanted}
+    words = _shell_words(program, [path for path in named if path in wanted])
+    if spared := [path for path in wanted if path.endswith(CONFIGS) and os.path.basename(path) in words]:
+        wanted = {path: outlasts for path, outlasts in wanted.items() if path not in spared}
+        names = ", ".join(sorted(set(map(os.path.basename, spared))))
+        notes.append(f"the shell script may write {names}, which is therefore not frozen.")
     files, left_out = _within_limits(wanted)
     if left_out:
         notes.append(
@@ -81,6 +87,18 @@ def _named(program: Program, cwd: str) -> Iterator[tuple[str, str]]:
         flag = before if before.startswith("-") and "=" not in before else ""
         for text in {word, word.partition("=")[2], word.removeprefix("@")}:
             yield os.path.join(cwd, text), f"{flag} {word}"
+
+
+def _shell_words(program: Program, named: list[str]) -> set[str]:
+    """Gives the names in a command's shell scripts. No patch sees what sed or cp does to those files."""
+    if program.kind != "command":
+        return set()
+    texts = [word for word in program.args if " " in word]  # as after -c
+    for path in named:
+        if not path.endswith(CODE + CONFIGS):
+            with open(path, "rb") as file:
+                texts.append(os.fsdecode(file.read()))
+    return set(re.split(r"[\s/'\"=<>;|&(){}]+", _ONLY_READ.sub("", "\n".join(texts))))
 
 
 def _replaces_path(script: str) -> bool:

@@ -53,8 +53,11 @@ def _write(chosen: Chosen, folder: str) -> None:
             archive.addfile(member, io.BytesIO(data))
             padded = -(-len(data) // tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
             files[path] = (archive.offset - padded, len(data), found.st_mtime, outlasts)
+    written_by_any = state_folder("written")
     for path in files:
-        if path.endswith(snapshot.CODE):
+        if path.endswith(snapshot.CONFIGS):
+            _watch(os.path.join(written_by_any, snapshot.tag(path)))
+        elif path.endswith(snapshot.CODE):
             while (path := os.path.dirname(path)) not in code_folders:
                 code_folders.add(path)
     for source in (_SITE, snapshot.__file__, python_files.__file__):
@@ -63,12 +66,19 @@ def _write(chosen: Chosen, folder: str) -> None:
         "files": files,
         "code_folders": code_folders,
         "root": os.path.join(chosen.root, ""),
-        "written": state_folder("written"),
+        "written": written_by_any,
     }
     contents = {name: text.encode() for name, text in _SIGNS.items()}
     for name, data in (contents | {snapshot.INDEX: marshal.dumps(index, 4)}).items():
         with open(os.path.join(folder, name), "wb") as written:
             written.write(data)
+
+
+def _watch(marker: str) -> None:
+    """Makes the file whose time says when a job last wrote another. One that is there keeps that time."""
+    with contextlib.suppress(OSError):
+        os.close(os.open(marker, os.O_RDONLY | os.O_CREAT, 0o600))
+        os.chmod(marker, 0o600)  # which renews the time that pruning goes by
 
 
 def hand_over(folder: str, job_id: str) -> None:
@@ -87,5 +97,5 @@ def hand_over(folder: str, job_id: str) -> None:
                     shutil.rmtree(os.path.join(parent, name))
     for entry in list(os.scandir(state_folder("written"))):
         with contextlib.suppress(OSError):
-            if entry.stat().st_mtime < time.time() - _LONGEST_LIFE:
+            if entry.stat().st_ctime < time.time() - _LONGEST_LIFE:
                 os.unlink(entry.path)

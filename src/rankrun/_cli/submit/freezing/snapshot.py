@@ -37,6 +37,13 @@ class FrozenFiles:
             return ""
         return key if (key := key_for(name)) in self._files else ""
 
+    def is_link(self, path: str) -> bool:
+        """Does without lstat, which is patched."""
+        try:
+            return bool(os.readlink(path))
+        except OSError:
+            return False
+
     def content(self, key: str) -> bytes:
         offset, size, _, _ = self._files[key]
         with _open(os.path.join(self.folder, ARCHIVE), "rb") as archive:
@@ -50,12 +57,12 @@ class FrozenFiles:
             with _open(key, "rb") as file:
                 differs = file.read(size + 1) != self.content(key)
         except OSError:
-            differs = outlasts or os.path.lexists(key)
+            differs = outlasts or os.access(key, os.F_OK, follow_symlinks=False)
         return differs and not self.was_written(key)
 
     def copy_of(self, key: str) -> str:
         """Gives a file with the snapshot's version. The first process to need it makes it."""
-        copy = os.path.join(self.folder, _CHANGED, _tag(key))
+        copy = os.path.join(self.folder, _CHANGED, tag(key))
         if not os.access(copy, os.F_OK):
             self.keep(copy, self.content(key), self._files[key][2])
             if key.endswith(CONFIGS) and _is_first(copy + ".told"):
@@ -87,23 +94,46 @@ class FrozenFiles:
         """Records that this job is about to change a file, if this or another job's snapshot may hold it."""
         name = _name_of(path)
         own = self.key_of(name)
-        if not own and not (name.endswith(CODE + CONFIGS) and os.access(name, os.F_OK)):
+        if not own and not name.endswith(CODE + CONFIGS):
             return
-        for key in {own or key_for(name), os.path.realpath(name)}:
-            folders = [os.path.join(self.folder, _WRITTEN)] * bool(own)
-            for folder in folders + [self._written_by_any] * bool(own or key.startswith(self._root)):
-                try:
-                    os.makedirs(folder, exist_ok=True)
-                    _open(os.path.join(folder, _tag(key)), "wb").close()
-                except OSError:
-                    if folder != self._written_by_any:  # which lies in a home that the node may not have
-                        raise
+        if own.endswith(CONFIGS):
+            self._keep_unseen(own)
+        for key in [own or key_for(name), *([os.path.realpath(name)] if self.is_link(name) else [])]:
+            if own:
+                os.makedirs(os.path.join(self.folder, _WRITTEN), exist_ok=True)
+                _open(os.path.join(self.folder, _WRITTEN, tag(key)), "wb").close()
+            # Frozen configuration has its marker from submit on. So a million files of data make none.
+            is_code = key.endswith(CODE) and key.startswith(self._root) and os.access(key, os.F_OK)
+            flags = os.O_WRONLY | os.O_TRUNC | (os.O_CREAT if own or is_code else 0)
+            try:
+                os.close(_os_open(os.path.join(self._written_by_any, tag(key)), flags, 0o600))
+            except OSError:  # there is no marker, or this node has no home
+                continue
+
+    def _keep_unseen(self, key: str) -> None:
+        """Saves the version on disk, if the job was given an older one and now writes over it."""
+        if not os.access(os.path.join(self.folder, _CHANGED, tag(key)), os.F_OK) or self.was_written(key):
+            return
+        kept = f"{key}.before-{os.path.basename(self.folder).partition('-')[2]}"
+        try:
+            with _open(key, "rb") as file:
+                data, mode = file.read(), stat.S_IMODE(os.fstat(file.fileno()).st_mode)
+            if not self.replaces(key):  # only now, since another rank may have been quicker
+                return
+            descriptor = _os_open(kept, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        except (FileNotFoundError, FileExistsError):
+            return
+        with _open(descriptor, "wb") as copy:
+            copy.write(data)
+        os.write(
+            2, os.fsencode(f"rankrun: the job changes {key}. The version that it did not see is {kept}\n")
+        )
 
     def was_written(self, key: str) -> bool:
-        if os.access(os.path.join(self.folder, _WRITTEN, _tag(key)), os.F_OK):
+        if os.access(os.path.join(self.folder, _WRITTEN, tag(key)), os.F_OK):
             return True
         try:
-            return _stat(os.path.join(self._written_by_any, _tag(key))).st_mtime > self._made
+            return _stat(os.path.join(self._written_by_any, tag(key))).st_mtime > self._made
         except OSError:
             return False
 
@@ -118,7 +148,8 @@ def _name_of(path: object) -> str:
     return os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
 
 
-def _tag(key: str) -> str:
+def tag(key: str) -> str:
+    """Names a file's copy and its markers."""
     return f"{binascii.crc32(os.fsencode(key)):08x}-{os.path.basename(key)[-50:]}"
 
 

@@ -8,7 +8,7 @@ import pytest
 
 TRAIN = """
     import importlib.util, inspect, json, multiprocessing, os, pathlib, pickle, pkgutil, runpy
-    import subprocess, sys
+    import subprocess, sys, tarfile
     import edited, deleted, gone.inner, spaced.part, hidden, installed
 
     def word():
@@ -26,6 +26,9 @@ TRAIN = """
         seen += [inspect.getsource(word), (here / "conf/a.yaml").read_text(), open("gone.toml").read()]
         seen += [pkgutil.get_data("gone", "inner.py").decode(), os.path.getsize("conf/a.yaml")]
         seen += [open("conf/a.yaml").name, open("data/set.json").read(), edited.__file__]
+        with tarfile.open("code.tar", "w") as archive:
+            archive.add("conf")
+        assert tarfile.open("code.tar").extractfile("conf/a.yaml").read() == b"old"
         assert pickle.loads(pickle.dumps(open)) is open and type("Holder", (), {"stat": os.stat})().stat(".")
         (here / "out.json").write_text(json.dumps(seen))
 """

@@ -88,8 +88,9 @@ def _patch_files(frozen: "FrozenFiles") -> None:
 
     def looking(args: "tuple[Any, ...]", keywords: "dict[str, Any]") -> "tuple[Any, ...]":
         """Caches go by a source's size and time, so those must be of the version that is read."""
-        is_plain = keywords.get("dir_fd") is None and keywords.get("follow_symlinks", True)
-        if not (args and is_plain and (key := frozen.key_of(args[0]))):
+        if not (args and keywords.get("dir_fd") is None and (key := frozen.key_of(args[0]))):
+            return args
+        if not keywords.get("follow_symlinks", True) and frozen.is_link(key):
             return args
         try:
             found = real_stat(key)
@@ -100,6 +101,10 @@ def _patch_files(frozen: "FrozenFiles") -> None:
             judged[key] = (stamp, frozen.replaces(key))
         return (frozen.copy_of(key), *args[1:]) if judged[key][1] else args
 
+    def looking_at_link(args: "tuple[Any, ...]", keywords: "dict[str, Any]") -> "tuple[Any, ...]":
+        """Archivers take a file's size from here, and then read that many bytes."""
+        return looking(args, {**keywords, "follow_symlinks": False})
+
     def moving(args: "tuple[Any, ...]", keywords: "dict[str, Any]") -> "tuple[Any, ...]":
         for path in (*args, keywords.get("src"), keywords.get("dst")):
             frozen.note_write(path)
@@ -108,7 +113,9 @@ def _patch_files(frozen: "FrozenFiles") -> None:
     def removing(args: "tuple[Any, ...]", keywords: "dict[str, Any]") -> "tuple[Any, ...] | None":
         if not args or keywords.get("dir_fd") is not None:
             return args
-        is_only_frozen = _is_replaced(frozen, args[0]) and not os.path.lexists(args[0])
+        is_only_frozen = _is_replaced(frozen, args[0]) and not os.access(
+            args[0], os.F_OK, follow_symlinks=False
+        )
         frozen.note_write(args[0])
         return None if is_only_frozen else args
 
@@ -117,6 +124,7 @@ def _patch_files(frozen: "FrozenFiles") -> None:
         _Diverted(io, "open_code", reading),
         _Diverted(os, "open", opening_descriptor),
         _Diverted(os, "stat", looking),
+        _Diverted(os, "lstat", looking_at_link),
         *(_Diverted(os, name, moving) for name in ("rename", "replace")),
         *(_Diverted(os, name, removing) for name in ("remove", "unlink")),
     )
