@@ -10,7 +10,7 @@ CALL = "import sys; from rankrun._transport.kubernetes import gate; getattr(gate
 def test_only_the_secret_opens_a_gate(cli):
     python = {"command": [sys.executable, "-c", CALL]}
     gate = cli.start("open_gate", ".", stdin=subprocess.PIPE, **python).wait_for("\n")
-    shared = {"secret": "ab" * 32, "gates": [None, ["127.0.0.1", int(gate.stdout)]], "patience": 0.1}
+    shared = {"secret": "ab" * 32, "gates": [None, ["127.0.0.1", int(gate.stdout)]], "patience": [0.1, 600]}
     gate.popen.stdin.write(json.dumps(shared).encode() + b"\n")
     gate.popen.stdin.flush()
     gate.wait_for("open")

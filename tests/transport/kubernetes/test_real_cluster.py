@@ -1,5 +1,6 @@
 """Jobs on a real Kubernetes. They share one file, so that a run of the tests starts one cluster."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -15,6 +16,8 @@ from observers import test_controls as controls
 from support import faults
 from support.running import Runner
 from support.waiting import alive, until
+
+from rankrun._transport.kubernetes.entry import PROGRAM
 
 # Pods outlast their command by a moment. The fixtures below check that they end.
 pytestmark = [pytest.mark.root, pytest.mark.keeps_processes]
@@ -178,24 +181,27 @@ def test_an_out_of_memory_kill_is_named(cli, kube):
 
 
 def test_a_killed_client_leaves_only_files_to_fetch(cli, kube):
-    job = WAY.start(cli, kube, "--node-timeout=8", cli.write(WAITER))
+    """Only the second pod's rank writes anything."""
+    script = cli.write(WAITER.replace("signal.signal(", 'rank == "2" and signal.signal('))
+    job = WAY.start(cli, kube, "--node-timeout=8", script)
     pending = ONE_POD.start(cli, kube, "--nproc-per-node=3", "--start-timeout=600", *NOTHING)
     pending.wait_for("cannot be scheduled").popen.kill()
     job.wait_for(" is on ", 3).popen.kill()
 
-    def only_keepers():
+    def only_one_keeper():
         everything = (one for node in kube.nodes for one in psutil.Process(kube.holders[node]).children(True))
-        pythons = [one.cmdline() for one in everything if alive(one) and one.name().startswith("python")]
-        return len(pythons) == 2 and all(words[-1].endswith("keeper.zip") for words in pythons)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            pythons = [one.cmdline() for one in everything if one.name().startswith("python")]
+            return len(pythons) == 1 and pythons[0][-1:] == [PROGRAM]
 
-    until(only_keepers, "the ranks to stop at their lease", pause=0.5)
+    until(only_one_keeper, "the ranks to stop at their lease, and the first pod to end", pause=0.5)
     ask(cli, kube, "fetch").ok()
-    assert [(cli.folder / f"saved.{rank}").read_text() for rank in range(3)] == ["state"] * 3
+    assert (cli.folder / "saved.2").read_text() == "state"
     await_no_pods(kube)
 
 
 def test_a_detached_job_needs_no_client_and_is_reached_by_its_id(cli, kube):
-    job_id = WAY.run(cli, kube, "--detach", "--grace=5", cli.write(WAITER)).ok().stdout.strip()
+    job_id = WAY.run(cli, kube, "--detach", "--grace=5", "--no-fetch", cli.write(WAITER)).ok().stdout.strip()
     assert not kube.processes("login")
     follower = Way(()).start(cli, kube, "logs", "-f", job_id).wait_for(" is on rankrun-", 3)
     assert job_id in ask(cli, kube, "ps").ok().stdout

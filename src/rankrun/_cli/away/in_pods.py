@@ -33,8 +33,8 @@ def detach_in_pods(command: Command, words: list[str]) -> int:
         landing = Plan(plan.via, plan.why, numbered([(pod.host, 1, ())]))
         reaching = Options()._replace(**{name: getattr(options, name) for name in _REACHING})
         there = OtherMachine(pod.name, pod.shell, landing, reaching, variables=False)
-        # A process that was left running would keep its pod for good.
-        return run_on(there, _with_flags(words, f"--cmd={PROGRAM}", "--leftovers=kill"))
+        # A process that was left running would keep its pod for good. The first pod waits longest for a fetch.
+        return run_on(there, _with_flags(words, f"--cmd={PROGRAM}", "--leftovers=kill", "--fetch"))
 
 
 def _with_flags(words: list[str], *flags: str) -> list[str]:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from rankrun._base.errors import StartError
 from rankrun._model.options import Options
+from rankrun._transport import table
 from rankrun._transport.base import AgentRequest, Transport
 from rankrun._transport.kubernetes import entry
 from rankrun._transport.kubernetes.pods import PodGroup, PodRequest
@@ -53,7 +54,7 @@ def pods_with_gates(kubectl: list[str], hosts: list[str], options: Options) -> I
     try:
         arrivals.wait(group, options.start_timeout)
         gates = [(group.address(node), int(arrivals.line_from(node))) for node in range(len(hosts))]
-        patience = options.grace_after_failure + _RESTART_TIME
+        patience = options.grace_after_failure + _RESTART_TIME, table.FETCH_WAIT
         shared = json.dumps({"secret": os.urandom(32).hex(), "gates": gates, "patience": patience})
         for sock in arrivals.sockets.values():
             sock.sendall(shared.encode() + b"\n")

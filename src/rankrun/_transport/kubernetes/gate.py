@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable
 from typing import IO, NoReturn
 
+from rankrun._transport.kubernetes.keeper import has_unfetched
 from rankrun._wire.codec import WireError
 from rankrun._wire.secret import Handshake, why_no_encryption
 
@@ -100,7 +101,7 @@ def open_gate(folder: str) -> NoReturn:
     os.close(client_there)
     for fd in range(3):
         os.dup2(os.open(os.devnull, os.O_RDWR), fd)
-    _Gate(bytes.fromhex(shared["secret"])).serve(listener, client_gone, shared["patience"])
+    _Gate(bytes.fromhex(shared["secret"])).serve(listener, client_gone, *shared["patience"])
     os._exit(0)
 
 
@@ -110,11 +111,14 @@ class _Gate:
         self._sessions: set[_Tunnel] = set()
         self._terminated = False
 
-    def serve(self, listener: socket.socket, client_gone: int, patience: float) -> None:
-        """Returns once the client has gone, and no command has run for so long."""
+    def serve(self, listener: socket.socket, client_gone: int, patience: float, fetch_wait: float) -> None:
+        """Returns once the client has gone and no command has run for a time, which files make longer."""
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
         busy_at = time.monotonic()
-        while time.monotonic() - busy_at < patience and not self._terminated:
+        while not self._terminated:
+            idle = time.monotonic() - busy_at
+            if idle > patience and not (idle < fetch_wait and has_unfetched()):
+                break
             if select.select([listener], [], [], 0.2)[0]:
                 with contextlib.suppress(OSError):
                     _beside(self._session, listener.accept()[0])

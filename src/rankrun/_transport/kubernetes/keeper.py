@@ -40,7 +40,7 @@ def main(folder: str) -> NoReturn:
     os._exit(0)
 
 
-def _has_unfetched() -> bool:
+def has_unfetched() -> bool:
     return bool(glob.glob(glob.escape(os.environ["XDG_STATE_HOME"]) + "/rankrun/projects/*/*/unfetched"))
 
 
@@ -97,7 +97,7 @@ class _Client:
     def script_ended(self) -> None:
         self.pid, self._seen = None, self._loop.now()
         self._read_errors()
-        self.line.end({"words": self._words.decode(errors="replace"), "unfetched": _has_unfetched()})
+        self.line.end({"words": self._words.decode(errors="replace"), "unfetched": has_unfetched()})
 
     def close(self) -> None:
         self.line.close()
@@ -204,6 +204,4 @@ class Keeper:
         self._loop.later(_TICK, self._tick)
 
     def _has_reason_to_stay(self, now: float) -> bool:
-        return now < self._held_until or (
-            now - self._busy_at < self._terms["fetch_wait"] and _has_unfetched()
-        )
+        return now < self._held_until or (now - self._busy_at < self._terms["fetch_wait"] and has_unfetched())

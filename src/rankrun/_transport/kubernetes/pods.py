@@ -212,7 +212,7 @@ class PodGroup:
 
     def _enter(self, pod: _Pod, *, has_keeper: bool) -> None:
         options, request = self._options, self._request
-        # Only the first pod of a detached job is fetched from.
+        # The other pods of a detached job are fetched from through their gates, which do the waiting.
         wait = 0 if request.detached and pod.node else request.fetch_wait
         terms = {"keep": options.keep_warm or 0, "fetch_wait": wait, "detached": request.detached}
         greeting = {"script": request.script, "lease": options.node_timeout, "terms": terms}
