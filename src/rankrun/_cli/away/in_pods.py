@@ -33,7 +33,7 @@ def detach_in_pods(command: Command, words: list[str]) -> int:
         landing = Plan(plan.via, plan.why, numbered([(pod.host, 1, ())]))
         reaching = Options()._replace(**{name: getattr(options, name) for name in _REACHING})
         there = OtherMachine(pod.name, pod.shell, landing, reaching, variables=False)
-        # A process that was left running would keep its pod for good. The first pod waits longest for a fetch.
+        # What is left running would keep its pod for good. Files go to the first pod, which waits longest.
         return run_on(there, _with_flags(words, f"--cmd={PROGRAM}", "--leftovers=kill", "--fetch"))
 
 
