@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -37,6 +38,8 @@ class RankProcess:
         report: Callable[[Message, bytes], object],
         output: Callable[[int, int, bytes], object],
     ) -> None:
+        if quoted := sys.modules.get("linecache"):
+            quoted.checkcache()  # a kept agent has read these files before the program was edited
         self.rank = rank
         self.pid = 0
         self.alive = False
