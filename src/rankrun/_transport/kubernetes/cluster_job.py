@@ -29,7 +29,7 @@ class ClusterJob:
         self.namespace = namespace
         self._loop, self._kubectl, self._names, self._events = loop, kubectl, names, events
         self._watching = self._creating = self._is_over = self._refused = False
-        self._starting = True
+        self.is_starting = True
         self._janitor: subprocess.Popen[bytes] | None = None
         self._after_creating: Callback = lambda: None
 
@@ -82,7 +82,7 @@ class ClusterJob:
 
     def started(self) -> None:
         """Hears that ranks may run from now on, and so the pods must decide for themselves when to end."""
-        self._starting = False
+        self.is_starting = False
         if janitor := self._janitor:
             self._janitor = None
             janitor.communicate(b"\n")
@@ -122,12 +122,12 @@ class ClusterJob:
             if output.startswith(b"no"):
                 self._fail(causes.lacks("you may not create pods/exec"))
 
-        if self._starting and not self._is_over:
+        if self.is_starting and not self._is_over:
             self._kubectl.call(self.within("auth", "can-i", "create", "pods", "--subresource=exec"), answered)
 
     def _look_later(self, pause: float) -> None:
         def look() -> None:
-            if self._starting and not self._is_over:
+            if self.is_starting and not self._is_over:
                 self._kubectl.call(self.within("get", "events", "--output=json"), listed)
 
         def listed(status: int | None, output: bytes, said: str) -> None:

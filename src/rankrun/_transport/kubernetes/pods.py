@@ -294,9 +294,10 @@ class PodGroup:
         self._has_left = True
         if not self._job:
             return self._loop.stop()
-        unfetched = any(pod.may_have_files for pod in self._pods) or bool(
-            self._trying and self._trying.unfetched
-        )
+        if self._trying:
+            unfetched = self._trying.unfetched
+        else:
+            unfetched = not self._job.is_starting and any(pod.may_have_files for pod in self._pods)
         words = [None if pod.is_lost or not pod.line else pod.line.last_word for pod in self._pods]
         is_held = bool(self._options.keep_warm) and all(word and "unfetched" in word for word in words)
         if is_held and self._kind:
