@@ -19,8 +19,8 @@ _packing = threading.Lock()
 class Build(NamedTuple):
     """Tells a stub which rankrun to look for."""
 
-    own: str  # the digest of an installation that will do
-    whole: str  # that of an undamaged copy
+    own: str  # the digests of an installation that will do
+    whole: str  # the digest of an undamaged copy
     name: str  # of a copy's folder. It changes with any edit, even one that keeps a file's size
 
 
@@ -30,7 +30,7 @@ def build() -> Build:
     sizes = [(name, found.st_size) for name, _, found in files]
     # Installers may set the mtime, and none can set the ctime.
     times = [(found.st_mtime_ns, found.st_ctime_ns) for _, _, found in files]
-    own = stub.digest(install.HOME, [pair for pair in sizes if pair[0].startswith("rankrun/")])
+    own = stub.times(install.HOME) + stub.contents(install.HOME)
     whole = stub.digest(install.HOME, sizes)
     return Build(own, whole, f"{__version__}-{whole}{crc32(ascii(times).encode()):08x}")
 

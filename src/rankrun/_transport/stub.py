@@ -34,19 +34,40 @@ def digest(home: str, sizes: list[tuple[str, int]]) -> str:
         return f"{crc32(file.read() + ascii(sizes).encode()):08x}"
 
 
-def build(home: str, *packages: str) -> str:
+def build(home: str) -> str:
     try:
-        tops = [top for top in packages if os.path.isdir(f"{home}/{top}")]
+        tops = [top for top in PACKAGES if os.path.isdir(f"{home}/{top}")]
         return digest(home, [(name, it.st_size) for top in tops for name, it in sources(home, top)])
     except OSError:
         return ""
 
 
+def times(home: str) -> str:
+    """Sums up when rankrun's modules were written. Installers may set the mtime, and none the ctime."""
+    return f"{crc32(ascii([(name, it.st_ctime_ns) for name, it in sources(home, 'rankrun')]).encode()):08x}"
+
+
+def contents(home: str) -> str:
+    total = 0
+    for name, _ in sources(home, "rankrun"):
+        with open(f"{home}/{name}", "rb") as file:
+            total = crc32(name.encode() + file.read(), total)
+    return f"{total:08x}"
+
+
+def is_same(home: str, own: str) -> bool:
+    """Nodes that share the driver's files do not read them."""
+    try:
+        return times(home) == own[:8] or contents(home) == own[8:]
+    except OSError:
+        return False
+
+
 def load(own: str, whole: str, name: str, drivers_home: str) -> None:
-    """Imports rankrun. `own` is the build of rankrun alone, and `whole` and `name` are those of a copy."""
+    """Imports rankrun. `own` is its times and contents, and `whole` and `name` are those of a copy."""
     ours, theirs = map(find_spec, PACKAGES)
     homes = [os.path.dirname(os.path.dirname(ours.origin or "")) if ours else "", drivers_home]
-    home = next((it for it in homes if it and theirs and build(it, "rankrun") == own), "")
+    home = next((it for it in homes if it and theirs and is_same(it, own)), "")
     sys.path.insert(0, home or copy(whole, name))
     __import__("rankrun")
     del sys.path[0]
@@ -58,7 +79,7 @@ def copy(whole: str, name: str) -> str:
     spare = f"{os.environ.get('TMPDIR') or '/tmp'}/rankrun-{os.getuid()}"
     roots = [root for root in (f"{state}/rankrun", spare) if os.path.isabs(root)]
     for root in roots:
-        if build(home := f"{root}/copies/{name}", *PACKAGES) == whole and private(root, root == spare):
+        if build(home := f"{root}/copies/{name}") == whole and private(root, root == spare):
             return home
     data = dial() if sys.argv[2] == "dial" else ask(int(sys.argv[3]), int(sys.argv[4]))
     errors = []
@@ -92,14 +113,14 @@ def unpack(data: bytes, home: str, whole: str) -> str:
     draft = tempfile.mkdtemp(dir=os.path.dirname(home))
     try:
         zipfile.ZipFile(io.BytesIO(data)).extractall(draft)
-        if build(draft, *PACKAGES) != whole:
+        if build(draft) != whole:
             raise fail("rankrun's own files have changed since the launcher started. Start it again.")
-        if os.path.isdir(home) and build(home, *PACKAGES) != whole:
+        if os.path.isdir(home) and build(home) != whole:
             shutil.rmtree(home, ignore_errors=True)
         os.rename(draft, home)
     except OSError:
         # Another node with this home may have been first.
-        if build(home, *PACKAGES) != whole:
+        if build(home) != whole:
             raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
