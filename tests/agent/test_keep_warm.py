@@ -87,6 +87,16 @@ def test_what_only_an_earlier_command_preloaded_is_gone(shell, cli):
     assert shell.run("print('mine' in sys.modules)") == "False"
 
 
+def test_a_python_that_is_given_by_name_is_looked_up_for_each_command(shell, cli):
+    for name in "ab":
+        script = f'#!/bin/sh\nWHICH={name} exec {sys.executable} "$@"'
+        (cli.folder / cli.write(script, f"{name}/py")).chmod(0o755)
+    paths = [f"--env=PATH={cli.folder / name}:/usr/bin:/bin" for name in "aab"]
+    shell.env["PATH"] = f"{cli.folder / 'a'}:{os.environ['PATH']}"  # so that one agent serves all
+    assert [shell.run("print(os.environ['WHICH'])", "--python=py", path) for path in paths] == [*"aab"]
+    assert shell.imports == 2
+
+
 def test_a_changed_library_makes_a_new_template(shell, cli):
     assert shell.run("print(heavy.VERSION)") == "1"
     cli.write(HEAVY.format(version=22), "lib/heavy.py")

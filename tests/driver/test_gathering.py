@@ -12,6 +12,7 @@ from rankrun._driver.link import Link
 from rankrun._driver.shipper import Shipper
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan, numbered
+from rankrun._model.program import Program
 from rankrun._wire.messages import protocol
 from rankrun._wire.presence import Hello
 
@@ -25,6 +26,7 @@ class Hosts:
         plan = Plan("ssh", "", nodes[:most], least, most, tuple(nodes[most:]))
         context = SimpleNamespace(
             plan=plan,
+            spec=SimpleNamespace(program=Program("code", "", [])),
             options=Options(ship="never"),
             clock=Clock(self.loop),
             agents=self,

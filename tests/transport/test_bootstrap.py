@@ -72,8 +72,9 @@ def test_bare_nodes_that_share_a_home_get_one_copy_and_keep_it(cli, way, bare, s
         ("_base/version.py", "", ""),
         ("_base/version.py", rankrun.__version__, "9" * len(rankrun.__version__)),
         ("_wire/survey.py", "    peer: str", "    new: int\n    peer: str"),
+        ("_agent/copies.py", "_ALWAYS_KEPT = 5", "_ALWAYS_KEPT = 6"),
     ],
-    ids=["same", "version", "build"],
+    ids=["same", "version", "build", "edit of one size"],
 )
 def test_a_nodes_own_rankrun_is_used_only_if_it_is_the_same(cli, state, file, old, new):
     own = Path(shutil.copytree(Path(rankrun.__file__).parent, cli.folder / "other/rankrun"))
@@ -159,6 +160,24 @@ def test_the_nodes_own_python_stands_in_for_one_that_it_lacks(cli, bare):
     words = ("-c", code, "--hosts=localhost", "-c", "import sys; print(sys.executable)")
     result = cli.python(*words, env={"PATH": f"{os.path.dirname(bare)}:/usr/bin:/bin"})
     assert result.ok().lines == [f"{bare}3"]
+
+
+@pytest.mark.parametrize("other", other_pythons(*{10, 11, 12} - {sys.version_info.minor})[:1])
+def test_a_function_needs_its_python_in_the_ranks_and_not_in_the_agent(cli, bare, other):
+    """`env` changes PATH only for the ranks, as an --envfile does that comes with the project."""
+    source = """
+        import os, sys, rankrun
+        os.environ["PATH"] = f"{sys.argv[1]}:/usr/bin:/bin"
+        own = dict(python="python3", envfile="env.sh", env=dict(PATH=f"{sys.argv[2]}:/usr/bin:/bin"))
+        print(*rankrun.Launcher(hosts="localhost", backend=None, **own).run(lambda: sys.version_info[1]))
+    """
+    cli.write("", "env.sh")
+    (cli.folder / "other").mkdir()
+    (cli.folder / "other/python3").symlink_to(other)
+    folders = [cli.folder / "other", os.path.dirname(bare)]
+    assert cli.python(cli.write(source), *folders).ok().lines == [str(sys.version_info.minor)]
+    result = cli.python(cli.write(source), *reversed(folders))
+    assert result.returncode == 1 and "Name a matching interpreter" in result.stderr, result
 
 
 @pytest.mark.parametrize("python", other_pythons(9) + other_pythons(7, major=2))

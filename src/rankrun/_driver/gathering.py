@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from rankrun._base.errors import OTHER_BUILD, UsageError
-from rankrun._base.version import PYTHON, __version__
+from rankrun._base.version import __version__
 from rankrun._driver.agent_node import AgentNode
 from rankrun._driver.clock import Clock
 from rankrun._driver.context import JobContext
@@ -197,11 +197,9 @@ class LaunchedNodes:
             return f"it has rankrun {hello.version}, and this is {__version__}. {OTHER_BUILD}"
         if hello.protocol != m.protocol():
             return f"its rankrun is another build of {__version__}, with other messages. {OTHER_BUILD}"
-        if hello.python != PYTHON and self._context.spec.program.path is not None:  # it comes with a pickle
-            return (
-                f"it has Python {hello.python}, and a function from Python {PYTHON} cannot run there. "
-                "Name a matching interpreter with --python."
-            )
+        # An --envfile may give the ranks another Python than the agent's, so they then check for themselves.
+        if not self._context.options.envfile and (why := self._context.spec.program.refusal(hello.python)):
+            return why
         if not hello.gpus and (kind := self._context.plan.ranks_per) in ("gpu", "xpu"):
             return f"--nproc-per-node {kind} finds no {kind.upper()} there. Give a number, or cpu or auto."
         return ""

@@ -4,6 +4,8 @@ import os
 import sys
 from typing import NamedTuple
 
+from rankrun._base.version import PYTHON
+
 OWN_ENTRIES = "\0"  # in a sys.path, stands for those of the interpreter that runs the program
 
 
@@ -14,11 +16,21 @@ class Program(NamedTuple):
     target: str
     args: list[str]
     path: list[str] | None = None  # the whole of sys.path, where it is not the interpreter's own
+    python: str = ""  # the only version that can run it, where it comes with a pickle
 
     @classmethod
     def entry(cls, target: str) -> "Program":
         """Makes the program for an entry function, with this process's sys.path."""
-        return cls("entry", target, [], [os.fspath(folder) for folder in sys.path])
+        return cls("entry", target, [], [os.fspath(folder) for folder in sys.path], PYTHON)
+
+    def refusal(self, python: str) -> str:
+        """Says in a clause why a node with this version of Python cannot run it, if that is so."""
+        if self.python in ("", python):
+            return ""
+        return (
+            f"it has Python {python}, and a function from Python {self.python} cannot run there. "
+            "Name a matching interpreter with --python."
+        )
 
     def command_line(self, python: str) -> list[str]:
         """The words that one would type to run it."""

@@ -13,6 +13,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader, Source
 from types import CodeType
 from typing import Any
 
+from rankrun._base.errors import StartError
+from rankrun._base.version import PYTHON
 from rankrun._model.program import OWN_ENTRIES, Program
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims.python_frames import remember_source
@@ -52,6 +54,8 @@ def load(name: str) -> Any:
 
 def run_program(link: AgentLink) -> None:
     """Runs the rank's program. An entry is a front door's function, which gets the link."""
+    if why := link.program.refusal(PYTHON):
+        raise StartError(f"{sys.executable} on {os.uname().nodename}: {why}")
     run_main(link.program)
     if link.program.kind == "entry":
         load(link.program.target)(link)

@@ -56,7 +56,7 @@ class Preloader:
         # Ranks that collect by themselves get torch only if no conftest file has set a variable for it.
         self._for_uncollected = [] if changed else guesses + self._group
         env = configuration.without_cov_variables(env)
-        program = Program("entry", f"{_MODULE}:run", [], path)
+        program = Program.entry(f"{_MODULE}:run")._replace(path=path)
         # A rank shows its failure before the debugger's prompt.
         capture = config.getoption("capture", "no") != "no" and not config.getoption("usepdb", False)
         self._cold = WorkerSpec(
