@@ -17,6 +17,7 @@ from rankrun._records.ledger import report_of
 _READ_PAUSE = 0.1
 _LONGEST_PAUSE = 15.0  # between questions to the controller, which a whole site shares
 _STATUSES = {"COMPLETED": 0, "CANCELLED": 128 + signal.SIGTERM, "TIMEOUT": 124, "DEADLINE": 124}
+_UNSEEN = "It left no output in {}. If its nodes cannot write there, give --log-dir a folder that they share."
 # GONE is not Slurm's: it stands for a task that Slurm has forgotten.
 _ENDS = (*_STATUSES, "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "BOOT_FAIL", "GONE")
 
@@ -111,10 +112,12 @@ class _TaskOutput:
                 code = int(json.load(file)["exit_code"])
             state = JobState("FAILED" if code else "COMPLETED", code)
         exited = state.name == "FAILED" and state.code
-        if state.name != "COMPLETED" and (self._name or not exited):
+        unseen = state.name == "FAILED" and not any(map(os.path.exists, self._paths))
+        if state.name != "COMPLETED" and (self._name or unseen or not exited):
             who = f"task {self._name} of Slurm job {job_id}" if self._name else f"Slurm job {job_id}"
             how = f"failed with status {state.code}" if exited else f"ended as {state.name}"
-            print(f"rankrun: {who} {how}. Logs: {self._folder}", file=sys.stderr)
+            where = _UNSEEN.format(self._folder) if unseen else f"Logs: {self._folder}"
+            print(f"rankrun: {who} {how}. {where}", file=sys.stderr)
         return state.code if exited else _STATUSES.get(state.name, 125)
 
     def _show(self, index: int, data: bytes) -> None:
