@@ -17,4 +17,5 @@ def importable(env: dict[str, str]) -> dict[str, str]:
     """Returns the variables with which a Python imports this rankrun and its cloudpickle."""
     if not is_copy():
         return env
-    return env | {"PYTHONPATH": os.pathsep.join(filter(None, [HOME, env.get("PYTHONPATH")]))}
+    others = env["PYTHONPATH"].split(os.pathsep) if env.get("PYTHONPATH") else []
+    return env | {"PYTHONPATH": os.pathsep.join([HOME, *(it for it in others if it != HOME)])}

@@ -58,6 +58,7 @@ class Errands:
             options.ship_also,  # type: ignore[arg-type]
             options.envfile or "",
             is_command=program.kind == "command",
+            needs_copy=context.spec.needs_copy,
         )
 
         def work() -> ProjectCopy:

@@ -23,6 +23,7 @@ class Wishes(NamedTuple):
     also: Collection[str] = ()  # --ship-also
     envfile: str = ""
     is_command: bool = False  # one outside the project is then the node's own affair
+    needs_copy: bool = False  # a node's own folder will not do, though it has the very files
 
 
 class Manifest(NamedTuple):

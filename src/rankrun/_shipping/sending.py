@@ -72,6 +72,8 @@ class WayOut:
             self._say(f"what job {job} wrote on {hosts} is not here yet. `rankrun fetch {job}` brings it.")
 
     def _lacking(self, nodes: Sequence[Destination], manifest: Manifest) -> list[Destination]:
+        if self._wishes.needs_copy:
+            return list(nodes)
         differences: dict[Destination, str] = {}
         request = s.Compare(self._project.root, self._project.key, manifest.script, manifest.ignored_modules)
 

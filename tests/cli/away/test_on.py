@@ -154,6 +154,26 @@ def test_ctrl_c_stops_the_job_and_a_closed_terminal_does_not(laptop, lab):
     laptop.run("stop").ok()
 
 
+def test_a_host_with_these_very_files_gets_a_copy_which_its_leftovers_keep(laptop, lab, apart, bare):
+    source = """
+        import os, subprocess
+        late = 'until [ -e "$GATE" ]; do sleep 0.05; done; cat version.py > late.tmp; mv late.tmp late.out'
+        subprocess.Popen(["sh", "-c", late])
+        print(os.getcwd(), os.environ["PYTHONPATH"].count("/copies/"), sep="\\n", file=open("early.out", "w"))
+    """
+    laptop.write("leave.py", textwrap.dedent(source))
+    shutil.copytree(laptop.project, lab.path("login", PROJECT))
+    assert "left running" in laptop.run("--on", "login", bare, "leave.py").ok().stderr
+    folder, copies = laptop.read("early.out").splitlines()
+    assert copies == "1"
+    laptop.write("version.py", "NAME = 'second'")
+    assert laptop.run("--on", "login", "--no-python", "pwd").ok().lines != [folder]
+    laptop.gate.touch()
+    until(lab.path("login", f"{folder}/late.out").exists)
+    laptop.run("fetch").ok()
+    assert laptop.read("late.out") == "NAME = 'first'"
+
+
 @pytest.fixture
 def module(laptop, lab, cli):
     """The option without which a login finds none of Slurm's commands, as where a site has it in a module."""
@@ -181,6 +201,16 @@ def test_a_job_is_submitted_from_the_laptop_and_keeps_its_copy_while_it_is_queue
     laptop.run("--on", "login", "fetch", job).ok()
     assert laptop.read("first-0.out") == "x as submitted\nterc3s \n"
     assert "Nothing is waiting" in laptop.run("fetch", job).ok().stdout
+
+
+def test_submit_waits_and_fetches_or_says_that_the_nodes_do_not_see_its_logs(laptop, lab, bare):
+    laptop.gate.touch()
+    words = ("--on", "login", "submit", "--wait", bare)
+    result = laptop.run(*words, "--nodes=2", "train.py")
+    assert result.returncode == 7 and "up 0 node1" in result.stdout, result
+    assert (laptop.project / "first-1.out").exists()
+    result = laptop.run(*words, f"--log-dir={PRIVATE}/logs", "train.py")
+    assert result.returncode and f"It left no output in {PRIVATE}/logs." in result.stderr, result
 
 
 def test_mistakes_on_either_side_are_named(laptop):

@@ -129,10 +129,19 @@ def _drive(job: DetachedJob, command: Command, streams: list[int], slot: str | N
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             if slot:
+                _hold_for_leftovers(slot, job.id)
                 holds.release(slot, job.id)
             job.end(status, report)
         finally:
             os._exit(status)
+
+
+def _hold_for_leftovers(slot: str, id: str) -> None:
+    """Keeps the copy for the processes that the job has left running, whose entries begin with its id."""
+    with contextlib.suppress(OSError):
+        for entry in registry.entries():
+            if entry.kind == "leftovers" and entry.id.startswith(id):
+                holds.hold(slot, entry)
 
 
 def _run(command: Command, id: str) -> tuple[int, dict[str, Any] | None]:

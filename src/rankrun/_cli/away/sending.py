@@ -171,6 +171,7 @@ def _land(machine: OtherMachine, words: list[str], key: str, folder: str) -> Lan
     program = Program("entry", _ARRIVAL, [word.replace("${local_rank}", "${\0local_rank}") for word in words])
     options = machine.options._replace(fetch=False, leftovers="kill")
     spec = JobSpec(program, options, machine.plan, None, [], keep_logs=False, cwd=folder, run_id=key)
+    spec = spec._replace(needs_copy=True)  # or there would be nothing to fetch
     said: list[Any] = []
 
     def listen(job: Job) -> None:
