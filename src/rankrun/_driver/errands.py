@@ -158,10 +158,10 @@ class Errands:
         for link, node in left.items():
             if link in self._latest or node.opened:
                 groups.setdefault((node.problem, link in self._latest), []).append(node.host)
-        wait = traits_of(context.plan).fetch_wait
+        wait = 0 if context.spec.fetches else traits_of(context.plan).fetch_wait
         job = next((node.record.jobs[-1] for node in left.values()), "")
         cure = f"`rankrun fetch {job}` brings it back" + (f", within {wait / 60:g} minutes." if wait else ".")
-        losses = []
+        doubtful, losses = f"If the node is still there, {cure}", []
         for (problem, is_needed), hosts in groups.items():
             if not context.options.fetch:
                 if context.spec.prints_failure:
@@ -170,11 +170,11 @@ class Errands:
                 self._say(f"more may yet be written on {some_of(hosts)}. {cure}")
             elif succeeded and is_needed:
                 losses.append(
-                    f"what the ranks wrote on {some_of(hosts)} has not come back: {problem}\n{cure}"
+                    f"what the ranks wrote on {some_of(hosts)} has not come back: {problem}\n{doubtful}"
                 )
             else:
                 why = problem.partition("\n")[0]
-                self._say(f"what the ranks wrote on {some_of(hosts)} has not come back: {why} {cure}")
+                self._say(f"what the ranks wrote on {some_of(hosts)} has not come back: {why} {doubtful}")
         return losses
 
     def _node(self, link: Link, record: waiting.WaitingCopy, *, has_folder: bool = False) -> Destination:
@@ -187,9 +187,10 @@ class Errands:
     def _record(self, link: Link) -> waiting.WaitingCopy:
         context = self._context
         options = {name: getattr(context.options, name) for name in waiting.REACHING}
+        host = link.hello.host if link.hello and traits_of(context.plan).agent_names_host else link.host
         way_back = context.agents.way_back(link)
         return waiting.WaitingCopy(
-            self._root, context.cwd, "", link.host, context.plan.via, way_back, options, [context.run_id]
+            self._root, context.cwd, "", host, context.plan.via, way_back, options, [context.run_id]
         )
 
     def _run(
