@@ -29,6 +29,8 @@ TRAIN = """
         with tarfile.open("code.tar", "w") as archive:
             archive.add("conf")
         assert tarfile.open("code.tar").extractfile("conf/a.yaml").read() == b"old"
+        patch = type(open).__call__  # torch.compile steps into it, and imports its module by name
+        assert vars(importlib.import_module(patch.__module__)) is patch.__globals__
         assert pickle.loads(pickle.dumps(open)) is open and type("Holder", (), {"stat": os.stat})().stat(".")
         (here / "out.json").write_text(json.dumps(seen))
 """

@@ -16,6 +16,8 @@ if sys.hexversion >= 0x030A0000:
     for _name in ("snapshot", "python_files"):
         _loader = SourceFileLoader("rankrun_frozen_" + _name, os.path.join(_here, _name + ".py"))
         _modules.append(type(sys)(_loader.name))
+        # torch.compile imports the module of each function that it meets, as in a call of os.path.exists.
+        sys.modules[_loader.name] = _modules[-1]
         _loader.exec_module(_modules[-1])
     _modules[1].install(_modules[0].FrozenFiles(_here))
 
