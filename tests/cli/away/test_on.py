@@ -1,6 +1,7 @@
 """--on, from node3 as a laptop. Its project and its state folder are in its own /dev/shm."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -158,20 +159,22 @@ def test_a_host_with_these_very_files_gets_a_copy_which_its_leftovers_keep(lapto
     source = """
         import os, subprocess
         late = 'until [ -e "$GATE" ]; do sleep 0.05; done; cat version.py > late.tmp; mv late.tmp late.out'
-        subprocess.Popen(["sh", "-c", late])
+        subprocess.Popen(["sh", "-c", f"{late}; exec sleep 600"])
         print(os.getcwd(), os.environ["PYTHONPATH"].count("/copies/"), sep="\\n", file=open("early.out", "w"))
     """
     laptop.write("leave.py", textwrap.dedent(source))
     shutil.copytree(laptop.project, lab.path("login", PROJECT))
-    assert "left running" in laptop.run("--on", "login", bare, "leave.py").ok().stderr
+    said = laptop.run("--on", "login", bare, "leave.py").ok().stderr
+    [job] = re.findall(r"left running .* `rankrun stop (.*)`", said)
     folder, copies = laptop.read("early.out").splitlines()
     assert copies == "1"
     laptop.write("version.py", "NAME = 'second'")
     assert laptop.run("--on", "login", "--no-python", "pwd").ok().lines != [folder]
     laptop.gate.touch()
     until(lab.path("login", f"{folder}/late.out").exists)
-    laptop.run("fetch").ok()
+    laptop.run("fetch", job).ok()
     assert laptop.read("late.out") == "NAME = 'first'"
+    assert "Stopped leftovers" in laptop.run("stop", job).ok().stdout
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from rankrun._base.errors import StartError, UsageError, working_folder
 from rankrun._base.files import write_all
 from rankrun._cli import fetch
 from rankrun._cli.away.calling import Caller, errand_about
-from rankrun._cli.live.finding import FoundJob, fits, only
+from rankrun._cli.live.finding import FoundJob, fits, leftovers_of, only
 from rankrun._cli.live.outcomes import stored_report
 from rankrun._records import registry
 from rankrun._records.away import AwayJob, away_jobs
@@ -33,9 +33,12 @@ def main(words: list[str]) -> int:
 
 
 def hand_in(key: str) -> int:
-    """Answers `_gather` on the host. For a job that has ended it prints a line on how, and its console."""
+    """Answers `_gather` on the host. For a job that has ended it prints a line on how, and its console.
+
+    The caller then asks no more, so that waits for the end of what the job has left running.
+    """
     status = fetch_quietly(key)
-    if (own := find_detached(key)) and not own.may_be_running():
+    if (own := find_detached(key)) and not own.may_be_running() and not leftovers_of(key):
         write_all(1, f"{json.dumps([own.status(), stored_report(FoundJob(key, None))])}\n".encode())
         own.show(follow=False, to=1)
     return status
