@@ -58,7 +58,8 @@ class Errands:
             options.ship_also,  # type: ignore[arg-type]
             options.envfile or "",
             is_command=program.kind == "command",
-            needs_copy=context.spec.needs_copy,
+            # What is written among an image's own files ends with the container.
+            needs_copy=context.spec.needs_copy or bool(options.image) or traits_of(context.plan).runs_image,
         )
 
         def work() -> ProjectCopy:
