@@ -13,14 +13,13 @@ TESTS := tests examples --ignore=tests/integration
 # Without micromamba the tests of --image skip.
 APPTAINER := $(if $(shell command -v micromamba),.venv-apptainer/bin/apptainer)
 
-# `make test` and `make test-all` together run each test once, but for the exhaustive ones.
-# pyproject.toml describes the markers.
+# `make test` leaves these out. pyproject.toml describes the markers.
 LONG := slow or root
 # Tests often wait, so they run side by side, and ARGS="-n 0" turns that off. A file stays in one worker,
 # since its tests share fixtures, and tests/conftest.py orders the files. Each worker has its own cluster.
 PARALLEL := --dist loadfile --no-loadscope-reorder -n
 
-.PHONY: demo test test-all test-together test-exhaustive gpu lint integration bench soak test-pythons test-older
+.PHONY: demo test test-all test-exhaustive gpu lint integration bench soak test-pythons test-older
 
 demo: .venv/has-torch
 	$(BIN)/rankrun -n 4 examples/train_ddp.py
@@ -28,12 +27,8 @@ demo: .venv/has-torch
 test: .venv/has-torch .venv/has-tools
 	$(BIN)/pytest $(TESTS) -m "not ($(LONG))" $(PARALLEL) 3 $(ARGS)
 
+# In one run, so that quick tests use the time that slow ones wait.
 test-all: .venv/has-torch .venv/has-tools $(APPTAINER)
-	$(BIN)/pytest $(TESTS) -m "($(LONG)) and not exhaustive" $(PARALLEL) 4 $(ARGS)
-	$(MAKE) integration
-
-# Both in one run, in which quick tests use the time that slow ones wait.
-test-together: .venv/has-torch .venv/has-tools $(APPTAINER)
 	$(BIN)/pytest $(TESTS) -m "not exhaustive" $(PARALLEL) 5 $(ARGS)
 	$(MAKE) integration
 
