@@ -11,7 +11,7 @@ from rankrun._model.stack_groups import name_ranks
 
 _USAGE = """\
 usage: rankrun [options] script.py [args...]    (or -m module, -c code, --no-python command)
-       rankrun ps | stacks | logs | report | stop | fetch | doctor | submit    (each has its own --help)
+       rankrun ps | stacks | logs | report | stop | fetch | doctor | submit (each has --help) | --version
 """
 _WHY_WARM = "nothing rules it out. Which imports the ranks share shows only as they start, in report.json"
 _SHOWN_NODES = 40
@@ -20,7 +20,7 @@ _SHOWN_NODES = 40
 def help_text() -> str:
     plain = " ".join(flag.name for flag in TORCHRUN if not flag.help)
     rest = textwrap.fill(plain, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
-    own = help_rows(sorted(OWN, key=lambda flag: flag.name.startswith("--")))  # -n and -c come first
+    own = help_rows(OWN)
     theirs = f"{help_rows(TORCHRUN)}\n{rest}"
     return f"{_USAGE}\noptions (S is in seconds):\n{own}\n\ntorchrun's options:\n{theirs}"
 

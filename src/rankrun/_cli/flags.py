@@ -61,21 +61,21 @@ def _one_of(*choices: str, why: str = "") -> Callable[[str], str]:
 
 OWN = (
     *_of_options(torchrun=False),
-    Flag("-c", "", "the program is a line of Python"),
+    Flag("-c"),
     Flag("--detach", "", "print the job's id and return; the job needs this terminal no more"),
     Flag("--on", "HOST", "run this command from HOST, with a copy of the project"),
-    Flag("--profile", "NAME", "take defaults from [tool.rankrun.profile.NAME] in pyproject.toml"),
-    Flag("--no-settings", "", "take none from pyproject.toml"),
+    Flag("--profile", "NAME", "defaults from pyproject.toml's [tool.rankrun.profile.NAME]; or --no-settings"),
+    Flag("--no-settings"),
     Flag("--dry-run", "", "print the plan and why; with --json, as one object"),
     Flag("--json"),
-    Flag("--version", "", "print the version"),
+    Flag("--version"),
     HELP,
 )
 
 # Only these may be abbreviated, as they may in torchrun, and only these have a PET_ variable.
 TORCHRUN = (
-    Flag("--module", "", "the program is a module", short="-m"),
-    Flag("--no-python", "", "the program is any command"),
+    Flag("--module", short="-m"),
+    Flag("--no-python"),
     *_of_options(torchrun=True),
     Flag("--redirects", "STREAMS", read=_streams, short="-r"),
     Flag("--tee", "STREAMS", read=_streams, short="-t"),
