@@ -56,6 +56,8 @@ class Agent:
             send(Hello(__version__, f"node{self._node}", PYTHON, order.address, "lo", protocol=m.protocol()))
         elif isinstance(order, Beat):
             send(order)
+        elif isinstance(order, m.FindProject):
+            send(m.FoundProject(order.mark, is_shared=True, has_folder=True))
         elif isinstance(order, m.Prepare):
             self._ranks = order.ranks
             for parts in filter(lambda parts: parts.messages, order.observers):
