@@ -139,7 +139,8 @@ class Lifecycle:
             (self.context.clock.pause if frozen else self.context.clock.resume)()
             for link in self.context.agents.links:
                 (link.suspend if frozen else link.resume)()
-        done()
+        # A pod's line passes through this loop once more, and must have sent the word before the stop.
+        self.context.loop.after_reading(done)
 
     def abandon(self, error: BaseException) -> None:
         if self._phase is not JobPhase.ENDED:

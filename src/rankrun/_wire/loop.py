@@ -78,6 +78,11 @@ class Loop:
         heapq.heappush(self._timers, timer)
         return timer
 
+    def after_reading(self, callback: Callback) -> None:
+        """Calls back when each descriptor that is readable by now has had its turn."""
+        # A timer may ring in this pass, but not one that a timer has set.
+        self.later(0, lambda: self.later(1e-6, callback))
+
     def post(self, callback: Callback) -> None:
         self._posted.append(callback)
         try:  # noqa: SIM105
