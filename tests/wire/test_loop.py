@@ -1,4 +1,4 @@
-"""A remote agent runs its loop once for the survey, and again for its jobs."""
+"""The loop's order of work. A remote agent runs it once for the survey, and again for its jobs."""
 
 import contextlib
 import socket
