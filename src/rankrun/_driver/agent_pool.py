@@ -12,7 +12,7 @@ from rankrun._model.options import Options
 from rankrun._transport.choose import transport_for
 from rankrun._transport.table import TRANSPORTS
 from rankrun._wire.channel import Channel
-from rankrun._wire.loop import Loop
+from rankrun._wire.loop import Callback, Loop
 
 _SPARE_DESCRIPTORS = 128  # half of them for logs
 _HEADROOM = 384  # where the limit allows: for strangers at the dial-back port, and the program's files
@@ -74,6 +74,13 @@ class AgentPool:
         group = next(group for group in self._groups if link in group.links)
         own_name = getattr(group.transport, "way_back", None)
         return str(own_name(group.links.index(link))) if own_name else link.host
+
+    def flush(self, done: Callback) -> None:
+        """Calls back when what was sent has left this process, which may then be stopped."""
+        for group in self._groups:
+            if flush := getattr(group.transport, "flush", None):  # only one that relays on a thread has it
+                done = partial(flush, done)
+        done()
 
     def close(self) -> None:
         for link in self._links.values():

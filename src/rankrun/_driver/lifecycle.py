@@ -139,8 +139,7 @@ class Lifecycle:
             (self.context.clock.pause if frozen else self.context.clock.resume)()
             for link in self.context.agents.links:
                 (link.suspend if frozen else link.resume)()
-        # A pod's line passes through this loop once more, and must have sent the word before the stop.
-        self.context.loop.after_reading(done)
+        self.context.agents.flush(done)
 
     def abandon(self, error: BaseException) -> None:
         if self._phase is not JobPhase.ENDED:

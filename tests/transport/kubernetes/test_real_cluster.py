@@ -249,6 +249,14 @@ def job(cli, kube, shared):
     made.close()
 
 
+def test_every_ctrl_z_reaches_the_pods_before_rankrun_stops(job):
+    job.begin()
+    for _ in range(20):
+        controls.ctrl_z(job)
+    job.signal(signal.SIGTERM)
+    job.end(128 + signal.SIGTERM)
+
+
 test_the_harmless_controls_and_then_stop = controls.test_the_harmless_controls_and_then_stop
 test_a_stopping_signal_reaches_each_rank_once = (
     controls.test_a_signal_that_stops_the_job_reaches_each_rank_once

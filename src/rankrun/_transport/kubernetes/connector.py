@@ -18,7 +18,7 @@ from rankrun._transport.opening import Opening
 from rankrun._transport.remote_agents import IS_UP, RemoteAgents
 from rankrun._transport.table import FETCH_WAIT
 from rankrun._wire.channel import Channel
-from rankrun._wire.loop import Loop
+from rankrun._wire.loop import Callback, Loop
 
 _SPARE_DESCRIPTORS = 512
 
@@ -55,6 +55,14 @@ class PodConnector:
 
     def way_back(self, node: int) -> str:
         return self._pods.way_back(node)
+
+    def flush(self, done: Callback) -> None:
+        """Calls back when the pods' thread has given kubectl what the driver has sent."""
+        if self._thread.is_alive():
+            answer = partial(self._request.loop.post, done)
+            self._own_loop.post(partial(self._own_loop.after_reading, answer))
+        else:
+            done()
 
     def close(self) -> None:
         while self._openings:
