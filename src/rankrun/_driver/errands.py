@@ -1,6 +1,7 @@
 """Runs a job's shipping, which blocks, on threads beside the driver's loop, and words how it went."""
 
 import os
+import re
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -21,6 +22,7 @@ from rankrun._shipping.transfer import trouble_with
 from rankrun._transport.base import NODE_GONE
 from rankrun._transport.table import traits_of
 from rankrun._wire.codec import Message
+from rankrun._wire.loop import raise_here
 from rankrun._wire.runtime import ProjectCopy
 
 _COPY_GONE = "its copy of the project has been removed."
@@ -35,7 +37,6 @@ class Errands:
         self._latest: Collection[Link] = ()  # those of the last attempt
         self._busy: Collection[Link] = ()
         self._queued: list[Callable[[], object]] = []
-        self._called_off = ""
         self._project: Project | None = None
         self._left_out: list[str] = []
         self._shared_since = 0  # if some ranks write in the project itself, and others in copies
@@ -139,8 +140,6 @@ class Errands:
 
     def hint(self, failure: str) -> str:
         """Says that a file which the failure names was not shipped, if so."""
-        import re
-
         words = {*re.findall(r"[\w.-]+", failure), *re.findall(r"\w+", failure)}
         missing = re.search("No such file|No module named|not found|does not exist|NotFound", failure)
         named = [
@@ -217,7 +216,7 @@ class Errands:
                 )
                 loop.post(partial(finish, None, why))
             except BaseException as error:  # a bug, which must end the job and not just this thread
-                loop.post(partial(_raise, error))
+                loop.post(partial(raise_here, error))
 
         def finish(result: object, error: str) -> None:
             self._busy = ()
@@ -262,7 +261,3 @@ class Errands:
                 folder = os.path.dirname(folder)
             names += [folder] * (os.path.isabs(folder) and folder != "/")
         return list(dict.fromkeys(names))
-
-
-def _raise(error: BaseException) -> None:
-    raise error

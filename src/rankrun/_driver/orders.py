@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from functools import cached_property
 
 from rankrun._base.numbers import whole_number
 from rankrun._driver import leftovers
@@ -114,10 +115,12 @@ class Orders:
         if copy and python and os.sep in python:
             python = os.path.join(context.cwd, python)
         if not self._is_child and (options.image or copy or not python):
-            installation = Installation(
-                None if options.image else sys.executable, _own_entries(spec.program.path)
-            )
+            installation = Installation(None if options.image else sys.executable, self._libraries)
         return Runtime(python, context.cwd, spec.program.path, variables, installation, copy)
+
+    @cached_property
+    def _libraries(self) -> list[str]:
+        return _own_entries(self._context.spec.program.path)
 
     def _as_slurm_tasks(self, ranks: Sequence[RankSpec]) -> dict[int, dict[str, str]]:
         traits, environ, options = self._traits, self._context.environ, self._context.options

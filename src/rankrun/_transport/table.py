@@ -85,5 +85,5 @@ def is_all_local(plan: Plan) -> bool:
 
 
 def in_words(names: list[str]) -> str:
-    """Lists transports for a message: "a, b or c"."""
+    """Lists choices for a message: "a, b or c"."""
     return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

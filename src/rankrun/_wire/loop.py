@@ -140,3 +140,8 @@ class Loop:
             callbacks[event] = callback
         else:
             callbacks.pop(event, None)
+
+
+def raise_here(error: BaseException) -> None:
+    """Is for a thread to post, so that its bug ends the loop and not just the thread."""
+    raise error

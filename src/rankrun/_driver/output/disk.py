@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
 
-from rankrun._wire.loop import Callback, Loop
+from rankrun._wire.loop import Callback, Loop, raise_here
 
 _K = TypeVar("_K", bound=Hashable)
 _Batch = dict[tuple[Callable[[Any, bytes], object], Any], bytearray]
@@ -94,7 +94,7 @@ class Disk:
             try:
                 self._carry_out(entry)
             except Exception as error:  # a bug, which must end the job and not just this thread
-                self._loop.post(partial(_raise, error))
+                self._loop.post(partial(raise_here, error))
             self._done += 1
             self._progressed = time.monotonic()
             self._loop.post(self._progress)
@@ -108,7 +108,3 @@ class Disk:
             write(key, data)
             self._written += len(data)
             self._progressed = time.monotonic()
-
-
-def _raise(error: Exception) -> None:
-    raise error

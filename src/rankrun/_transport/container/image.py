@@ -69,7 +69,7 @@ def chosen_runtime() -> tuple[str, list[str]]:
 def job_paths(options: Options) -> list[str]:
     """Lists the paths of this machine that the container needs, wherever a node has them too."""
     cwd = os.getcwd()
-    paths = [project_root(cwd), options.envfile, (options.env or {}).get("RANKRUN_FROZEN")]
+    paths = [project_root(cwd), options.envfile, (options.env or {}).get(job_variables.FROZEN)]
     return [os.path.join(cwd, path) for path in paths if path and path != "/"]
 
 

@@ -19,6 +19,7 @@ from rankrun._transport.container.image import (
     job_paths,
     kept_outside,
 )
+from rankrun._transport.table import in_words
 
 # The statuses that this script reports in place of an agent's.
 _NO_RUNTIME, _NO_FILE, _FAILED = 80, 81, 82
@@ -102,7 +103,7 @@ def enclosing(script: str, options: Options) -> str:
     if runtime and runtime not in _able(image):
         raise UsageError(
             f"{RUNTIME_VARIABLE} names {runtime}, which cannot run {options.image} here. "
-            f"That takes {_in_words(_able(image))}."
+            f"That takes {in_words(_able(image))}."
         )
     outside, flags = kept_outside(), shlex.join(words[1:])
     apptainer = _APPTAINER.format(
@@ -124,7 +125,7 @@ def diagnosis(status: int, words: str, options: Options) -> str | None:
     """Says in a clause why the container did not start or has ended, with the cure."""
     image = image_of(options)
     if status == _NO_RUNTIME:
-        wanted = _in_words(chosen_runtime()[1][:1] or _able(image))
+        wanted = in_words(chosen_runtime()[1][:1] or _able(image))
         if words:
             return (
                 "its Docker cannot be used. Start the daemon, and see that `docker info` works "
@@ -159,10 +160,6 @@ def diagnosis(status: int, words: str, options: Options) -> str | None:
 def _able(image: Image) -> list[str]:
     """Lists the runtimes that can run it, in the order in which they are tried."""
     return ["apptainer", "singularity", *(["docker", "podman"] if image.reference else [])]
-
-
-def _in_words(names: list[str]) -> str:
-    return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _on_one_line(text: str) -> str:

@@ -18,7 +18,7 @@ from rankrun._transport.opening import Opening
 from rankrun._transport.remote_agents import IS_UP, RemoteAgents
 from rankrun._transport.table import FETCH_WAIT
 from rankrun._wire.channel import Channel
-from rankrun._wire.loop import Callback, Loop
+from rankrun._wire.loop import Callback, Loop, raise_here
 
 _SPARE_DESCRIPTORS = 512
 
@@ -92,7 +92,7 @@ class PodConnector:
         self._pass_on(partial(self._request.listener.warn, text))
 
     def _crashed(self, error: BaseException) -> None:
-        self._pass_on(partial(_raise, error))
+        self._pass_on(partial(raise_here, error))
 
     def _pass_on(self, callback: Callable[[], object]) -> None:
         self._request.loop.post(lambda: self._agents.closed or callback())
@@ -112,7 +112,3 @@ class PodConnector:
         if channel := self._agents.channels.get(node):
             channel.drain()  # its last words came before the news
         self._agents.lose([node], why)
-
-
-def _raise(error: BaseException) -> None:
-    raise error
