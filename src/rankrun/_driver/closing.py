@@ -43,6 +43,10 @@ class OutputCloser:
         self._done, self._fetching, errands = done, True, self._shipper.errands
         if errands and (hint := errands.hint(" ".join(cause.message for cause in outcome.report.causes))):
             outcome = outcome._replace(text=f"{outcome.text}\n\n{hint}")
+        if outcome.report.findings and outcome.report.exit_code != 128 + signal.SIGPIPE:
+            self._console.end_lines(words_follow=True)
+            for finding in outcome.report.findings:
+                self._context.note(finding.message)
         outcome = self._announce(outcome)  # first, since a checkpoint may take long to come
         self._shipper.bring_back(outcome.report.status == "ok", partial(self._fetched, outcome))
 
@@ -76,6 +80,8 @@ class OutputCloser:
 
     def _write_report(self, outcome: Outcome) -> None:
         outcome = self._with_losses(outcome)
+        for name, make in self._context.observers.files.items():
+            self._logs.add_file(name, make)
         outcome = outcome._replace(report=self._logs.finish(outcome.report, outcome.text))
         self._logs.disk.when_done(lambda: self._context.state_disk.when_done(partial(self._leave, outcome)))
 

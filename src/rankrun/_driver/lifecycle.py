@@ -159,7 +159,7 @@ class Lifecycle:
             facts, context.observers, self._runner,
             loop=context.loop, clock=context.clock, console=context.console, disk=context.state_disk,
         )  # fmt: skip
-        for observer in context.spec.observers:
+        for observer in context.spec.active_observers:
             observer.start(self._view)
         self._phase, self._listener = JobPhase.RUNNING, None
         self._runner.start()

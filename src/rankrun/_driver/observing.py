@@ -5,7 +5,7 @@ gets a JobView and subscribes to the types of message that it needs. The four ev
 same way. All of this runs on the driver's thread, and none of it may block.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
@@ -17,9 +17,12 @@ from rankrun._driver.output.disk import Disk
 from rankrun._driver.verdict import Ending
 from rankrun._model.options import Options
 from rankrun._model.program import Program
+from rankrun._model.report import Finding
 from rankrun._wire.codec import Message, digest
 from rankrun._wire.loop import Callback, Loop
 from rankrun._wire.messages import ObserverParts
+
+_MOST_FINDINGS = 20
 
 
 class AttemptBegan(NamedTuple):
@@ -49,6 +52,7 @@ class Observer(NamedTuple):
     messages: str = ""  # the module that declares its messages
     agent: str = ""  # a module with attach(rank: RankProcess), which each agent calls for each of its ranks
     rank: str = ""  # a module with serve(link: AgentLink), which each Python rank calls before its program
+    is_insight: bool = False  # it is left out of tests, and with --no-insight
 
     def parts(self) -> ObserverParts:
         if self.messages:
@@ -70,6 +74,8 @@ class Subscriptions:
         self.handlers: dict[type, tuple[Callable[[Any], object], ...]] = {}
         self.signal_handlers: list[Callable[[int], bool]] = []
         self.reviewers: list[Reviewer] = []
+        self.findings: dict[Hashable, Finding] = {}
+        self.files: dict[str, Callable[[], bytes]] = {}  # what makes each, by its name in the log folder
         self.may_restart = True
         self.cut_short_by = 0  # the signal because of which the program is ending early, but well
 
@@ -182,6 +188,23 @@ class JobView:
 
     def note(self, text: str) -> None:
         self.console.note(f"rankrun: {text}")
+
+    def find(self, key: Hashable, finding: Finding, *, quietly: bool = False) -> None:
+        """Notes it now, and again at the end and in the report. Only where the job `decides`.
+
+        One with the key of an earlier one takes its place, with no new note.
+        """
+        known = self._subscriptions.findings
+        if key not in known:
+            if len(known) >= _MOST_FINDINGS:
+                return
+            if not quietly:
+                self.note(finding.message)
+        known[key] = finding
+
+    def keep(self, name: str, make: Callable[[], bytes]) -> None:
+        """Puts a file beside the report. `make` is called after JobEnded, on the disk's thread."""
+        self._subscriptions.files[name] = make
 
     def sync(self, done: Callback) -> None:
         """Calls back when all that the ranks have printed so far has been dealt with."""

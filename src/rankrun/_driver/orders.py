@@ -47,7 +47,7 @@ class Orders:
             is_local=self._is_child,
             clean=context.options.clean_env,
         )
-        self._observers = [observer.parts() for observer in context.spec.observers]
+        self._observers = [observer.parts() for observer in context.spec.active_observers]
         self._slurm_tasks: dict[int, dict[str, str]] | None = None
 
     def prepare(self, link: Link, ranks: Sequence[RankSpec], terms: Terms, terminals: list[int]) -> m.Prepare:

@@ -150,6 +150,7 @@ class RestartLoop:
         report = Report(
             FORMAT, ending.status, ending.exit_code, ending.causes, result.ranks, attempts, result.start
         )
+        report = replace(report, findings=list(self._context.observers.findings.values()))
         if ending.status != "ok":
             closing = " ".join(filter(None, [result.aftermath, self._history(ending)]))
             text = wording.failure_text(ending, result.ranks, self._context.clock.now(), closing)

@@ -78,6 +78,14 @@ class JobSpec(NamedTuple):
     needs_copy: bool = False  # a node's own folder will not do, though it has the very files
     fetches: "Sequence[WaitingCopy]" = ()  # with these no rank runs, and only their outputs come back
 
+    @property
+    def has_insight(self) -> bool:
+        return self.options.insight and not self.is_test
+
+    @property
+    def active_observers(self) -> "list[Observer]":
+        return [one for one in self.observers if self.has_insight or not one.is_insight]
+
 
 class RankEvent(NamedTuple):
     """What a rank's entry function has said, with AgentLink.say."""

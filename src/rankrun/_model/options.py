@@ -150,6 +150,10 @@ class Options:
     )
     log_dir: _Path = option(PATH, "D", "folder for rank-N.log and report.json", default=None, torchrun=True)
 
+    insight: bool = option(
+        kinds.ON_OR_OFF, help="note slow ranks and wrong training (default); or --no-insight", default=True
+    )
+
     # The warm start
     preload: str | Sequence[str] = option(
         kinds.MODULES, "M,...", "import these once, before forking", default=()

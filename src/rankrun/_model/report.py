@@ -1,6 +1,6 @@
 """How a job ended. report.json holds the same fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 FORMAT = 1
@@ -50,6 +50,20 @@ class WarmStart:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """Something that slows the job or makes its training wrong. It changes no status."""
+
+    kind: str
+    """straggler, input_bound, memory_growth, replicas_differ, same_data, same_order or non_finite."""
+    ranks: list[int]
+    message: str
+    where: str | None = None
+    """As file:line."""
+    step: int | None = None
+    """Counted from 0, in its attempt."""
+
+
+@dataclass(frozen=True)
 class Report:
     """The end of a job. `causes`, `ranks` and `start` are those of its last attempt."""
 
@@ -63,6 +77,8 @@ class Report:
     """The attempts before the last."""
     start: WarmStart | None = None
     """None where it is not known."""
+    findings: list[Finding] = field(default_factory=list)
+    """Those of all attempts."""
 
 
 def report_from(data: dict[str, Any]) -> Report:
@@ -73,7 +89,9 @@ def report_from(data: dict[str, Any]) -> Report:
 
     attempts = [AttemptReport(attempt["status"], *lists(attempt)) for attempt in data["attempts"]]
     start = WarmStart(**data["start"]) if data.get("start") else None
-    return Report(data["format"], data["status"], int(data["exit_code"]), *lists(data), attempts, start)
+    findings = [Finding(**one) for one in data.get("findings") or ()]
+    ending = data["format"], data["status"], int(data["exit_code"])
+    return Report(*ending, *lists(data), attempts, start, findings)
 
 
 class JobFailed(RuntimeError):

@@ -5,6 +5,8 @@ from functools import partial
 from rankrun._driver.observing import Observer
 from rankrun._observers.debugger.driver import DEBUGGER, Debugging
 from rankrun._observers.diagnosis.driver import DIAGNOSIS
+from rankrun._observers.insight.timing.driver import TIMING
+from rankrun._observers.insight.training.driver import TRAINING
 from rankrun._observers.inspect.driver import INSPECT
 from rankrun._observers.meeting.driver import MEETINGS
 from rankrun._observers.preemption.driver import PREEMPTION
@@ -14,4 +16,4 @@ from rankrun._observers.release import RELEASE
 def standard_observers(terminal: str | None = None) -> list[Observer]:
     """`terminal` is for a front door that has taken standard input away from it, as pytest's capture does."""
     debugger = DEBUGGER._replace(start=partial(Debugging, terminal=terminal))
-    return [PREEMPTION, DIAGNOSIS, MEETINGS, INSPECT, RELEASE, debugger]
+    return [PREEMPTION, DIAGNOSIS, MEETINGS, INSPECT, RELEASE, TIMING, TRAINING, debugger]

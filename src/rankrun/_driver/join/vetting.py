@@ -22,7 +22,8 @@ def setup_of(context: JobContext) -> str:
     """The options that all nodes must share, as one would type them."""
     least, most, framework = context.plan.least, context.plan.most, context.options.framework
     nodes = str(most) if least == most else f"{least}:{most}"
-    return f"--nnodes {nodes}" + (f" --framework {framework}" if framework != "torch" else "")
+    words = f"--nnodes {nodes}" + (f" --framework {framework}" if framework != "torch" else "")
+    return words + " --no-insight" * (not context.spec.has_insight)
 
 
 def protocol_of(observers: Iterable[Observer]) -> str:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterator
 from rankrun._base.files import Appender, other_names
 from rankrun._driver.output import rotation
 from rankrun._driver.output.log_file import LogFile, SizeLimit
-from rankrun._records.ledger import DISOWNED, REPORT, Author, Item, Ledger, ledgers_in, plain_file
+from rankrun._records.ledger import DISOWNED, Author, Item, Ledger, ledgers_in, plain_file
 
 _LOG = re.compile(r"rank-\d+(\.rankrun[-\d]*)?\.log")
 _MEASURE_TIME = 1.0
@@ -121,14 +121,14 @@ class LogFolder:
         """Lets go of the remaining logs, which are complete."""
         self._let_go(list(self._logs), final=True)
 
-    def report(self, text: bytes) -> None:
-        """Writes report.json by a rename, so that no reader sees half of it."""
+    def add_file(self, role: str, text: bytes) -> None:
+        """Writes a whole file, such as report.json, by a rename, so that no reader sees half of it."""
         draft = os.path.join(self.path, f".report-{os.urandom(8).hex()}")
         with self._files.trying():
             with open(draft, "xb") as file:
                 file.write(text)
-            name = next(filter(self._takes_report, other_names(REPORT)))
-            item = Item(REPORT, name, len(text), crc32(text), os.stat(draft).st_mtime_ns, final=True)
+            name = next(filter(self._takes, other_names(role)))
+            item = Item(role, name, len(text), crc32(text), os.stat(draft).st_mtime_ns, final=True)
             self._named(item)
             self._record(item)  # first, so that another node never finds it unexplained
             os.replace(draft, os.path.join(self.path, name))
@@ -189,8 +189,8 @@ class LogFolder:
     def _free(self, name: str) -> Iterator[str]:
         return itertools.filterfalse(lambda one: os.path.lexists(f"{self.path}/{one}"), other_names(name))
 
-    def _takes_report(self, name: str) -> bool:
-        """Tells whether the name is free, or has the report of another node of this job."""
+    def _takes(self, name: str) -> bool:
+        """Tells whether the name is free, or has the file of another node of this job."""
         if not os.path.lexists(os.path.join(self.path, name)):
             return True
         if not self._author.meeting:

@@ -12,7 +12,7 @@ from rankrun._driver.output.disk import Disk
 from rankrun._driver.output.folder import LogFolder, role_of
 from rankrun._model.report import RankReport, Report
 from rankrun._records import pruning
-from rankrun._records.ledger import TOUCH_TIME, Author, Ledger
+from rankrun._records.ledger import REPORT, TOUCH_TIME, Author, Ledger
 from rankrun._records.state import state_folder
 from rankrun._wire.loop import Callback, Loop, Timer
 
@@ -117,6 +117,9 @@ class Logs:
             self.at_end.pop()()
         self._in_folder(LogFolder.settle)
 
+    def add_file(self, role: str, make: Callable[[], bytes]) -> None:
+        self._in_folder(lambda folder: folder.add_file(role, make()))
+
     def finish(self, report: Report, text: str) -> Report:
         """Writes the report and its text, and returns it with the logs' true paths. It follows `settle`."""
 
@@ -131,7 +134,7 @@ class Logs:
         report = replace(report, ranks=placed(report.ranks, None), attempts=attempts)
         if self._folder:
             stored = json.dumps(vars(report) | {"text": text}, default=vars)
-            self.disk.do(partial(self._folder.report, f"{stored}\n".encode()))
+            self.disk.do(partial(self._folder.add_file, REPORT, f"{stored}\n".encode()))
         self.close(ok=report.status == "ok")
         return report
 

@@ -1,0 +1,1 @@
+"""What insight needs of the private parts of torch."""
