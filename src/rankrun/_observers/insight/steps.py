@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 
-class Steps:
+class StepCounter:
     def __init__(self) -> None:
         self.count = 0  # steps that have ended, however many optimizers take part in each
         self.ends: deque[float] = deque(maxlen=33)  # of the last ones, by time.monotonic()
@@ -25,4 +25,4 @@ class Steps:
                 pass  # an error in a check ends only the check
 
 
-STEPS = Steps()
+STEPS = StepCounter()
