@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rankrun._rank.link import AgentLink
-from rankrun._rank.shims import tcp_store
+from rankrun._rank.loading import notice_loaded
 from rankrun._rank.stack import module_of, outwards
 from rankrun._warm import binaries, settings
 from rankrun._warm.memory import EARLY, LATE, Lesson, Memory
@@ -94,7 +94,7 @@ class RankWatch(Verifier):
         self._untried |= {name: (known[name].root, why) for name in dropped if known[name].is_trusted}
 
     def brought_out(self, step: Step) -> None:
-        tcp_store.notice_loaded()
+        notice_loaded()
         self._expect(*step.change)
         self._note_found(step)
         if step.reason == LATE and (lesson := self._memory.lesson(step.root)):

@@ -1,8 +1,14 @@
 """Counts a rank's training steps. Other threads may read the counts, and the program's thread writes them."""
 
 import time
+import weakref
+import zlib
 from collections import deque
 from collections.abc import Callable
+from typing import Any
+
+from rankrun._observers.insight.shims import optimizers
+from rankrun._rank.loading import when_loaded
 
 
 class StepCounter:
@@ -14,6 +20,25 @@ class StepCounter:
         # Each is called once, on the program's thread, as the next step ends outside any compiled code or
         # CUDA graph. Any thread may add one.
         self.soon: list[Callable[[], object]] = []
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()  # the optimizers that took part in the last
+        self._described: Callable[[], object] = lambda: None  # gives the optimizer that `model` stands for
+
+    def watch(self) -> None:
+        """Begins to count, once the program has loaded torch."""
+        when_loaded("torch.optim", lambda _: optimizers.after_each_step(self.stepped))
+
+    def stepped(self, optimizer: Any) -> None:
+        """An iteration is counted at its first optimizer's step, and lasts until one of them steps again."""
+        if self._stepped and optimizer not in self._stepped:
+            self._stepped.add(optimizer)
+            return
+        self._stepped.clear()
+        self._stepped.add(optimizer)
+        if self._described() is not optimizer:
+            self._described = weakref.ref(optimizer)
+            shapes = list(map(optimizers.whole_shape, optimizers.parameters_of(optimizer)))
+            self.model = f"{zlib.crc32(repr(shapes).encode()):08x}"
+        self.ended()
 
     def ended(self) -> None:
         self.count += 1

@@ -8,9 +8,10 @@ program gave, so that is read from its caller's frame.
 
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
+
+from rankrun._rank import loading
 
 APPLIES_TO = "torch 2.6 to 2.13"
 
@@ -20,18 +21,7 @@ _PARAMETERS = ("host_name", "port", "world_size", "is_master", "timeout", "wait_
 
 def when_loaded(callback: Callable[[ModuleType], None]) -> None:
     """Calls back with torch's rendezvous module: now if a template loaded it, or once the program has."""
-    if _RENDEZVOUS in sys.modules:
-        callback(sys.modules[_RENDEZVOUS])
-    else:
-        sys.meta_path.insert(0, _AfterImport(_RENDEZVOUS, callback))
-
-
-def notice_loaded() -> None:
-    """Calls back now if the module has come into sys.modules without a finder, from a template's shelf."""
-    for finder in sys.meta_path[::-1] if _RENDEZVOUS in sys.modules else ():
-        if isinstance(finder, _AfterImport):
-            sys.meta_path.remove(finder)
-            finder.callback(sys.modules[_RENDEZVOUS])
+    loading.when_loaded(_RENDEZVOUS, callback)
 
 
 def replace(rendezvous: ModuleType, opener_for: Callable[[Any], Callable[..., Any]]) -> None:
@@ -85,27 +75,3 @@ def make_store(kind: Callable[..., Any], **options: Any) -> Any:
     if options.get("master_listen_fd") is not None and version < (2, 8):
         options["use_libuv"] = False
     return kind(**options)
-
-
-class _AfterImport:
-    """A finder that calls back when one module has been imported, and then removes itself."""
-
-    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        self._name, self.callback = name, callback
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name != self._name:
-            return None
-        import importlib.util
-
-        sys.meta_path.remove(self)
-        spec = importlib.util.find_spec(name)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_then_call(module: ModuleType) -> None:
-                execute(module)
-                self.callback(module)
-
-            spec.loader.exec_module = execute_then_call  # type: ignore[method-assign]
-        return spec

@@ -2,4 +2,4 @@
 
 from rankrun._driver.observing import Observer
 
-TRAINING = Observer(lambda job: None, is_insight=True)
+TRAINING = Observer(lambda job: None, rank="rankrun._observers.insight.training.rank", is_insight=True)

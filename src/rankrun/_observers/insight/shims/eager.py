@@ -1,0 +1,44 @@
+"""Keeps a hook out of compiled code and CUDA graphs, and its errors out of the program.
+
+`torch.compiler.disable` would break the graph, and importing it takes a second. So a hook does nothing where
+dynamo traces it, and elsewhere dynamo's native part is told to skip its frame and those that it calls.
+"""
+
+import sys
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+APPLIES_TO = "torch 2.6 to 2.13"
+
+
+def hook(callback: Callable[..., object]) -> Callable[..., None]:
+    """Returns a function that passes its arguments on in eager code. torch must be loaded."""
+    torch: Any = sys.modules["torch"]
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+
+    def call(*args: object) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        before = set_eval_frame(None)
+        try:
+            if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+                callback(*args)
+        except Exception:
+            pass  # an error in a check ends only the check
+        finally:
+            set_eval_frame(before)
+
+    never_compile(call)
+    return call
+
+
+def never_compile(function: Callable[..., object]) -> None:
+    """Has dynamo run this function's own frame as it is. It may still trace it as a part of a caller."""
+    assert isinstance(function, FunctionType)
+    native: Any = sys.modules["torch"]._C._dynamo.eval_frame
+    if hasattr(native, "set_code_exec_strategy"):
+        strategy = native._FrameExecStrategy(native._FrameAction.SKIP, native._FrameAction.DEFAULT)
+        native.set_code_exec_strategy(function.__code__, strategy)
+    else:  # torch 2.6
+        native.skip_code(function.__code__)

@@ -1,0 +1,46 @@
+"""What torch's hook on all optimizers sees."""
+
+import pytest
+
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
+
+
+def test_an_iteration_is_one_step_and_shards_of_any_size_have_one_model(plain_torch):
+    plain_torch.check(
+        """
+        from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        from rankrun._observers.insight.steps import STEPS
+
+        class Derived(torch.optim.SGD):
+            def step(self):
+                super().step()
+
+        def net(width=5):
+            return torch.nn.Sequential(torch.nn.Linear(3, width), torch.nn.Linear(width, 1))
+
+        def models_after(model, *optimizers):
+            before, models = STEPS.count, [None, None]
+            for _ in range(3):
+                model(torch.ones(2, 3)).sum().backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+            assert STEPS.count - before == 3, optimizers
+            dist.all_gather_object(models, STEPS.model)
+            return len(set(models))
+
+        def plain(model):
+            return models_after(model, torch.optim.SGD(model.parameters()))
+
+        start_group()
+        STEPS.watch()
+        model = net()
+        assert plain(model) == 1 and plain(net(5 + RANK)) == 2
+        assert models_after(model, *(Derived(layer.parameters()) for layer in model)) == 1
+        assert models_after(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD)) == 1
+        assert plain(fully_shard(net())) == 1
+        cpu = torch.device("cpu")
+        assert plain(FullyShardedDataParallel(net(), use_orig_params=True, device_id=cpu)) == 1
+        """,
+        ranks=2,
+    )
