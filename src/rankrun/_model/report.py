@@ -64,6 +64,27 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class JobRecord:
+    """What ran, where and when. It has no variable's value. None stands for what is not known."""
+
+    id: str
+    command: str
+    """The program and its arguments, for people to read."""
+    folder: str
+    """The working folder."""
+    started: float
+    """In seconds since 1970."""
+    seconds: float | None = None
+    commit: str | None = None
+    """That of the working folder's git repository, as the job began or was submitted."""
+    dirty: bool | None = None
+    """Whether a tracked file differed from that commit."""
+    python: str | None = None
+    torch: str | None = None
+    rankrun: str | None = None
+
+
+@dataclass(frozen=True)
 class Report:
     """The end of a job. `causes`, `ranks` and `start` are those of its last attempt."""
 
@@ -79,6 +100,8 @@ class Report:
     """None where it is not known."""
     findings: list[Finding] = field(default_factory=list)
     """Those of all attempts."""
+    job: JobRecord | None = None
+    """None where it is not known."""
 
 
 def report_from(data: dict[str, Any]) -> Report:
@@ -91,7 +114,8 @@ def report_from(data: dict[str, Any]) -> Report:
     start = WarmStart(**data["start"]) if data.get("start") else None
     findings = [Finding(**one) for one in data.get("findings") or ()]
     ending = data["format"], data["status"], int(data["exit_code"])
-    return Report(*ending, *lists(data), attempts, start, findings)
+    job = JobRecord(**data["job"]) if data.get("job") else None
+    return Report(*ending, *lists(data), attempts, start, findings, job)
 
 
 class JobFailed(RuntimeError):

@@ -124,6 +124,11 @@ class Ledger(NamedTuple):
                         found[item.name] = item
         return list(found.values())
 
+    def file(self, role: str) -> str | None:
+        """Returns the path of the job's file with this role."""
+        names = [item.name for item in self.items() if item.role == role]
+        return os.path.join(self.folder, names[-1]) if names else None
+
     def may_be_running(self) -> bool:
         """Tells whether the writer may still run. In doubt it does, so that its files are left alone."""
         if self.closed:
@@ -170,8 +175,7 @@ def find_ledger(folder: str, job: str) -> Ledger | None:
 def report_of(folder: str, job: str | None = None) -> str | None:
     """Returns the path of that job's report, or else of the folder's last. None while there is none."""
     own = find_ledger(folder, job) if job else max(ledgers_in(folder), default=None)
-    names = [item.name for item in own.items() if item.role == REPORT] if own and own.closed else []
-    return os.path.join(own.folder, names[-1]) if own and names else None
+    return own.file(REPORT) if own and own.closed else None
 
 
 @contextlib.contextmanager

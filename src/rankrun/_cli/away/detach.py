@@ -13,7 +13,7 @@ from rankrun._base.errors import StartError, UsageError, too_many_processes
 from rankrun._cli import run
 from rankrun._cli.away.words import hide_env_values
 from rankrun._cli.live.finding import FoundJob
-from rankrun._cli.live.outcomes import stored_report
+from rankrun._cli.live.stored import stored_report
 from rankrun._cli.parser import Command
 from rankrun._model.plan import Plan
 from rankrun._observers.inspect import client

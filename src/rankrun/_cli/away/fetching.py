@@ -14,7 +14,7 @@ from rankrun._base.files import write_all
 from rankrun._cli import fetch
 from rankrun._cli.away.calling import Caller, errand_about
 from rankrun._cli.live.finding import FoundJob, fits, leftovers_of, only
-from rankrun._cli.live.outcomes import stored_report
+from rankrun._cli.live.stored import stored_report
 from rankrun._records import registry
 from rankrun._records.away import AwayJob, away_jobs
 from rankrun._records.detached import DetachedJob, find_detached, prune_detached

@@ -91,6 +91,12 @@ def named(given: str) -> FoundJob:
     return FoundJob(id, by_id.get(id), task)
 
 
+def is_path(given: str) -> bool:
+    """Tells whether the word names a file or folder. Without a slash, a job's id goes first."""
+    word = given.partition("_")[0] if given[:1].isdigit() else given
+    return os.sep in given or (os.path.exists(given) and not any(fits(word, id) for id in tail.known_jobs()))
+
+
 def settled(job: FoundJob) -> FoundJob:
     """Waits for a job of this machine that is not listed yet, or is just writing its report."""
     deadline = time.monotonic() + _SETTLE_TIME

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rankrun._base.text import columns, duration, shorten
-from rankrun._cli.live import batch, finding, outcomes, remote
+from rankrun._cli.live import batch, finding, remote, stored
 from rankrun._cli.live.finding import FoundJob
 from rankrun._cli.live.printing import WIDTH, say
 from rankrun._observers.inspect import client
@@ -82,7 +82,7 @@ def _unlisted(job: FoundJob) -> Listed:
     """Describes a job that has ended, or whose rankrun is out of reach."""
     driver = (detached := find_detached(job.id)) and detached.driver()
     host = None if job.is_batch else job.running_on()
-    report = (None if host else outcomes.stored_report(job)) or {}
+    report = (None if host else stored.stored_report(job)) or {}
     return {
         "id": job.name,
         "kind": finding.BATCH if job.is_batch else "job",

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rankrun._cli.live import batch, finding, outcomes
+from rankrun._cli.live import batch, finding, stored
 from rankrun._cli.live.finding import FoundJob
 from rankrun._cli.live.printing import fail, say
 from rankrun._observers.inspect.client import RANKRUNS
@@ -69,7 +69,7 @@ def _follow_batch(job: FoundJob, ranks: list[int] | None) -> int:
         if own and own.run_id != shown and tail.ranks_in(own.folder, job.id):
             shown = own.run_id
             _of_ranks(job, ranks, goes_on)
-            if text := (outcomes.stored_report(job) or {}).get("text"):  # no terminal has shown it
+            if text := (stored.stored_report(job) or {}).get("text"):  # no terminal has shown it
                 print(text, file=sys.stderr)
             is_queued.hasten()
         elif not queued:

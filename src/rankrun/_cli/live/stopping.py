@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from rankrun._base.errors import UsageError
-from rankrun._cli.live import batch, finding, outcomes
+from rankrun._cli.live import batch, finding, stored
 from rankrun._cli.live.finding import FoundJob
 from rankrun._cli.live.printing import fail
 from rankrun._observers.inspect import client
@@ -41,7 +41,7 @@ def _stop(job: FoundJob, force: bool) -> int:
 def _unlisted(job: FoundJob) -> int:
     if not job.is_batch and job.running_on():
         return fail(f"cannot stop {job.id}: it {job.whereabouts()}")
-    if not (job.is_batch or find_detached(job.id) or outcomes.stored_report(job)):
+    if not (job.is_batch or find_detached(job.id) or stored.stored_report(job)):
         raise UsageError(f"job {job.id} is not running, and has left no report. Was its rankrun killed?")
     print(f"Job {job.name} has ended already.")
     return 0
