@@ -60,6 +60,13 @@ class CompanionSearch:
         return seen._replace(companions=list(map(_with_origin, _of_interest(everyone, seen))))
 
 
+def loading_at(frames: list[Frame]) -> Frame | None:
+    """Gives the innermost of the user's frames, if the stack is that of a DataLoader's worker."""
+    worker = _with_stack(Companion("", "", 0, []), frames)
+    own = [frame for frame in worker.frames if _has_own_code([frame])]
+    return own[-1] if own and worker.kind else None
+
+
 def _of_interest(everyone: list[Companion], seen: Stack) -> list[Companion]:
     tied = [one for one in everyone if one.tie]
     if not tied:

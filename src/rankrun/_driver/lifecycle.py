@@ -154,7 +154,9 @@ class Lifecycle:
         context.spec.output.open(context.logs)
         context.agents.warn = context.note
         self._runner: Runner = self._make_runner(context, self._close)
-        facts = JobFacts(context.run_id, context.spec.program, context.options, context.logs.folder)
+        facts = JobFacts(
+            context.run_id, context.spec.program, context.options, context.logs.folder, context.cwd
+        )
         self._view: JobView = JobView(
             facts, context.observers, self._runner,
             loop=context.loop, clock=context.clock, console=context.console, disk=context.state_disk,

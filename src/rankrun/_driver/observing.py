@@ -123,6 +123,7 @@ class JobFacts(NamedTuple):
     program: Program
     options: Options
     log_folder: str | None
+    folder: str = ""  # in which the job was started
 
 
 class JobView:
@@ -139,7 +140,7 @@ class JobView:
         console: Console,
         disk: Disk,
     ) -> None:
-        self.run_id, self.program, self.options, self.log_folder = facts
+        self.run_id, self.program, self.options, self.log_folder, self.folder = facts
         self.decides = runner.decides  # False on a joined node, whose coordinator has the verdict
         self.loop = loop  # for timers and descriptors
         self.clock = clock  # the job's own time, which stands still while it is paused

@@ -8,6 +8,7 @@ import _thread
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -53,6 +54,8 @@ class AgentLink:
             GetStack: self._send_stack,
         }
         self.before_done: list[Callable[[], object]] = []  # may still send, ahead of Done
+        self._repeated: Callable[[], float] | None = None
+        self._due = 0.0
         self._peer = peer
         self._relocation = relocation.of_this_rank()
         self._pid = os.getpid()
@@ -84,6 +87,13 @@ class AgentLink:
             for last_word in self.before_done:
                 last_word()
         self._peer.send(message, payload)
+
+    def repeat(self, action: Callable[[], float], after: float) -> None:
+        """Has the answering thread call it, as a handler, and again after the seconds that it returns.
+
+        That ends with the program, or with its first error. There can be only one, set before `start`.
+        """
+        self._repeated, self._due = action, time.monotonic() + after
 
     def say(self, body: Message, payload: bytes = b"") -> None:
         """Sends the front door a message of its own, declared with `@message(ASIDE)`."""
@@ -127,6 +137,7 @@ class AgentLink:
         They may lead to the program's objects, and Python never frees what a thread can reach.
         """
         self.handlers = {GetStack: self._send_stack}
+        self._repeated = None
 
     def _close_in_child(self) -> None:
         """Closes a forked child's copies. It may outlive the job, and would keep the next from its port."""
@@ -139,13 +150,25 @@ class AgentLink:
         if kernel.LINUX:
             kernel.libc.prctl(_SET_THREAD_NAME, THREAD_NAME)
         begun.put(None)
-        while received := self._peer.receive():
+        while received := self._peer.receive(self._repeat_if_due):
             try:  # noqa: SIM105
                 self.handlers[type(received[0])](*received)
             except Exception:
                 pass  # the program may have broken anything, even imports, and must still be released
             del received  # or a large payload would stay in memory until the next message
         self._released.put(None)  # the agent is gone
+
+    def _repeat_if_due(self) -> float | None:
+        action = self._repeated
+        if not action or self.leaving:
+            return None
+        if (left := self._due - time.monotonic()) <= 0:
+            try:
+                left = action()
+            except Exception:
+                self._repeated = None
+            self._due = time.monotonic() + left
+        return max(left, 0)
 
     def _send_stack(self, message: Message, payload: bytes) -> None:
         error = self.handled_error()

@@ -58,10 +58,29 @@ def thread(number: int) -> Thread:
     if len(call) < 7 or not status["State"].startswith("S") or not switches:
         return Thread(number, status["Name"], RUNNING, switches)
     code, first, operation, _, timeout = (int(word, 0) for word in call[:5])
-    state = TIMED if code == _RESTART else ASLEEP
-    if code == _FUTEX and operation & _FUTEX_PRIVATE:
-        state = TIMED if timeout else PARKED
+    state = _state_in(code, operation, timeout)
     return Thread(number, status["Name"], state, switches, first, (operation, timeout))
+
+
+def main_state() -> str:
+    """Gives only the main thread's state, quickly, or nothing where the kernel does not tell.
+
+    It keeps the GIL meanwhile. So that thread is RUNNING only in native code, and is TIMED in Python code.
+    """
+    text = ctypes.create_string_buffer(256)
+    if (fd := kernel.libc.open(b"/proc/self/syscall", os.O_RDONLY | os.O_CLOEXEC)) < 0:
+        return ""
+    kernel.libc.read(fd, text, ctypes.c_size_t(255))
+    kernel.libc.close(fd)
+    if len(call := text.value.split()) < 7:
+        return RUNNING if call else ""
+    return _state_in(int(call[0]), int(call[2], 0), int(call[4], 0))
+
+
+def _state_in(code: int, operation: int, timeout: int) -> str:
+    if code == _FUTEX and operation & _FUTEX_PRIVATE:
+        return TIMED if timeout else PARKED
+    return TIMED if code == _RESTART else ASLEEP
 
 
 def time_left(waiter: Thread) -> float:

@@ -4,7 +4,7 @@ import _thread
 import os
 import select
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rankrun._wire.codec import Message
 from rankrun._wire.frames import Decoder, frames
@@ -32,12 +32,17 @@ class Peer:
             return False
         return True
 
-    def receive(self) -> tuple[Message, bytes] | None:
-        """The next message, or None at the end of the file."""
+    def receive(self, meanwhile: Callable[[], float | None] | None = None) -> tuple[Message, bytes] | None:
+        """The next message, or None at the end of the file.
+
+        `meanwhile` is called before each wait, and gives the most seconds until its next call, or None.
+        """
         while not (received := self._decoder.next()):
             try:
+                while meanwhile and (seconds := meanwhile()) is not None and not self.has_news(seconds):
+                    pass
                 data, fds, _, _ = socket.recv_fds(self._socket, 128 << 10, MAX_DESCRIPTORS)
-            except OSError:
+            except (OSError, ValueError):  # the second is a closed socket's
                 return None
             if not data:
                 return None

@@ -1,0 +1,154 @@
+"""Samples a rank's main thread from the link's thread, and sums up the samples until the driver asks."""
+
+import _thread
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import pairwise
+
+from rankrun._observers.insight.shims import grad_mode, transfers
+from rankrun._observers.insight.steps import STEPS
+from rankrun._observers.insight.timing.messages import WAITING, AskProfile, Profile, Spent
+from rankrun._observers.insight.timing.places import Locator
+from rankrun._rank.link import AgentLink
+from rankrun._rank.shims import c10d
+
+_BUDGET = 0.004  # of a core
+_SHORTEST, _LONGEST = 0.03, 0.5  # between two samples
+_LONGEST_WEIGHT = 2.0  # the rest of a longer gap was spent suspended
+_IDLE_AFTER = 30.0  # seconds without a beat
+_LONG_STEP = 1.5  # times a quick one
+_MOST_PLACES = 32
+_GOLDEN = 0.6180339887  # its multiples fall into step with no loop, and draw on no generator
+
+_Place = tuple[str, str, str, bool]  # the fields of Spent before its seconds
+
+
+def serve(link: AgentLink) -> None:
+    sampler = Sampler(link)
+    link.repeat(sampler.sample, _LONGEST)
+    link.handlers[AskProfile] = lambda *_: link.send(sampler.profile())
+    link.before_done.append(sampler.finish)
+
+
+class Sampler:
+    def __init__(self, link: AgentLink) -> None:
+        self._link = link
+        self._locator = Locator(os.getcwd())
+        self._sampled_at, self._used, self._cost, self._phase = time.monotonic(), 0.0, 0.0, link.rank * 0.3
+        self._in_step: dict[_Place, float] = {}  # what is a chore shows only when a step has ended
+        self._places: dict[_Place, float] = {}
+        self._samples = self._beats = self._wanting = self._spinning = 0
+        self._counted = (0, 0)  # steps, and collectives
+        self._changes: deque[float] = deque(maxlen=STEPS.ends.maxlen)  # when more collectives were seen
+        self._last_end = (0, 0.0)  # of the steps in the last profile
+        self._has_gradients: Callable[[], bool] = lambda: True
+        self._evaluated = self._was_asked = False
+        self._transferred_in: int | None = None  # a step
+        self._gpu_memory: int | None = None
+
+    def sample(self) -> float:
+        """Returns the seconds until the next."""
+        now = time.monotonic()
+        weight, self._sampled_at = min(now - self._sampled_at, _LONGEST_WEIGHT), now
+        self._notice_beats(now)
+        if frame := sys._current_frames().get(self._link.main_thread):
+            where, doing, inside, trains, wants_core = self._locator.glimpse(frame)
+            del frame  # it keeps the program's objects alive
+            evaluates = not trains and not self._has_gradients()
+            self._evaluated |= evaluates
+            place = where, doing, inside, evaluates
+            self._in_step[place] = self._in_step.get(place, 0.0) + weight
+            self._samples += 1
+            self._wanting += wants_core
+            self._spinning += wants_core and doing == WAITING
+        ends = self._ends()
+        if not ends or now - ends[-1] > _IDLE_AFTER:
+            return _LONGEST
+        # All of this thread's time counts, that of waking up and of answering too.
+        used, self._used = self._used, time.thread_time()
+        self._cost += (min(self._used - used, _LONGEST * _BUDGET) * bool(used) - self._cost) / 32
+        self._phase = (self._phase + _GOLDEN) % 1
+        return max(self._cost / _BUDGET, _SHORTEST) * (0.5 + self._phase)
+
+    def profile(self) -> Profile:
+        self._was_asked = True
+        self._settle(time.monotonic())
+        places, self._places = self._places, {}
+        step, (earlier, then) = STEPS.count, self._last_end
+        if step > earlier:
+            self._last_end = step, STEPS.ends[-1]
+            if not earlier:
+                earlier, then = step - len(STEPS.ends) + 1, STEPS.ends[0]
+        is_stage = self._transferred_in is not None and step - self._transferred_in < 3
+        made = Profile(
+            self._link.rank,
+            _summed_up(places),
+            self._samples,
+            step,
+            (self._last_end[1] - then) / (step - earlier) if step > earlier else 0.0,
+            self._beats,
+            None if is_stage else STEPS.model,
+            self._spinning / max(self._wanting, 1),
+            self._gpu_memory,
+        )
+        self._samples = self._beats = self._wanting = self._spinning = 0
+        transfers.on_next(self._transferred)
+        if not STEPS.soon:
+            STEPS.soon.append(self._between_steps)
+        return made
+
+    def finish(self) -> None:
+        with suppress(Exception):
+            if self._was_asked:
+                self._link.send(self.profile()._replace(is_last=True))
+
+    def _ends(self) -> deque[float]:
+        return STEPS.ends or self._changes
+
+    def _notice_beats(self, now: float) -> None:
+        steps, collectives = self._counted
+        self._counted = STEPS.count, 0 if STEPS.count else sum(c10d.operations_begun().values())
+        if self._counted == (steps, collectives):
+            return
+        if not STEPS.count:
+            self._changes.append(now)
+        self._beats += self._counted[0] - steps or max(self._counted[1] - collectives, 0)
+        if self._in_step:
+            self._settle(now, self._counted[0] - steps or 1)
+        self._evaluated = False
+
+    def _settle(self, now: float, ended: int = 0) -> None:
+        """Adds up the samples of one step: the first of the `ended` ones, or else that which is under way."""
+        in_step, self._in_step = self._in_step, {}
+        is_chore = (self._evaluated or self._link.rank == 0) and self._is_long(now, ended)
+        for (where, doing, inside, evaluates), seconds in list(in_step.items()):
+            place = where, doing, inside, evaluates or is_chore
+            self._places[place] = self._places.get(place, 0.0) + seconds
+
+    def _is_long(self, now: float, ended: int) -> bool:
+        lengths = [end - start for start, end in pairwise([*self._ends(), now])]
+        whole = sorted(lengths[:-1])
+        return bool(whole) and max(lengths[-ended - 1 :]) > _LONG_STEP * whole[len(whole) // 4]
+
+    def _transferred(self) -> None:
+        self._transferred_in = STEPS.count
+
+    def _between_steps(self) -> None:
+        """Runs on a thread of the program's."""
+        if (cuda := sys.modules["torch"].cuda).is_initialized():
+            self._gpu_memory = cuda.memory_allocated()
+        if _thread.get_ident() == self._link.main_thread:
+            self._has_gradients = grad_mode.reader()
+
+
+def _summed_up(places: dict[_Place, float]) -> list[Spent]:
+    """Lists the longest first. Of the rest it keeps only what the rank was doing."""
+    ranked = sorted(places.items(), key=lambda item: -item[1])
+    kept = dict(ranked[:_MOST_PLACES])
+    for (_, doing, _, is_chore), seconds in ranked[_MOST_PLACES:]:
+        kept["", doing, "", is_chore] = kept.get(("", doing, "", is_chore), 0.0) + seconds
+    return [Spent(*place, round(seconds, 4)) for place, seconds in kept.items()]

@@ -1,0 +1,154 @@
+"""Asks all ranks of one attempt for their profiles, again and again, and reports what those show."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import partial
+from statistics import median
+
+from rankrun._driver.observing import JobView
+from rankrun._model.report import Finding
+from rankrun._model.timeline import Progressed, RankProgress
+from rankrun._observers.insight.timing import wording
+from rankrun._observers.insight.timing.course import Course
+from rankrun._observers.insight.timing.growth import Floor, Growth
+from rankrun._observers.insight.timing.messages import (
+    LOADING,
+    WAITING,
+    AskLoaderLine,
+    AskProfile,
+    LoaderLine,
+    Profile,
+)
+from rankrun._observers.insight.timing.starvation import StarvationSearch
+from rankrun._observers.insight.timing.stragglers import StragglerSearch
+from rankrun._observers.insight.timing.tally import Tally
+from rankrun._observers.poll import Poll
+from rankrun._wire.loop import Timer
+
+_FIRST_PAUSE, _FIRST_STRETCHES, _PAUSE = 1.0, 10, 2.0  # between two rounds
+_RANKS_IN_A_SECOND, _IDLE_RANKS_IN_A_SECOND = 500, 4
+_LONGEST_IDLE_PAUSE = 20.0
+_ANSWER_TIME = 3.0
+_LEAST_BEATS = 2  # in a stretch
+_LONGEST_STRETCH = 600.0
+
+
+class Rounds:
+    def __init__(self, job: JobView, course: Course) -> None:
+        self._job, self._course = job, course
+        self._stretch: defaultdict[int, Tally] = defaultdict(Tally)
+        self._stretches = 0
+        self._stragglers, self._starvation = StragglerSearch(), StarvationSearch()
+        self._floors: defaultdict[tuple[str, int], Floor] = defaultdict(Floor)
+        self._growing: defaultdict[str, dict[int, Growth]] = defaultdict(dict)
+        self._step_seconds: dict[int, float] = {}
+        self._keys: dict[int, Hashable] = {}  # of the finding that names each straggler
+        self._loader_lines: dict[int, str | None] = {}  # None while the answer is awaited
+        self._held: dict[Hashable, tuple[int, str, Callable[[str], Finding]]] = {}  # for such an answer
+        self._unsubscribe = job.subscribe({Profile: self._keep_last, LoaderLine: self._located})
+        self._timer: Timer | None = None
+        self._is_closed = False
+        self._ask()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._unsubscribe()
+        self._poll.cancel()
+        if self._timer:
+            self._timer.cancel()
+        self._course.end_period()
+        for key, (_, where, word) in self._held.items():
+            self._job.find(key, word(where), quietly=True)
+
+    def _ask(self) -> None:
+        self._poll = Poll(self._job, AskProfile(), Profile, _ANSWER_TIME, self._answered)
+
+    def _keep_last(self, profile: Profile) -> None:
+        if profile.is_last:
+            self._course.add(profile)
+
+    def _answered(self, answers: dict[int, Profile]) -> None:
+        if self._is_closed:
+            return
+        profiles = [one for one in answers.values() if not one.is_last]
+        for profile in profiles:
+            self._course.add(profile)
+        self._course.end_round()
+        self._job.report(Progressed({one.rank: self._progress(one) for one in profiles}))
+        if not (self._job.troubled or self._job.clock.paused):
+            self._look_at_memory(profiles)
+            self._look_at_time(profiles)
+        count = len(self._job.ranks)
+        pause = max(
+            _FIRST_PAUSE if self._stretches < _FIRST_STRETCHES else _PAUSE, count / _RANKS_IN_A_SECOND
+        )
+        if profiles and not any(one.beats or one.step for one in profiles):
+            pause = max(pause, min(count / _IDLE_RANKS_IN_A_SECOND, _LONGEST_IDLE_PAUSE))
+        self._timer = self._job.loop.later(pause, self._ask)
+
+    def _progress(self, profile: Profile) -> RankProgress:
+        if profile.step_seconds:
+            self._step_seconds[profile.rank] = profile.step_seconds
+        seconds = sum(one.seconds for one in profile.places)
+        waiting = sum(one.seconds for one in profile.places if one.doing == WAITING)
+        return RankProgress(
+            profile.step or None,
+            self._step_seconds.get(profile.rank),
+            waiting / seconds if seconds else None,
+            next((one.where for one in profile.places if one.where), ""),
+        )
+
+    def _look_at_memory(self, profiles: list[Profile]) -> None:
+        for kind, amounts in (
+            ("memory", [one.memory for one in profiles]),
+            ("GPU memory", [one.gpu_memory for one in profiles]),
+        ):
+            found = {
+                one.rank: growth
+                for one, amount in zip(profiles, amounts, strict=True)
+                if amount and (growth := self._floors[kind, one.rank].hear(one.step, amount))
+            }
+            if found:
+                self._growing[kind] |= found
+                self._job.find(("memory_growth", kind), wording.of_growth(self._growing[kind], kind))
+
+    def _look_at_time(self, profiles: list[Profile]) -> None:
+        for profile in profiles:
+            if 0 < profile.step <= profile.beats:  # much of it is the program's start
+                self._stretch.pop(profile.rank, None)
+            elif profile.cpu is not None:  # the first does not say how long it was kept from a core
+                self._stretch[profile.rank].add(profile)
+        stretch = self._stretch
+        if not stretch or median(one.beats for one in stretch.values()) < _LEAST_BEATS:
+            if any(one.seconds > _LONGEST_STRETCH for one in stretch.values()):
+                stretch.clear()
+            return
+        self._stretch, self._stretches = defaultdict(Tally), self._stretches + 1
+        for found in self._stragglers.hear(stretch):
+            hosts = {rank: state.host for rank, state in self._job.ranks.items()}
+            key = next(filter(None, map(self._keys.get, found.ranks)), ("straggler", found.ranks[0]))
+            self._keys |= dict.fromkeys(found.ranks, key)
+            loader = found.ranks[0] if found.doing == LOADING else None
+            self._find(key, loader, found.where, partial(wording.of_straggler, found, hosts))
+        if starved := self._starvation.hear(stretch):
+            self._find(
+                "input_bound", starved.ranks[0], starved.where, partial(wording.of_starvation, starved)
+            )
+
+    def _find(self, key: Hashable, loader: int | None, where: str, word: Callable[[str], Finding]) -> None:
+        """Reports it, but where the rank `loader` waits for workers, only once their own line is known."""
+        if loader is None:
+            return self._job.find(key, word(where))
+        if loader not in self._loader_lines:
+            self._loader_lines[loader] = None
+            self._job.send(AskLoaderLine(loader))
+        if (line := self._loader_lines[loader]) is None:
+            self._held[key] = loader, where, word
+        else:
+            self._job.find(key, word(line or where))
+
+    def _located(self, answer: LoaderLine) -> None:
+        self._loader_lines[answer.rank] = answer.where
+        held, self._held = self._held, {}
+        for key, waiting in held.items():
+            self._find(key, *waiting)
