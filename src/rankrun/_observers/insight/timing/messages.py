@@ -21,6 +21,8 @@ class Spent(NamedTuple):
 class AskProfile(NamedTuple):
     """Asks each rank for its Profile."""
 
+    closely: bool = False  # until the next, it is to take several times the usual samples
+
 
 @message(UP, crosses=True)
 class Profile(NamedTuple):

@@ -16,8 +16,9 @@ from rankrun._observers.insight.timing.places import Locator
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import c10d
 
-_BUDGET = 0.004  # of a core
-_SHORTEST, _LONGEST = 0.03, 0.5  # between two samples
+_BUDGET = 0.003  # of a core
+_CLOSELY = 5  # times as often
+_SHORTEST, _LONGEST = 0.05, 0.5  # between two samples
 _LONGEST_WEIGHT = 2.0  # the rest of a longer gap was spent suspended
 _IDLE_AFTER = 30.0  # seconds without a beat
 _LONG_STEP = 1.5  # times a quick one
@@ -30,7 +31,7 @@ _Place = tuple[str, str, str, bool]  # the fields of Spent before its seconds
 def serve(link: AgentLink) -> None:
     sampler = Sampler(link)
     link.repeat(sampler.sample, _LONGEST)
-    link.handlers[AskProfile] = lambda *_: link.send(sampler.profile())
+    link.handlers[AskProfile] = lambda question, _: link.send(sampler.profile(question))
     link.before_done.append(sampler.finish)
 
 
@@ -46,7 +47,8 @@ class Sampler:
         self._changes: deque[float] = deque(maxlen=STEPS.ends.maxlen)  # when more collectives were seen
         self._last_end = (0, 0.0)  # of the steps in the last profile
         self._has_gradients: Callable[[], bool] = lambda: True
-        self._evaluated = self._was_asked = False
+        self._evaluated = False
+        self._question: AskProfile | None = None  # the last
         self._transferred_in: int | None = None  # a step
         self._gpu_memory: int | None = None
 
@@ -72,10 +74,11 @@ class Sampler:
         used, self._used = self._used, time.thread_time()
         self._cost += (min(self._used - used, _LONGEST * _BUDGET) * bool(used) - self._cost) / 32
         self._phase = (self._phase + _GOLDEN) % 1
-        return max(self._cost / _BUDGET, _SHORTEST) * (0.5 + self._phase)
+        pause = max(self._cost / _BUDGET, _SHORTEST) * (0.5 + self._phase)
+        return pause / _CLOSELY if self._question and self._question.closely else pause
 
-    def profile(self) -> Profile:
-        self._was_asked = True
+    def profile(self, question: AskProfile) -> Profile:
+        self._question = question
         self._settle(time.monotonic())
         places, self._places = self._places, {}
         step, (earlier, then) = STEPS.count, self._last_end
@@ -103,8 +106,8 @@ class Sampler:
 
     def finish(self) -> None:
         with suppress(Exception):
-            if self._was_asked:
-                self._link.send(self.profile()._replace(is_last=True))
+            if self._question:
+                self._link.send(self.profile(self._question)._replace(is_last=True))
 
     def _ends(self) -> deque[float]:
         return STEPS.ends or self._changes

@@ -31,6 +31,7 @@ _LONGEST_IDLE_PAUSE = 20.0
 _ANSWER_TIME = 3.0
 _LEAST_BEATS = 2  # in a stretch
 _LONGEST_STRETCH = 600.0
+_CLOSE_LOOKS, _CLOSE_SHARE = 15, 0.05  # the most rounds in a row with more samples, and in the long run
 
 
 class Rounds:
@@ -38,6 +39,7 @@ class Rounds:
         self._job, self._course = job, course
         self._stretch: defaultdict[int, Tally] = defaultdict(Tally)
         self._stretches = 0
+        self._close_looks: float = _CLOSE_LOOKS
         self._stragglers, self._starvation = StragglerSearch(), StarvationSearch()
         self._floors: defaultdict[tuple[str, int], Floor] = defaultdict(Floor)
         self._growing: defaultdict[str, dict[int, Growth]] = defaultdict(dict)
@@ -61,7 +63,9 @@ class Rounds:
             self._job.find(key, word(where), quietly=True)
 
     def _ask(self) -> None:
-        self._poll = Poll(self._job, AskProfile(), Profile, _ANSWER_TIME, self._answered)
+        closely = self._close_looks >= 1 and bool(self._stragglers.doubted() - self._keys.keys())
+        self._close_looks = min(self._close_looks + _CLOSE_SHARE - closely, _CLOSE_LOOKS)
+        self._poll = Poll(self._job, AskProfile(closely), Profile, _ANSWER_TIME, self._answered)
 
     def _keep_last(self, profile: Profile) -> None:
         if profile.is_last:

@@ -11,7 +11,7 @@ from a core is not held against it, since on a busy machine that befalls each ra
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rankrun._observers.insight.timing.tally import CHORE, Seconds, Tally
@@ -21,21 +21,23 @@ _KEPT_STRETCHES, _LEAST_STRETCHES = 60, 5
 _SAMPLES_IN_A_BEAT = 4  # more tell no more, since healthy steps differ among themselves
 _LEAST_SPREAD = 0.05  # of a single sample's variance
 _CERTAINTY = 4.0  # standard deviations, for a single rank and a single look
+_DOUBT = 2.5  # so many fewer
 _LEAST_SHARE, _LEAST_SECONDS = 0.04, 1.0
 _SLOWER_AT_A_LINE, _SLOWER_THROUGHOUT = 0.1, 0.25  # than the others' own work
 _KEPT_LINES = 6
 
 
 class _Lag(NamedTuple):
-    """How one rank compared with the mean of its peers in one stretch. All are seconds, but the variance."""
+    """How one rank compared with the mean of its peers in one stretch. The floats are seconds, but `spread`."""
 
     lag: float
-    variance: float
     seconds: float
     lead: float  # as the lag, but with its waits for a core: what the others really waited for it
     work: float  # the others' own
     waited: float  # by the others, for anything
     lines: dict[str, float]  # by how much it outstayed them at each
+    samples: int  # that count
+    spread: float  # the variance of one
 
 
 class Straggler(NamedTuple):
@@ -71,7 +73,7 @@ class _Suspect:
         if len(self.lags) < _LEAST_STRETCHES:
             return 0, ""
         usual = sorted(self.lags, key=lambda one: one.lag)[:-2]
-        lag, variance, seconds, lead, work = map(math.fsum, zip(*(one[:5] for one in usual), strict=True))
+        lag, seconds, lead, work = map(math.fsum, zip(*(one[:4] for one in usual), strict=True))
         lines = Seconds[str]()
         for one in usual:
             lines.add(one.lines)
@@ -84,7 +86,7 @@ class _Suspect:
             where = ""
         if lag < work * (_SLOWER_AT_A_LINE if where else _SLOWER_THROUGHOUT):
             return 0, ""
-        return lag / math.sqrt(variance), where
+        return _certainty(usual), where
 
 
 class StragglerSearch:
@@ -106,6 +108,15 @@ class StragglerSearch:
                 found += self._name(peers)
         return found
 
+    def doubted(self) -> set[int]:
+        """Gives the ranks that more samples might soon convict."""
+        least = self._enough() - _DOUBT
+        return {rank for rank, one in self._suspects.items() if _certainty(one.lags) > least}
+
+    def _enough(self) -> float:
+        """Among many ranks and many looks, one is bound to be unlucky."""
+        return math.sqrt(_CERTAINTY**2 + 2 * math.log(max(self._looks / 20, 1)))
+
     def _compare(self, peers: dict[int, Tally]) -> None:
         count = len(peers) - 1
         waiting = sum(one.waiting / one.seconds for one in peers.values())
@@ -126,7 +137,7 @@ class StragglerSearch:
             # So that one which has recovered is cleared before the stretches that accuse it are forgotten.
             suspect.balance = min(balance, _ALLOWANCE * seconds * _KEPT_STRETCHES)
             spread = max(waits * (1 - waits) + theirs * (1 - theirs) / count, _LEAST_SPREAD)
-            variance = spread / min(one.samples, _SAMPLES_IN_A_BEAT * one.beats) * seconds**2
+            samples = min(one.samples, _SAMPLES_IN_A_BEAT * one.beats)
             near = set(one.lines.top(_KEPT_LINES))
             near.update(line for line, _, _ in suspect.details)
             outstayed = {
@@ -136,12 +147,11 @@ class StragglerSearch:
             lead, work, waited = (
                 its * seconds for its in (theirs - waits, 1 - theirs - their_queued, theirs)
             )
-            suspect.add(_Lag(lag * seconds, variance, seconds, lead, work, waited, outstayed), one)
+            suspect.add(_Lag(lag * seconds, seconds, lead, work, waited, outstayed, samples, spread), one)
 
     def _name(self, peers: dict[int, Tally]) -> list[Straggler]:
         verdicts = {rank: self._suspects[rank].judge() for rank in peers if rank in self._suspects}
-        # Among many ranks and many looks, one is bound to be unlucky.
-        enough = math.sqrt(_CERTAINTY**2 + 2 * math.log(max(self._looks / 20, 1)))
+        enough = self._enough()
         slow = {rank for rank, (certainty, _) in verdicts.items() if certainty > enough * 0.7}
         if 2 * len(slow) > len(peers):  # it is the others that have less to do
             return []
@@ -155,6 +165,12 @@ class StragglerSearch:
             if verdicts[worst][0] > enough:
                 found.append(_described(self._suspects[worst], ranks, waiters, where, len(peers)))
         return found
+
+
+def _certainty(lags: Sequence[_Lag]) -> float:
+    """Gives the standard deviations by which they are above nothing, without the chores."""
+    behind = sum(one.samples * (one.lag - max(one.lines[CHORE], 0)) / one.seconds for one in lags)
+    return behind / math.sqrt(sum(one.samples * one.spread for one in lags))
 
 
 def _described(suspect: _Suspect, ranks: list[int], waiters: list[int], where: str, peers: int) -> Straggler:
