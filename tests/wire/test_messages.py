@@ -67,7 +67,7 @@ def test_a_driver_accepts_all_that_a_node_sends():
 def test_a_coordinator_accepts_all_that_a_joined_node_has_to_tell():
     # The survey is the transport's, and the rest is for the node's own rankrun.
     own = {"Addresses", "Reached", "Hello", "Credit", "Debugger", "Output", "FromRank"}
-    own |= {"Notice", "NotPreloaded", "FoundProject", "Cargo"}
+    own |= {"Installed", "Notice", "NotPreloaded", "FoundProject", "Cargo"}
     assert made_in(*NODE, "_driver/join/relay.py") - WITHIN_A_NODE - own - crossing(UP) == set()
 
 

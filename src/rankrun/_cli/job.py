@@ -27,6 +27,7 @@ def spec_of(command: Command, plan: Plan) -> tuple[JobSpec, TorchrunLogs]:
         standard.standard_observers(),
         output=logs,
         adapt=workers.adapt,
+        command=["rankrun", *command.words] if command.words else (),
         stdin=True,
         prints_failure=True,
         why_cold="" if command.options.preload else workers.why_cold,

@@ -93,12 +93,12 @@ def _job(words: list[str]) -> int:
         from rankrun._cli.away.detach import detach
         from rankrun._records.run_id import new_run_id
 
-        command = parser.command_of(values, rest, os.environ)
+        command = parser.command_of(values, rest, os.environ)._replace(words=words)
         if in_pods.needs_pods(command.options):
             return in_pods.detach_in_pods(command, words)
         return detach(command, new_run_id())
     else:
-        outcome = run.run(parser.command_of(values, rest, os.environ))
+        outcome = run.run(parser.command_of(values, rest, os.environ)._replace(words=words))
         return outcome.report.exit_code or (128 + signal.SIGPIPE if outcome.reader_gone else 0)
     return 0
 

@@ -37,6 +37,7 @@ class Command(NamedTuple):
     program: Program
     values: dict[str, Any]  # of every flag that was given, or that a variable gives, by its key
     origins: Mapping[str, str] = {}  # for --dry-run, where each flag that was not typed came from
+    words: Sequence[str] = ()  # what `split` was given, for the report
 
 
 def job_syntax(more: Sequence[Flag] = ()) -> Syntax:

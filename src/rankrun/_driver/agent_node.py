@@ -97,6 +97,8 @@ class AgentNode:
             self._output.notice(link.host, message.text)
         elif isinstance(message, m.NotPreloaded):
             self._output.not_preloaded(message)
+        elif isinstance(message, m.Installed):
+            context.recorder.hear(message)
         elif isinstance(message, m.Sync):
             self._syncs.popleft()()
         elif isinstance(message, m.Credit):

@@ -41,6 +41,7 @@ class OutputCloser:
     def finish(self, outcome: Outcome, done: Callable[[Outcome], object]) -> None:
         """Calls back with the final outcome, when all is written or given up."""
         self._done, self._fetching, errands = done, True, self._shipper.errands
+        outcome = outcome._replace(report=replace(outcome.report, job=self._context.recorder.record()))
         if errands and (hint := errands.hint(" ".join(cause.message for cause in outcome.report.causes))):
             outcome = outcome._replace(text=f"{outcome.text}\n\n{hint}")
         if outcome.report.findings and outcome.report.exit_code != 128 + signal.SIGPIPE:
@@ -58,6 +59,7 @@ class OutputCloser:
 
     def abandon(self) -> None:
         """Closes the logs without the loop, which has ended."""
+        self._context.recorder.stop()
         self._logs.settle()
         self._logs.close(ok=False)
         self._logs.disk.close(LAST_DISK_TIME)
@@ -83,6 +85,7 @@ class OutputCloser:
         for name, make in self._context.observers.files.items():
             self._logs.add_file(name, make)
         outcome = outcome._replace(report=self._logs.finish(outcome.report, outcome.text))
+        self._context.recorder.finish(outcome.report, outcome.text)
         self._logs.disk.when_done(lambda: self._context.state_disk.when_done(partial(self._leave, outcome)))
 
     def _with_losses(self, outcome: Outcome) -> Outcome:

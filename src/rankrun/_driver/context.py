@@ -12,6 +12,7 @@ from rankrun._driver.observing import AttemptBegan, Subscriptions
 from rankrun._driver.output.console import Console
 from rankrun._driver.output.disk import Disk
 from rankrun._driver.output.logs import Logs
+from rankrun._driver.recording import JobRecorder
 from rankrun._driver.spec import JobSpec
 from rankrun._model.options import Options
 from rankrun._model.plan import Plan
@@ -54,6 +55,7 @@ class JobContext(NamedTuple):
     lost_import: LostImportNote
     not_preloaded: list[NotPreloaded]
     shipper: Shipping
+    recorder: JobRecorder
 
     def note(self, text: str) -> None:
         self.console.note(f"rankrun: {text}")

@@ -27,6 +27,7 @@ from rankrun._driver.observing import JobEnded, JobFacts, JobView, Runner, Subsc
 from rankrun._driver.output.console import Console
 from rankrun._driver.output.disk import Disk
 from rankrun._driver.output.logs import Logs
+from rankrun._driver.recording import JobRecorder
 from rankrun._driver.restarts import RestartLoop
 from rankrun._driver.shipper import Shipper
 from rankrun._driver.spec import JobSpec, Outcome
@@ -77,9 +78,9 @@ class Lifecycle:
             spec=spec,
             options=spec.options,
             plan=plan,
-            run_id=spec.run_id or new_run_id(),
+            run_id=(run_id := spec.run_id or new_run_id()),
             cwd=cwd,
-            environ=dict(os.environ if spec.environ is None else spec.environ),
+            environ=(environ := dict(os.environ if spec.environ is None else spec.environ)),
             console=console,
             logs=logs,
             state_disk=state_disk,
@@ -90,6 +91,7 @@ class Lifecycle:
             lost_import=NOTE_FOR_TESTS if spec.is_test else LostImportNote(),
             not_preloaded=[],
             shipper=(shipper := Shipper()),
+            recorder=JobRecorder(spec, run_id, cwd, environ, state_disk),
         )
         shipper.serve(self.context)
         self.closer = OutputCloser(self.context, shipper)
@@ -164,6 +166,7 @@ class Lifecycle:
         for observer in context.spec.active_observers:
             observer.start(self._view)
         self._phase, self._listener = JobPhase.RUNNING, None
+        context.recorder.begin(is_listed=bool(context.logs.folder))
         self._runner.start()
         while self._early_orders:
             self.order(self._early_orders.pop(0))

@@ -74,6 +74,7 @@ class JobSpec(NamedTuple):
     prints_failure: bool = False  # on standard error, after all output
     why_cold: str = ""  # the front door's own reason for preloading nothing, beside those of _plan/cold.py
     run_id: str | None = None  # where it has to be known before the job begins
+    command: Sequence[str] = ()  # the command line that asked for the job, if one did
     is_test: bool = False  # one of a test session's many jobs, which are not to repeat each other's advice
     needs_copy: bool = False  # a node's own folder will not do, though it has the very files
     fetches: "Sequence[WaitingCopy]" = ()  # with these no rank runs, and only their outputs come back

@@ -37,6 +37,15 @@ class Program(NamedTuple):
         start = {"command": [], "module": [python, "-u", "-m"], "code": [python, "-u", "-c"]}
         return [*start.get(self.kind, [python, "-u"]), self.target, *self.args]
 
+    def words(self) -> list[str]:
+        """The words that name it to rankrun. For an entry function they are this process's own."""
+        flag = {"module": ["-m"], "code": ["-c"]}.get(self.kind, [])
+        return list(map(str, sys.argv)) if self.kind == "entry" else [*flag, self.target, *self.args]
+
+    def title(self) -> str:
+        """Those words on one line."""
+        return " ".join(" ".join(self.words()).split())
+
     def argv(self) -> list[str]:
         """What sys.argv is as the program begins."""
         return [{"script": self.target, "module": "-m"}.get(self.kind, "-c"), *self.args]

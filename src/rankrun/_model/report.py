@@ -1,5 +1,6 @@
 """How a job ended. report.json holds the same fields."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,7 +70,7 @@ class JobRecord:
 
     id: str
     command: str
-    """The program and its arguments, for people to read."""
+    """As a shell would quote it."""
     folder: str
     """The working folder."""
     started: float
@@ -80,6 +81,7 @@ class JobRecord:
     dirty: bool | None = None
     """Whether a tracked file differed from that commit."""
     python: str | None = None
+    """The ranks' version, as is that of torch."""
     torch: str | None = None
     rankrun: str | None = None
 
@@ -102,6 +104,11 @@ class Report:
     """Those of all attempts."""
     job: JobRecord | None = None
     """None where it is not known."""
+
+
+def report_json(report: Report, text: str) -> str:
+    """Gives the one line that report.json has."""
+    return json.dumps(vars(report) | {"text": text}, default=vars)
 
 
 def report_from(data: dict[str, Any]) -> Report:

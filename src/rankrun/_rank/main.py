@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from rankrun._base import kernel
 from rankrun._base.errors import too_many_processes
-from rankrun._rank import store
+from rankrun._rank import store, versions
 from rankrun._rank.exit import leave, unwinding
 from rankrun._rank.link import AgentLink
 from rankrun._rank.program import importer, run_program
@@ -87,6 +87,7 @@ def _set_up(peer: Peer, forked_by: int | None) -> AgentLink:
         peer.send(Refused(too_many_processes(str(error))))
         os._exit(1)
     importer.enter(order.program)  # last, or a file of the program's could stand in for a module above
+    versions.tell(link)
     return link
 
 

@@ -47,6 +47,17 @@ def prune_jobs(jobs: str) -> None:
                 import shutil  # 2.6 ms, which a job with nothing to delete is spared
 
                 shutil.rmtree(path)
+    if old:
+        prune_history(jobs)
+
+
+def prune_history(jobs: str) -> None:
+    """Deletes the entries of jobs that the `jobs` folder has no more."""
+    history = os.path.join(os.path.dirname(jobs), "history")
+    entries = names_in(history)  # first, since a job makes its entry second
+    for name in set(entries).difference(os.listdir(jobs)):
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(history, name))
 
 
 def _own_ledgers(path: str) -> list[Ledger]:

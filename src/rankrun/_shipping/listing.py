@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from rankrun._base.errors import UsageError
 from rankrun._base.text import amount
+from rankrun._shipping.checkout import git_environment
 from rankrun._shipping.credentials import is_credential
 from rankrun._shipping.entries import (
     OTHER_VERSIONS,
@@ -26,7 +27,6 @@ MOST_BYTES = 10**9
 MOST_FILES = 100_000
 
 _METADATA = (".egg-info", ".dist-info")  # of the installed project. Python would find an emptied one first
-_OF_A_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 _NAMED_FOLDERS = 5
 
 
@@ -246,8 +246,7 @@ def _relative(path: str, root: str) -> str:
 def _ask_git(folder: str) -> list[tuple[str, bool]]:
     """Gives each path that git does not ignore, and whether it is tracked."""
     argv = ["git", "ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard"]
-    # Inside a hook these name the hook's repository, which may not be this one.
-    env = {name: value for name, value in os.environ.items() if name not in _OF_A_REPOSITORY}
+    env = git_environment()
     try:
         done = subprocess.run(argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True)
         problem = os.fsdecode(done.stderr).strip() if done.returncode else None

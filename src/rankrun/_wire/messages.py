@@ -22,6 +22,7 @@ from rankrun._wire.rank_messages import Failed as Failed
 from rankrun._wire.rank_messages import FromRank as FromRank
 from rankrun._wire.rank_messages import GetStack as GetStack
 from rankrun._wire.rank_messages import Imported as Imported
+from rankrun._wire.rank_messages import Installed as Installed
 from rankrun._wire.rank_messages import Joining as Joining
 from rankrun._wire.rank_messages import Refused as Refused
 from rankrun._wire.rank_messages import Release as Release

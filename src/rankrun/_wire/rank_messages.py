@@ -92,6 +92,15 @@ class Failed(NamedTuple):
     partners: list[list[int]] | None = None  # in the call that met the symptom, as the arguments of ranges
 
 
+@message(UP)
+class Installed(NamedTuple):
+    """What a node's first rank has. torch's is None where that is not installed."""
+
+    rank: int
+    python: str
+    torch: str | None
+
+
 @message(UP, crosses=True)
 class Done(NamedTuple):
     """The rank's program and its exit work are over. Its process may yet end badly.

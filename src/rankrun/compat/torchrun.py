@@ -69,7 +69,8 @@ def _run(
 ) -> tuple[JobFailed | None, str]:
     """Gives the failure, if there is one, and the program's name."""
     try:
-        values, rest = parser.split(sys.argv[1:] if args is None else [os.fsdecode(word) for word in args])
+        words = sys.argv[1:] if args is None else [os.fsdecode(word) for word in args]
+        values, rest = parser.split(words)
         if values.get("help") or values.get("version"):
             print(help_text() if values.get("help") else f"rankrun {__version__}")
             return None, ""
@@ -82,7 +83,7 @@ def _run(
     values = {**parser.defaults(values, os.environ), **values}
     if not values.keys() & {"n", "hosts", "hostfile", "via"}:
         values.setdefault("nnodes", "1")
-    command = parser.command_of(values, rewrite(values, rest), os.environ)
+    command = parser.command_of(values, rewrite(values, rest), os.environ)._replace(words=words)
     if values.get("dry_run"):
         from rankrun._cli.job import dry_run
 

@@ -47,6 +47,7 @@ def test_the_report_of_a_good_job(cli):
         for rank, pid in (map(int, line.split()) for line in result.lines)
     ]
     assert report.pop("start").keys() == {"preloaded", "why"}
+    assert report.pop("job")["command"] == "rankrun -n 2 --log-dir=logs --no-python sh -c 'echo $RANK $$'"
     assert report == {
         "format": 1,
         "exit_code": 0,
@@ -54,6 +55,7 @@ def test_the_report_of_a_good_job(cli):
         "causes": [],
         "ranks": ranks,
         "attempts": [],
+        "findings": [],
         "text": "",
     }
 

@@ -85,10 +85,7 @@ def _start(command: Command, id: str, *, one_file: bool) -> DetachedJob:
         if not (pid := os.fork()):
             os.close(opener)
             _drive(job, command, [gate, *streams], slot)
-        program = command.program
-        flag = {"module": ["-m"], "code": ["-c"]}.get(program.kind, [])
-        title = " ".join(" ".join([*flag, program.target, *program.args]).split())
-        job.begin(driver := registry.entry_for(id, "job", title, pid))
+        job.begin(driver := registry.entry_for(id, "job", command.program.title(), pid))
         if slot:
             holds.hold(slot, driver)
         registry.announce(driver)

@@ -45,6 +45,8 @@ class Errand(NamedTuple):
     terminal: bool = False  # the caller's standard output is one
     one_file: bool = False  # its two streams lead to the same place
     seen: list[int] = [0, 0]  # noqa: RUF012  (bytes of each stream that an earlier call has shown)
+    commit: str | None = None  # of the caller's project, since its copy has no repository
+    dirty: bool | None = None
 
 
 @message(ASIDE)

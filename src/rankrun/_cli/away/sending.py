@@ -28,6 +28,7 @@ from rankrun._plan.options import checked
 from rankrun._records import away
 from rankrun._records.away import AwayJob
 from rankrun._records.run_id import new_run_id
+from rankrun._shipping.checkout import CheckoutProbe
 from rankrun._shipping.root import is_within, project_root
 from rankrun._wire.codec import decode
 
@@ -76,7 +77,8 @@ def run_on(machine: OtherMachine, words: list[str]) -> int:
     hide_env_values()
     key = new_run_id()
     folder = working_folder() if syntax else os.sep
-    landing = _land(_with_named_files(machine, values, rest), words, key, folder)
+    with contextlib.closing(CheckoutProbe(folder if syntax else None)) as probe:
+        landing = _land(_with_named_files(machine, values, rest), words, key, folder)
     is_job = not subcommand and not values.get("dry_run")
     errand = Errand(
         "command" if not is_job else "detach" if values.get("detach") else "start",
@@ -87,6 +89,8 @@ def run_on(machine: OtherMachine, words: list[str]) -> int:
         _variables(landing, machine),
         terminal=os.isatty(1),
         one_file=os.path.sameopenfile(1, 2),
+        commit=probe.found.commit,
+        dirty=probe.found.dirty,
     )
     return _Commission(machine.name, _route(machine, landing), errand, values).run()
 

@@ -21,6 +21,7 @@ from rankrun._cli.away.words import with_search_paths
 from rankrun._records import away, holds, registry
 from rankrun._records.detached import DetachedJob
 from rankrun._records.registry import RegistryEntry
+from rankrun._shipping.checkout import Checkout, CheckoutProbe
 from rankrun._wire.codec import Message, WireError
 from rankrun._wire.frames import Decoder, frames
 
@@ -70,6 +71,7 @@ def _carry_out(errand: Errand, news: int, dispatch: Callable[[list[str]], int]) 
         raise StartError(
             f"cannot enter {errand.folder} on {os.uname().nodename}: {error.strerror}."
         ) from None
+    CheckoutProbe.given = Checkout(errand.commit, errand.dirty)
     os.environ["PWD"] = errand.folder
     slot, call = holds.slot_of(errand.folder), handover_id(errand.key)
     registry.watchers.append(partial(_tell_of_job, news, slot, call))
@@ -91,7 +93,7 @@ def _act(errand: Errand, dispatch: Callable[[list[str]], int]) -> int:
         if not (job := DetachedJob(errand.key)).driver():
             raise UsageError(f"{os.uname().nodename} knows no job {errand.key}.")
         return detach.attend(job)
-    command = parser.command_of(*parser.split(errand.words), os.environ)
+    command = parser.command_of(*parser.split(errand.words), os.environ)._replace(words=errand.words)
     if errand.action == "detach":
         return detach.detach(command, errand.key)
     return detach.start_attended(command, errand.key, labelled=errand.terminal, one_file=errand.one_file)

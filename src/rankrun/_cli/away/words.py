@@ -4,6 +4,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 
 from rankrun._base import kernel
+from rankrun._base.hiding import without_env_values
 from rankrun._cli import parser
 from rankrun._cli.syntax import Syntax
 
@@ -13,13 +14,7 @@ _ABOUT_JOBS = ("ps", "stacks", "logs", "report", "stop", "fetch")  # these need 
 
 def hide_env_values() -> None:
     """Cuts the values of --env from this process's command line, which ps may show to every user for days."""
-    shown = list(sys.orig_argv)
-    for index, word in enumerate(sys.orig_argv):
-        if word.startswith("--env="):
-            shown[index] = "=".join(word.split("=")[:2])
-        elif index and sys.orig_argv[index - 1] == "--env":
-            shown[index] = word.partition("=")[0]
-    kernel.set_command_line(shown)
+    kernel.set_command_line(without_env_values(sys.orig_argv))
 
 
 def with_search_paths(variables: Mapping[str, str], command: list[str]) -> list[str]:

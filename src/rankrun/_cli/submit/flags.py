@@ -1,5 +1,6 @@
 """Lists the flags that `rankrun submit` has beside those of a job."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,6 +36,7 @@ FLAGS = (
     # How the script calls back
     Flag("--in-job", "FOLDER"),
     Flag("--frozen", "FOLDER"),
+    Flag("--checkout", "JSON", read=json.loads),
 )
 SYNTAX = parser.job_syntax(FLAGS)
 KEYS = {one.key for one in FLAGS} - {"dry_run"}

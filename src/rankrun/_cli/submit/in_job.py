@@ -8,6 +8,7 @@ from typing import Any
 from rankrun._base.errors import StartError
 from rankrun._cli import parser, run
 from rankrun._cli.submit import commands
+from rankrun._cli.submit.flags import SYNTAX
 from rankrun._cli.submit.folder import of_task
 from rankrun._cli.submit.freezing import shell
 from rankrun._cli.submit.freezing.shims import python_files
@@ -15,16 +16,22 @@ from rankrun._cli.submit.freezing.snapshot import FrozenFiles
 from rankrun._cli.submit.script import take_variables
 from rankrun._environ.job_variables import FROZEN
 from rankrun._model.report import Report
+from rankrun._shipping.checkout import Checkout, CheckoutProbe
 from rankrun._transport.table import FOR_ALLOCATION
 
+_ADDED = ("in_job", "frozen", "checkout")  # by submit, ahead of the user's words
 
-def main(values: dict[str, Any], rest: list[str]) -> int:
+
+def main(values: dict[str, Any], rest: list[str], words: list[str]) -> int:
     """Runs the command line that the script has passed on, and returns the exit status."""
     values["log_dir"] = of_task(values["in_job"], _array_task())
     values["env"] = take_variables(values.get("env", ()))
     if "nnodes" in values:
         values.setdefault("via", FOR_ALLOCATION)  # not torchrun's way: one rankrun starts all nodes
-    command = parser.command_of(values, rest, {})
+    added = max(index for flag, _, index in SYNTAX.scan(words)[0] if flag.key in _ADDED)
+    command = parser.command_of(values, rest, {})._replace(words=["submit", *words[added + 1 :]])
+    if "checkout" in values:
+        CheckoutProbe.given = Checkout(*values["checkout"])
     if "frozen" in values:
         command = _as_submitted(command, values["frozen"])
     _bound(values["max_requeues"])

@@ -1,14 +1,17 @@
 """Reads the command line of `rankrun submit`, checks what it can before the queue, and submits the job."""
 
 import contextlib
+import json
 import os
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from rankrun._base import install, kernel
 from rankrun._base.errors import UsageError
+from rankrun._base.hiding import command_line, without_env_values
 from rankrun._cli import parser
 from rankrun._cli.submit import commands, in_job, waiting
 from rankrun._cli.submit.flags import FLAGS, REFUSED, SYNTAX, check_ranges
@@ -17,12 +20,15 @@ from rankrun._cli.submit.request import make_request
 from rankrun._cli.submit.script import environment, script
 from rankrun._cli.syntax import help_rows
 from rankrun._model.options import flag
+from rankrun._model.report import JobRecord
 from rankrun._plan.check import check_program
-from rankrun._records import registry
+from rankrun._records import history, registry
 from rankrun._records.run_id import new_run_id
 from rankrun._records.state import state_folder
+from rankrun._shipping.checkout import CheckoutProbe
 
 _NOT_FOR_JOB = ("dry_run", "wait", "origin", "no_settings")  # each is one word
+_GIT_TIME = 0.5  # beyond the time that freezing takes
 _HELP = """\
 usage: rankrun submit [options] [rankrun's options] script.py [args...]
 
@@ -40,9 +46,9 @@ def main(words: list[str]) -> int:
     values.setdefault("max_requeues", 10)
     _check(values)
     if "in_job" in values:
-        return in_job.main(values, rest)
+        return in_job.main(values, rest, words)
     if "env" in values:  # --wait may run for days, and ps would show the values to every user
-        kernel.set_command_line(["rankrun", "submit", *_without_env_values(words)])
+        kernel.set_command_line(["rankrun", "submit", *without_env_values(words)])
     command, cwd = parser.command_of(values, rest, {}), os.getcwd()
     check_program(command.program, command.options, cwd)
     if not values.get("dry_run") and not shutil.which("sbatch"):
@@ -60,15 +66,21 @@ def main(words: list[str]) -> int:
             print(f"# {value}: from {place}")
         return 0
     follower = waiting.OutputFollower(folder)
+    freezes = values.get("freeze", True)
     with (
-        _snapshot(command, cwd, folder) if values.get("freeze", True) else contextlib.nullcontext() as frozen
+        contextlib.closing(CheckoutProbe(cwd if freezes else None)) as probe,
+        _snapshot(command, cwd, folder) if freezes else contextlib.nullcontext() as frozen,
     ):
         again += ["--frozen", frozen] if frozen else []
+        if frozen or probe.given:  # otherwise the job asks git itself, as it starts
+            again += ["--checkout", json.dumps(probe.close(_GIT_TIME))]
         text = script(request, command.options, cwd, [*again, *_words_for_job(words)])
         job_id, warning = commands.submit(text, request.words, environment(command.options.env or {}))
     if warning:
         print(warning, file=sys.stderr)
-    _record(job_id, " ".join(rest), folder, frozen)
+    variables = {**os.environ, **(command.options.env or {})}
+    typed = command_line(["rankrun", "submit", *_words_for_job(words)], variables, name)
+    _record(JobRecord(job_id, typed, cwd, time.time()), " ".join(rest), folder, frozen)
     stream = sys.stderr if values.get("wait") else sys.stdout
     print(f"Submitted job {job_id}. Logs: {folder}", file=stream, flush=True)
     try:
@@ -116,12 +128,14 @@ def _snapshot(command: parser.Command, cwd: str, log_folder: str) -> Iterator[st
         raise
 
 
-def _record(job_id: str, title: str, folder: str, frozen: str | None) -> None:
+def _record(job: JobRecord, title: str, folder: str, frozen: str | None) -> None:
     """Lists the job, and prunes earlier ones. It is submitted whether or not that works."""
+    job_id = job.id
     with contextlib.suppress(OSError):
         check = ["squeue", "-h", "-j", job_id, "-o", "%T"]
         registry.register(job_id, "slurm", title, check=check, cancel=["scancel", job_id], log_folder=folder)
         list_submitted(job_id, folder)
+        history.begin(job)
     if frozen:
         from rankrun._cli.submit.freezing import packing
 
@@ -140,16 +154,9 @@ def _check(values: dict[str, Any]) -> None:
         raise UsageError("a submitted job needs a place for its output. Give --log-dir a folder.")
 
 
-def _without_env_values(words: list[str]) -> list[str]:
-    """Cuts each `--env NAME=VALUE` down to `--env NAME`. A value may be a secret."""
-    hidden = list(words)
-    for given, setting, index in SYNTAX.scan(words)[0]:
-        if given.key == "env":
-            hidden[index] = words[index].removesuffix(setting) + setting.partition("=")[0]
-    return hidden
-
-
 def _words_for_job(words: list[str]) -> list[str]:
     """Returns the words that the script calls rankrun with, which --dry-run and --wait must not change."""
-    dropped = {index for given, _, index in SYNTAX.scan(words)[0] if given.key in _NOT_FOR_JOB}
-    return [word for index, word in enumerate(_without_env_values(words)) if index not in dropped]
+    given, rest = SYNTAX.scan(words)
+    dropped = {index for one, _, index in given if one.key in _NOT_FOR_JOB}
+    own = without_env_values(words[: len(words) - len(rest)])  # the program may have an --env of its own
+    return [word for index, word in enumerate([*own, *rest]) if index not in dropped]

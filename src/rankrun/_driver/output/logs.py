@@ -1,7 +1,6 @@
 """Takes a job's output and report on the driver's thread, and queues the writing for the disk's thread."""
 
 import contextlib
-import json
 import os
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -10,7 +9,7 @@ from functools import partial
 from rankrun._base.errors import UsageError
 from rankrun._driver.output.disk import Disk
 from rankrun._driver.output.folder import LogFolder, role_of
-from rankrun._model.report import RankReport, Report
+from rankrun._model.report import RankReport, Report, report_json
 from rankrun._records import pruning
 from rankrun._records.ledger import REPORT, TOUCH_TIME, Author, Ledger
 from rankrun._records.state import state_folder
@@ -133,7 +132,7 @@ class Logs:
         attempts = [replace(one, ranks=placed(one.ranks, n)) for n, one in enumerate(report.attempts)]
         report = replace(report, ranks=placed(report.ranks, None), attempts=attempts)
         if self._folder:
-            stored = json.dumps(vars(report) | {"text": text}, default=vars)
+            stored = report_json(report, text)
             self.disk.do(partial(self._folder.add_file, REPORT, f"{stored}\n".encode()))
         self.close(ok=report.status == "ok")
         return report

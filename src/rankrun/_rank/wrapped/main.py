@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable
 from importlib import import_module
 
+from rankrun._rank import versions
 from rankrun._rank.exit import groups, lingering, unwinding
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import python_exit, python_workers
@@ -47,6 +48,7 @@ class Visit:
             python_workers.note_origins(stack_of)
             python_exit.before_threads_are_joined(lambda: self._main_has_ended(link, peer))
             link.start()
+            versions.tell(link)
         except BaseException:
             peer.close()  # the agent must not wait for answers
             raise
