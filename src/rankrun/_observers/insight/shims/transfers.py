@@ -16,11 +16,11 @@ def on_next(callback: Callable[[], object]) -> None:
     """Calls back at the next send, and at the next receive. Any thread may call it, and may do so again."""
     kind = c10d.group_class()
     for name in ("send", "recv") if kind else ():
-        if not isinstance(method := vars(kind)[name], _Tripwire):
-            setattr(kind, name, _Tripwire(name, method, callback))
+        if not isinstance(method := vars(kind)[name], _Decoy):
+            setattr(kind, name, _Decoy(name, method, callback))
 
 
-class _Tripwire:
+class _Decoy:
     def __init__(self, name: str, method: Any, callback: Callable[[], object]) -> None:
         self._name, self._method, self._callback = name, method, callback
 

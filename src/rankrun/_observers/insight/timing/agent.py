@@ -19,12 +19,12 @@ _MOST_WORKERS = 16
 
 
 def attach(rank: RankProcess) -> None:
-    meter = _Meter(rank)
-    rank.from_driver[AskProfile], rank.from_rank[Profile] = meter.ask, meter.pass_on
+    gauge = _Gauge(rank)
+    rank.from_driver[AskProfile], rank.from_rank[Profile] = gauge.ask, gauge.pass_on
     rank.from_driver[AskLoaderLine] = lambda _: _WorkerWatch(rank)
 
 
-class _Meter:
+class _Gauge:
     def __init__(self, rank: RankProcess) -> None:
         self._rank = rank
         self._asked = 0  # the pid that has yet to answer

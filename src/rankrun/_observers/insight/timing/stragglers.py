@@ -28,7 +28,7 @@ _KEPT_LINES = 6
 
 
 class _Lag(NamedTuple):
-    """How one rank compared with the mean of its peers in one stretch. The floats are seconds, but `spread`."""
+    """How a rank compared with the mean of its peers in a stretch. The floats are seconds, but `spread`."""
 
     lag: float
     seconds: float
