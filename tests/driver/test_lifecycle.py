@@ -1,5 +1,6 @@
 """A job's phases, with a runner that only records its orders. No process is started."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -54,7 +55,7 @@ def scene(monkeypatch, tmp_path):
 def test_early_orders_follow_the_start_and_late_ones_are_dropped(scene, tmp_path):
     for order in (lambda it: it.signal(10), lambda it: it.kill(), lambda it: it.signal(12)):
         scene.life.order(order)
-    assert scene.run() == OK
+    assert replace(scene.run().report, job=None) == OK.report
     assert scene.runner.method_calls == [mock.call.start(), mock.call.signal(10), mock.call.kill()]
     assert (tmp_path / "logs" / "report.json").exists()
 

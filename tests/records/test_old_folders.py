@@ -78,3 +78,20 @@ def test_the_report_is_printed_though_it_has_no_text(cli, folder):
     shown = cli.run("report", JOB).ok().stdout
     assert "ended as failed, with exit status 1" in shown and "ValueError: bad batch 1" in shown
     assert json.loads(cli.run("report", "--json").ok().stdout) == cli.report()
+
+
+def test_it_is_listed_read_by_its_path_and_not_merged(cli, folder):
+    [listed] = json.loads(cli.run("ps", "-a", "--json").ok().stdout)
+    assert (listed["id"], listed["status"], listed["seconds"]) == (JOB, "failed", 1.2)
+    assert "failed, rank 1: ValueError: bad batch 1" in cli.run("ps", "-a").ok().stdout
+    assert "ValueError: bad batch 1" in cli.run("report", STORED).ok().stdout
+    merged = cli.run("logs", "--merge").ok()
+    assert merged.stdout == cli.run("logs").ok().stdout
+    assert "no record of when its lines came" in merged.stderr and "Cause, rank 1" in merged.stderr
+
+
+def test_a_later_jobs_report_is_not_taken_for_its_own(cli, folder):
+    shutil.rmtree(folder)
+    cli.run("--log-dir=logs", "--no-python", "true").ok()
+    result = cli.run("report", JOB)
+    assert result.returncode == 1 and "Was that folder deleted, or used again?" in result.stderr

@@ -66,7 +66,8 @@ class JobContext(NamedTuple):
         while self.untold:
             members.tell(*self.untold.pop(0))
         self.logs.begin(
-            [rank for node in members.nodes if not node.link.is_relay for rank in node.spec.ranks]
+            terms.attempt,
+            [rank for node in members.nodes if not node.link.is_relay for rank in node.spec.ranks],
         )
 
     def retire_attempt(self, number: int, ranks: list[int]) -> None:

@@ -2,9 +2,10 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 FORMAT = 1
+_Part = TypeVar("_Part")
 
 
 @dataclass(frozen=True)
@@ -112,16 +113,22 @@ def report_json(report: Report, text: str) -> str:
 
 
 def report_from(data: dict[str, Any]) -> Report:
-    """Rebuilds a report from what json reads of it."""
+    """Rebuilds a report from what json reads of it. Fields that a later version has added are left out."""
+
+    def made(kind: type[_Part], entry: dict[str, Any]) -> _Part:
+        known = kind.__annotations__
+        return kind(**{name: value for name, value in entry.items() if name in known})
 
     def lists(entry: dict[str, Any]) -> tuple[list[Cause], list[RankReport]]:
-        return [Cause(**cause) for cause in entry["causes"]], [RankReport(**rank) for rank in entry["ranks"]]
+        return [made(Cause, one) for one in entry["causes"]], [
+            made(RankReport, one) for one in entry["ranks"]
+        ]
 
     attempts = [AttemptReport(attempt["status"], *lists(attempt)) for attempt in data["attempts"]]
-    start = WarmStart(**data["start"]) if data.get("start") else None
-    findings = [Finding(**one) for one in data.get("findings") or ()]
+    start = made(WarmStart, data["start"]) if data.get("start") else None
+    findings = [made(Finding, one) for one in data.get("findings") or ()]
     ending = data["format"], data["status"], int(data["exit_code"])
-    job = JobRecord(**data["job"]) if data.get("job") else None
+    job = made(JobRecord, data["job"]) if data.get("job") else None
     return Report(*ending, *lists(data), attempts, start, findings, job)
 
 

@@ -7,7 +7,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rankrun._records.ledger import names_in
 from rankrun._records.pruning import KEPT_JOBS
@@ -27,14 +27,15 @@ class AwayJob(NamedTuple):
     route: list[str]  # a command that starts `rankrun --serve` there
     over: bool = False  # it is known to have ended, so `ps` need not ask
     kept: bool = False  # its console and report have been fetched
+    ending: list[dict[str, Any]] | None = None  # what `ps --json` said there, once it had ended
 
     def save(self) -> None:
         """Raises OSError."""
         write_whole(_path(self.key), self._asdict())
 
-    def mark_over(self) -> None:
+    def mark_over(self, ending: list[dict[str, Any]] | None = None) -> None:
         with contextlib.suppress(OSError):
-            self._replace(over=True).save()
+            self._replace(over=True, ending=ending or self.ending).save()
 
 
 def away_jobs() -> list[AwayJob]:

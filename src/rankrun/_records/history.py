@@ -10,11 +10,14 @@ Its lines are added as the job goes, so that `rankrun ps -a` need read only the 
 import contextlib
 import json
 import os
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rankrun._base.text import shorten
 from rankrun._model.report import JobRecord, Report
 from rankrun._model.stack_groups import name_ranks
+from rankrun._records.ledger import names_in
+from rankrun._records.run_id import RUN_ID
 from rankrun._records.state import state_folder
 
 _LONGEST_CAUSE = 200
@@ -54,6 +57,18 @@ def past_job(id: str) -> PastJob | None:
         case [[dict() as job, str() as batch], ending]:
             return PastJob(job, batch, ending if isinstance(ending, dict) else None)
     return None
+
+
+def batch_runs() -> dict[str, str]:
+    """Gives, by the name of each submitted job or task, the id of the last rankrun that ran it."""
+    folder = state_folder("history")
+    return _batch_runs(folder, os.stat(folder).st_mtime_ns)
+
+
+@lru_cache(1)  # `ps -a` asks for each submitted job
+def _batch_runs(folder: str, changed: int) -> dict[str, str]:
+    ids = filter(RUN_ID.fullmatch, names_in(folder))
+    return {past.batch: id for id in ids if (past := past_job(id)) and past.batch}
 
 
 def whole_report(id: str) -> Any:

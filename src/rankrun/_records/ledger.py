@@ -30,7 +30,7 @@ DISOWNED = -1  # as an item's size: the file is no longer rankrun's
 TOUCH_TIME = 60.0  # a running job touches its ledger so often
 SILENCE = 7 * 86400.0  # after which a job on another machine counts as over; it may have been suspended
 _FILE = re.compile(rf"\.rankrun\.({RUN_ID.pattern})\.(leading|following|ok|failed)")
-_INSIDE = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")  # a name that cannot lead out of the folder
+_INSIDE = re.compile(r"(\w[\w.-]*/)?\.?\w[\w.-]*")  # a name that cannot lead out of the folder
 
 
 class Author(NamedTuple):

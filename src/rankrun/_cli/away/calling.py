@@ -9,10 +9,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from rankrun._base.errors import StartError
 from rankrun._base.files import write_all
-from rankrun._cli.away.messages import GREETING, CtrlC, Errand, JobBegan, Printed, Returned
+from rankrun._cli.away.messages import GREETING, CtrlC, Errand, JobBegan, JobOver, Printed, Returned
 from rankrun._records import away
 from rankrun._records.away import AwayJob
 from rankrun._transport.launcher_process import last_lines
@@ -43,6 +44,7 @@ class Caller:
     ) -> None:
         self._place, self._route, self._show, self._began = place, route, show, began
         self._patience = patience or _PATIENCE
+        self.ending: list[dict[str, Any]] | None = None  # of a job that a call has attended to its end
         self._seen = [0, 0]
         self._line: int | None = None  # to the far end, once that has its errand
         self._answered = False
@@ -134,6 +136,8 @@ class Caller:
                             self._seen[stream - 1] += len(received[1])
                         case JobBegan() as job:
                             self._began(job)
+                        case JobOver(listed):
+                            self.ending = [listed | {"on": self._place}]
                         case Returned(status):
                             return status
             except WireError as error:

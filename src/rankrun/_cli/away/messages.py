@@ -1,6 +1,6 @@
 """Declares what a rankrun asks of one on another machine, and what comes back."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rankrun._wire.codec import ASIDE, message
 
@@ -68,6 +68,13 @@ class JobBegan(NamedTuple):
     id: str
     kind: str
     command: str
+
+
+@message(ASIDE)
+class JobOver(NamedTuple):
+    """The attended job has ended. The caller keeps this for `ps -a`, since that machine may go away."""
+
+    listed: Any  # as `ps --json` has it
 
 
 @message(ASIDE)

@@ -101,6 +101,7 @@ class _Commission:
     def __init__(self, place: str, route: list[str], errand: Errand, values: dict[str, Any]) -> None:
         self._place, self._route, self._errand, self._values = place, route, errand, values
         self._job: AwayJob | None = None
+        self._caller = Caller(place, route, began=self._remember)
 
     def run(self) -> int:
         for number in _LEAVING:
@@ -125,7 +126,7 @@ class _Commission:
         if self._job and not waited and not status:
             return 0
         if self._job:
-            self._job.mark_over()
+            self._job.mark_over(self._caller.ending)
         if self._job and not self._values.get("fetch", True) and fetch.is_pending(self._errand.key):
             advice = f"`rankrun fetch {self._job.id}` brings it"
             print(f"rankrun: what the job wrote is on {self._place}. {advice}.", file=sys.stderr)
@@ -134,7 +135,7 @@ class _Commission:
         return status or failed
 
     def _call(self) -> int:
-        caller, errand = Caller(self._place, self._route, began=self._remember), self._errand
+        caller, errand = self._caller, self._errand
         if errand.action == "command":
             return caller.call(errand)
         attending = Errand("attend", [], errand.key, errand.came_by)

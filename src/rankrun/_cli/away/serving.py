@@ -16,8 +16,10 @@ from rankrun._cli import parser
 from rankrun._cli.away import detach
 from rankrun._cli.away.arrival import handover_id
 from rankrun._cli.away.fetching import hand_in
-from rankrun._cli.away.messages import GREETING, CtrlC, Errand, JobBegan, Printed, Returned
+from rankrun._cli.away.messages import GREETING, CtrlC, Errand, JobBegan, JobOver, Printed, Returned
 from rankrun._cli.away.words import with_search_paths
+from rankrun._cli.live import past
+from rankrun._cli.live.finding import FoundJob
 from rankrun._records import away, holds, registry
 from rankrun._records.detached import DetachedJob
 from rankrun._records.registry import RegistryEntry
@@ -64,7 +66,7 @@ def _carry_out(errand: Errand, news: int, dispatch: Callable[[list[str]], int]) 
     folders = [*os.get_exec_path({**os.environ, **errand.variables}), *os.get_exec_path()]
     os.environ.update(errand.variables, PATH=os.pathsep.join(dict.fromkeys(folders)))
     if not errand.folder:
-        return _act(errand, dispatch)
+        return _act(errand, news, dispatch)
     try:
         os.chdir(errand.folder)
     except OSError as error:
@@ -78,13 +80,13 @@ def _carry_out(errand: Errand, news: int, dispatch: Callable[[list[str]], int]) 
     if slot:
         holds.hold(slot, registry.entry_for(call, "call", "", os.getpid()))
     try:
-        return _act(errand, dispatch)
+        return _act(errand, news, dispatch)
     finally:
         if slot:
             holds.release(slot, call)
 
 
-def _act(errand: Errand, dispatch: Callable[[list[str]], int]) -> int:
+def _act(errand: Errand, news: int, dispatch: Callable[[list[str]], int]) -> int:
     if errand.action == "command":
         return dispatch(errand.words)
     if errand.action == "gather":
@@ -92,11 +94,18 @@ def _act(errand: Errand, dispatch: Callable[[list[str]], int]) -> int:
     if errand.action == "attend":
         if not (job := DetachedJob(errand.key)).driver():
             raise UsageError(f"{os.uname().nodename} knows no job {errand.key}.")
-        return detach.attend(job)
+        return _ended(news, job.id, detach.attend(job))
     command = parser.command_of(*parser.split(errand.words), os.environ)._replace(words=errand.words)
     if errand.action == "detach":
         return detach.detach(command, errand.key)
-    return detach.start_attended(command, errand.key, labelled=errand.terminal, one_file=errand.one_file)
+    status = detach.start_attended(command, errand.key, labelled=errand.terminal, one_file=errand.one_file)
+    return _ended(news, errand.key, status)
+
+
+def _ended(news: int, id: str, status: int) -> int:
+    """Tells the caller how the job has ended, and passes its status through."""
+    write_all(news, b"".join(frames(JobOver(past.describe(FoundJob(id, None))))))
+    return status
 
 
 def _tell_of_job(news: int, slot: str | None, call: str, entry: RegistryEntry) -> None:

@@ -10,8 +10,9 @@ import time
 from rankrun._base import install
 from rankrun._cli.live.finding import FoundJob
 from rankrun._cli.submit import commands
-from rankrun._cli.submit.folder import order, outputs, tasks_with_output
-from rankrun._records import registry
+from rankrun._cli.submit.folder import UNSEEN, of_task, order, outputs, tasks_with_output
+from rankrun._records import history, registry
+from rankrun._records.ledger import ledgers_in
 
 _LONGEST_PAUSE = 15.0  # between questions to the controller, which a whole site shares
 _ERRORS_SHOWN = 4000
@@ -47,8 +48,15 @@ def tasks_of(job: FoundJob) -> list[FoundJob]:
     """Lists the tasks, if this is a whole array."""
     if job.task or not job.is_batch:
         return []
-    started = [task for task in tasks_with_output(job.top()) if task and job._replace(task=task).ledger()]
-    return [job._replace(task=task) for task in sorted({*started, *task_states(job)}, key=order)]
+    return [job._replace(task=task) for task in sorted({*_started(job), *task_states(job)}, key=order)]
+
+
+def _started(job: FoundJob) -> list[str]:
+    """Lists the tasks that have started. Another array may have used the folder, or it may be gone."""
+    top = job.top()
+    tasks = filter(None, tasks_with_output(top))
+    own = [task for task in tasks if job._replace(task=task).ledger() or not ledgers_in(of_task(top, task))]
+    return own + [name.partition("_")[2] for name in history.batch_runs() if name.startswith(f"{job.id}_")]
 
 
 def errors_of(job: FoundJob) -> str:
@@ -59,6 +67,22 @@ def errors_of(job: FoundJob) -> str:
             return file.read().decode(errors="replace").strip()
     except OSError:
         return ""
+
+
+def last_sign(job: FoundJob) -> str:
+    """Says what is known of a job that has ended with no report. It may be nothing."""
+    if errors := errors_of(job):
+        return f"It said:\n{errors}"
+    if not os.path.isdir(job.top()):
+        return f"Its folder, {job.top()}, is gone."
+    known = commands.states_of(job.id) or {}
+    state = known.get(job.task) if job.task else next(iter(known.values()), None)
+    ending = f"Its state in Slurm is {state.name.lower()}. " if state else ""
+    if job.task in tasks_with_output(job.top()):
+        return ending.strip()
+    if state and state.name == "CANCELLED":
+        return "It was cancelled, and had printed nothing."
+    return ending + UNSEEN.format(job.top())
 
 
 def run_beside(job: FoundJob, words: list[str], timeout: int) -> tuple[int, str, str] | None:

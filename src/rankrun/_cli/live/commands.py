@@ -15,7 +15,8 @@ _JOB = "JOB is its id, the start or the end of that, or its rankrun's pid. A tas
 def ps(words: list[str]) -> int:
     summary = "List your running jobs, and each rank's host, pid, state, CPU and memory."
     as_json = Flag("--json", "", "print a list with an object for each job")
-    return _run("ps", words, listing.show, summary, as_json)
+    finished = Flag("--all", "", "add the jobs that have ended, newest first", short="-a")
+    return _run("ps", words, listing.show, summary, finished, as_json)
 
 
 def show_stacks(words: list[str]) -> int:
@@ -27,11 +28,13 @@ def show_stacks(words: list[str]) -> int:
 def show_logs(words: list[str]) -> int:
     summary = "Print the output of a job: by default the running one, or else the last."
     follow = Flag("--follow", "", "go on printing until the job ends", short="-f")
-    return _run("logs", words, logs.show, summary, _RANK, follow)
+    merge = Flag("--merge", "", "put all ranks' lines in the order of their arrival, with the time")
+    return _run("logs", words, logs.show, summary, _RANK, follow, merge)
 
 
 def report(words: list[str]) -> int:
     summary = "Print how a job ended: by default the last. It exits with 1 if there is no report yet."
+    summary += "\nThe path of a log folder or of a report.json may stand for JOB."
     return _run("report", words, outcomes.show, summary, Flag("--json", "", "print its report.json"))
 
 
@@ -54,7 +57,7 @@ def _run(
     try:
         if not (found := remote.meant_by(given, name)):
             return act(given, values)
-        if remote.is_kept(found[0]) and "rank" not in values:
+        if remote.is_kept(found[0]) and values.keys().isdisjoint(("rank", "merge")):
             return act(found[1], values)
         return remote.forward(*found, name, values)
     except BrokenPipeError:

@@ -94,7 +94,7 @@ def named(given: str) -> FoundJob:
 def is_path(given: str) -> bool:
     """Tells whether the word names a file or folder. Without a slash, a job's id goes first."""
     word = given.partition("_")[0] if given[:1].isdigit() else given
-    return os.sep in given or (os.path.exists(given) and not any(fits(word, id) for id in tail.known_jobs()))
+    return os.sep in given or (os.path.exists(given) and not any(fits(word, id) for id in tail.job_ids()))
 
 
 def settled(job: FoundJob) -> FoundJob:

@@ -2,31 +2,32 @@
 
 import contextlib
 import json
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rankrun._base.text import columns, duration, shorten
-from rankrun._cli.live import batch, finding, remote, stored
+from rankrun._cli.live import batch, finding, past, remote
 from rankrun._cli.live.finding import FoundJob
+from rankrun._cli.live.past import Listed
 from rankrun._cli.live.printing import WIDTH, say
 from rankrun._observers.inspect import client
 from rankrun._observers.inspect.messages import AskRanks
 from rankrun._records import registry
-from rankrun._records.detached import find_detached
 from rankrun._records.registry import RegistryEntry
 
 _MOST_STEPS = 8  # submitted jobs whose ranks are listed unasked; each costs Slurm a step
 _STEP_TIME = 20
 
-Listed = dict[str, Any]  # a job as `ps --json` shows it
-
 
 def show(given: str | None, values: dict[str, Any]) -> int:
-    listed = _one(given) if given else _all()
+    listed = _one(given) if given else _with_the_past("json" in values) if "all" in values else _all()
     if "json" in values:
         print(json.dumps(listed, indent=2))
+    elif "all" in values and not given:
+        over = [job for job in listed if job["state"] == "ended"]
+        blocks = [_table(job) for job in listed if job["state"] != "ended"]
+        say("\n\n".join(filter(None, [*blocks, "\n".join(past.table(over))])) or "There are no jobs.")
     else:
         say("\n\n".join(map(_table, listed)) or "No jobs are running.")
     return 0
@@ -38,16 +39,29 @@ def _one(given: str) -> list[Listed]:
     if leftovers := finding.leftovers_of(given):
         return [found for entry in leftovers if (found := _describe(FoundJob(entry.id, entry), True))]
     job = finding.settled(finding.named(given))
-    return [_describe(job, True) or _unlisted(job._replace(entry=None))]
+    listed = _describe(job, True)
+    return [past.with_outcomes(listed) if listed else past.describe(job._replace(entry=None))]
 
 
 def _all() -> list[Listed]:
     with ThreadPoolExecutor(1 + _MOST_STEPS) as pool:
         elsewhere = pool.submit(remote.running)
-        entries = finding.listed(lambda entry: True)
-        looks = sum(entry.kind == finding.BATCH for entry in entries) <= _MOST_STEPS
-        here = pool.map(lambda entry: _describe(FoundJob(entry.id, entry), looks), entries)
-        return [*filter(None, here), *(job for _, jobs in elsewhere.result() for job in jobs)]
+        here = _here(pool, finding.listed(lambda entry: True))
+        return [*here, *(job for _, jobs in elsewhere.result() for job in jobs)]
+
+
+def _with_the_past(with_folders: bool) -> list[Listed]:
+    with ThreadPoolExecutor(1 + _MOST_STEPS) as pool:
+        elsewhere = pool.submit(remote.everything)
+        here = list(map(past.with_outcomes, _here(pool, registry.entries())))
+        others = past.all_but({job["id"] for job in here}, with_folders=with_folders)
+        listed = [*here, *others, *elsewhere.result()]
+    return sorted(listed, key=lambda job: job["started"], reverse=True)
+
+
+def _here(pool: ThreadPoolExecutor, entries: list[RegistryEntry]) -> list[Listed]:
+    looks = sum(entry.kind == finding.BATCH for entry in entries) <= _MOST_STEPS
+    return list(filter(None, pool.map(lambda entry: _describe(FoundJob(entry.id, entry), looks), entries)))
 
 
 def _describe(job: FoundJob, looks: bool) -> Listed | None:
@@ -75,27 +89,7 @@ def _describe(job: FoundJob, looks: bool) -> Listed | None:
 
 def _fields(entry: RegistryEntry) -> Listed:
     fields = {name: getattr(entry, name) for name in ("id", "kind", "command", "host", "pid", "log_folder")}
-    return fields | {"seconds": round(time.time() - entry.started, 1)}
-
-
-def _unlisted(job: FoundJob) -> Listed:
-    """Describes a job that has ended, or whose rankrun is out of reach."""
-    driver = (detached := find_detached(job.id)) and detached.driver()
-    host = None if job.is_batch else job.running_on()
-    report = (None if host else stored.stored_report(job)) or {}
-    return {
-        "id": job.name,
-        "kind": finding.BATCH if job.is_batch else "job",
-        "command": driver.command if driver else "",
-        "host": host or (driver.host if driver else None),
-        "pid": None,
-        "log_folder": os.path.realpath(folder) if os.path.isdir(folder := job.folder()) else None,
-        "seconds": None,
-        "state": "elsewhere" if host else "ended",
-        "ranks": [],
-        "status": report.get("status"),
-        "exit_code": report.get("exit_code"),
-    }
+    return fields | {"started": entry.started, "seconds": round(time.time() - entry.started, 1)}
 
 
 def _table(job: Listed) -> str:
@@ -113,6 +107,7 @@ def _table(job: Listed) -> str:
         memory = "-" if rank["memory_bytes"] is None else f"{rank['memory_bytes'] / 2**20:,.0f} MiB"
         rows.append([str(rank["rank"]), rank["host"], str(rank["pid"] or "-"), rank["state"], cpu, memory])
     if tasks := job.get("tasks"):
-        rows = [["TASK", "STATE"], *([task["id"], task["state"]] for task in tasks)]
+        rows = [["TASK", "STATE"], *([task["id"], past.outcome(task)] for task in tasks)]
+    told = [job.get("cause"), *(one["message"].partition("\n")[0] for one in job.get("findings", ()))]
     title = shorten(f"{title}: {job['command']}" if job["command"] else title, WIDTH)
-    return "\n  ".join([title, *columns(rows), *job.get("problem", "").splitlines()])
+    return "\n  ".join([title, *columns(rows), *filter(None, told), *job.get("problem", "").splitlines()])

@@ -22,9 +22,18 @@ def show(given: str | None, values: dict[str, Any]) -> int:
     return max([0, *(fail(f"job {job.name} {job.lack}") for job in jobs if not job.report)])
 
 
+def closing_words(name: str, report: Stored) -> str:
+    """Gives the findings and then the failure, as the job's console ended. A healthy job has none."""
+    findings = "\n".join(f"rankrun: {one['message']}" for one in report.get("findings") or ())
+    return "\n".join(filter(None, [findings, "" if report["status"] == "ok" else _failure(name, report)]))
+
+
 def _text(name: str, report: Stored) -> str:
-    if report["status"] == "ok":
-        return f"rankrun: job {name} succeeded."
+    success = f"rankrun: job {name} succeeded." if report["status"] == "ok" else ""
+    return "\n".join(filter(None, [success, closing_words(name, report)]))
+
+
+def _failure(name: str, report: Stored) -> str:
     if report.get("text"):
         return str(report["text"])
     blocks = [f"rankrun: job {name} ended as {report['status']}, with exit status {report['exit_code']}."]

@@ -15,6 +15,7 @@ from rankrun._records.away import AwayJob, away_jobs
 from rankrun._records.detached import find_detached
 
 _PATIENCE = 8.0  # with a host that nobody has asked about by name
+_GONE: dict[str, Any] = {"state": "ended", "seconds": None, "status": None, "exit_code": None}
 _MOST_CALLS = 8  # at once; sshd drops logins beyond ten
 
 
@@ -66,7 +67,7 @@ def forward(job: AwayJob, name: str, command: str, values: dict[str, Any]) -> in
     ranks = [f"--rank={rank}" for rank in values.get("rank", ())]
     errand = errand_about(job, [command, *switches, *ranks, name])
     # Only a console reads the same twice, so that a second call can go on where the first was cut.
-    resumes = "follow" in values and job.kind != finding.BATCH and not ranks
+    resumes = "follow" in values and job.kind != finding.BATCH and not ranks and "merge" not in values
     try:
         status = Caller(job.place, job.route).persist(errand, lambda: errand if resumes else None)
     except Unreachable as error:
@@ -74,7 +75,7 @@ def forward(job: AwayJob, name: str, command: str, values: dict[str, Any]) -> in
             raise
         if "force" not in values:
             return fail(f"{error}\nIf that machine is gone for good, --force takes the job off the list.")
-        job.mark_over()
+        job.mark_over([_unanswered(job, job.id, f"{job.place} was given up.") | _GONE])
         return fail(f"{error}\nJob {job.id} is off the list, but was not stopped.")
     if command == "stop" and not status and name == job.id:
         job.mark_over()
@@ -83,15 +84,34 @@ def forward(job: AwayJob, name: str, command: str, values: dict[str, Any]) -> in
 
 def running() -> list[tuple[AwayJob, list[dict[str, Any]]]]:
     """Lists the jobs that have not ended, or cannot be asked, with what `ps` has to say of each."""
-    places: dict[str, list[AwayJob]] = {}
-    for job in _unlisted():
-        if not job.over:
-            places.setdefault(job.place, []).append(job)
-    with ThreadPoolExecutor(len(places) or 1) as pool:
-        asked = [pair for pairs in pool.map(_ask_about, places.values()) for pair in pairs]
+    asked = _ask([job for job in _unlisted() if not job.over])
     return [
         (job, found) for job, listed in asked if (found := [one for one in listed if one["state"] != "ended"])
     ]
+
+
+def everything() -> list[dict[str, Any]]:
+    """Describes the jobs that this machine has no logs of. A host is asked only once about one that ended."""
+    here = tail.job_ids()
+
+    def is_here(job: AwayJob) -> bool:  # two clusters may have given one number, but not at one time
+        return job.id in here and (job.kind != finding.BATCH or abs(tail.began(job.id) - job.started) < 60)
+
+    jobs = [job for job in _unlisted() if not is_here(job)]
+    noted = [(job, job.ending) for job in jobs if job.ending]
+    return [
+        one | {"started": job.started} | (_GONE if job.over and one["state"] == "unreachable" else {})
+        for job, listed in noted + _ask([job for job in jobs if not job.ending])
+        for one in listed
+    ]
+
+
+def _ask(jobs: list[AwayJob]) -> list[tuple[AwayJob, list[dict[str, Any]]]]:
+    places: dict[str, list[AwayJob]] = {}
+    for job in jobs:
+        places.setdefault(job.place, []).append(job)
+    with ThreadPoolExecutor(len(places) or 1) as pool:
+        return [pair for pairs in pool.map(_ask_about, places.values()) for pair in pairs]
 
 
 def _ask_about(jobs: list[AwayJob]) -> list[tuple[AwayJob, list[dict[str, Any]]]]:
@@ -119,7 +139,7 @@ def describe(job: AwayJob, name: str, patience: float | None = None) -> list[dic
         return [_unanswered(job, name, str(error))]
     complaint = said[2].decode(errors="replace").removeprefix("rankrun: ").strip()
     if status == 2:  # that machine has forgotten it
-        listed = [_unanswered(job, name, f"{job.place} knows it no more.") | {"state": "ended"}]
+        listed = [_unanswered(job, name, f"{job.place} knows it no more.") | _GONE]
     elif status:
         listed = [_unanswered(job, name, complaint) | {"state": "unknown"}]
     else:
@@ -127,7 +147,7 @@ def describe(job: AwayJob, name: str, patience: float | None = None) -> list[dic
             one | {"on": job.place, "command": one["command"] or job.command} for one in json.loads(said[1])
         ]
     if name == job.id and all(one["state"] == "ended" for one in listed):
-        job.mark_over()
+        job.mark_over(listed)
     return listed
 
 
@@ -135,7 +155,7 @@ def _unanswered(job: AwayJob, name: str, problem: str) -> dict[str, Any]:
     known = {"id": name, "kind": job.kind, "command": job.command, "on": job.place, "problem": problem}
     unknown = dict.fromkeys(("host", "pid", "log_folder"))
     seconds = round(time.time() - job.started, 1)
-    return known | unknown | {"state": "unreachable", "seconds": seconds, "ranks": []}
+    return known | unknown | {"state": "unreachable", "started": job.started, "seconds": seconds, "ranks": []}
 
 
 def _unlisted() -> list[AwayJob]:

@@ -11,6 +11,7 @@ from rankrun._cli.submit.folder import of_task, tasks_with_output
 from rankrun._model.report import report_from
 from rankrun._model.timeline import TIMELINE, Timeline
 from rankrun._observers.inspect.client import RANKRUNS
+from rankrun._records import history
 from rankrun._records.detached import find_detached
 from rankrun._records.ledger import REPORT, ledgers_in, report_of
 
@@ -40,12 +41,22 @@ def of_job(given: str | None) -> list[StoredJob]:
 
 
 def stored_report(job: FoundJob) -> Stored | None:
+    """Looks in the job's folder, and then for the copy that outlasts a --log-dir."""
     paths = [report_of(folder := job.folder(), job.id)]
     if detached := find_detached(job.id):
         paths.insert(0, detached.path(REPORT))
-    elif not job.ledger() and (not job.is_batch or not ledgers_in(folder)):
-        paths.append(os.path.join(folder, REPORT))  # of a job that kept no ledger
-    return next(filter(None, map(_report_in, paths)), None)
+    elif not (history.past_job(job.id) or job.ledger() or _is_claimed(plain := os.path.join(folder, REPORT))):
+        paths.append(plain)  # of a job that kept no ledger
+    if report := next(filter(None, map(_report_in, paths)), None):
+        return report
+    if job.is_batch and job.ledger():
+        return None  # its last run was killed
+    return _checked(history.whole_report(history.batch_runs().get(job.name, "") if job.is_batch else job.id))
+
+
+def _is_claimed(path: str) -> bool:
+    """Tells whether the report is that of a job with a ledger."""
+    return any(ledger.file(REPORT) == path for ledger in ledgers_in(os.path.dirname(path)))
 
 
 def _of(job: FoundJob) -> StoredJob:
@@ -62,14 +73,27 @@ def _final_report(job: FoundJob) -> Stored | str:
         # A run that has closed its ledger has ended, though Slurm takes a moment to notice.
         if state and not (own and own.closed and state in ("running", "completing")):
             return f"has not ended. Its state in Slurm is {state}."
-        errors = batch.errors_of(job)
-        return stored_report(job) or "has ended with no report." + (errors and f" It said:\n{errors}")
+        return stored_report(job) or f"has ended with no report. {batch.last_sign(job)}".rstrip()
     if job.entry and job.entry.kind in RANKRUNS:
         return f"has not ended. `rankrun logs -f {job.id}` follows it."
     if job.running_on():
         return f"has no report yet: it {job.whereabouts()}"
-    lost = f"has left no report in {os.path.realpath(job.folder())}. Was its rankrun killed?"
-    return stored_report(job) or f"{lost} `rankrun logs {job.id}` shows what it printed."
+    if report := stored_report(job):
+        return report
+    folder = os.path.realpath(job.folder())
+    if was_killed(job):
+        advice = f"`rankrun logs {job.id}` shows what it printed."
+        return f"has left no report in {folder}. Was its rankrun killed? {advice}"
+    return f"has no report in {folder} any more. Was that folder deleted, or used again?"
+
+
+def was_killed(job: FoundJob) -> bool:
+    """Tells whether a job that runs no more never came to its end."""
+    if detached := find_detached(job.id):
+        return detached.status() is None
+    if own := job.ledger():
+        return not own.closed
+    return bool((past := history.past_job(job.id)) and not past.ending)
 
 
 def _at_path(path: str) -> list[StoredJob]:
@@ -98,7 +122,10 @@ def _name(report: Stored, path: str) -> str:
 
 
 def _report_in(path: str | None) -> Stored | None:
-    found: Stored = _json_in(path)
+    return _checked(_json_in(path))
+
+
+def _checked(found: Stored) -> Stored | None:
     try:
         report_from(found)
     except (TypeError, KeyError, ValueError, AttributeError):

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from rankrun._base.errors import StartError
 
+# The states of a job that is over.
+ENDS = "COMPLETED CANCELLED TIMEOUT DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED BOOT_FAIL"
 _ANSWER_TIME = 120
 
 

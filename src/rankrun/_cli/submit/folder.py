@@ -14,6 +14,7 @@ from rankrun._records.run_id import RUN_ID
 from rankrun._records.state import state_folder
 
 _OUTPUT = re.compile(r"slurm(?:-(\d+))?\.(?:out|err)")
+UNSEEN = "It left no output in {}. If its nodes cannot write there, give --log-dir a folder that they share."
 _LONGEST_QUEUE = 60 * 86400.0  # after which a folder that nothing has touched counts as abandoned
 
 

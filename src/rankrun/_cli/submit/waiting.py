@@ -11,15 +11,14 @@ from rankrun._base.files import added_to, write_all
 from rankrun._base.text import whole_lines
 from rankrun._cli.submit import commands
 from rankrun._cli.submit.commands import JobState
-from rankrun._cli.submit.folder import of_task, order, outputs, tasks_with_output
+from rankrun._cli.submit.folder import UNSEEN, of_task, order, outputs, tasks_with_output
 from rankrun._records.ledger import report_of
 
 _READ_PAUSE = 0.1
 _LONGEST_PAUSE = 15.0  # between questions to the controller, which a whole site shares
 _STATUSES = {"COMPLETED": 0, "CANCELLED": 128 + signal.SIGTERM, "TIMEOUT": 124, "DEADLINE": 124}
-_UNSEEN = "It left no output in {}. If its nodes cannot write there, give --log-dir a folder that they share."
 # GONE is not Slurm's: it stands for a task that Slurm has forgotten.
-_ENDS = (*_STATUSES, "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "BOOT_FAIL", "GONE")
+_ENDS = (*commands.ENDS.split(), "GONE")
 
 
 class OutputFollower:
@@ -116,7 +115,7 @@ class _TaskOutput:
         if state.name != "COMPLETED" and (self._name or unseen or not exited):
             who = f"task {self._name} of Slurm job {job_id}" if self._name else f"Slurm job {job_id}"
             how = f"failed with status {state.code}" if exited else f"ended as {state.name}"
-            where = _UNSEEN.format(self._folder) if unseen else f"Logs: {self._folder}"
+            where = UNSEEN.format(self._folder) if unseen else f"Logs: {self._folder}"
             print(f"rankrun: {who} {how}. {where}", file=sys.stderr)
         return state.code if exited else _STATUSES.get(state.name, 125)
 

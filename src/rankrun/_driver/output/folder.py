@@ -15,10 +15,12 @@ from collections.abc import Callable, Collection, Iterator
 from rankrun._base.files import Appender, other_names
 from rankrun._driver.output import rotation
 from rankrun._driver.output.log_file import LogFile, SizeLimit
+from rankrun._records import times
 from rankrun._records.ledger import DISOWNED, Author, Item, Ledger, ledgers_in, plain_file
 
 _LOG = re.compile(r"rank-\d+(\.rankrun[-\d]*)?\.log")
 _MEASURE_TIME = 1.0
+_MOST_TIMES = 1 << 20  # bytes, or about 35,000 marks
 
 
 def role_of(rank: int, attempt: int | None = None) -> str:
@@ -40,6 +42,7 @@ class LogFolder:
             lambda error: say(f"cannot write logs in {self.path} ({error.strerror}). The job goes on.")
         )
         self._logs: dict[int, LogFile] = {}
+        self._times: LogFile | None = None
         self._limit: SizeLimit | None = None
         self._measured = 0.0
         self._clashes: list[str] = []
@@ -97,6 +100,26 @@ class LogFolder:
                 self._lines.append(log.item)  # by which it is known if this process is killed
         self._record()
 
+    def add_times(self, lines: bytes) -> None:
+        """Adds marks to the file of times, and thins that when it is full."""
+        with self._files.trying():
+            if not (self._times and self._times.is_intact()):  # a rank may have emptied the folder
+                item = Item(times.TIMES, f".rankrun.{self._ledger.run_id}.{times.TIMES}")
+                self._times = LogFile(self.path, item, self._files)
+                self._times.append(times.HEADING)
+                self._record(self._times.item)  # by which it is known if this process is killed
+            # A disk that is nearly full has its room for the logs.
+            most = (
+                min(_MOST_TIMES, self._limit.size * len(self._logs) // 4)
+                if self._limit and self._logs
+                else _MOST_TIMES
+            )
+            if self._times.item.size + len(lines) <= most:
+                return self._times.append(lines)
+            marks = times.marks_in(b"".join(self._times.remains()) + lines)
+            kept = times.thinned(marks, most // 2 // len(marks[-1].line))
+            self._times.replace(times.HEADING, b"".join(mark.line for mark in kept))
+
     def retire(self, attempt: int, ranks: Collection[int]) -> None:
         """Moves the logs to their attempt's folder."""
         place = ""
@@ -119,6 +142,9 @@ class LogFolder:
 
     def settle(self) -> None:
         """Lets go of the remaining logs, which are complete."""
+        if self._times:
+            self._lines.append(self._times.item._replace(final=True))
+        self._times = None
         self._let_go(list(self._logs), final=True)
 
     def add_file(self, role: str, text: bytes) -> None:

@@ -107,18 +107,22 @@ class LogFile:
             end = file.read() + data[-limit.part :]
         end = end[end.find(b"\n", 0, min(_BLOCK, len(end) // 2)) + 1 :]
         cut = Cut(offset, total - offset - len(end))
+        self.replace(start, cut.line, end)
+        self._cut = cut
+
+    def replace(self, *pieces: bytes) -> None:
         draft = os.path.join(self._folder, f".{self.item.name}")
         try:
             with open(draft, "wb") as out:
-                out.writelines((start, cut.line, end))
+                out.writelines(pieces)
             os.replace(draft, self.path)
         except OSError:
             os.unlink(draft)
             raise
         self._files.forget(self.path)
-        self._cut, self._end, self.item = cut, b"", self.item._replace(size=0, crc=0)
+        self._end, self.item = b"", self.item._replace(size=0, crc=0)
         found = os.stat(self.path)
-        for piece in (start, cut.line, end):
+        for piece in pieces:
             self._count(piece, found)
 
     def _count(self, data: bytes, found: os.stat_result) -> None:

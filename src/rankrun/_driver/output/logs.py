@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from rankrun._base.errors import UsageError
+from rankrun._driver.output.arrivals import Arrivals
 from rankrun._driver.output.disk import Disk
 from rankrun._driver.output.folder import LogFolder, role_of
 from rankrun._model.report import RankReport, Report, report_json
@@ -42,6 +43,9 @@ class Logs:
         self.at_end: list[Callback] = []  # called on the driver's thread, after the last output
         self._loop, self._note = loop, note
         self._folder: LogFolder | None = None
+        self._arrivals = Arrivals(
+            loop, lambda lines: self._in_folder(partial(LogFolder.add_times, lines=lines))
+        )
         self._whole: set[int] = set()
         self._all_whole = False
         self._timer: Timer | None = None
@@ -86,7 +90,8 @@ class Logs:
         role = role_of(rank, attempt)
         return os.path.join(self._folder.path, self._folder.names.get(role, role))
 
-    def begin(self, ranks: Collection[int]) -> None:
+    def begin(self, attempt: int, ranks: Collection[int]) -> None:
+        self._arrivals.begin(attempt)
         if self._folder:
             self.disk.do(partial(self._folder.begin, ranks))
 
@@ -100,6 +105,7 @@ class Logs:
     def write(self, rank: int, data: bytes) -> None:
         if self._folder and data:
             self.disk.feed(self._write, rank, data)
+            self._arrivals.add(rank, data)
 
     def retire(self, attempt: int, ranks: Collection[int]) -> None:
         """Moves the logs aside, to make room for the next attempt's."""
@@ -114,6 +120,7 @@ class Logs:
         """Records the logs as complete, since no more output will come."""
         while self.at_end:
             self.at_end.pop()()
+        self._arrivals.flush()
         self._in_folder(LogFolder.settle)
 
     def add_file(self, role: str, make: Callable[[], bytes]) -> None:
