@@ -199,6 +199,11 @@ def ps(job):
     assert all(rank["pid"] and rank["memory_bytes"] for rank in listed["ranks"]), listed
 
 
+def top(job):
+    rows = job.ask("top").wait().ok().stdout.split("\n\n")[1].splitlines()
+    assert [row.split()[0] for row in rows] == ["RANK", *map(str, RANKS)] and "MEMORY" in rows[0], rows
+
+
 def stacks(job):
     text = job.ask("stacks").wait().ok().stdout
     assert text.count(" at script.py:") == text.count("Rank") > 0 and "in work" in text, text
@@ -264,7 +269,7 @@ def debugger(job):
 
 HARMLESS = [
     *(passing(signal.SIGUSR1), passing(signal.SIGUSR2)),
-    *(ps, stacks, native_stacks, logs, followed_logs, ctrl_z, debugger),
+    *(ps, top, stacks, native_stacks, logs, followed_logs, ctrl_z, debugger),
 ]
 
 

@@ -37,6 +37,7 @@ class Terminal:
         self._ours, theirs = os.openpty()
         os.set_blocking(self._ours, False)
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 24, columns, 0, 0))
+        self.first_modes = self.modes
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
         # As its controlling terminal, so that a typed Ctrl-C becomes a signal.
         self.job = cli.start(
@@ -52,11 +53,19 @@ class Terminal:
         os.close(self._ours)
 
     @property
+    def modes(self):
+        return termios.tcgetattr(self._ours)
+
+    @property
     def rows(self):
+        return screen(self.data)
+
+    @property
+    def data(self):
         with contextlib.suppress(OSError):  # nothing more for now, or ever
             while data := os.read(self._ours, 1 << 16):
                 self._data += data
-        return screen(self._data)
+        return self._data
 
     def type(self, text):
         os.write(self._ours, text.encode())

@@ -11,7 +11,7 @@ from rankrun._model.stack_groups import name_ranks
 
 _USAGE = """\
 usage: rankrun [options] script.py [args...]    (or -m module, -c code, --no-python command)
-       rankrun ps | stacks | logs | report | stop | fetch | doctor | submit [--help]    or --version
+       rankrun ps | top | stacks | logs | report | stop | fetch | doctor | submit [--help]    or --version
 """
 _WHY_WARM = "nothing rules it out. Which imports the ranks share shows only as they start, in report.json"
 _SHOWN_NODES = 40

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # For each, its module and the function there that takes the remaining words and returns the exit status.
 SUBCOMMANDS = {
     "ps": ("rankrun._cli.live.commands", "ps"),
+    "top": ("rankrun._cli.live.commands", "top"),
     "stacks": ("rankrun._cli.live.commands", "show_stacks"),
     "logs": ("rankrun._cli.live.commands", "show_logs"),
     "report": ("rankrun._cli.live.commands", "report"),

@@ -158,6 +158,11 @@ class JobView:
         """Whether a failure or a stop is under way, or there is no attempt."""
         return self._runner.troubled
 
+    @property
+    def findings(self) -> list[Finding]:
+        """Those so far, of all observers."""
+        return list(self._subscriptions.findings.values())
+
     def subscribe(self, handlers: Mapping[type, Callable[[Any], object]]) -> Callback:
         """Gives each handler what is of its type, after the driver has had it. Returns what cancels that."""
         known = self._subscriptions.handlers

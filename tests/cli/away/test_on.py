@@ -100,7 +100,12 @@ def test_a_detached_job_is_reached_by_its_id_and_keeps_its_files_through_an_edit
     assert not any("s3cret" in " ".join(psutil.Process(pid).cmdline()) for pid in lab.processes("login"))
     assert "Name one" in laptop.run("stop").stderr
     assert "Rank 0 is at train.py:6" in laptop.run("stacks", first[-6:]).ok().stdout
+    for way in ([], ["--on", "login"]):
+        assert "   0  login" in laptop.run(*way, "top", first).ok().stdout
     laptop.run("stop", second).ok()
+    laptop.run("report", "--html", "page.html").ok()
+    laptop.run("--on", "login", "report", second, "--trace", "trace.json").ok()
+    assert "up 0 login" in laptop.read("page.html") and json.loads(laptop.read("trace.json"))["traceEvents"]
     assert "interrupted by SIGTERM" in laptop.run("report").ok().stdout
 
     laptop.run("fetch", first).ok()  # too early, which must not make rankrun forget the copy
@@ -112,6 +117,7 @@ def test_a_detached_job_is_reached_by_its_id_and_keeps_its_files_through_an_edit
         laptop.read("first-0.out") == f"{ODD.replace('${local_rank}', '0')} the data\nterc3s terc3s-nek0t\n"
     )
     assert laptop.listed() == []
+    assert "up 0 login" in laptop.run("report", first, "--html=-").ok().stdout
     for host in ("node3", "login"):
         records = [path for path in lab.path(host, f"{PRIVATE}/state").rglob("*") if path.is_file()]
         assert records and not any(b"s3cret" in path.read_bytes() for path in records)
@@ -119,6 +125,8 @@ def test_a_detached_job_is_reached_by_its_id_and_keeps_its_files_through_an_edit
     shutil.rmtree(lab.path("login", PRIVATE))  # as when a rented machine is given back
     assert "succeeded" in laptop.run("report", first).ok().stdout
     assert "bye" in laptop.run("logs", first).ok().stdout
+    page = laptop.run("report", first, "--html=-").ok()
+    assert "The job succeeded" in page.stdout and "only the report was fetched" in page.stderr
 
 
 def test_an_attended_job_outlasts_its_connection_and_ends_as_if_it_ran_here(laptop, lab, apart):

@@ -1,4 +1,4 @@
-"""ps, stacks, logs, report and stop for submitted jobs, from a login node whose ssh is of no use."""
+"""ps, top, stacks, logs, report and stop for submitted jobs, from a login node whose ssh is of no use."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def run(login, cli):
 def test_a_job_is_followed_from_the_queue_to_its_report(run, lab, cli):
     job = submitted(run("submit", "--nodes", 2, "--sbatch=--hold", cli.write(SCRIPT)))
     follower = run("logs", "-f", job)
-    for command in ("stacks", "report"):
+    for command in ("top", "stacks", "report"):
         result = run(command, job).wait()
         assert result.returncode == 1 and "in Slurm is pending" in result.stderr, result
     slurm(lab, "scontrol", "release", job)
@@ -37,6 +37,9 @@ def test_a_job_is_followed_from_the_queue_to_its_report(run, lab, cli):
     assert (listed["id"], listed["state"]) == (job, "running")
     assert [rank["host"] for rank in listed["ranks"]] == ["node1", "node2"]
     assert run("stacks", job, "--rank", 1).wait().ok().stdout.startswith("Rank 1 is at script.py:3")
+    table = run("top").wait().ok().stdout
+    assert table.startswith(f"job {job} (2 ranks") and "   1  node2" in table
+    until(lambda: "rankrun-look" not in slurm(lab, "squeue", "--steps"), "top's step to end")
     (cli.folder / "go").touch()
     assert "[rank 0] ValueError: bad batch" in follower.wait().ok().stdout
     assert "Root cause: rank 0 on node1 raised ValueError" in follower.stderr
@@ -57,6 +60,8 @@ def test_the_tasks_of_an_array_are_told_apart(run, lab, cli):
     assert result.returncode == 1 and f"job {job}_1 has not ended" in result.stderr, result
     assert "task 2" in result.stdout and "interrupted by SIGTERM" in result.stdout
     run("stop", job).wait().ok()
+    assert f"such as {job}_1" in run("report", job, "--html=page").wait().stderr
+    assert "The job was interrupted" in run("report", f"{job}_2", "--html=-").wait().ok().stdout
     assert json.loads(run("report", "--json", job).wait().ok().stdout).keys() == {f"{job}_1", f"{job}_2"}
 
 

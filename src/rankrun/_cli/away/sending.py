@@ -18,6 +18,7 @@ from rankrun._cli.away import fetching
 from rankrun._cli.away.calling import Caller, Unreachable
 from rankrun._cli.away.messages import SERVE, Errand, JobBegan, Landing
 from rankrun._cli.away.words import hide_env_values, syntax_of, with_search_paths
+from rankrun._cli.live import commands
 from rankrun._driver.api import Job, JobSpec, RankPool
 from rankrun._environ import job_variables
 from rankrun._model.options import Options
@@ -65,7 +66,10 @@ def run_on_host(host: str, words: list[str]) -> int:
     if not plan or [(node.host, node.ranks) for node in plan.nodes] != [(host, [0])]:
         raise UsageError(f"--on takes one host as ssh knows it, such as login or me@login, not {host!r}.")
     ssh = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20", host]
-    return run_on(OtherMachine(host, ["/bin/sh", "-c"] if host == "localhost" else ssh, plan, options), words)
+    machine = OtherMachine(host, ["/bin/sh", "-c"] if host == "localhost" else ssh, plan, options)
+    if shown_here := {"top": commands.top, "report": commands.report}.get(words[0]):
+        return shown_here(words[1:], lambda rest: run_on(machine, [words[0], *rest]))
+    return run_on(machine, words)
 
 
 def run_on(machine: OtherMachine, words: list[str]) -> int:

@@ -9,7 +9,7 @@ from rankrun._cli import parser
 from rankrun._cli.syntax import Syntax
 
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "SLURM_CONF")
-_ABOUT_JOBS = ("ps", "stacks", "logs", "report", "stop", "fetch")  # these need no project
+_ABOUT_JOBS = ("ps", "top", "stacks", "logs", "report", "stop", "fetch")  # these need no project
 
 
 def hide_env_values() -> None:

@@ -8,6 +8,7 @@ import sys
 import time
 
 from rankrun._base import install
+from rankrun._base.errors import UsageError
 from rankrun._cli.live.finding import FoundJob
 from rankrun._cli.submit import commands
 from rankrun._cli.submit.folder import UNSEEN, of_task, order, outputs, tasks_with_output
@@ -23,6 +24,13 @@ def state_of(job: FoundJob) -> str:
     if not job.entry:
         return ""
     return registry.checked_state(_narrowed(job, job.entry))
+
+
+def state_of_one(job: FoundJob) -> str:
+    """Does as `state_of`, for a command that cannot take a whole array. Raises UsageError."""
+    if (state := state_of(job)) and (tasks := tasks_of(job)):
+        raise UsageError(f"job {job.id} is an array. Name one task, such as {tasks[0].name}.")
+    return state
 
 
 def entry_of(job: FoundJob) -> registry.RegistryEntry | None:
@@ -87,6 +95,14 @@ def last_sign(job: FoundJob) -> str:
 
 def run_beside(job: FoundJob, words: list[str], timeout: int) -> tuple[int, str, str] | None:
     """Runs a subcommand on the job's rankrun, and returns its status and output. None if none runs now."""
+    if not (step := step_beside(job, words, timeout)):
+        return None
+    status, answer, complaints = commands.ask(*step[0], env=step[1], timeout=timeout)
+    return status, answer, own_words(complaints)
+
+
+def step_beside(job: FoundJob, words: list[str], timeout: int) -> tuple[list[str], dict[str, str]] | None:
+    """Returns the command and the variables with which `run_beside` does that."""
     own = job.ledger()
     if not own or own.closed or not (author := own.author()):
         return None
@@ -101,10 +117,12 @@ def run_beside(job: FoundJob, words: list[str], timeout: int) -> tuple[int, str,
         for name, value in os.environ.items()
         if not name.startswith(("SLURM_", "SRUN_")) or name.startswith("SLURM_CONF")
     }
-    argv = ["srun", *step.split(), sys.executable, install.PACKAGE, *words, own.run_id]
-    status, answer, complaints = commands.ask(*argv, env=env, timeout=timeout)
-    own_words = [line for line in complaints.splitlines() if not line.startswith("srun: ")]
-    return status, answer, "\n".join(own_words) or complaints
+    return ["srun", *step.split(), sys.executable, install.PACKAGE, *words, own.run_id], env
+
+
+def own_words(complaints: str) -> str:
+    """Leaves out srun's lines, unless there are no others."""
+    return "\n".join(line for line in complaints.splitlines() if not line.startswith("srun: ")) or complaints
 
 
 class QueueWatch:

@@ -123,6 +123,14 @@ def running(*kinds: str) -> FoundJob:
     return FoundJob(entries[0].id, entries[0])
 
 
+def with_ranks(given: str | None) -> FoundJob:
+    """Returns the job whose ranks a command is to look at: the named one, else the running one."""
+    job = settled(named(given)) if given else running(*RANKRUNS, BATCH)
+    if job.entry and job.entry.kind not in (*RANKRUNS, BATCH):
+        raise UsageError(f"{job.id} is no job, and has no ranks: `rankrun ps` lists it as {job.entry.kind}.")
+    return job
+
+
 def last() -> FoundJob:
     if not (known := tail.known_jobs()):
         raise UsageError("no job has left logs yet.")

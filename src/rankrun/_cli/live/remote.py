@@ -2,10 +2,12 @@
 
 import json
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rankrun._base.errors import UsageError
+from rankrun._base.files import write_all
 from rankrun._cli.away.calling import Caller, Unreachable, errand_about
 from rankrun._cli.live import finding
 from rankrun._cli.live.printing import fail
@@ -62,14 +64,21 @@ def meant_by(given: str | None, command: str) -> tuple[AwayJob, str] | None:
     return None
 
 
-def forward(job: AwayJob, name: str, command: str, values: dict[str, Any]) -> int:
+def forward(
+    job: AwayJob,
+    name: str,
+    command: str,
+    values: dict[str, Any],
+    show: Callable[[int, bytes], object] = write_all,
+) -> int:
     switches = [f"--{key}" for key, value in values.items() if value is True]
+    switches += [f"--{key}={value}" for key, value in values.items() if isinstance(value, str)]
     ranks = [f"--rank={rank}" for rank in values.get("rank", ())]
     errand = errand_about(job, [command, *switches, *ranks, name])
     # Only a console reads the same twice, so that a second call can go on where the first was cut.
     resumes = "follow" in values and job.kind != finding.BATCH and not ranks and "merge" not in values
     try:
-        status = Caller(job.place, job.route).persist(errand, lambda: errand if resumes else None)
+        status = Caller(job.place, job.route, show=show).persist(errand, lambda: errand if resumes else None)
     except Unreachable as error:
         if command != "stop":
             raise
@@ -80,6 +89,23 @@ def forward(job: AwayJob, name: str, command: str, values: dict[str, Any]) -> in
     if command == "stop" and not status and name == job.id:
         job.mark_over()
     return status
+
+
+def gives(job: AwayJob, name: str, command: str, values: dict[str, Any]) -> bool:
+    """Tries the host of a job that was fetched, since only that has its samples and its ranks' logs."""
+    printed = bytearray()
+
+    def keep(stream: int, data: bytes) -> None:
+        printed.extend(data) if stream == 1 else write_all(stream, data)
+
+    try:
+        if not forward(job, name, command, values, keep):
+            write_all(1, bytes(printed))
+            return True
+    except Unreachable as error:
+        fail(str(error))
+    fail("only the report was fetched, so this has no samples and no log.")
+    return False
 
 
 def running() -> list[tuple[AwayJob, list[dict[str, Any]]]]:

@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-from rankrun._base.errors import UsageError
 from rankrun._cli.live import batch, finding
 from rankrun._cli.live.finding import FoundJob
 from rankrun._cli.live.printing import fail, say
@@ -18,13 +17,11 @@ _STEP_TIME = 120
 
 
 def show(given: str | None, values: dict[str, Any]) -> int:
-    job = finding.settled(finding.named(given)) if given else finding.running(*client.RANKRUNS, finding.BATCH)
+    job = finding.with_ranks(given)
     if job.is_batch:
         return _of_batch(job, values)
     if not (entry := job.entry):
         return fail(f"job {job.id} {job.whereabouts()}")
-    if entry.kind not in client.RANKRUNS:
-        raise UsageError(f"{entry.id} is no job, and has no ranks: `rankrun ps` lists it as {entry.kind}.")
     native = "native" in values
     try:
         found = client.ask(entry, AskStacks(native), _NATIVE_TIME if native else client.ANSWER_TIME)
@@ -58,10 +55,8 @@ def _frames(rows: Any) -> list[Frame]:
 
 
 def _of_batch(job: FoundJob, values: dict[str, Any]) -> int:
-    if not (state := batch.state_of(job)):
+    if not (state := batch.state_of_one(job)):
         return fail(f"job {job.name} has ended.")
-    if tasks := batch.tasks_of(job):
-        raise UsageError(f"job {job.id} is an array. Name one task, such as {tasks[0].name}.")
     words = [
         "stacks",
         *(f"--rank={rank}" for rank in values.get("rank", ())),

@@ -26,6 +26,7 @@ class StoredJob(NamedTuple):
     lack: str = ""  # why there is no report, as a clause that follows "job NAME"
     timeline_path: str | None = None
     task: str = ""  # set where a whole array was asked for
+    folder: str = ""  # where its logs are now
 
     def timeline(self) -> Timeline | None:
         found = _json_in(self.timeline_path)
@@ -62,7 +63,9 @@ def _is_claimed(path: str) -> bool:
 def _of(job: FoundJob) -> StoredJob:
     if isinstance(report := _final_report(job), str):
         return StoredJob(job.name, None, report)
-    return StoredJob(job.name, report, timeline_path=(own := job.ledger()) and own.file(TIMELINE))
+    return StoredJob(
+        job.name, report, timeline_path=(own := job.ledger()) and own.file(TIMELINE), folder=job.folder()
+    )
 
 
 def _final_report(job: FoundJob) -> Stored | str:
@@ -102,7 +105,11 @@ def _at_path(path: str) -> list[StoredJob]:
         if not (report := _report_in(path)):
             raise UsageError(f"{path} is not a report of rankrun's. Give a report.json, or its folder.")
         beside = os.path.join(os.path.dirname(path), TIMELINE) if os.path.basename(path) == REPORT else None
-        return [StoredJob(_name(report, path), report, timeline_path=beside)]
+        return [
+            StoredJob(
+                _name(report, path), report, timeline_path=beside, folder=os.path.dirname(path) or os.curdir
+            )
+        ]
     tasks = [task for task in tasks_with_output(path) if task]
     return [_in_folder(of_task(path, task))._replace(task=task) for task in tasks] or [_in_folder(path)]
 
@@ -112,7 +119,7 @@ def _in_folder(folder: str) -> StoredJob:
     own = max(ledgers_in(folder), default=None)
     path, timeline = (own.file(role) if own else os.path.join(folder, role) for role in (REPORT, TIMELINE))
     if report := _report_in(path):
-        return StoredJob(_name(report, folder), report, timeline_path=timeline)
+        return StoredJob(_name(report, folder), report, timeline_path=timeline, folder=folder)
     why = " Does it still run, or was its rankrun killed?" if own and not own.closed else ""
     return StoredJob(f"in {folder}", None, f"has no {REPORT} that can be read.{why}")
 

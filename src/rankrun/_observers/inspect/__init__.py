@@ -1,1 +1,1 @@
-"""Lets `rankrun ps`, `stacks` and `stop` reach a running job."""
+"""Lets `rankrun ps`, `top`, `stacks` and `stop` reach a running job."""

@@ -6,7 +6,7 @@ import time
 from rankrun._agent import tree
 from rankrun._agent.rank_process import RankProcess
 from rankrun._base import proc
-from rankrun._observers.inspect.messages import GetUsage, Usage
+from rankrun._observers.inspect.messages import GetGpuUse, GetUsage, Usage
 from rankrun._wire.rank_messages import Lingering
 
 _STATES = {b"R": "running", b"S": "sleeping", b"D": "in I/O", b"T": "stopped", b"t": "stopped"}
@@ -14,9 +14,16 @@ _STATES = {b"R": "running", b"S": "sleeping", b"D": "in I/O", b"T": "stopped", b
 
 def attach(rank: RankProcess) -> None:
     rank.from_driver[GetUsage] = lambda _: rank.report(_usage(rank.rank, rank.pid if rank.alive else 0))
+    rank.from_driver[GetGpuUse] = lambda _: _ask_for_gpus(rank)
     rank.from_rank[Lingering] = lambda said: rank.report(
         said._replace(printed=rank.printed, processor=_usage(rank.rank, rank.pid).processor)
     )
+
+
+def _ask_for_gpus(rank: RankProcess) -> None:
+    from rankrun._observers.inspect import gpus
+
+    gpus.ask(rank)
 
 
 def _usage(rank: int, pid: int) -> Usage:

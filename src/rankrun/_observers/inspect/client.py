@@ -1,4 +1,4 @@
-"""Asks a running job for `ps`, `stacks` and `stop`, and does their work for entries that have no socket."""
+"""Asks a running job for `ps`, `top`, `stacks` and `stop`, or does their work for an entry with no socket."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Lists the job for as long as it lasts, and answers `rankrun ps`, `stacks` and `stop` at its socket."""
+"""Lists the job while it lasts, and answers `rankrun ps`, `top`, `stacks` and `stop` at its socket."""
 
 import contextlib
 import os
@@ -10,12 +10,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rankrun._driver.observing import AttemptEnded, JobEnded, JobView, Observer
+from rankrun._driver.observing import AttemptBegan, JobEnded, JobView, Observer
 from rankrun._model import stack_groups
+from rankrun._model.timeline import Progressed, RankProgress
 from rankrun._observers import poll
 from rankrun._observers.debugger.messages import Debugger
 from rankrun._observers.diagnosis.messages import Probed
-from rankrun._observers.inspect.messages import Answer, AskRanks, AskStacks, AskStop, GetUsage, Usage
+from rankrun._observers.inspect.messages import (
+    Answer,
+    AskRanks,
+    AskStacks,
+    AskStop,
+    AskTop,
+    GetGpuUse,
+    GetUsage,
+    GpuUse,
+    Usage,
+)
 from rankrun._records import registry
 from rankrun._wire.channel import Channel
 from rankrun._wire.messages import GetStack, Message, Stack
@@ -26,6 +37,9 @@ _LIST_AFTER = 0.2  # a shorter job is spared the file work
 _USAGE_TIME = 2.0
 _SAMPLE_TIME = 0.2  # between the two readings that give a rank's share of a processor
 _BEAT_TIME = 1.0
+_GPU_TIME = 3.0
+_STILL_RECENT = 10.0  # a reading of `top`'s serves as the first of its next two
+_NO_PROGRESS = RankProgress(None, None, None, "")
 
 _Reply = Callable[[object], object]
 
@@ -37,6 +51,9 @@ class InspectServer:
         self._clients: set[Channel] = set()
         self._waiting: dict[Channel, float] = {}  # for an answer, with when each last heard anything
         self._doing: dict[int, str] = {}  # what a sleeping rank is known to be in
+        self._progress: dict[int, RankProgress] = {}
+        self._recent: tuple[float, dict[int, Usage]] | None = None
+        self._attempt = 0
         self._listed = self._closed = False
         self._timer = job.loop.later(_LIST_AFTER, self._list)
         job.subscribe(
@@ -45,12 +62,17 @@ class InspectServer:
                 Debugger: self._debugged,
                 Stack: self._keep_waiting,
                 Usage: self._keep_waiting,
-                AttemptEnded: lambda _: self._doing.clear(),
+                GpuUse: self._keep_waiting,
+                Progressed: lambda news: self._progress.update(news.ranks),
+                AttemptBegan: self._begin,
                 JobEnded: self._close,
             }
         )
         if job.decides:
             self._stop_listening = job.subscribe({Lingering: self._watch_lingering})
+
+    def _begin(self, attempt: AttemptBegan) -> None:
+        self._doing, self._progress, self._recent, self._attempt = {}, {}, None, attempt.number
 
     def _watch_lingering(self, first: Lingering) -> None:
         from rankrun._observers.inspect.lingering import LingerWatcher
@@ -132,6 +154,8 @@ class InspectServer:
                 self._measure(partial(self._measure_again, reply))
             case AskRanks():
                 reply([])
+            case AskTop():
+                poll.Poll(job, GetGpuUse(), GpuUse, _GPU_TIME, partial(self._measure_for_top, reply))
             case AskStacks(native):
                 poll.look(job, GetStack(False, native), lambda stacks: reply(self._places(stacks)))
             case AskStop(force):
@@ -153,6 +177,28 @@ class InspectServer:
             reply([self._row(rank, first.get(rank), second.get(rank)) for rank in self._job.ranks])
 
         self._job.loop.later(_SAMPLE_TIME, partial(self._measure, done))
+
+    def _measure_for_top(self, reply: _Reply, gpus: dict[int, GpuUse]) -> None:
+        job = self._job
+
+        def done(first: dict[int, Usage], last: dict[int, Usage]) -> None:
+            self._recent = job.loop.now(), last
+            rows = [
+                self._row(rank, first.get(rank), last.get(rank))
+                | self._progress.get(rank, _NO_PROGRESS)._asdict()
+                | {"gpus": [one._asdict() for one in gpus[rank].gpus] if rank in gpus else []}
+                for rank in job.ranks
+            ]
+            facts = {"attempt": self._attempt, "insight": job.options.insight, "decides": job.decides}
+            reply(facts | {"ranks": rows, "findings": [vars(finding) for finding in job.findings]})
+
+        def again(first: dict[int, Usage]) -> None:
+            job.loop.later(_SAMPLE_TIME, partial(self._measure, partial(done, first)))
+
+        if self._recent and job.loop.now() - self._recent[0] < _STILL_RECENT:
+            again(self._recent[1])
+        else:
+            self._measure(again)
 
     def _row(self, rank: int, first: Usage | None, last: Usage | None) -> dict[str, Any]:
         known = self._job.ranks[rank]
@@ -180,4 +226,9 @@ class InspectServer:
         return [place._asdict() for place in places]
 
 
-INSPECT = Observer(InspectServer, Usage.__module__, agent="rankrun._observers.inspect.agent")
+INSPECT = Observer(
+    InspectServer,
+    Usage.__module__,
+    agent="rankrun._observers.inspect.agent",
+    rank="rankrun._observers.inspect.rank",
+)

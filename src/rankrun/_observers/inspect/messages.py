@@ -11,6 +11,11 @@ class AskRanks(NamedTuple):
 
 
 @message(ASIDE)
+class AskTop(NamedTuple):
+    """From `rankrun top`. The answer has those rows with progress and GPUs, and the findings so far."""
+
+
+@message(ASIDE)
 class AskStacks(NamedTuple):
     """From `rankrun stacks`. The answer lists the places at which ranks are."""
 
@@ -45,3 +50,30 @@ class Usage(NamedTuple):
     processor: float = 0.0  # seconds used so far, its children's included
     memory: int = 0  # resident bytes, likewise
     clock: float = 0.0  # the node's
+
+
+@message(DOWN, crosses=True)
+class GetGpuUse(NamedTuple):
+    """Asks for each rank's GpuUse. Its agent first passes this on, and gets HeldGpus."""
+
+
+@message(UP)
+class HeldGpus(NamedTuple):
+    """The GPUs on which a rank has started CUDA."""
+
+    uuids: list[str]  # as hexadecimal digits
+
+
+class GpuReading(NamedTuple):
+    """What NVML says of a whole card, whoever uses it."""
+
+    number: int  # as nvidia-smi has it
+    busy_percent: int | None
+    used_bytes: int | None
+    total_bytes: int | None
+
+
+@message(UP, crosses=True)
+class GpuUse(NamedTuple):
+    rank: int
+    gpus: list[GpuReading]
