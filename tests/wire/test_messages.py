@@ -43,7 +43,7 @@ def crossing(direction):
 
 ASIDES = {name for name, route in ROUTES.items() if route.direction == ASIDE}
 # The agent asks its ranks these by itself.
-WITHIN_A_NODE = {"Release", "GetStack", "Probe", "Stop"} | ASIDES
+WITHIN_A_NODE = {"Release", "GetStack", "Probe", "Stop", "HeldGpus"} | ASIDES
 
 
 def test_a_joined_node_accepts_all_that_its_coordinator_sends():

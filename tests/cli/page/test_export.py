@@ -6,7 +6,7 @@ import re
 import pytest
 from support import made_up_job
 
-from rankrun._cli.page.course import Course
+from rankrun._cli.page.course import JobCourse
 
 FAILS_ONCE = """
     import os, sys, time
@@ -89,11 +89,11 @@ def test_a_trace_has_attempts_lines_counters_and_instants(cli, logs):
         ("cause", 498),
         ("cause", 1198),
     ]
-    assert [one["args"]["(MB)"] for one in bad if one["name"] == "memory"][-1] == 5800
+    assert [one["args"]["(MB)"] for one in bad if one["name"] == "memory"][-2:] == [5800, 0]
 
 
 def test_attempts_whose_times_were_dropped_come_before_the_others(logs):
     report, timeline = (json.loads((logs / name).read_text()) for name in ("report.json", "timeline.json"))
     report["attempts"] *= 3
-    course = Course("job", report, timeline | {"attempts": timeline["attempts"][1:]})
+    course = JobCourse("job", report, timeline | {"attempts": timeline["attempts"][1:]})
     assert [round(one.ended) for one in course.attempts] == [175, 350, 525, 1200]

@@ -6,7 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from rankrun._cli.page.axes import WIDE, Units, drawing, share, tick_step, time_axis, unit_for
-from rankrun._cli.page.course import Course, Row
+from rankrun._cli.page.course import JobCourse, Row
 from rankrun._cli.page.markup import Markup, key, section, tag
 
 _HIGH = 400
@@ -30,7 +30,7 @@ _MEASURES = (
 )
 
 
-def charts(course: Course) -> Markup | None:
+def charts(course: JobCourse) -> Markup | None:
     if not course.times or not course.ranks:
         return None
     ranks = list(dict.fromkeys([*(group[0] for group in course.notable()), *_hungriest(course)]))[:_CURVES]
@@ -47,14 +47,14 @@ def charts(course: Course) -> Markup | None:
     return section(title, note, tag("div.legend", legend), tag("div.charts", figures.values()))
 
 
-def _hungriest(course: Course) -> Iterator[int]:
+def _hungriest(course: JobCourse) -> Iterator[int]:
     for series in ("gpu_memory", "memory"):
         peaks = {rank: max(filter(None, course.row(series, rank)), default=0) for rank in course.ranks}
         if peaks[rank := max(peaks, key=peaks.__getitem__)] > _MUCH_MORE * median(peaks.values()):
             yield rank
 
 
-def _chart(course: Course, measure: _Measure, ranks: list[int]) -> Markup | None:
+def _chart(course: JobCourse, measure: _Measure, ranks: list[int]) -> Markup | None:
     columns = course.columns(measure.series, course.ranks)
     highs = [max(known, default=None) for known in columns]
     if not (known := sorted(filter(None, highs))):

@@ -38,7 +38,7 @@ class PlacedAttempt(NamedTuple):
     runs: dict[int, RankRun]
 
 
-class Course:
+class JobCourse:
     def __init__(self, name: str, stored: dict[str, Any], timeline: dict[str, Any] | None) -> None:
         self.name, self.report, self.text = name, report_from(stored), str(stored.get("text") or "")
         self.job = self.report.job

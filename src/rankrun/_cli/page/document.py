@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from rankrun._base.text import shorten
 from rankrun._cli.page import charts, lanes, tables, verdict
-from rankrun._cli.page.course import Course
+from rankrun._cli.page.course import JobCourse
 from rankrun._cli.page.markup import Markup, section, tag
 from rankrun._cli.page.style import STYLE
 from rankrun._model.report import RankReport
@@ -17,7 +17,7 @@ _SHORT = 3.0  # seconds
 _LogReader = Callable[[RankReport, bool], str]  # it is told whether the attempt is an earlier one
 
 
-def page(course: Course, end_of_log: _LogReader) -> str:
+def page(course: JobCourse, end_of_log: _LogReader) -> str:
     head = [
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
@@ -38,7 +38,7 @@ def page(course: Course, end_of_log: _LogReader) -> str:
     )
 
 
-def why_unsampled(course: Course) -> str:
+def why_unsampled(course: JobCourse) -> str:
     if course.times:
         return "No rank's program was sampled, so there are no waits, steps or lines. Was it Python?"
     if not course.job:
@@ -50,7 +50,7 @@ def why_unsampled(course: Course) -> str:
     return f"There are no waits, step times, memory or hottest lines, since {why}."
 
 
-def _log(course: Course, end_of_log: _LogReader) -> Markup | None:
+def _log(course: JobCourse, end_of_log: _LogReader) -> Markup | None:
     """Shows the log of the last cause's rank, else that of a rank that stands out, else the first rank's."""
     last = course.attempts[-1]
     blamed = [

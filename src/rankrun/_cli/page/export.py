@@ -16,7 +16,7 @@ from rankrun._cli.live import stored
 from rankrun._cli.live.printing import fail, say
 from rankrun._cli.live.stored import StoredJob
 from rankrun._cli.page import document, trace
-from rankrun._cli.page.course import Course
+from rankrun._cli.page.course import JobCourse
 from rankrun._model.report import RankReport
 from rankrun._model.timeline import TIMELINE_FORMAT
 
@@ -36,7 +36,7 @@ def show(given: str | None, values: dict[str, Any]) -> int:
     if timeline and timeline.get("format", TIMELINE_FORMAT) != TIMELINE_FORMAT:
         return fail(f"a newer rankrun has written {job.timeline_path}. Upgrade this one.")
     try:
-        course = Course(job.name, job.report, dict(timeline or {}))
+        course = JobCourse(job.name, job.report, dict(timeline or {}))
         text = document.page(course, partial(_end_of_log, job)) if "html" in values else trace.trace(course)
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         cure = f" Without {job.timeline_path}, the rest may open." if timeline else ""

@@ -6,7 +6,7 @@ from statistics import fmean, median
 
 from rankrun._base.text import some_of
 from rankrun._cli.page.axes import WIDE, drawing, share, time_axis
-from rankrun._cli.page.course import Course, PlacedAttempt, verb
+from rankrun._cli.page.course import JobCourse, PlacedAttempt, verb
 from rankrun._cli.page.markup import Content, Markup, key, section, tag
 from rankrun._cli.plain import percent
 from rankrun._model.stack_groups import name_ranks
@@ -23,7 +23,7 @@ _FATES = {
 }
 
 
-def timeline(course: Course, why_unsampled: str) -> Markup | None:
+def timeline(course: JobCourse, why_unsampled: str) -> Markup | None:
     if not course.ranks:
         return None
     notable = {rank: index for index, group in enumerate(course.notable()) for rank in group}
@@ -59,7 +59,7 @@ def timeline(course: Course, why_unsampled: str) -> Markup | None:
     return section("Ranks over time", " ".join(notes), tag("div.legend", legend), lanes)
 
 
-def _who_waited(course: Course) -> str:
+def _who_waited(course: JobCourse) -> str:
     usual = f"The median rank spent {percent(median(course.waited.values()))} of its time waiting for others"
     if not (awaited := course.awaited()):
         return f"{usual}."
@@ -71,7 +71,7 @@ def _who_waited(course: Course) -> str:
     return text
 
 
-def _groups(course: Course, notable: dict[int, int]) -> list[list[int]]:
+def _groups(course: JobCourse, notable: dict[int, int]) -> list[list[int]]:
     """Cuts the ranks into runs, whose length is a power of two so that nodes tend to stay whole."""
     if len(course.ranks) <= _MOST_ALONE:
         return [[rank] for rank in course.ranks]
@@ -80,7 +80,7 @@ def _groups(course: Course, notable: dict[int, int]) -> list[list[int]]:
     return [list(ranks) for _, ranks in runs]
 
 
-def _attempt_labels(course: Course) -> Markup:
+def _attempt_labels(course: JobCourse) -> Markup:
     def label(one: PlacedAttempt) -> Markup:
         text = f"attempt {one.number} {verb(one.report.status)}"
         box = f"left:{share(one.began, course.end)};width:{share(one.ended - one.began, course.end)}"
@@ -91,7 +91,7 @@ def _attempt_labels(course: Course) -> Markup:
     )
 
 
-def _lane(course: Course, ranks: list[int]) -> Markup:
+def _lane(course: JobCourse, ranks: list[int]) -> Markup:
     spans, marks = [], []
     for one in course.attempts:
         if runs := [one.runs[rank] for rank in ranks if rank in one.runs]:

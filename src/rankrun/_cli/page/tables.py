@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from rankrun._base.text import duration, shorten
 from rankrun._cli.page.axes import share
-from rankrun._cli.page.course import Course, PlacedAttempt, verb, who
+from rankrun._cli.page.course import JobCourse, PlacedAttempt, verb, who
 from rankrun._cli.page.markup import Content, Markup, section, tag
 from rankrun._cli.page.verdict import traceback
 from rankrun._model.stack_groups import name_ranks
@@ -15,7 +15,7 @@ _MOST_ATTEMPTS, _MOST_ENDINGS = 20, 5
 _DOING = {"running": "working", "loading": "in a DataLoader", "waiting": "waiting"}
 
 
-def hottest_lines(course: Course) -> Markup | None:
+def hottest_lines(course: JobCourse) -> Markup | None:
     if not (total := sum(line["seconds"] for line in course.lines)):
         return None
     # Among a thousand ranks, the line that holds all of them up has little of the sum.
@@ -50,7 +50,7 @@ def hottest_lines(course: Course) -> Markup | None:
     )
 
 
-def attempts(course: Course) -> Markup | None:
+def attempts(course: JobCourse) -> Markup | None:
     """A job that simply succeeded has nothing to tell here."""
     if not course.ranks or (course.report.status == "ok" and not course.report.attempts):
         return None

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from rankrun._base.text import duration, shorten
-from rankrun._cli.page.course import Course, verb, who
+from rankrun._cli.page.course import JobCourse, verb, who
 from rankrun._cli.page.markup import Content, Markup, tag
 from rankrun._model import stacks
 from rankrun._model.report import Cause, Finding
@@ -26,7 +26,7 @@ _FINDINGS = {
 }
 
 
-def headline(course: Course) -> str:
+def headline(course: JobCourse) -> str:
     report = course.report
     more = [_count(len(report.attempts), "restart"), _count(len(report.findings), "finding")]
     besides = " and ".join(one for one in more if not one.startswith("0"))
@@ -34,7 +34,7 @@ def headline(course: Course) -> str:
     return f"The job {verb(report.status)} {when}" + (f", with {besides}" if besides else "")
 
 
-def verdict(course: Course) -> Markup:
+def verdict(course: JobCourse) -> Markup:
     report, job = course.report, course.job
     mood = "bad" if report.status != "ok" else "mixed" if report.findings or report.attempts else "good"
     causes = [
@@ -66,7 +66,7 @@ def verdict(course: Course) -> Markup:
     )
 
 
-def _facts(course: Course) -> dict[str, str | None]:
+def _facts(course: JobCourse) -> dict[str, str | None]:
     job, ranks, facts = course.job, course.report.ranks, dict[str, str | None]()
     if hosts := list(dict.fromkeys(rank.host for rank in ranks)):
         facts["Ranks"] = f"{len(ranks):,} on {hosts[0] if len(hosts) == 1 else _count(len(hosts), 'host')}"
@@ -81,7 +81,7 @@ def _facts(course: Course) -> dict[str, str | None]:
     return facts
 
 
-def _last_restart(course: Course) -> list[Markup]:
+def _last_restart(course: JobCourse) -> list[Markup]:
     """Says what a job that ended well has overcome."""
     return [
         _cause(f"Attempt {one.number} {verb(one.report.status)}", replace(cause, traceback=""))
