@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from rankrun._observers.insight.shims import optimizers
-from rankrun._rank.loading import when_loaded
 
 
 class StepCounter:
@@ -22,10 +21,6 @@ class StepCounter:
         self.soon: list[Callable[[], object]] = []
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()  # the optimizers that took part in the last
         self._described: Callable[[], object] = lambda: None  # gives the optimizer that `model` stands for
-
-    def watch(self) -> None:
-        """Begins to count, once the program has loaded torch."""
-        when_loaded("torch.optim", lambda _: optimizers.after_each_step(self.stepped))
 
     def stepped(self, optimizer: Any) -> None:
         """An iteration is counted at its first optimizer's step, and lasts until one of them steps again."""

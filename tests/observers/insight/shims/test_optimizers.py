@@ -10,6 +10,7 @@ def test_an_iteration_is_one_step_and_shards_of_any_size_have_one_model(plain_to
         """
         from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
         from torch.distributed.optim import ZeroRedundancyOptimizer
+        from rankrun._observers.insight.shims import optimizers
         from rankrun._observers.insight.steps import STEPS
 
         class Derived(torch.optim.SGD):
@@ -33,7 +34,7 @@ def test_an_iteration_is_one_step_and_shards_of_any_size_have_one_model(plain_to
             return models_after(model, torch.optim.SGD(model.parameters()))
 
         start_group()
-        STEPS.watch()
+        optimizers.after_each_step(STEPS.stepped)
         model = net()
         assert plain(model) == 1 and plain(net(5 + RANK)) == 2
         assert models_after(model, *(Derived(layer.parameters()) for layer in model)) == 1

@@ -1,28 +1,47 @@
 """Keeps a hook out of compiled code and CUDA graphs, and its errors out of the program.
 
 `torch.compiler.disable` would break the graph, and importing it takes a second. So a hook does nothing where
-dynamo traces it, and elsewhere dynamo's native part is told to skip its frame and those that it calls.
+dynamo traces it, and elsewhere dynamo's native part is told to skip its frame and those that it calls. Nor
+does it run under a dispatch mode, which would count or trace its operators.
 """
 
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from contextlib import suppress
+from types import FunctionType, ModuleType
 from typing import Any
 
+from rankrun._rank import loading
+
 APPLIES_TO = "torch 2.6 to 2.13"
+
+
+def when_loaded(name: str, patch: Callable[[ModuleType], object]) -> None:
+    """Patches a module of torch's once it is loaded. Under a version that does not fit, it is left alone."""
+
+    def carefully(module: ModuleType) -> None:
+        with suppress(Exception):
+            patch(module)
+
+    loading.when_loaded(name, carefully)
 
 
 def hook(callback: Callable[..., object]) -> Callable[..., None]:
     """Returns a function that passes its arguments on in eager code. torch must be loaded."""
     torch: Any = sys.modules["torch"]
-    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    set_eval_frame, count_modes = (
+        torch._C._dynamo.eval_frame.set_eval_frame,
+        torch._C._len_torch_dispatch_stack,
+    )
 
     def call(*args: object) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
         before = set_eval_frame(None)
         try:
-            if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            if not (
+                count_modes() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+            ):
                 callback(*args)
         except Exception:
             pass  # an error in a check ends only the check

@@ -25,7 +25,10 @@ def after_each_step(callback: Callable[[Any], object]) -> None:
         if not frame:
             callback(optimizer)
 
-    sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(eager.hook(stepped))
+    def register(_: object) -> None:
+        sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(eager.hook(stepped))
+
+    eager.when_loaded("torch.optim", register)
 
 
 def parameters_of(optimizer: Any) -> list[Any]:

@@ -1,0 +1,95 @@
+"""Hears of backward passes, of DistributedDataParallel's inputs and of a DataLoader's batches.
+
+torch has no hooks for these but the global ones on modules, which slow every layer and which dynamo guards.
+So this wraps a few small functions that torch calls at those moments, and reads their callers' variables.
+None of them communicates, and only a loader's run code of the program's.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from rankrun._observers.insight.shims import eager
+
+APPLIES_TO = "torch 2.6 to 2.13"
+
+_CALLER = 3  # frames from a callback of _spy to torch's own
+
+
+def on_backward(callback: Callable[[Any], object]) -> None:
+    """Calls back before each backward pass that is not within another, with the tensor that it starts at."""
+
+    def patch(_: ModuleType) -> None:
+        current_task = sys.modules["torch"]._C._current_graph_task_id
+
+        def beginning(outputs: Any, _: object) -> None:
+            if sys._getframe(_CALLER).f_code.co_name == "backward" and current_task() < 0:
+                callback(outputs[0])
+
+        _spy(sys.modules["torch.autograd"], "_make_grads", beginning)
+
+    eager.when_loaded("torch.autograd", patch)
+
+
+def on_ddp(made: Callable[[Any], object], forward: Callable[[Any, object], object]) -> None:
+    """Calls back with each new model, and with its inputs where the gradients are to be reduced.
+
+    A copy does not count as new, since one rank alone may make it.
+    """
+
+    def making(model: object, _: object) -> None:
+        if sys._getframe(_CALLER).f_code.co_name == "__init__":
+            made(model)
+
+    def preparing(*_: object) -> None:
+        variables = sys._getframe(_CALLER).f_locals
+        forward(variables["self"], (*variables["inputs"], *variables["kwargs"].values()))
+
+    def patch(module: ModuleType) -> None:
+        _spy(module.DistributedDataParallel, "_ddp_init_helper", making)
+        _spy(getattr(module.dist, "Reducer", None), "prepare_for_forward", preparing)
+
+    eager.when_loaded("torch.nn.parallel.distributed", patch)
+
+
+def on_loader(drawn: Callable[[Any, Any], object], loaded: Callable[[Any, Any], object]) -> None:
+    """Calls back with an iterator and each batch's indices, and again once the program gets the batch."""
+
+    def patch(module: ModuleType) -> None:
+        iterators = getattr(module, "_BaseDataLoaderIter", None)
+        _spy(iterators, "_next_index", drawn)
+        _spy(iterators, "__next__", loaded)
+
+    eager.when_loaded("torch.utils.data.dataloader", patch)
+
+
+def epoch_of(iterator: Any) -> int:
+    """Returns what changes from one epoch to the next, since persistent workers keep their iterator."""
+    return id(iterator._sampler_iter)
+
+
+def sources_of(iterator: Any) -> tuple[Any, Any]:
+    """Returns its dataset, and the sampler that gives each batch's indices."""
+    return iterator._dataset, iterator._index_sampler
+
+
+def _spy(owner: object, name: str, callback: Callable[[Any, Any], object]) -> None:
+    """Calls back with the first argument and the result of each call, if this torch has the function."""
+    if not (plain := getattr(owner, name, None)):
+        return
+    tell = eager.hook(callback)
+
+    @functools.wraps(plain)
+    def spying(*args: object, **options: object) -> object:
+        try:
+            result = plain(*args, **options)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+            raise
+        tell(args[0] if args else None, result)
+        return result
+
+    eager.never_compile(spying)
+    setattr(owner, name, spying)
