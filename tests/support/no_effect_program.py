@@ -25,6 +25,15 @@ from training_program import HEALTHY as SCENES
 BACKEND = "inductor" if DEVICE == "cuda" else "aot_eager"
 
 
+class Plain(torch.optim.Optimizer):
+    """torch's own break the graph."""
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter -= 0.01 * parameter.grad
+
+
 def say(*words):
     if rank() == 0:
         print(*words)
@@ -44,7 +53,7 @@ def results():
         torch.save(model.module, saved := io.BytesIO())
         sizes = len(saved.getvalue()), len(pickle.dumps(copy.deepcopy(model).state_dict())) > 0
         torch.jit.script(model.module)
-    say("copies", sizes, sorted(vars(model)), [str(one.message) for one in warned])
+    say("copies", sizes, len(vars(model)), [str(one.message) for one in warned])
     with FlopCounterMode(display=False) as flops:
         train(model, sgd(model), batches())
     say("flops", flops.get_total_flops())
@@ -101,6 +110,9 @@ def compiled():
     optimizer = sgd(model := net())
     step = fast(optimizer.step)
     counted("step", model, lambda batch: (square(model(batch)).backward(), step()))
+    optimizer = Plain((model := net()).parameters(), {})
+    step = fast(lambda: optimizer.step(), fullgraph=True)
+    counted("whole step", model, lambda batch: (square(model(batch)).backward(), step()))
     if DEVICE == "cuda":
         counted("graphs", model := net(), eagerly(fast(model, mode="reduce-overhead")))
 

@@ -1,7 +1,8 @@
 """Small trainings, healthy and faulty: rankrun -n 3 training_program.py NAME...
 
-HEALTHY has those that look wrong to a careless check, and must get no finding. Each runs on any number of ranks
-from 2, in a process group that `main` makes. DEVICE=cuda runs them on a GPU, and BACKEND names the group's.
+HEALTHY has those that look wrong to a careless check, and must get no finding. The name `healthy` runs
+them all. Each takes 2 or more ranks, in a process group that `main` makes. DEVICE=cuda runs them on a GPU,
+and BACKEND names the group's.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""What torch's hook on all optimizers sees."""
+"""Which steps of torch's optimizers are heard."""
 
 import pytest
 
@@ -45,3 +45,25 @@ def test_an_iteration_is_one_step_and_shards_of_any_size_have_one_model(plain_to
         """,
         ranks=2,
     )
+
+
+def test_steps_count_if_compiled_or_of_an_earlier_optimizer_and_a_class_can_still_be_pickled(plain_torch):
+    plain_torch.check("""
+        import pickle, threading
+        import cloudpickle
+        from rankrun._observers.insight.shims import optimizers
+
+        class Own(torch.optim.SGD):
+            def step(self):
+                return "stepped"
+
+        parameters, seen, unpicklable = [torch.ones(1, requires_grad=True)], [], threading.Lock()
+        parameters[0].grad = torch.ones(1)
+        early = torch.optim.Adam(parameters)
+        optimizers.after_each_step(lambda optimizer, _=unpicklable: seen.append(type(optimizer).__name__))
+        early.step()
+        torch.compile(torch.optim.SGD(parameters).step, backend="eager")()
+        (own := Own(parameters)).step()
+        assert seen == ["Adam", "SGD", "Own"], seen
+        assert pickle.loads(cloudpickle.dumps(own)).step() == "stepped"
+    """)

@@ -5,15 +5,27 @@ dynamo traces it, and elsewhere dynamo's native part is told to skip its frame a
 does it run under a dispatch mode, which would count or trace its operators.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from rankrun._rank import loading
 
 APPLIES_TO = "torch 2.6 to 2.13"
+
+CALLER = 3  # frames from a callback of `followed_by` to the one that made the call
+
+
+class _Listener:
+    def __init__(self, tell: Callable[..., None]) -> None:
+        self.tell = tell
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """cloudpickle copies a program's own optimizer class whole. The copy calls something harmless."""
+        return SimpleNamespace, (), {"tell": slice}
 
 
 def when_loaded(name: str, patch: Callable[[ModuleType], object]) -> None:
@@ -48,11 +60,31 @@ def hook(callback: Callable[..., object]) -> Callable[..., None]:
         finally:
             set_eval_frame(before)
 
-    never_compile(call)
+    _never_compile(call)
     return call
 
 
-def never_compile(function: Callable[..., object]) -> None:
+def followed_by(
+    plain: Callable[..., object], callback: Callable[[Any, Any], object]
+) -> Callable[..., object]:
+    """Wraps a function, so that a hook gets the first argument and the result of each call."""
+    listener = _Listener(hook(callback))
+
+    @functools.wraps(plain)
+    def followed(*args: object, **options: object) -> object:
+        try:
+            result = plain(*args, **options)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+            raise
+        listener.tell(args[0] if args else None, result)
+        return result
+
+    _never_compile(followed)
+    return followed
+
+
+def _never_compile(function: Callable[..., object]) -> None:
     """Has dynamo run this function's own frame as it is. It may still trace it as a part of a caller."""
     assert isinstance(function, FunctionType)
     native: Any = sys.modules["torch"]._C._dynamo.eval_frame

@@ -1,12 +1,13 @@
 """Hears of each optimizer's step, and tells the shapes that it trains.
 
-torch's global hook is public. But it is also called for a step within a step, as ZeroRedundancyOptimizer and
-many subclasses make, which only the frames above it show. And FSDP marks in private the parameters that it
-has cut into pieces of any size.
+torch's global hook would change what dynamo compiles, and miss the steps that it has compiled. So this wraps
+each class's `step` where torch wraps it too. A step within a step, as ZeroRedundancyOptimizer and many
+subclasses make, shows only in the frames above it. FSDP marks in private the parameters that it has cut up.
 """
 
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from rankrun._observers.insight.shims import eager
@@ -15,20 +16,27 @@ APPLIES_TO = "torch 2.6 to 2.13"
 
 
 def after_each_step(callback: Callable[[Any], object]) -> None:
-    """Calls back with the outermost optimizer. Call this early, since a later hook makes dynamo recompile."""
+    """Calls back with the outermost optimizer, once the program has loaded torch."""
 
-    def stepped(optimizer: object, *_: object) -> None:
-        caller = sys._getframe(2)
-        frame = caller.f_back
-        while frame and frame.f_code is not caller.f_code:
+    def stepped(optimizer: object, _: object) -> None:
+        own = sys._getframe(eager.CALLER - 1)
+        frame = own.f_back
+        while frame and frame.f_code is not own.f_code:
             frame = frame.f_back
         if not frame:
             callback(optimizer)
 
-    def register(_: object) -> None:
-        sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(eager.hook(stepped))
+    def patch(module: ModuleType) -> None:
+        plain, kinds = module.Optimizer.profile_hook_step, [module.Optimizer]
+        module.Optimizer.profile_hook_step = staticmethod(
+            lambda step: eager.followed_by(plain(step), stepped)
+        )
+        for kind in kinds:  # a Python behind a wrapper may have made its optimizers already
+            kinds += kind.__subclasses__()
+            if getattr(vars(kind).get("step"), "hooked", False):
+                kind.step = eager.followed_by(kind.step, stepped)
 
-    eager.when_loaded("torch.optim", register)
+    eager.when_loaded("torch.optim", patch)
 
 
 def parameters_of(optimizer: Any) -> list[Any]:

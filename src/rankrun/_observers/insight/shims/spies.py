@@ -5,7 +5,6 @@ So this wraps a few small functions that torch calls at those moments, and reads
 None of them communicates, and only a loader's run code of the program's.
 """
 
-import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -15,8 +14,6 @@ from rankrun._observers.insight.shims import eager
 
 APPLIES_TO = "torch 2.6 to 2.13"
 
-_CALLER = 3  # frames from a callback of _spy to torch's own
-
 
 def on_backward(callback: Callable[[Any], object]) -> None:
     """Calls back before each backward pass that is not within another, with the tensor that it starts at."""
@@ -25,7 +22,7 @@ def on_backward(callback: Callable[[Any], object]) -> None:
         current_task = sys.modules["torch"]._C._current_graph_task_id
 
         def beginning(outputs: Any, _: object) -> None:
-            if sys._getframe(_CALLER).f_code.co_name == "backward" and current_task() < 0:
+            if sys._getframe(eager.CALLER).f_code.co_name == "backward" and current_task() < 0:
                 callback(outputs[0])
 
         _spy(sys.modules["torch.autograd"], "_make_grads", beginning)
@@ -40,11 +37,11 @@ def on_ddp(made: Callable[[Any], object], forward: Callable[[Any, object], objec
     """
 
     def making(model: object, _: object) -> None:
-        if sys._getframe(_CALLER).f_code.co_name == "__init__":
+        if sys._getframe(eager.CALLER).f_code.co_name == "__init__":
             made(model)
 
     def preparing(*_: object) -> None:
-        variables = sys._getframe(_CALLER).f_locals
+        variables = sys._getframe(eager.CALLER).f_locals
         forward(variables["self"], (*variables["inputs"], *variables["kwargs"].values()))
 
     def patch(module: ModuleType) -> None:
@@ -76,20 +73,6 @@ def sources_of(iterator: Any) -> tuple[Any, Any]:
 
 
 def _spy(owner: object, name: str, callback: Callable[[Any, Any], object]) -> None:
-    """Calls back with the first argument and the result of each call, if this torch has the function."""
-    if not (plain := getattr(owner, name, None)):
-        return
-    tell = eager.hook(callback)
-
-    @functools.wraps(plain)
-    def spying(*args: object, **options: object) -> object:
-        try:
-            result = plain(*args, **options)
-        except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
-            raise
-        tell(args[0] if args else None, result)
-        return result
-
-    eager.never_compile(spying)
-    setattr(owner, name, spying)
+    """Calls back after each call, if this torch has the function."""
+    if plain := getattr(owner, name, None):
+        setattr(owner, name, eager.followed_by(plain, callback))
