@@ -13,7 +13,7 @@ from rankrun._observers.insight.shims import optimizers
 class StepCounter:
     def __init__(self) -> None:
         self.count = 0  # steps that have ended, however many optimizers take part in each
-        self.ends: deque[float] = deque(maxlen=33)  # of the last ones, by time.monotonic()
+        self.ends: deque[float] = deque(maxlen=256)  # of the last ones, by time.monotonic()
         # Equal on ranks that train a model of one shape, or their shards of it. Empty before the first step.
         self.model = ""
         # Each is called once, on the program's thread, as the next step ends outside any compiled code or

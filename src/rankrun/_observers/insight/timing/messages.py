@@ -13,7 +13,8 @@ class Spent(NamedTuple):
     where: str  # file:line, the innermost of the program's own, relative to the job's folder if it is in that
     doing: str
     inside: str  # the same for a library other than torch, if the line was in one
-    is_chore: bool  # it is of a kind that programs leave to one rank on purpose, such as evaluating or saving
+    evaluates: bool  # gradients were off, there or elsewhere in a long step
+    is_long: bool  # the step took much longer than most, as one that ends in a checkpoint does
     seconds: float
 
 

@@ -1,6 +1,7 @@
 """Samples a rank's main thread from the link's thread, and sums up the samples until the driver asks."""
 
 import _thread
+import math
 import os
 import sys
 import time
@@ -21,11 +22,11 @@ _CLOSELY = 5  # times as often
 _SHORTEST, _LONGEST = 0.05, 0.5  # between two samples
 _LONGEST_WEIGHT = 2.0  # the rest of a longer gap was spent suspended
 _IDLE_AFTER = 30.0  # seconds without a beat
-_LONG_STEP = 1.5  # times a quick one
-_MOST_PLACES = 32
+_LONG_STEP, _COMPARED_STEPS = 1.5, 32  # times a quick one, among so many
+_MOST_PLACES = 40
 _GOLDEN = 0.6180339887  # its multiples fall into step with no loop, and draw on no generator
 
-_Place = tuple[str, str, str, bool]  # the fields of Spent before its seconds
+_Place = tuple[str, str, str, bool, bool]  # the fields of Spent before its seconds
 
 
 def serve(link: AgentLink) -> None:
@@ -40,11 +41,12 @@ class Sampler:
         self._link = link
         self._locator = Locator(os.getcwd())
         self._sampled_at, self._used, self._cost, self._phase = time.monotonic(), 0.0, 0.0, link.rank * 0.3
-        self._in_step: dict[_Place, float] = {}  # what is a chore shows only when a step has ended
+        self._in_step: dict[_Place, float] = {}  # whether a step is long shows only when it has ended
+        self._quick_step = math.inf  # seconds
         self._places: dict[_Place, float] = {}
         self._samples = self._beats = self._wanting = self._spinning = 0
         self._counted = (0, 0)  # steps, and collectives
-        self._changes: deque[float] = deque(maxlen=STEPS.ends.maxlen)  # when more collectives were seen
+        self._changes: deque[float] = deque(maxlen=_COMPARED_STEPS)  # when more collectives were seen
         self._last_end = (0, 0.0)  # of the steps in the last profile
         self._has_gradients: Callable[[], bool] = lambda: True
         self._evaluated = False
@@ -62,7 +64,7 @@ class Sampler:
             del frame  # it keeps the program's objects alive
             evaluates = not trains and not self._has_gradients()
             self._evaluated |= evaluates
-            place = where, doing, inside, evaluates
+            place = where, doing, inside, evaluates, False
             self._in_step[place] = self._in_step.get(place, 0.0) + weight
             self._samples += 1
             self._wanting += wants_core
@@ -79,7 +81,10 @@ class Sampler:
 
     def profile(self, question: AskProfile) -> Profile:
         self._question = question
-        self._settle(time.monotonic())
+        ends = list(self._ends())[-_COMPARED_STEPS:]
+        if lengths := sorted(end - start for start, end in pairwise(ends)):
+            self._quick_step = lengths[len(lengths) // 4]
+        self._settle(time.monotonic() - ends[-1] if ends else 0)
         places, self._places = self._places, {}
         step, (earlier, then) = STEPS.count, self._last_end
         if step > earlier:
@@ -120,22 +125,17 @@ class Sampler:
         if not STEPS.count:
             self._changes.append(now)
         self._beats += self._counted[0] - steps or max(self._counted[1] - collectives, 0)
-        if self._in_step:
-            self._settle(now, self._counted[0] - steps or 1)
+        ends, ended = self._ends(), self._counted[0] - steps or 1
+        # The samples so far are of the first of the steps that have ended.
+        self._settle(ends[-ended] - ends[-ended - 1] if len(ends) > ended else 0)
         self._evaluated = False
 
-    def _settle(self, now: float, ended: int = 0) -> None:
-        """Adds up the samples of one step: the first of the `ended` ones, or else that which is under way."""
+    def _settle(self, step_seconds: float) -> None:
         in_step, self._in_step = self._in_step, {}
-        is_chore = (self._evaluated or self._link.rank == 0) and self._is_long(now, ended)
-        for (where, doing, inside, evaluates), seconds in list(in_step.items()):
-            place = where, doing, inside, evaluates or is_chore
+        is_long = step_seconds > _LONG_STEP * self._quick_step
+        for (where, doing, inside, evaluates, _), seconds in list(in_step.items()):
+            place = where, doing, inside, evaluates or (is_long and self._evaluated), is_long
             self._places[place] = self._places.get(place, 0.0) + seconds
-
-    def _is_long(self, now: float, ended: int) -> bool:
-        lengths = [end - start for start, end in pairwise([*self._ends(), now])]
-        whole = sorted(lengths[:-1])
-        return bool(whole) and max(lengths[-ended - 1 :]) > _LONG_STEP * whole[len(whole) // 4]
 
     def _transferred(self) -> None:
         self._transferred_in = STEPS.count
@@ -152,6 +152,7 @@ def _summed_up(places: dict[_Place, float]) -> list[Spent]:
     """Lists the longest first. Of the rest it keeps only what the rank was doing."""
     ranked = sorted(places.items(), key=lambda item: -item[1])
     kept = dict(ranked[:_MOST_PLACES])
-    for (_, doing, _, is_chore), seconds in ranked[_MOST_PLACES:]:
-        kept["", doing, "", is_chore] = kept.get(("", doing, "", is_chore), 0.0) + seconds
+    for (_, doing, _, evaluates, is_long), seconds in ranked[_MOST_PLACES:]:
+        place = "", doing, "", evaluates, is_long
+        kept[place] = kept.get(place, 0.0) + seconds
     return [Spent(*place, round(seconds, 4)) for place, seconds in kept.items()]

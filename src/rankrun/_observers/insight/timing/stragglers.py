@@ -121,9 +121,10 @@ class StragglerSearch:
         count = len(peers) - 1
         waiting = sum(one.waiting / one.seconds for one in peers.values())
         queued = sum(one.queued / one.seconds for one in peers.values())
-        lines = Seconds[str]()
+        all_lines, usual_lines = Seconds[str](), Seconds[str]()
         for one in peers.values():
-            lines.add({line: its / one.seconds for line, its in one.lines.items()})
+            all_lines.add({line: its / one.seconds for line, its in one.lines.items()})
+            usual_lines.add({line: its / one.seconds for line, its in one.usual_lines.items()})
         for rank, one in peers.items():
             seconds = one.seconds
             theirs, waits = (waiting - one.waiting / seconds) / count, one.waiting / seconds
@@ -138,12 +139,10 @@ class StragglerSearch:
             suspect.balance = min(balance, _ALLOWANCE * seconds * _KEPT_STRETCHES)
             spread = max(waits * (1 - waits) + theirs * (1 - theirs) / count, _LEAST_SPREAD)
             samples = min(one.samples, _SAMPLES_IN_A_BEAT * one.beats)
-            near = set(one.lines.top(_KEPT_LINES))
-            near.update(line for line, _, _ in suspect.details)
-            outstayed = {
-                line: one.lines[line] - (lines[line] * seconds - one.lines[line]) / count
-                for line in (*near, CHORE)
-            }
+            # Programs have rank 0 save and log for all, in some steps.
+            own, lines = (one.lines, all_lines) if rank else (one.usual_lines, usual_lines)
+            near = {CHORE, *own.top(_KEPT_LINES), *(line for line, _, _ in suspect.details)}
+            outstayed = {line: own[line] - (lines[line] * seconds - own[line]) / count for line in near}
             lead, work, waited = (
                 its * seconds for its in (theirs - waits, 1 - theirs - their_queued, theirs)
             )

@@ -26,25 +26,13 @@ class Seconds(dict[_K, float]):
 class Tally:
     """All of its times are seconds of one rank's main thread."""
 
-    __slots__ = (
-        "beats",
-        "details",
-        "lines",
-        "loading",
-        "queued",
-        "role",
-        "samples",
-        "seconds",
-        "step",
-        "waiting",
-    )
-
     def __init__(self) -> None:
         self.seconds = self.waiting = self.loading = 0.0
         self.queued = 0.0  # it had work, and was kept from a core
         self.samples = self.beats = self.step = 0
         self.role: str | None = None
-        self.lines = Seconds[str]()  # without the waiting. Chores are all under CHORE
+        self.lines = Seconds[str]()  # without the waiting. Evaluation is all under CHORE
+        self.usual_lines = Seconds[str]()  # in these, so are long steps
         self.details = Seconds[tuple[str, str, str]]()  # by line, what it was doing, and inside what
 
     @property
@@ -59,12 +47,12 @@ class Tally:
         self.samples += profile.samples
         self.beats += profile.beats
         self.step = profile.step
-        for where, doing, inside, is_chore, its in profile.places:
+        for where, doing, inside, evaluates, is_long, its in profile.places:
             if doing == WAITING:
                 self.waiting += its
-            elif is_chore:
-                self.lines[CHORE] += its
-            else:
-                self.lines[where] += its
+                continue
+            self.lines[CHORE if evaluates else where] += its
+            self.usual_lines[CHORE if evaluates or is_long else where] += its
+            if not evaluates:
                 self.details[where, doing, inside] += its
                 self.loading += its * (doing == LOADING)
