@@ -15,17 +15,21 @@ from pathlib import Path
 from rankrun._agent.remote import dial_back
 from rankrun._base.version import PYTHON, __version__
 from rankrun._model.frame import Frame
+from rankrun._observers.insight.timing.messages import AskProfile
 from rankrun._wire import messages as m
 from rankrun._wire import survey
 from rankrun._wire.channel import Channel
 from rankrun._wire.loop import Loop
 from rankrun._wire.presence import Beat, Hello
 from rankrun._wire.secret import TICKET_VARIABLE
+from support.simulated_profiles import SimulatedRanks
 
 CULPRIT = 421
 _LIBRARY = "/venv/lib/python3/site-packages/torch/distributed/distributed_c10d.py"
 _OWN = [Frame("/job/train.py", 10 * depth, f"level_{depth}", "step(batch)") for depth in range(1, 9)]
 _WAITING = [*_OWN, *(Frame(_LIBRARY, 3000 + depth, "all_reduce", "work.wait()") for depth in range(12))]
+_WORK = {(f"model/layers.py:{line}", "running"): 0.05 for line in range(20)}
+_SLOW = _WORK | {("train.py:80", "running"): 0.25}
 _LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
 _TRACEBACK = "".join(
     f'  File "{file}", line {line}, in {name}\n    {text}\n' for file, line, name, text in _WAITING
@@ -35,6 +39,7 @@ _TRACEBACK = "".join(
 class Agent:
     def __init__(self, loop, node, on_verdict, on_close):
         self._node, self._on_verdict, self._ranks = node, on_verdict, []
+        self._simulated = SimulatedRanks(node, steps=160, samples=200)
         line = dial_back(node)
         self._channel = Channel(loop, *line.fds, tls=line.tls)
         self._channel.listen(self._obey, lambda _: on_close(self))
@@ -67,6 +72,10 @@ class Agent:
             for rank in self._ranks:
                 send(m.Started(rank, 1000 + rank))
                 send(m.Output(rank, 1), b"ready\n")
+        elif isinstance(order, AskProfile):
+            work = {rank: _SLOW if rank == CULPRIT else _WORK for rank in self._ranks}
+            for profile in self._simulated.round(work, longest=1.3):
+                send(profile)
         elif isinstance(order, m.GetStack):
             for rank in self._ranks:
                 send(m.Stack(rank, "answered", _OWN[:3] if rank == CULPRIT else _WAITING))

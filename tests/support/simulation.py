@@ -10,6 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from support import simulated_agents
+from support.running import ROOT
 from support.simulated_agents import CULPRIT
 from support.waiting import alive
 
@@ -27,8 +28,11 @@ class Simulation(NamedTuple):
     report_lines: int
 
 
-def simulate(cli, nodes):
-    """Starts the job, reads its stacks and fails one rank. Checks each answer, and gives what it cost."""
+def simulate(cli, nodes, *, straggler=False):
+    """Starts the job, reads its stacks and fails one rank. Checks each answer, and gives what it cost.
+
+    With `straggler` it first goes on until that rank is found to be slow.
+    """
     simulator = shlex.join([sys.executable, simulated_agents.__file__])
     # rankrun puts srun's options straight after the first word of --cmd.
     srun = cli.folder / cli.write(f'#!/bin/sh\nexec {simulator} "$@"', "srun")
@@ -40,13 +44,15 @@ def simulate(cli, nodes):
         f"--hosts=node[1-{nodes}]:{RANKS_A_NODE}",
         "--local-addr=127.0.0.1",
     ]
-    env = {"SIMULATION_RESULT": str(result_file)}
+    env = {"SIMULATION_RESULT": str(result_file), "PYTHONPATH": str(ROOT / "tests")}
 
     began = time.perf_counter()
     job = cli.start(*words, "--log-dir=logs", "--no-python", "train", env=env, prefix=USUAL_LIMIT)
     job.wait_for("ready\n", nodes * RANKS_A_NODE)
     start = time.perf_counter() - began
 
+    if straggler:
+        job.wait_for(f"waiting for rank {CULPRIT} on", timeout=600)
     time.sleep(0.5)  # a job is listed from shortly after its start
     began = time.perf_counter()
     stacks = cli.run("stacks", job.pid).ok().stdout

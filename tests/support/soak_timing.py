@@ -66,7 +66,7 @@ def run(job, folder, *words, env=None):
     with Runner(folder) as cli:
         started = cli.start(*words, *job.words, env=env).wait_for("training", timeout=600)
         began = time.monotonic()
-        until(lambda: "rankrun: " in started.stderr or "done" in started.stdout, "its end", job.seconds + 120)
+        until(lambda: " spent " in started.stderr or "done" in started.stdout, "its end", job.seconds + 120)
         seconds = time.monotonic() - began
         (folder / "stop").touch()
         started.wait().ok()

@@ -3,14 +3,13 @@
 from typing import TYPE_CHECKING
 
 from rankrun._driver.observing import AttemptBegan, AttemptEnded, JobView, Observer
-from rankrun._observers.insight.timing.messages import Profile
+from rankrun._observers.insight.timing.messages import Profile, pause_for
 from rankrun._wire.loop import Timer
 
 if TYPE_CHECKING:
     from rankrun._observers.insight.timing.course import Course
     from rankrun._observers.insight.timing.rounds import Rounds
 
-_ASK_AFTER = 1.0
 _MOST_ATTEMPTS = 100
 
 
@@ -27,7 +26,7 @@ class Timing:
     def _began(self, _: AttemptBegan) -> None:
         self._attempts.append([self._job.clock.now()] * 2)
         del self._attempts[:-_MOST_ATTEMPTS]
-        self._timer = self._job.loop.later(_ASK_AFTER, self._ask)
+        self._timer = self._job.loop.later(pause_for(len(self._job.ranks)), self._ask)
 
     def _ask(self) -> None:
         from rankrun._observers.insight.timing.course import Course

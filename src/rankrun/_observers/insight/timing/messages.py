@@ -56,3 +56,8 @@ class AskLoaderLine(NamedTuple):
 class LoaderLine(NamedTuple):
     rank: int
     where: str  # empty if they are nowhere in the program's own code
+
+
+def pause_for(ranks: int) -> float:
+    """Gives the least seconds before each question, so that the answers take little of the driver's time."""
+    return max(1.0, ranks / 500)

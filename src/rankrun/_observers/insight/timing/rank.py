@@ -22,7 +22,8 @@ _CLOSELY = 5  # times as often
 _SHORTEST, _LONGEST = 0.05, 0.5  # between two samples
 _LONGEST_WEIGHT = 2.0  # the rest of a longer gap was spent suspended
 _IDLE_AFTER = 30.0  # seconds without a beat
-_LONG_STEP, _COMPARED_STEPS = 1.5, 32  # times a quick one, among so many
+_LONG_STEP, _COMPARED_STEPS = 1.25, 32  # times a quick one, among so many
+_LEAST_STAGE = 3  # steps for which a send or receive marks a rank as the stage of a pipeline
 _MOST_PLACES = 40
 _GOLDEN = 0.6180339887  # its multiples fall into step with no loop, and draw on no generator
 
@@ -51,7 +52,7 @@ class Sampler:
         self._has_gradients: Callable[[], bool] = lambda: True
         self._evaluated = False
         self._question: AskProfile | None = None  # the last
-        self._transferred_in: int | None = None  # a step
+        self._has_transferred, self._stage_until = False, 0  # a step
         self._gpu_memory: int | None = None
 
     def sample(self) -> float:
@@ -91,7 +92,8 @@ class Sampler:
             self._last_end = step, STEPS.ends[-1]
             if not earlier:
                 earlier, then = step - len(STEPS.ends) + 1, STEPS.ends[0]
-        is_stage = self._transferred_in is not None and step - self._transferred_in < 3
+        if self._has_transferred:
+            self._has_transferred, self._stage_until = False, step + _LEAST_STAGE
         made = Profile(
             self._link.rank,
             _summed_up(places),
@@ -99,7 +101,7 @@ class Sampler:
             step,
             (self._last_end[1] - then) / (step - earlier) if step > earlier else 0.0,
             self._beats,
-            None if is_stage else STEPS.model,
+            None if step < self._stage_until else STEPS.model,
             self._spinning / max(self._wanting, 1),
             self._gpu_memory,
         )
@@ -138,7 +140,7 @@ class Sampler:
             self._places[place] = self._places.get(place, 0.0) + seconds
 
     def _transferred(self) -> None:
-        self._transferred_in = STEPS.count
+        self._has_transferred = True
 
     def _between_steps(self) -> None:
         """Runs on a thread of the program's."""

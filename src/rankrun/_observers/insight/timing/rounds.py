@@ -18,6 +18,7 @@ from rankrun._observers.insight.timing.messages import (
     AskProfile,
     LoaderLine,
     Profile,
+    pause_for,
 )
 from rankrun._observers.insight.timing.starvation import StarvationSearch
 from rankrun._observers.insight.timing.stragglers import StragglerSearch
@@ -25,9 +26,8 @@ from rankrun._observers.insight.timing.tally import Tally
 from rankrun._observers.poll import Poll
 from rankrun._wire.loop import Timer
 
-_FIRST_PAUSE, _FIRST_STRETCHES, _PAUSE = 1.0, 10, 2.0  # between two rounds
-_RANKS_IN_A_SECOND, _IDLE_RANKS_IN_A_SECOND = 500, 4
-_LONGEST_IDLE_PAUSE = 20.0
+_FIRST_STRETCHES, _LATER_PAUSE = 10, 2.0  # between two rounds
+_IDLE_RANKS_IN_A_SECOND, _LONGEST_IDLE_PAUSE = 4, 20.0
 _ANSWER_TIME = 3.0
 _LEAST_BEATS = 2  # in a stretch
 _LONGEST_STRETCH = 600.0
@@ -43,11 +43,12 @@ class Rounds:
         self._stragglers, self._starvation = StragglerSearch(), StarvationSearch()
         self._floors: defaultdict[tuple[str, int], Floor] = defaultdict(Floor)
         self._growing: defaultdict[str, dict[int, Growth]] = defaultdict(dict)
-        self._step_seconds: dict[int, float] = {}
+        self._grown: defaultdict[str, dict[int, Growth]] = defaultdict(dict)  # in this round
+        self._progress: dict[int, RankProgress] = {}
         self._keys: dict[int, Hashable] = {}  # of the finding that names each straggler
         self._loader_lines: dict[int, str | None] = {}  # None while the answer is awaited
         self._held: dict[Hashable, tuple[int, str, Callable[[str], Finding]]] = {}  # for such an answer
-        self._unsubscribe = job.subscribe({Profile: self._keep_last, LoaderLine: self._located})
+        self._unsubscribe = job.subscribe({Profile: self._hear, LoaderLine: self._located})
         self._timer: Timer | None = None
         self._is_closed = False
         self._ask()
@@ -67,61 +68,57 @@ class Rounds:
         self._close_looks = min(self._close_looks + _CLOSE_SHARE - closely, _CLOSE_LOOKS)
         self._poll = Poll(self._job, AskProfile(closely), Profile, _ANSWER_TIME, self._answered)
 
-    def _keep_last(self, profile: Profile) -> None:
+    def _hear(self, profile: Profile) -> None:
+        """Does all that it can for each answer as that comes, or thousands would hold the loop up at once."""
+        self._course.add(profile)
         if profile.is_last:
-            self._course.add(profile)
+            return
+        self._progress[profile.rank] = self._progress_in(profile)
+        for kind, amount in (("memory", profile.memory), ("GPU memory", profile.gpu_memory)):
+            if amount and (growth := self._floors[kind, profile.rank].hear(profile.step, amount)):
+                self._grown[kind][profile.rank] = growth
+        if 0 < profile.step <= profile.beats:  # much of it is the program's start
+            self._stretch.pop(profile.rank, None)
+        elif profile.cpu is not None:  # the first does not say how long it was kept from a core
+            self._stretch[profile.rank].add(profile)
 
     def _answered(self, answers: dict[int, Profile]) -> None:
         if self._is_closed:
             return
-        profiles = [one for one in answers.values() if not one.is_last]
-        for profile in profiles:
-            self._course.add(profile)
         self._course.end_round()
-        self._job.report(Progressed({one.rank: self._progress(one) for one in profiles}))
-        if not (self._job.troubled or self._job.clock.paused):
-            self._look_at_memory(profiles)
-            self._look_at_time(profiles)
+        self._job.report(Progressed(dict(self._progress)))
+        if self._job.troubled or self._job.clock.paused:
+            self._stretch.clear()
+        else:
+            self._look_at_memory()
+            self._look_at_time()
         count = len(self._job.ranks)
-        pause = max(
-            _FIRST_PAUSE if self._stretches < _FIRST_STRETCHES else _PAUSE, count / _RANKS_IN_A_SECOND
+        pause = (
+            pause_for(count) if self._stretches < _FIRST_STRETCHES else max(pause_for(count), _LATER_PAUSE)
         )
-        if profiles and not any(one.beats or one.step for one in profiles):
+        if answers and not any(one.beats or one.step for one in answers.values()):
             pause = max(pause, min(count / _IDLE_RANKS_IN_A_SECOND, _LONGEST_IDLE_PAUSE))
+        answers.clear()
         self._timer = self._job.loop.later(pause, self._ask)
 
-    def _progress(self, profile: Profile) -> RankProgress:
-        if profile.step_seconds:
-            self._step_seconds[profile.rank] = profile.step_seconds
+    def _progress_in(self, profile: Profile) -> RankProgress:
+        earlier = self._progress.get(profile.rank)
         seconds = sum(one.seconds for one in profile.places)
         waiting = sum(one.seconds for one in profile.places if one.doing == WAITING)
         return RankProgress(
-            profile.step or None,
-            self._step_seconds.get(profile.rank),
+            profile.step or (earlier and earlier.step) or None,
+            profile.step_seconds or (earlier and earlier.step_seconds) or None,
             waiting / seconds if seconds else None,
             next((one.where for one in profile.places if one.where), ""),
         )
 
-    def _look_at_memory(self, profiles: list[Profile]) -> None:
-        for kind, amounts in (
-            ("memory", [one.memory for one in profiles]),
-            ("GPU memory", [one.gpu_memory for one in profiles]),
-        ):
-            found = {
-                one.rank: growth
-                for one, amount in zip(profiles, amounts, strict=True)
-                if amount and (growth := self._floors[kind, one.rank].hear(one.step, amount))
-            }
-            if found:
-                self._growing[kind] |= found
-                self._job.find(("memory_growth", kind), wording.of_growth(self._growing[kind], kind))
+    def _look_at_memory(self) -> None:
+        while self._grown:
+            kind, found = self._grown.popitem()
+            self._growing[kind] |= found
+            self._job.find(("memory_growth", kind), wording.of_growth(self._growing[kind], kind))
 
-    def _look_at_time(self, profiles: list[Profile]) -> None:
-        for profile in profiles:
-            if 0 < profile.step <= profile.beats:  # much of it is the program's start
-                self._stretch.pop(profile.rank, None)
-            elif profile.cpu is not None:  # the first does not say how long it was kept from a core
-                self._stretch[profile.rank].add(profile)
+    def _look_at_time(self) -> None:
         stretch = self._stretch
         if not stretch or median(one.beats for one in stretch.values()) < _LEAST_BEATS:
             if any(one.seconds > _LONGEST_STRETCH for one in stretch.values()):

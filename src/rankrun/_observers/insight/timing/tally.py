@@ -1,5 +1,6 @@
 """Adds up a rank's profiles."""
 
+import sys
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -51,6 +52,7 @@ class Tally:
             if doing == WAITING:
                 self.waiting += its
                 continue
+            where, doing = sys.intern(where), sys.intern(doing)  # thousands of ranks have the same
             self.lines[CHORE if evaluates else where] += its
             self.usual_lines[CHORE if evaluates or is_long else where] += its
             if not evaluates:
