@@ -8,7 +8,7 @@ from support.running import ROOT
 from rankrun._cli.flags import OWN, TORCHRUN
 from rankrun._model.frameworks import FRAMEWORKS
 from rankrun._model.ranks import RankSpec, World, rank_variables
-from rankrun._model.report import Cause, RankReport, Report
+from rankrun._model.report import Cause, Finding, JobRecord, RankReport, Report
 
 TEXT = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
 ROWS = [line for line in TEXT.splitlines() if line.startswith("|")]
@@ -33,5 +33,9 @@ def test_every_variable_of_a_rank_is_there():
 
 
 def test_every_field_of_the_report_is_there():
-    fields = {field.name for part in (Report, Cause, RankReport) for field in dataclasses.fields(part)}
+    fields = {
+        field.name
+        for part in (Report, Cause, RankReport, JobRecord, Finding)
+        for field in dataclasses.fields(part)
+    }
     assert fields - quoted(row.split("|")[1] for row in ROWS) == set()

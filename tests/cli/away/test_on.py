@@ -127,9 +127,14 @@ def test_a_detached_job_is_reached_by_its_id_and_keeps_its_files_through_an_edit
     assert "bye" in laptop.run("logs", first).ok().stdout
     page = laptop.run("report", first, "--html=-").ok()
     assert "The job succeeded" in page.stdout and "only the report was fetched" in page.stderr
+    outcomes = [(job["id"], job["status"]) for job in laptop.listed("-a")]
+    assert outcomes == [(second, "interrupted"), (first, "ok")]
 
 
 def test_an_attended_job_outlasts_its_connection_and_ends_as_if_it_ran_here(laptop, lab, apart):
+    git = ["git", "-C", PROJECT, "-c", "user.name=a", "-c", "user.email=a@example.com"]
+    for words in (["init"], ["commit", "--allow-empty", "-m", "first"], ["rev-parse", "HEAD"]):
+        commit = lab.run("node3", [*git, *words]).stdout.strip()
     job = laptop.start("--on", "login", "--hosts", "node1,node2", "train.py")
     job.wait_for("up", 2).wait_for("to stderr", 2)
     [line] = [one for one in map(psutil.Process, lab.processes("node3")) if one.name() == "ssh"]
@@ -141,6 +146,16 @@ def test_an_attended_job_outlasts_its_connection_and_ends_as_if_it_ran_here(lapt
     assert [line for line in result.lines if line != "bye"] == ["up 0 node1", "up 1 node2"]
     assert result.stderr.count("to stderr") == 2
     assert (laptop.project / "first-1.out").exists()
+    found = json.loads(laptop.run("report", "--json").ok().stdout)["job"]
+    assert (found["commit"], found["command"]) == (commit, "rankrun --hosts node1,node2 train.py")
+    merged = laptop.run("logs", "--merge").ok()
+    assert re.search(r"\.\d{3} \[rank 1\] up 1 node2", merged.stdout) and "Root cause" in merged.stderr
+    lab.cut("node3")  # the host need not be asked
+    try:
+        [listed] = laptop.listed("-a")
+    finally:
+        lab.heal("node3")
+    assert (listed["id"], listed["on"], listed["exit_code"]) == (found["id"], "login", 7)
     assert laptop.run("fetch").ok().stdout.startswith("Nothing is waiting")
 
 

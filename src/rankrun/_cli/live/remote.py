@@ -88,6 +88,7 @@ def forward(
         return fail(f"{error}\nJob {job.id} is off the list, but was not stopped.")
     if command == "stop" and not status and name == job.id:
         job.mark_over()
+        describe(job, name, _PATIENCE)  # which notes how it ended, since the host may be given up next
     return status
 
 

@@ -28,7 +28,7 @@ from rankrun._records.state import state_folder
 from rankrun._shipping.checkout import CheckoutProbe
 
 _NOT_FOR_JOB = ("dry_run", "wait", "origin", "no_settings")  # each is one word
-_GIT_TIME = 0.5  # beyond the time that freezing takes
+_GIT_TIME = 1.0  # beyond the time that freezing takes
 _HELP = """\
 usage: rankrun submit [options] [rankrun's options] script.py [args...]
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 
 from rankrun._base.errors import UsageError
-from rankrun._driver.output.arrivals import Arrivals
 from rankrun._driver.output.disk import Disk
 from rankrun._driver.output.folder import LogFolder, role_of
+from rankrun._driver.output.line_times import LineTimes
 from rankrun._model.report import RankReport, Report, report_json
 from rankrun._records import pruning
 from rankrun._records.ledger import REPORT, TOUCH_TIME, Author, Ledger
@@ -43,7 +43,7 @@ class Logs:
         self.at_end: list[Callback] = []  # called on the driver's thread, after the last output
         self._loop, self._note = loop, note
         self._folder: LogFolder | None = None
-        self._arrivals = Arrivals(
+        self._times = LineTimes(
             loop, lambda lines: self._in_folder(partial(LogFolder.add_times, lines=lines))
         )
         self._whole: set[int] = set()
@@ -91,7 +91,7 @@ class Logs:
         return os.path.join(self._folder.path, self._folder.names.get(role, role))
 
     def begin(self, attempt: int, ranks: Collection[int]) -> None:
-        self._arrivals.begin(attempt)
+        self._times.begin(attempt)
         if self._folder:
             self.disk.do(partial(self._folder.begin, ranks))
 
@@ -105,7 +105,7 @@ class Logs:
     def write(self, rank: int, data: bytes) -> None:
         if self._folder and data:
             self.disk.feed(self._write, rank, data)
-            self._arrivals.add(rank, data)
+            self._times.add(rank, data)
 
     def retire(self, attempt: int, ranks: Collection[int]) -> None:
         """Moves the logs aside, to make room for the next attempt's."""
@@ -120,7 +120,7 @@ class Logs:
         """Records the logs as complete, since no more output will come."""
         while self.at_end:
             self.at_end.pop()()
-        self._arrivals.flush()
+        self._times.flush()
         self._in_folder(LogFolder.settle)
 
     def add_file(self, role: str, make: Callable[[], bytes]) -> None:

@@ -10,7 +10,7 @@ _PAUSE = 0.1  # between two writes
 _TOGETHER = 10  # milliseconds, within which one rank's lines share a mark if no other's come between
 
 
-class Arrivals:
+class LineTimes:
     """Gathers marks on the driver's thread, and hands them to `write` a few times a second."""
 
     def __init__(self, loop: Loop, write: Callable[[bytes], object]) -> None:
