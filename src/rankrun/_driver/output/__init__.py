@@ -5,5 +5,5 @@ destination therefore has a part on that thread, which only queues, and a thread
 
     on the driver's thread      the thread    what that works on
     console, with lines         writer        standard output and error
-    logs                        disk          folder, with log_file and rotation
+    logs, with line_times       disk          folder, with log_file and rotation
 """
