@@ -73,6 +73,8 @@ def test_every_node_learns_the_cause_and_runs_its_own_program(static, cli):
         assert result.returncode == 7 and "Root cause: rank 1 " in result.stderr
         assert [(cause["kind"], cause["ranks"]) for cause in report["causes"]] == [("exit", [1])]
         assert [rank["log"] is not None for rank in report["ranks"]] == [node == 0, node == 1]
+        assert f"logs{node}" in report["job"]["command"]
+    assert cli.report("logs1")["job"]["python"]
 
 
 def test_nodes_may_share_a_log_folder(static, cli):

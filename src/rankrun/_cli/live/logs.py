@@ -26,6 +26,7 @@ def show(given: str | None, values: dict[str, Any]) -> int:
     ranks, follow, merges = values.get("rank"), "follow" in values, "merge" in values
     if not (ranks or merges) and (detached := find_detached(job.id)):
         detached.show(follow=follow)  # which has the failure
+        _tell_if_killed(job)
         return 0
     printer = _LogPrinter(ranks, merges)
     if not job.is_batch:
@@ -38,6 +39,11 @@ def show(given: str | None, values: dict[str, Any]) -> int:
     return max(statuses)
 
 
+def _tell_if_killed(job: FoundJob) -> None:
+    if not job.running_on() and stored.was_killed(job):
+        fail(f"job {job.id} has left no report. Was its rankrun killed?")
+
+
 class _LogPrinter(NamedTuple):
     ranks: list[int] | None
     merges: bool
@@ -48,8 +54,8 @@ class _LogPrinter(NamedTuple):
         if report := stored.stored_report(job):
             if words := outcomes.closing_words(job.name, report):
                 print(words, file=sys.stderr)
-        elif not job.is_batch and not job.running_on() and stored.was_killed(job):
-            fail(f"job {job.id} has left no report. Was its rankrun killed?")
+        elif not job.is_batch:
+            _tell_if_killed(job)
         return status
 
     def _of_ranks(self, job: FoundJob, goes_on: Callable[[], bool]) -> int:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -96,7 +95,7 @@ class InspectServer:
 
     def _list(self) -> None:
         self._listed = True
-        self._job.disk.do(partial(self._register, self._command()))
+        self._job.disk.do(partial(self._register, self._job.program.title()))
         self._job.disk.when_done(self._listen)
 
     def _close(self, _: JobEnded) -> None:
@@ -126,12 +125,6 @@ class InspectServer:
         if self._listener and not self._closed:
             self._listener.setblocking(False)
             self._job.loop.on_readable(self._listener.fileno(), self._accept)
-
-    def _command(self) -> str:
-        program = self._job.program
-        flag = {"module": ["-m"], "code": ["-c"]}.get(program.kind, [])
-        words = sys.argv if program.kind == "entry" else [*flag, program.target, *program.args]
-        return " ".join(" ".join(words).split())
 
     def _accept(self) -> None:
         assert self._listener
