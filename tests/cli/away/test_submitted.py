@@ -40,7 +40,9 @@ def test_a_job_is_followed_from_the_queue_to_its_report(run, lab, cli):
     table = run("top").wait().ok().stdout
     assert table.startswith(f"job {job} (2 ranks") and "   1  node2" in table
     until(lambda: "rankrun-look" not in slurm(lab, "squeue", "--steps"), "top's step to end")
+    feed = run("top", "--feed").wait_for("node2")
     (cli.folder / "go").touch()
+    assert feed.wait().ok().stderr == ""
     assert "[rank 0] ValueError: bad batch" in follower.wait().ok().stdout
     assert "Root cause: rank 0 on node1 raised ValueError" in follower.stderr
     assert run("report", job).wait().ok().stdout == follower.stderr

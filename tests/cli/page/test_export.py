@@ -97,3 +97,30 @@ def test_attempts_whose_times_were_dropped_come_before_the_others(logs):
     report["attempts"] *= 3
     course = JobCourse("job", report, timeline | {"attempts": timeline["attempts"][1:]})
     assert [round(one.ended) for one in course.attempts] == [175, 350, 525, 1200]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("-n 1 -c pass", "The job succeeded in .*too short to be sampled"),
+        ("-n 2 --no-python ./missing", "The job failed.*Root cause.*missing"),
+        ("-n 2 --timeout 0.3 --no-python sleep 60", "The job timed out.*ranks 0-1: SIGTERM"),
+    ],
+)
+def test_jobs_with_little_to_show(cli, words, said):
+    cli.write("#!/missing", "missing")
+    (cli.folder / "missing").chmod(0o755)
+    cli.run(*words.split())
+    assert re.search(said, cli.run("report", "--html=-").ok().stdout, re.DOTALL)
+    assert json.loads(cli.run("report", "--trace=-").ok().stdout)["traceEvents"]
+
+
+def test_a_slow_node_gets_a_lane_and_a_job_with_no_ranks_a_page(cli):
+    logs = made_up_job.write(cli.folder / "logs", 256)
+    report = json.loads((logs / "report.json").read_text())
+    report["findings"][0]["ranks"] = list(range(96, 104))
+    (logs / "report.json").write_text(json.dumps(report))
+    assert '"name notable"><span>ranks 96-103<' in cli.run("report", logs, "--html=-").ok().stdout
+    (logs / "report.json").write_text(json.dumps(report | {"ranks": [], "attempts": [], "causes": []}))
+    assert "rankrun: job failed" in cli.run("report", logs, "--html=-").ok().stdout

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import groupby
 from statistics import median
 from typing import NamedTuple
 
@@ -59,7 +60,7 @@ def _chart(course: JobCourse, measure: _Measure, ranks: list[int]) -> Markup | N
     highs = [max(known, default=None) for known in columns]
     if not (known := sorted(filter(None, highs))):
         return None
-    most, remark = known[-1], ""
+    most, remark = 1 if measure.series == "waiting" else known[-1], ""
     # A first step that compiles, or one that saves, would flatten all the others.
     if measure.series == "step_seconds" and most > 4 * (usual := known[len(known) * 9 // 10 - 1]):
         most = 2 * usual
@@ -72,23 +73,22 @@ def _chart(course: JobCourse, measure: _Measure, ranks: list[int]) -> Markup | N
     spans = [(run.began, one.ended) for one in course.attempts for run in list(one.runs.values())[:1]]
     by_attempt = [list(course.pieces([span])) for span in spans]
 
-    def points(row: Row) -> list[list[str]]:
-        """Gives a list of points for each unbroken run of values. A restart breaks one too."""
-        runs: list[list[str]] = []
+    def points(row: Row) -> Iterator[list[str]]:
+        """Gives the points of each unbroken run of values. A restart breaks one too."""
         for pieces in by_attempt:
-            runs.append([])
-            for index, start, end in pieces:
-                middle, value = (start + end) / 2, row[index]
-                if value is not None:
-                    runs[-1].append(
-                        f"{WIDE * middle / course.end:.1f} {_HIGH * (1 - min(value / top, 1)):.0f}"
-                    )
-                elif measure.series != "step_seconds":  # a step may be longer than a period
-                    runs.append([])
-        return [run for run in runs if run]
+            if measure.series == "step_seconds":  # a step may be longer than a period
+                pieces = [piece for piece in pieces if row[piece[0]] is not None]
+            for is_known, found in groupby(pieces, lambda piece: row[piece[0]] is not None):
+                run = [(start, end, row[index] or 0) for index, start, end in found]
+                middles = [((start + end) / 2, value) for start, end, value in run]
+                whole = [run[0][::2], *middles, run[-1][1:]]  # so that a single period is a line too
+                if is_known:
+                    yield [
+                        f"{WIDE * x / course.end:.1f} {_HIGH * (1 - min(y / top, 1)):.0f}" for x, y in whole
+                    ]
 
     def curve(kind: str, row: Row) -> Markup:
-        return tag(f"path.curve.{kind}", d="".join(f"M{' '.join(run)}h0" for run in points(row)))
+        return tag(f"path.curve.{kind}", d="".join(f"M{' '.join(run)}" for run in points(row)))
 
     edges = zip(points(highs), points([min(known, default=None) for known in columns]), strict=True)
     restarts = (WIDE * one.began / course.end for one in course.attempts[1:])

@@ -102,7 +102,8 @@ th, td { padding: 7px 16px 7px 0; border-bottom: 1px solid var(--rule); text-ali
   vertical-align: top }
 td summary { color: inherit; font-size: inherit }
 .hot th:first-child { width: 56% }
-.hot code { display: block; color: var(--soft); font-size: 12.5px }
+.hot code { display: block; overflow: hidden; color: var(--soft); font-size: 12.5px; white-space: nowrap;
+  text-overflow: ellipsis }
 .hot small { display: inline-block; line-height: 1 }
 .bar { height: 7px; margin-top: 4px }
 .bar i { display: block; height: 100%; min-width: 1px }

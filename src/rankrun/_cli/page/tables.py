@@ -35,7 +35,7 @@ def hottest_lines(course: JobCourse) -> Markup | None:
 
     def row(line: HotLine) -> list[Content]:
         place = tag("b", line["where"]), tag("small", _DOING.get(line["doing"], line["doing"]))
-        source = tag("code", shorten(line["source"], 160))
+        source = tag("code", line["source"], title=line["source"])
         return [
             (place, source),
             bar(line, line["seconds"] / size),

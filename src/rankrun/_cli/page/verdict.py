@@ -95,7 +95,7 @@ def _cause(title: str, cause: Cause) -> Markup:
     return tag(
         "article.cause",
         tag("h3", title, tag("small", who(cause))),
-        tag("p.message", shorten(first, 600)),
+        tag("p.message", shorten(first.removeprefix("was "), 600)),
         tag("p.more", _bounded(rest)) if rest.strip() and rest.strip() not in cause.traceback else None,
         traceback(cause.traceback),
     )

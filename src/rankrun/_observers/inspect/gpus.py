@@ -20,7 +20,7 @@ _Readings = dict[str, GpuReading]
 
 
 def ask(rank: RankProcess) -> None:
-    if rank.is_python and not tree.is_stopped(rank.program_pid):
+    if rank.is_python and not rank.ending and not tree.is_stopped(rank.program_pid):
         rank.from_rank[HeldGpus] = partial(_look_up, rank)
         rank.tell(GetGpuUse())
     else:

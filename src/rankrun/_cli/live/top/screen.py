@@ -92,7 +92,7 @@ class _Screen:
         try:
             while not lines.ended:
                 ready = select.select([lines.fd, *[0] * bool(self._modes)], [], [], _TICK)[0]
-                if 0 in ready and self._modes and (os.read(0, 64).lower() or b"q").count(b"q"):
+                if 0 in ready and self._modes and b"q" in (os.read(0, 64) or b"q"):
                     return 0
                 if lines.fd in ready:
                     lines.read()
