@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from rankrun._observers.inspect.client import _exchange
-from rankrun._observers.inspect.messages import Answer, AskStacks
+from rankrun._observers.inspect.requests import Answer, AskStacks
 from rankrun._wire.frames import frames
 from rankrun._wire.presence import Beat
 

@@ -17,7 +17,7 @@ from rankrun._cli.live.stored import stored_report
 from rankrun._cli.parser import Command
 from rankrun._model.plan import Plan
 from rankrun._observers.inspect import client
-from rankrun._observers.inspect.messages import AskRanks
+from rankrun._observers.inspect.requests import AskRanks
 from rankrun._plan.check import check_program
 from rankrun._plan.layout import make_plan
 from rankrun._records import holds, registry

@@ -12,7 +12,7 @@ from rankrun._cli.live.finding import FoundJob
 from rankrun._cli.live.past import Listed
 from rankrun._cli.live.printing import WIDTH, say
 from rankrun._observers.inspect import client
-from rankrun._observers.inspect.messages import AskRanks
+from rankrun._observers.inspect.requests import AskRanks
 from rankrun._records import registry
 from rankrun._records.registry import RegistryEntry
 

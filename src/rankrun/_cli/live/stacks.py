@@ -9,7 +9,7 @@ from rankrun._cli.live.printing import fail, say
 from rankrun._model import stack_groups
 from rankrun._model.frame import Companion, Frame
 from rankrun._observers.inspect import client
-from rankrun._observers.inspect.messages import AskStacks
+from rankrun._observers.inspect.requests import AskStacks
 from rankrun._records import registry
 
 _NATIVE_TIME = 70.0

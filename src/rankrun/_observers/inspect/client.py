@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from rankrun._base import kernel
-from rankrun._observers.inspect.messages import Answer, AskStop
+from rankrun._observers.inspect.requests import Answer, AskStop
 from rankrun._records import registry
 from rankrun._records.registry import RegistryEntry
 from rankrun._wire.codec import Message, WireError

@@ -15,17 +15,8 @@ from rankrun._model.timeline import Progressed, RankProgress
 from rankrun._observers import poll
 from rankrun._observers.debugger.messages import Debugger
 from rankrun._observers.diagnosis.messages import Probed
-from rankrun._observers.inspect.messages import (
-    Answer,
-    AskRanks,
-    AskStacks,
-    AskStop,
-    AskTop,
-    GetGpuUse,
-    GetUsage,
-    GpuUse,
-    Usage,
-)
+from rankrun._observers.inspect.messages import GetGpuUse, GetUsage, GpuUse, Usage
+from rankrun._observers.inspect.requests import Answer, AskRanks, AskStacks, AskStop, AskTop
 from rankrun._records import registry
 from rankrun._wire.channel import Channel
 from rankrun._wire.messages import GetStack, Message, Stack
@@ -188,8 +179,10 @@ class InspectServer:
         def again(first: dict[int, Usage]) -> None:
             job.loop.later(_SAMPLE_TIME, partial(self._measure, partial(done, first)))
 
-        if self._recent and job.loop.now() - self._recent[0] < _STILL_RECENT:
-            again(self._recent[1])
+        when, recent = self._recent or (0.0, {})
+        has_all = all(rank in recent or self._fate(rank) for rank in job.ranks)
+        if recent and has_all and job.loop.now() - when < _STILL_RECENT:
+            again(recent)
         else:
             self._measure(again)
 

@@ -13,7 +13,7 @@ from rankrun._cli.live import batch, finding
 from rankrun._cli.live.finding import FoundJob
 from rankrun._cli.live.printing import fail, say
 from rankrun._observers.inspect import client
-from rankrun._observers.inspect.messages import AskTop
+from rankrun._observers.inspect.requests import AskTop
 from rankrun._records import registry
 
 _PAUSE = 1.5
