@@ -22,10 +22,11 @@ class Poll:
         answer: type,
         seconds: float,
         done: Callable[[dict[int, Any]], object],
+        kept: Callable[[Any], object] = lambda answer: answer,  # the part of each that `done` needs
     ) -> None:
         self.missing = {rank for rank, state in job.ranks.items() if state.pid and state.ended is None}
         self.over = False
-        self._done = done
+        self._done, self._kept = done, kept
         self._answers: dict[int, Any] = {}
         self._loop, self._seconds, self._heard_at = job.loop, seconds, job.loop.now()
         self._timer = job.loop.later(seconds if self.missing else 0, self._expire)
@@ -45,7 +46,7 @@ class Poll:
         self.missing.remove(message.rank)
         self._heard_at = self._loop.now()
         if not isinstance(message, Exited):
-            self._answers[message.rank] = message
+            self._answers[message.rank] = self._kept(message)
         if not self.missing:
             self._end()
 

@@ -29,6 +29,7 @@ from rankrun._wire.loop import Timer
 _FIRST_STRETCHES, _LATER_PAUSE = 10, 2.0  # between two rounds
 _IDLE_RANKS_IN_A_SECOND, _LONGEST_IDLE_PAUSE = 4, 20.0
 _ANSWER_TIME = 3.0
+_SMOOTHING = 40  # samples that the earlier rounds count as
 _LEAST_BEATS = 2  # in a stretch
 _LONGEST_STRETCH = 600.0
 _CLOSE_LOOKS, _CLOSE_SHARE = 15, 0.05  # the most rounds in a row with more samples, and in the long run
@@ -66,7 +67,7 @@ class Rounds:
     def _ask(self) -> None:
         closely = self._close_looks >= 1 and bool(self._stragglers.doubted() - self._keys.keys())
         self._close_looks = min(self._close_looks + _CLOSE_SHARE - closely, _CLOSE_LOOKS)
-        self._poll = Poll(self._job, AskProfile(closely), Profile, _ANSWER_TIME, self._answered)
+        self._poll = Poll(self._job, AskProfile(closely), Profile, _ANSWER_TIME, self._answered, _is_at_work)
 
     def _hear(self, profile: Profile) -> None:
         """Does all that it can for each answer as that comes, or thousands would hold the loop up at once."""
@@ -82,7 +83,7 @@ class Rounds:
         elif profile.cpu is not None:  # the first does not say how long it was kept from a core
             self._stretch[profile.rank].add(profile)
 
-    def _answered(self, answers: dict[int, Profile]) -> None:
+    def _answered(self, at_work: dict[int, bool]) -> None:
         if self._is_closed:
             return
         self._course.end_round()
@@ -96,19 +97,20 @@ class Rounds:
         pause = (
             pause_for(count) if self._stretches < _FIRST_STRETCHES else max(pause_for(count), _LATER_PAUSE)
         )
-        if answers and not any(one.beats or one.step for one in answers.values()):
+        if at_work and not any(at_work.values()):
             pause = max(pause, min(count / _IDLE_RANKS_IN_A_SECOND, _LONGEST_IDLE_PAUSE))
-        answers.clear()
         self._timer = self._job.loop.later(pause, self._ask)
 
     def _progress_in(self, profile: Profile) -> RankProgress:
         earlier = self._progress.get(profile.rank)
         seconds = sum(one.seconds for one in profile.places)
-        waiting = sum(one.seconds for one in profile.places if one.doing == WAITING)
+        waiting = sum(one.seconds / seconds for one in profile.places if one.doing == WAITING and seconds)
+        if earlier and earlier.waiting is not None:  # one round's few samples would make it jump about
+            waiting += (earlier.waiting - waiting) * _SMOOTHING / (_SMOOTHING + profile.samples)
         return RankProgress(
             profile.step or (earlier and earlier.step) or None,
             profile.step_seconds or (earlier and earlier.step_seconds) or None,
-            waiting / seconds if seconds else None,
+            waiting if seconds else None,
             next((one.where for one in profile.places if one.where), ""),
         )
 
@@ -153,3 +155,7 @@ class Rounds:
         held, self._held = self._held, {}
         for key, waiting in held.items():
             self._find(key, *waiting)
+
+
+def _is_at_work(profile: Profile) -> bool:
+    return bool(profile.beats or profile.step)

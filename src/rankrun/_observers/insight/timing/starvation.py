@@ -56,7 +56,7 @@ class StarvationSearch:
         famine.loading += total
         famine.beats += beats
         for one in tallies.values():
-            for (where, doing, _), its in one.details.items():
+            for (where, doing, _), its in one.details().items():
                 famine.lines[where] += its * (doing == LOADING)
         famine.lines = famine.lines.top(_KEPT_LINES)
         if famine.stretches < _LEAST_STRETCHES or famine.seconds < _LEAST_SECONDS * len(tallies):

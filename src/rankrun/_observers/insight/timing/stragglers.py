@@ -65,7 +65,7 @@ class _Suspect:
         self.seconds += lag.seconds
         self.lost += lag.lead
         self.waited += lag.waited
-        self.details.add({key: its for key, its in tally.details.items() if key[0] in lag.lines})
+        self.details.add({key: its for key, its in tally.details().items() if key[0] in lag.lines})
         self.details = self.details.top(4 * _KEPT_LINES)
 
     def judge(self) -> tuple[float, str]:
@@ -123,8 +123,8 @@ class StragglerSearch:
         queued = sum(one.queued / one.seconds for one in peers.values())
         all_lines, usual_lines = Seconds[str](), Seconds[str]()
         for one in peers.values():
-            all_lines.add({line: its / one.seconds for line, its in one.lines.items()})
-            usual_lines.add({line: its / one.seconds for line, its in one.usual_lines.items()})
+            all_lines.add({line: its / one.seconds for line, its in one.lines().items()})
+            usual_lines.add({line: its / one.seconds for line, its in one.lines(excuse_long=True).items()})
         for rank, one in peers.items():
             seconds = one.seconds
             theirs, waits = (waiting - one.waiting / seconds) / count, one.waiting / seconds
@@ -140,7 +140,7 @@ class StragglerSearch:
             spread = max(waits * (1 - waits) + theirs * (1 - theirs) / count, _LEAST_SPREAD)
             samples = min(one.samples, _SAMPLES_IN_A_BEAT * one.beats)
             # Programs have rank 0 save and log for all, in some steps.
-            own, lines = (one.lines, all_lines) if rank else (one.usual_lines, usual_lines)
+            own, lines = one.lines(excuse_long=not rank), all_lines if rank else usual_lines
             near = {CHORE, *own.top(_KEPT_LINES), *(line for line, _, _ in suspect.details)}
             outstayed = {line: own[line] - (lines[line] * seconds - own[line]) / count for line in near}
             lead, work, waited = (

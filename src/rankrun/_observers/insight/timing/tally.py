@@ -1,10 +1,10 @@
 """Adds up a rank's profiles."""
 
-import sys
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import TypeVar
 
-from rankrun._observers.insight.timing.messages import LOADING, WAITING, Profile
+from rankrun._observers.insight.timing.messages import LOADING, WAITING, Profile, Spent
 
 CHORE = "chore"  # no line has this name, for want of a colon
 _K = TypeVar("_K")
@@ -32,9 +32,7 @@ class Tally:
         self.queued = 0.0  # it had work, and was kept from a core
         self.samples = self.beats = self.step = 0
         self.role: str | None = None
-        self.lines = Seconds[str]()  # without the waiting. Evaluation is all under CHORE
-        self.usual_lines = Seconds[str]()  # in these, so are long steps
-        self.details = Seconds[tuple[str, str, str]]()  # by line, what it was doing, and inside what
+        self._places = Seconds[Spent]()  # without the waiting
 
     @property
     def first_step(self) -> int | None:
@@ -48,13 +46,30 @@ class Tally:
         self.samples += profile.samples
         self.beats += profile.beats
         self.step = profile.step
-        for where, doing, inside, evaluates, is_long, its in profile.places:
-            if doing == WAITING:
-                self.waiting += its
-                continue
-            where, doing = sys.intern(where), sys.intern(doing)  # thousands of ranks have the same
-            self.lines[CHORE if evaluates else where] += its
-            self.usual_lines[CHORE if evaluates or is_long else where] += its
-            if not evaluates:
-                self.details[where, doing, inside] += its
-                self.loading += its * (doing == LOADING)
+        for one in profile.places:
+            if one.doing == WAITING:
+                self.waiting += one.seconds
+            else:
+                self._places[_shared(one[:-1])] += one.seconds
+                self.loading += one.seconds * (one.doing == LOADING and not one.evaluates)
+
+    def lines(self, *, excuse_long: bool = False) -> Seconds[str]:
+        """Gives the time at each, but that of an evaluation, or also of long steps, as that of CHORE."""
+        lines = Seconds[str]()
+        for at, seconds in self._places.items():
+            lines[CHORE if at.evaluates or (at.is_long and excuse_long) else at.where] += seconds
+        return lines
+
+    def details(self) -> Seconds[tuple[str, str, str]]:
+        """Gives the time in training by line, what it was doing, and inside what."""
+        details = Seconds[tuple[str, str, str]]()
+        for at, seconds in self._places.items():
+            if not at.evaluates:
+                details[at[:3]] += seconds
+        return details
+
+
+@lru_cache(maxsize=4096)
+def _shared(place: tuple[str, str, str, bool, bool]) -> Spent:
+    """Lets thousands of ranks have one object for a place."""
+    return Spent(*place, 0.0)
