@@ -1,6 +1,7 @@
 """Runs seeded jobs with random faults, healthy ones that look stuck, and ones with mismatched collectives.
 
-None may hang, leave a process, be stopped though healthy, or blame the wrong rank.
+None may hang, leave a process, be stopped though healthy, or blame the wrong rank. Then come trainings with
+a slow rank, of which 95 in 100 must be found, and healthy ones on a busy machine, which must get no finding.
 """
 
 import argparse
@@ -8,13 +9,14 @@ import collections
 import contextlib
 import itertools
 import os
+import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 from cluster import Cluster, missing
-from support import soak, soak_collectives
+from support import soak, soak_collectives, soak_timing
 from support.leaks import Watch
 
 from benchmarks.harness import prepare
@@ -23,13 +25,16 @@ from benchmarks.harness import prepare
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--jobs", type=int, default=1000, help="with faults, and as many with collectives")
+    parser.add_argument("--trainings", type=int, default=100, help="with a slow rank, and as many without")
     parser.add_argument("--seed", type=int, default=0, help="that of the first job")
     parser.add_argument(
         "--only",
-        choices=["faults", "collectives", "healthy", "mismatches"],
+        choices=["faults", "collectives", "healthy", "mismatches", "stragglers", "quiet"],
         help="collectives are healthy jobs (even seeds) and mismatches (odd ones)",
     )
-    parser.add_argument("--at-once", type=int, default=16, help="jobs with collectives; each takes 0.4 GB")
+    parser.add_argument(
+        "--at-once", type=int, default=16, help="jobs with collectives, or half as many healthy trainings"
+    )
     parser.add_argument("--local", action="store_true", help="leave out the test cluster's transports")
     parser.add_argument("--no-torch", action="store_true", help="leave out the jobs that use gloo")
     options = parser.parse_args()
@@ -41,8 +46,12 @@ def main():
 
     prepare()
     failed = faults(options) if with_faults else False
-    if options.only != "faults" and not options.no_torch:
+    if options.only in (None, "collectives", "healthy", "mismatches") and not options.no_torch:
         failed |= collectives(options)
+    if options.only in (None, "stragglers") and not options.no_torch:
+        failed |= trainings(options, 1, at_once=1, least=0.95)
+    if options.only in (None, "quiet") and not options.no_torch:
+        failed |= trainings(options, 0, at_once=max(options.at_once // 2, 1), least=1)
     return int(failed)
 
 
@@ -99,6 +108,27 @@ def collectives(options):
         print("Left behind:", *left, sep="\n")
     print(f"{len(endings) - len(failed)} passed, {len(failed)} failed")
     return bool(failed or left)
+
+
+def trainings(options, parity, at_once, least):
+    """Jobs that run at once are what makes the machine busy."""
+    seeds = itertools.islice((n for n in itertools.count(options.seed) if n % 2 == parity), options.trainings)
+    counts, times = collections.Counter(), []
+    with tempfile.TemporaryDirectory(prefix="soak-") as folder:
+        for job, verdict, seconds, findings in soak_timing.side_by_side(seeds, Path(folder), at_once):
+            counts[verdict] += 1
+            if verdict in (soak_timing.RIGHT, soak_timing.SILENT):
+                times.append(seconds)
+            else:
+                print(
+                    f"{verdict}: {job}", *(finding["message"] for finding in findings), sep="\n", flush=True
+                )
+            if counts.total() % 20 == 0:
+                print(f"{counts.total()} trainings, at a load of {os.getloadavg()[0]:.1f}", flush=True)
+    print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
+    if parity and times:
+        print(f"Found after a median of {statistics.median(times):.1f} s, and at most {max(times):.1f} s")
+    return len(times) < least * options.trainings
 
 
 if __name__ == "__main__":

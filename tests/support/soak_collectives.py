@@ -143,16 +143,16 @@ class Slot:
     """Runs one job at a time in a folder of its own, and keeps the imports from one to the next."""
 
     def __init__(self, folder):
-        self._folder, self._env = Path(folder), {"XDG_STATE_HOME": str(folder / "state")}
+        self.folder, self.env = Path(folder), {"XDG_STATE_HOME": str(folder / "state")}
 
     def __enter__(self):
-        self._folder.mkdir(exist_ok=True)
+        self.folder.mkdir(exist_ok=True)
         return self
 
     def __exit__(self, *_):
-        with Runner(self._folder) as cli:
-            for kept in json.loads(cli.run("ps", "--json", env=self._env).ok().stdout):
-                cli.run("stop", "--force", kept["id"], env=self._env)
+        with Runner(self.folder) as cli:
+            for kept in json.loads(cli.run("ps", "--json", env=self.env).ok().stdout):
+                cli.run("stop", "--force", kept["id"], env=self.env)
 
     def warm_up(self):
         """Keeps the imports' time, which is long when all slots begin at once, out of a job's limit."""
@@ -165,15 +165,15 @@ class Slot:
 
     def _run(self, job, limit):
         words = ["-n", job.ranks, "--keep-warm=120", f"--timeout={limit}", "--log-dir=logs"]
-        with Runner(self._folder) as cli:
-            (self._folder / "logs/report.json").unlink(missing_ok=True)
-            result = cli.run(*words, PROGRAM, _argument(job), env=self._env, timeout=limit + 60)
-            assert (self._folder / "logs/report.json").exists(), result
+        with Runner(self.folder) as cli:
+            (self.folder / "logs/report.json").unlink(missing_ok=True)
+            result = cli.run(*words, PROGRAM, _argument(job), env=self.env, timeout=limit + 60)
+            assert (self.folder / "logs/report.json").exists(), result
             return result, cli.report()
 
 
-def side_by_side(seeds, folder, count):
-    """Yields each job's Ending as it comes."""
+def side_by_side(seeds, folder, count, run_in=lambda slot, seed: slot.run(draw(seed))):
+    """Yields each job's Ending, or what else `run_in` gives, as it comes."""
     idle = queue.SimpleQueue()
 
     def warm_up(slot):
@@ -183,7 +183,7 @@ def side_by_side(seeds, folder, count):
     def run(seed):
         slot = idle.get()
         try:
-            return slot.run(draw(seed))
+            return run_in(slot, seed)
         except AssertionError as error:
             raise AssertionError(f"seed {seed} cannot be judged") from error
         finally:

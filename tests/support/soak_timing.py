@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from support import soak_collectives
 from support.running import Runner
 from support.waiting import until
 
@@ -72,6 +73,15 @@ def run(job, folder, *words, env=None):
         started.wait().ok()
         findings = cli.report()["findings"]
     return _verdict(job, findings, seconds), seconds, findings
+
+
+def side_by_side(seeds, folder, count):
+    """Yields each job with what `run` gives, as it comes."""
+
+    def run_in(slot, seed):
+        return (job := draw(seed)), *run(job, slot.folder, "--keep-warm=120", env=slot.env)
+
+    return soak_collectives.side_by_side(seeds, folder, count, run_in)
 
 
 def _verdict(job, findings, seconds):

@@ -19,13 +19,14 @@ from rankrun._wire import messages as m
 from rankrun._wire.codec import ASIDE, DOWN, UP
 
 SOURCE = ROOT / "src/rankrun"
-for _file in (*SOURCE.glob("_wire/[a-z]*.py"), *SOURCE.glob("_observers/*/messages.py")):
+for _file in (*SOURCE.glob("_wire/[a-z]*.py"), *SOURCE.glob("_observers/**/messages.py")):
     importlib.import_module(".".join(_file.relative_to(SOURCE.parent).with_suffix("").parts))
 ROUTES = {kind.__name__: route for kind, route in codec._ROUTES.items()}
 
-DRIVER = ("_driver/**/*.py", "_observers/*/driver.py", "_observers/poll.py", "_observers/release.py")
+DRIVER = ("_driver/**/*.py", "_observers/**/driver.py", "_observers/poll.py", "_observers/release.py")
 DRIVER += tuple(f"_observers/diagnosis/{name}.py" for name in ("collector", "deadlocks", "inquest", "stalls"))
-NODE = ("_agent/*.py", "_rank/**/*.py", "_observers/*/agent.py", "_observers/*/rank.py")
+DRIVER += ("_observers/insight/timing/rounds.py",)
+NODE = ("_agent/*.py", "_rank/**/*.py", "_observers/**/agent.py", "_observers/**/rank.py")
 NODE += ("_observers/diagnosis/[mp]*.py", "_observers/diagnosis/record.py", "_observers/debugger/prompt.py")
 
 
@@ -122,8 +123,8 @@ def test_what_may_cross(message, direction, sound):
 
 def test_an_agent_can_decode_all_that_an_observer_declares():
     declared = {observer.parts().messages for observer in standard_observers()} - {""}
-    files = SOURCE.glob("_observers/*/messages.py")
-    assert declared == {f"rankrun._observers.{file.parent.name}.messages" for file in files}
+    files = SOURCE.glob("_observers/**/messages.py")
+    assert declared == {".".join(file.relative_to(SOURCE.parent).with_suffix("").parts) for file in files}
 
 
 @pytest.mark.parametrize("end", ["_driver.job", "_agent.main"])
