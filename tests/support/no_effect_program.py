@@ -86,7 +86,7 @@ def compiled():
     def counted(name, model, step):
         torch._dynamo.reset()
         counters.clear()
-        for batch in batches():
+        for batch in batches(count=80):  # so many that insight looks away, and back
             step(batch)
         breaks = sum(counters["graph_break"].values())
         say(name, bits(*model.parameters()), breaks, dict(counters["frames"]), dict(counters["stats"]))

@@ -291,6 +291,13 @@ def evaluation_on_one_rank():
 
 
 @healthy
+def each_rank_tunes_its_own_copy_afterwards():
+    model = DDP(net())
+    train(model, sgd(model), batches(count=6))
+    train(model.module, sgd(model), batches(count=12))
+
+
+@healthy
 def skipped_steps_of_a_scaler():
     for is_fused in (False, True):
         model, scaler = DDP(net()), torch.amp.GradScaler(DEVICE, init_scale=2.0**20, growth_interval=2)
@@ -444,6 +451,8 @@ def spoil(model, step, loss_of):
 @faulty
 def nan_input():
     model, data = DDP(net()), batches(count=10)
+    if rank() == 1:  # which puts its count of steps ahead
+        train(own := net(), sgd(own), data[:3])
     data[5][2, 1] *= NAN if rank() == 1 else 1
     train(model, optimizer := sgd(model), data)
     return optimizer
@@ -457,7 +466,7 @@ def nan_loss():
 @faulty
 def nan_gradient():
     """Its loss is finite. It comes so late that only gradients are noted on a GPU."""
-    return spoil(DDP(net()), 50, lambda output: square(output) + (output * 0).sqrt().sum())
+    return spoil(DDP(net()), 90, lambda output: square(output) + (output * 0).sqrt().sum())
 
 
 @faulty

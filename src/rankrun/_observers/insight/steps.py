@@ -21,12 +21,25 @@ class StepCounter:
         self.soon: list[Callable[[], object]] = []
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()  # the optimizers that took part in the last
         self._described: Callable[[], object] = lambda: None  # gives the optimizer that `model` stands for
+        self._is_alone = False  # it was the only one in the last two
+        # So many steps of that optimizer may be counted and no more, and so many have been.
+        self.spare = self.unheard = 0
+
+    def passes(self, optimizer: object) -> bool:
+        """Counts a step that nobody else needs to hear of, if it is one."""
+        if not self.spare or self.soon or not self._is_alone or optimizer is not self._described():
+            return False
+        self.spare, self.unheard, self.count = self.spare - 1, self.unheard + 1, self.count + 1
+        self.ends.append(time.monotonic())
+        return True
 
     def stepped(self, optimizer: Any) -> None:
         """An iteration is counted at its first optimizer's step, and lasts until one of them steps again."""
         if self._stepped and optimizer not in self._stepped:
             self._stepped.add(optimizer)
+            self._is_alone = False
             return
+        self._is_alone = len(self._stepped) == 1 and not optimizers.may_step_within_itself(optimizer)
         self._stepped.clear()
         self._stepped.add(optimizer)
         if self._described() is not optimizer:

@@ -34,6 +34,7 @@ def test_a_hook_keeps_its_error_and_does_nothing_during_a_capture(plain_torch):
         from rankrun._observers.insight.shims import eager
 
         seen = []
+        torch._C._has_cuda = True
         hook = eager.hook(lambda x: seen.append(1 / x))
         hook(0), hook(1)
         torch.cuda.is_initialized = torch.cuda.is_current_stream_capturing = lambda: True

@@ -34,10 +34,12 @@ def test_an_iteration_is_one_step_and_shards_of_any_size_have_one_model(plain_to
             return models_after(model, torch.optim.SGD(model.parameters()))
 
         start_group()
-        optimizers.after_each_step(STEPS.stepped)
+        optimizers.after_each_step(STEPS.stepped, STEPS.passes)
+        STEPS.spare = 1000
         model = net()
         assert plain(model) == 1 and plain(net(5 + RANK)) == 2
         assert models_after(model, *(Derived(layer.parameters()) for layer in model)) == 1
+        assert models_after(model, Derived(model.parameters())) == 1
         assert models_after(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD)) == 1
         assert plain(fully_shard(net())) == 1
         cpu = torch.device("cpu")

@@ -40,15 +40,20 @@ def test_a_loader_tells_its_indices_batches_and_epochs(plain_torch):
     plain_torch.check("""
         from rankrun._observers.insight.shims import spies
 
-        drawn, loaded = [], []
+        events = []
         spies.on_loader(
-            lambda iterator, indices: drawn.append((spies.epoch_of(iterator), indices)),
-            lambda iterator, batch: loaded.append((spies.sources_of(iterator), batch.tolist())),
+            lambda iterator: events.append(spies.sources_of(iterator)),
+            lambda iterator, indices: events.append(indices),
+            lambda iterator, batch: events.append(batch.tolist()),
+            lambda iterator: events.append("end"),
         )
         loader = torch.utils.data.DataLoader([5, 6, 7], 2, num_workers=1, persistent_workers=True)
-        list(loader), list(loader)
-        epochs, indices = zip(*drawn)
-        assert indices == ([0, 1], [2]) * 2 and epochs[0] == epochs[1] != epochs[2] == epochs[3]
-        assert loaded == [((loader.dataset, loader.batch_sampler), batch) for batch in ([5, 6], [7]) * 2]
+        began = loader.dataset, loader.batch_sampler
+        list(loader)
+        assert events == [began, began, [0, 1], [2], "end", [5, 6], "end", [7]], events
+        events.clear()
+        spies.GATE.is_open = False
+        list(loader)
+        assert events == [began, "end", "end"], events
         del loader
     """)

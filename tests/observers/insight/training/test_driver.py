@@ -63,9 +63,9 @@ def test_a_joined_node_leaves_it_to_its_coordinator():
 
 def test_all_ranks_are_heard_before_one_is_blamed_for_a_nan():
     job = watched()
-    job.hear(NonFinite(0, 6, 0, 1, True))
+    job.hear(NonFinite(0, 6, 6, 1, True))
     assert job.sent == [AskNonFinite(False)] and job.notes == []
-    job.hear(NonFinite(0, 6, 0, 1, True), NonFinite(1, 5, 0, 2))
+    job.hear(NonFinite(0, 6, 6, 1, True), NonFinite(1, 5, 5, 2))
     job.loop.advance(2)  # rank 2 never answers
     assert findings(job) == [("non_finite", [1], 5)] and len(job.notes) == 1
     assert remark(job).startswith("Earlier, the gradient of rank 1 was not finite at step 5")

@@ -15,7 +15,7 @@ ALL = [0, 1, 2]
 LATE = """
     import itertools, sys, types
     import training_program
-    from rankrun._observers.insight.training import finite, tensors
+    from rankrun._observers.insight.training import attention, finite, tensors
 
     def begin_copy(tensor):
         looks = itertools.count()
@@ -23,7 +23,7 @@ LATE = """
 
     finite.is_deferred = tensors.is_deferred = lambda tensor: True
     tensors._begin_copy = begin_copy
-    finite._SHORT_STEP = 60
+    attention._SHORT_STEP = 60
     kept = training_program.main(sys.argv[1:])
 """
 
@@ -56,7 +56,7 @@ def test_healthy_patterns_get_no_finding_and_end_no_check(cli):
     assert {kind: (one["ranks"], one["step"] - 10_000) for kind, one in found.items()} == {
         "same_data": (ALL, 0),
         "same_order": (ALL, 14),
-        "non_finite": ([1], 23),
+        "non_finite": ([1], 26),
     }
     assert "set_epoch" in found["same_order"]["message"]
     assert "the input of rank 1" in found["non_finite"]["message"]
@@ -74,7 +74,7 @@ def test_the_odd_rank_is_named(cli, is_late):
     }
     assert "in parameter 3.bias, first seen at step 8" in found["replicas_differ"]["message"]
     assert "Seed its generator once" in found["same_order"]["message"]
-    assert "the gradient of rank 1 was not finite at step 77" in found["non_finite"]["message"]
+    assert "gradient of rank 1 was not finite at step 117" in found["non_finite"]["message"]
 
 
 def test_faults_without_a_wrapper(cli):

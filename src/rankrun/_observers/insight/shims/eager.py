@@ -9,7 +9,7 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from rankrun._rank import loading
@@ -19,13 +19,18 @@ APPLIES_TO = "torch 2.6 to 2.13"
 CALLER = 3  # frames from a callback of `followed_by` to the one that made the call
 
 
+# Gets a hook's first argument, and returns True if it has done all that is needed. Between two operators the
+# processor's caches are cold, and each call costs microseconds. It may call only native functions.
+Shortcut = Callable[[Any], bool]
+
+
 class _Listener:
-    def __init__(self, tell: Callable[..., None]) -> None:
-        self.tell = tell
+    def __init__(self, gate: SimpleNamespace, tell: Callable[..., None], ended: Callable[..., None]) -> None:
+        self.gate, self.tell, self.ended = gate, tell, ended
 
     def __reduce__(self) -> tuple[object, ...]:
-        """cloudpickle copies a program's own optimizer class whole. The copy calls something harmless."""
-        return SimpleNamespace, (), {"tell": slice}
+        """cloudpickle copies a program's own optimizer class whole. The copy tells nobody."""
+        return SimpleNamespace, (), {"gate": SimpleNamespace(is_open=False), "ended": id}
 
 
 def when_loaded(name: str, patch: Callable[[ModuleType], object]) -> None:
@@ -38,37 +43,48 @@ def when_loaded(name: str, patch: Callable[[ModuleType], object]) -> None:
     loading.when_loaded(name, carefully)
 
 
-def hook(callback: Callable[..., object]) -> Callable[..., None]:
+def hook(callback: Callable[..., object], shortcut: Shortcut | None = None) -> Callable[..., None]:
     """Returns a function that passes its arguments on in eager code. torch must be loaded."""
     torch: Any = sys.modules["torch"]
-    set_eval_frame, count_modes = (
-        torch._C._dynamo.eval_frame.set_eval_frame,
-        torch._C._len_torch_dispatch_stack,
-    )
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    count_modes, has_cuda = torch._C._len_torch_dispatch_stack, torch._C._has_cuda
 
     def call(*args: object) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
-        before = set_eval_frame(None)
         try:
-            if not (
-                count_modes() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-            ):
+            may_capture = has_cuda and torch.cuda.is_initialized()
+            if count_modes() or (may_capture and torch.cuda.is_current_stream_capturing()):
+                return
+            if shortcut and shortcut(args[0]):
+                return
+            before = set_eval_frame(None)
+            try:
                 callback(*args)
+            finally:
+                set_eval_frame(before)
         except Exception:
             pass  # an error in a check ends only the check
-        finally:
-            set_eval_frame(before)
 
     _never_compile(call)
+    if shortcut:
+        _never_compile(shortcut)
     return call
 
 
 def followed_by(
-    plain: Callable[..., object], callback: Callable[[Any, Any], object]
+    plain: Callable[..., object],
+    callback: Callable[[Any, Any], object],
+    gate: SimpleNamespace | None = None,
+    ended: Callable[[Any], object] = id,
+    shortcut: Shortcut | None = None,
 ) -> Callable[..., object]:
-    """Wraps a function, so that a hook gets the first argument and the result of each call."""
-    listener = _Listener(hook(callback))
+    """Wraps a function, so that a hook gets the first argument and the result of each call.
+
+    It does only while `gate.is_open`. `ended` gets the first argument of a call that raises StopIteration.
+    """
+    torch: Any = sys.modules["torch"]
+    listener = _Listener(gate or SimpleNamespace(is_open=True), hook(callback, shortcut), hook(ended))
 
     @functools.wraps(plain)
     def followed(*args: object, **options: object) -> object:
@@ -76,8 +92,12 @@ def followed_by(
             result = plain(*args, **options)
         except BaseException as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+            if args and isinstance(error, StopIteration):
+                listener.ended(args[0])
             raise
-        listener.tell(args[0] if args else None, result)
+        # In this order, or dynamo would compile anew whenever the gate moves.
+        if not torch.compiler.is_dynamo_compiling() and listener.gate.is_open and args:
+            listener.tell(args[0], result)
         return result
 
     _never_compile(followed)
@@ -86,7 +106,6 @@ def followed_by(
 
 def _never_compile(function: Callable[..., object]) -> None:
     """Has dynamo run this function's own frame as it is. It may still trace it as a part of a caller."""
-    assert isinstance(function, FunctionType)
     native: Any = sys.modules["torch"]._C._dynamo.eval_frame
     if hasattr(native, "set_code_exec_strategy"):
         strategy = native._FrameExecStrategy(native._FrameAction.SKIP, native._FrameAction.DEFAULT)

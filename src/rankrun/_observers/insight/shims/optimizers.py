@@ -15,7 +15,7 @@ from rankrun._observers.insight.shims import eager
 APPLIES_TO = "torch 2.6 to 2.13"
 
 
-def after_each_step(callback: Callable[[Any], object]) -> None:
+def after_each_step(callback: Callable[[Any], object], shortcut: eager.Shortcut | None = None) -> None:
     """Calls back with the outermost optimizer, once the program has loaded torch."""
 
     def stepped(optimizer: object, _: object) -> None:
@@ -26,17 +26,22 @@ def after_each_step(callback: Callable[[Any], object]) -> None:
         if not frame:
             callback(optimizer)
 
+    def followed(step: Callable[..., object]) -> Callable[..., object]:
+        return eager.followed_by(step, stepped, shortcut=shortcut)
+
     def patch(module: ModuleType) -> None:
         plain, kinds = module.Optimizer.profile_hook_step, [module.Optimizer]
-        module.Optimizer.profile_hook_step = staticmethod(
-            lambda step: eager.followed_by(plain(step), stepped)
-        )
+        module.Optimizer.profile_hook_step = staticmethod(lambda step: followed(plain(step)))
         for kind in kinds:  # a Python behind a wrapper may have made its optimizers already
             kinds += kind.__subclasses__()
-            if getattr(vars(kind).get("step"), "hooked", False):
-                kind.step = eager.followed_by(kind.step, stepped)
+            if _has_hooked_step(kind):
+                kind.step = followed(kind.step)
 
     eager.when_loaded("torch.optim", patch)
+
+
+def may_step_within_itself(optimizer: object) -> bool:
+    return sum(map(_has_hooked_step, type(optimizer).__mro__)) > 1
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
@@ -46,3 +51,7 @@ def parameters_of(optimizer: Any) -> list[Any]:
 def whole_shape(parameter: Any) -> tuple[int, ...] | None:
     """Returns the shape that it has before it is sharded, or None if that is unknown."""
     return None if getattr(parameter, "_fsdp_flattened", False) else tuple(parameter.shape)
+
+
+def _has_hooked_step(kind: type) -> bool:
+    return getattr(vars(kind).get("step"), "hooked", False)

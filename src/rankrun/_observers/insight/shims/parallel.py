@@ -52,12 +52,14 @@ def own_part(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def on_gradient(parameter: Any, callback: Callable[[Any], object]) -> Callable[[], object]:
+def on_gradient(
+    parameter: Any, callback: Callable[[Any], object], shortcut: eager.Shortcut | None = None
+) -> Callable[[], object]:
     """Calls back with each gradient before it is accumulated or reduced. Returns what ends that."""
     dynamo = sys.modules.get("torch._dynamo.utils")
     if dynamo and dynamo.counters.get("compiled_autograd"):  # it would compile the backward pass anew
         return lambda: None
-    hook = eager.hook(callback)
+    hook = eager.hook(callback, shortcut)
     vars(hook)["__torch_unserializable__"] = True  # or torch warns as it passes the parameter to a worker
     remove: Callable[[], object] = parameter.register_hook(hook).remove
     return remove

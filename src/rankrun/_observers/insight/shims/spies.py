@@ -7,12 +7,14 @@ None of them communicates, and only a loader's run code of the program's.
 
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from rankrun._observers.insight.shims import eager
 
 APPLIES_TO = "torch 2.6 to 2.13"
+
+GATE = SimpleNamespace(is_open=True)  # while it is closed, nothing that comes at every step is told
 
 
 def on_backward(callback: Callable[[Any], object]) -> None:
@@ -25,7 +27,7 @@ def on_backward(callback: Callable[[Any], object]) -> None:
             if sys._getframe(eager.CALLER).f_code.co_name == "backward" and current_task() < 0:
                 callback(outputs[0])
 
-        _spy(sys.modules["torch.autograd"], "_make_grads", beginning)
+        _spy(sys.modules["torch.autograd"], "_make_grads", beginning, GATE)
 
     eager.when_loaded("torch.autograd", patch)
 
@@ -46,25 +48,30 @@ def on_ddp(made: Callable[[Any], object], forward: Callable[[Any, object], objec
 
     def patch(module: ModuleType) -> None:
         _spy(module.DistributedDataParallel, "_ddp_init_helper", making)
-        _spy(getattr(module.dist, "Reducer", None), "prepare_for_forward", preparing)
+        _spy(module.dist.Reducer, "prepare_for_forward", preparing, GATE)
 
     eager.when_loaded("torch.nn.parallel.distributed", patch)
 
 
-def on_loader(drawn: Callable[[Any, Any], object], loaded: Callable[[Any, Any], object]) -> None:
-    """Calls back with an iterator and each batch's indices, and again once the program gets the batch."""
+def on_loader(
+    began: Callable[[Any], object],
+    drawn: Callable[[Any, Any], object],
+    loaded: Callable[[Any, Any], object],
+    exhausted: Callable[[Any], object],
+) -> None:
+    """Calls back with an iterator at each stage of an epoch. A beginning may be told twice.
+
+    `drawn` also gets a batch's indices, and `loaded` the batch as the program gets it.
+    """
 
     def patch(module: ModuleType) -> None:
-        iterators = getattr(module, "_BaseDataLoaderIter", None)
-        _spy(iterators, "_next_index", drawn)
-        _spy(iterators, "__next__", loaded)
+        iterators = module._BaseDataLoaderIter
+        for name in ("__init__", "_reset"):  # persistent workers keep their iterator
+            _spy(iterators, name, lambda iterator, _: began(iterator))
+        _spy(iterators, "_next_index", drawn, GATE, exhausted)
+        _spy(iterators, "__next__", loaded, GATE)
 
     eager.when_loaded("torch.utils.data.dataloader", patch)
-
-
-def epoch_of(iterator: Any) -> int:
-    """Returns what changes from one epoch to the next, since persistent workers keep their iterator."""
-    return id(iterator._sampler_iter)
 
 
 def sources_of(iterator: Any) -> tuple[Any, Any]:
@@ -72,7 +79,5 @@ def sources_of(iterator: Any) -> tuple[Any, Any]:
     return iterator._dataset, iterator._index_sampler
 
 
-def _spy(owner: object, name: str, callback: Callable[[Any, Any], object]) -> None:
-    """Calls back after each call, if this torch has the function."""
-    if plain := getattr(owner, name, None):
-        setattr(owner, name, eager.followed_by(plain, callback))
+def _spy(owner: object, name: str, *hearers: Any) -> None:
+    setattr(owner, name, eager.followed_by(getattr(owner, name), *hearers))

@@ -12,7 +12,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rankrun._observers.insight.shims import optimizers, parallel
+from rankrun._observers.insight.shims.spies import GATE
 from rankrun._observers.insight.steps import STEPS
+from rankrun._observers.insight.training import probe
+from rankrun._observers.insight.training.attention import Attention
 from rankrun._observers.insight.training.messages import DIGITS, Fingerprint
 from rankrun._observers.insight.training.tensors import (
     Reader,
@@ -26,9 +29,9 @@ from rankrun._observers.insight.training.tensors import (
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import c10d
 
-_PERIOD = 512  # iterations; before that, each power of two is described
+_EARLY, _PERIOD = 4, 512  # iterations. Between these, each power of two is described
+_LONGEST_ITERATION = 8  # in steps, since another model may take several meanwhile
 _MOST_MODELS, _MOST_AT_ONCE = 256, 8  # of those without a wrapper: a program may make optimizers without end
-_SMALL = 1 << 14  # elements of a gradient that is read whole
 
 
 class _Iteration:
@@ -49,7 +52,8 @@ class _Model:
         self.owner, self.key, self.is_wrapped = weakref.ref(owner), key, is_wrapped
         self.size = len(members)
         self.gives_names = self.size > 1 and members[0] == torch.distributed.get_rank()
-        self.iterations = 0
+        self.iterations = self.next_described = 0
+        self.has_new_phase = False  # an optimizer has come after the first few iterations
         self.described: _Iteration | None = None
         self.may_part = False
         self.operations = _operations_begun()  # as the last description ended
@@ -66,10 +70,17 @@ class _Model:
 
 class Fingerprinter:
     def __init__(
-        self, link: AgentLink, inputs: Callable[[], list[Any]], note: Callable[[Any], object]
+        self,
+        link: AgentLink,
+        attention: Attention,
+        inputs: Callable[[], list[Any]],
+        note: Callable[[Any], object],
     ) -> None:
         """`inputs` gives the latest batch's tensors, and `note` gets one small gradient of each model."""
-        self._link, self._inputs, self._note, self._reader = link, inputs, note, Reader()
+        self._link, self._attention, self._inputs, self._note = link, attention, inputs, note
+        self._latest: list[_Model] = []  # those of the last step that was heard
+        self._shared_steps = 0  # of wrapped models, which all replicas count alike
+        self._reader = Reader()
         self._wrapped: weakref.WeakKeyDictionary[Any, _Model] = weakref.WeakKeyDictionary()
         self._trained: weakref.WeakKeyDictionary[Any, list[_Model]] = weakref.WeakKeyDictionary()
         self._plain: weakref.WeakKeyDictionary[Any, _Model] = weakref.WeakKeyDictionary()
@@ -80,6 +91,8 @@ class Fingerprinter:
     def wrapped(self, ddp: Any) -> None:
         members = torch.distributed.get_process_group_ranks(ddp.process_group)
         parameters = list(parallel.replicated(ddp).values())
+        for earlier, model in self._wrapped.items():
+            model.may_part |= earlier.module is ddp.module
         self._wrapped[ddp] = model = self._add(ddp, parameters, members, is_wrapped=True)
         self._trained.clear()
         self._begin(model)
@@ -103,21 +116,38 @@ class Fingerprinter:
                 iteration.batch = _copies(self._inputs(), 1024)
 
     def stepped(self, optimizer: Any) -> None:
+        self._catch_up()
         if (models := self._trained.get(optimizer)) is None:
             models = self._trained[optimizer] = self._models_of(optimizer)
+        self._latest = models
+        self._advance(1)
         for model in models:
             if (owner := model.owner()) is None:
                 continue
-            model.may_part = model.may_part or (model.is_wrapped and parallel.has_stepped_alone(owner))
-            model.iterations += 1
+            model.may_part |= model.is_wrapped and parallel.has_stepped_alone(owner)
             if model.described and model.described.step >= 0:
                 self._describe(model, model.described)
-            if not model.described:
+            if model.iterations >= model.next_described and not model.described:
                 self._begin(model)
+            STEPS.spare = min(STEPS.spare, model.next_described - model.iterations - 1)
         self._reader.poll()
+
+    def turn(self) -> int:
+        """Returns a count of steps that is the same on all replicas."""
+        self._catch_up()
+        return self._shared_steps or STEPS.count
 
     def finish(self) -> None:
         self._reader.finish()
+
+    def _catch_up(self) -> None:
+        steps, STEPS.unheard = STEPS.unheard, 0
+        self._advance(steps)
+
+    def _advance(self, steps: int) -> None:
+        for model in self._latest:
+            model.iterations += steps
+            self._shared_steps += steps * model.is_wrapped
 
     def _models_of(self, optimizer: Any) -> list[_Model]:
         parameters = optimizers.parameters_of(optimizer)
@@ -125,6 +155,9 @@ class Fingerprinter:
         models = [
             one for ddp, one in self._wrapped.items() if not known.isdisjoint(map(id, ddp.parameters()))
         ]
+        for model in models:
+            if model.iterations > _EARLY:  # only the ranks that begin this phase can still be compared
+                model.key, model.has_new_phase = _digest(f"{model.key} {model.iterations}".encode()), True
         if models:
             return models
         if optimizer not in self._plain and self._plain_left and len(self._plain) < _MOST_AT_ONCE:
@@ -140,18 +173,11 @@ class Fingerprinter:
         model = _Model(owner, key, members if self._world_size() else [], is_wrapped=is_wrapped)
 
         def arrived(gradient: Any) -> None:
-            if (gradient := readable(gradient)) is not None:
-                gradient = gradient if gradient.numel() <= _SMALL else sample(gradient, _SMALL)
-                self._note(gradient)
-                if model.described:
-                    model.described.gradient = [gradient.detach().float().norm().reshape(1)]
+            self._note(gradient)
+            if model.described and GATE.is_open:
+                model.described.gradient = [gradient.detach().float().norm().reshape(1)]
 
-        # A shard's gradient has been reduced by the time that it is seen.
-        whole = [one for one in parameters if type(one) is torch.nn.Parameter and optimizers.whole_shape(one)]
-        if first := [one for one in whole if one.requires_grad][:4]:
-            small = next((one for one in first if one.numel() <= _SMALL), None)
-            remove = parallel.on_gradient(min(first, key=torch.numel) if small is None else small, arrived)
-            weakref.finalize(owner, remove).atexit = False
+        weakref.finalize(owner, probe.tap(parameters, self._attention, arrived)).atexit = False
         return model
 
     def _world_size(self) -> int:
@@ -162,15 +188,19 @@ class Fingerprinter:
 
     def _begin(self, model: _Model) -> None:
         number = model.iterations
-        if (number <= 4 or number.bit_count() == 1 or number % _PERIOD == 0) and model.size > 1:
+        rare = min(1 << number.bit_length(), number + _PERIOD - number % _PERIOD)
+        model.next_described = number + 1 if number < _EARLY else rare
+        if model.size > 1:
             model.described = _Iteration(number)
             self._due.append(model)
+            self._attention.keep(_LONGEST_ITERATION)
 
     def _describe(self, model: _Model, iteration: _Iteration) -> None:
         model.described, owner, parameters = None, model.owner(), model.parameters()
         wrapper, gradients, is_compared = "", [], True
         if model.is_wrapped:
             wrapper = "bypassed" if iteration.generators is None else "used"
+            model.may_part |= model.has_new_phase and wrapper == "bypassed"  # each rank tunes its own copy
             is_compared = not (model.may_part or parallel.may_part(owner))
         elif parallel.is_fully_sharded(optimizers.parameters_of(owner)):
             iteration.parameters = []

@@ -12,7 +12,9 @@ from math import inf, isfinite
 from typing import Any
 
 from rankrun._observers.insight.shims import optimizers
+from rankrun._observers.insight.shims.spies import GATE
 from rankrun._observers.insight.steps import STEPS
+from rankrun._observers.insight.training.attention import Attention
 from rankrun._observers.insight.training.messages import NonFinite
 from rankrun._observers.insight.training.tensors import (
     Reader,
@@ -25,24 +27,23 @@ from rankrun._observers.insight.training.tensors import (
 )
 from rankrun._rank.link import AgentLink
 
-_INPUT, _LOSS, _GRADIENT = range(3)
+_INPUT, _LOSS, _GRADIENT, _ANY = range(4)
 _FREE_LOOKS = 16  # at the parameters. If all were for nothing, later ones are rare
 _RARELY = 128  # steps
-# Each value from a GPU costs a kernel's launch. In short steps the gradient alone is noted, which names the
-# same rank, and many steps' values are fetched together.
-_EARLY_STEPS = 32
-_SHORT_STEP, _FETCH_TIME = 0.02, 0.5  # seconds
+_FETCH_TIME = 0.1  # seconds of short steps, whose values come from a GPU together
 _MOST_WAITING = 1024
 
-Moment = tuple[int, int, int]  # the step, its backward pass, and the place
+Moment = tuple[int, int, int]  # the step, the turn and the place
 
 
 class FiniteCheck:
-    def __init__(self, link: AgentLink, inputs: Callable[[], list[Any]]) -> None:
+    def __init__(
+        self, link: AgentLink, attention: Attention, inputs: Callable[[], list[Any]], turn: Callable[[], int]
+    ) -> None:
         """`inputs` gives what is still alive of the latest batch."""
-        self._link, self._inputs, self._reader = link, inputs, Reader()
+        self._link, self._attention, self._inputs, self._turn = link, attention, inputs, turn
+        self._reader = Reader()
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._step = self._backward = 0
         self._first: Moment | None = None  # of the latest run of steps with such a value
         self._last = 0  # that run's last step
         self._is_cleared = self._did_harm = False  # the parameters were finite after that, or were not
@@ -51,50 +52,40 @@ class FiniteCheck:
         self._waiting: list[tuple[Moment, Any]] = []
         self._largest: list[Any] = []  # of the inputs for the next backward pass
         self._fetched_at = 0.0
-        self._bad_input = -1, -1  # the latest step and pass that had one
-        self._has_gradient = self._is_thrifty = False
+        self._bad_input = -1, -1  # the latest step and turn that had one
 
     def forward(self, model: Any, inputs: object) -> None:
         """By the time that a GPU's values are known, its batch is gone."""
-        if not self._is_thrifty and (found := [one for one in tensors_in(inputs) if is_deferred(one)]):
-            self._largest = [one.max() for one in _floating(found)[:2]]
+        if found := [one for one in tensors_in(inputs) if is_deferred(one)]:
+            self._largest = [one.max().float() for one in _floating(found)[:2]]
 
     def backward(self, loss: Any) -> None:
-        self._backward = self._backward + 1 if self._step == STEPS.count else 0
-        self._step = STEPS.count
         while self._largest:
-            self._defer(_INPUT, self._largest.pop())
-        if self._is_thrifty or (loss := readable(loss)) is None or loss.numel() != 1:
-            return
-        if is_deferred(loss):  # the sum is a copy, since a compiled model may reuse its outputs
-            self._defer(_LOSS, loss.detach().sum(dtype=torch.float32))
-        elif not isfinite(loss.item()):
-            self._suspect_now(_LOSS)
+            self._note(_INPUT, self._largest.pop())
+        if (loss := readable(loss)) is not None and loss.numel() == 1 and loss.is_floating_point():
+            # The sum is a copy, since a compiled model may reuse its outputs.
+            self._note(_LOSS, loss.detach().sum(dtype=torch.float32) if is_deferred(loss) else loss.item())
 
     def gradient(self, gradient: Any) -> None:
-        """Takes that of a small parameter in the first layer, which a NaN reaches on its way back."""
         total = gradient.sum(dtype=torch.float32)
-        if is_deferred(total):
-            self._has_gradient = True
-            self._defer(_GRADIENT, total)
-        elif not isfinite(total.item()):
-            self._suspect_now(_GRADIENT)
+        self._note(_GRADIENT if GATE.is_open else _ANY, total if is_deferred(total) else total.item())
 
     def stepped(self, optimizer: Any) -> None:
-        if self._waiting:
-            now, ends = time.monotonic(), STEPS.ends
-            is_short = STEPS.count > _EARLY_STEPS and now - ends[0] < _SHORT_STEP * len(ends)
-            self._is_thrifty, self._has_gradient = is_short and self._has_gradient, False
-            if not is_short or now > self._fetched_at + _FETCH_TIME:
+        if self._waiting or self._reader.waiting:
+            if not self._attention.has_short_steps or time.monotonic() > self._fetched_at + _FETCH_TIME:
                 self._fetch()
             self._reader.poll()
-        else:
-            self._is_thrifty = False
-        if optimizer not in self._optimizers:
+        if GATE.is_open or self._first:
             self._optimizers.add(optimizer)
-        # Once more after a good look, since another optimizer of the same iteration may follow.
-        is_open = self._first and (not self._is_cleared or STEPS.count <= self._last + 1)
-        if is_open and STEPS.count >= self._next_look:
+        if self._reader.waiting:
+            STEPS.spare = 0
+        if not self._first or self._did_harm:
+            return
+        STEPS.spare = 0
+        # It looks again after a good look, since another optimizer of the same iteration may follow.
+        if self._is_cleared and STEPS.count > self._last + 1:
+            self._first = None
+        elif STEPS.count >= self._next_look:
             self._look()
 
     def asked(self, is_failing: bool) -> None:
@@ -104,7 +95,7 @@ class FiniteCheck:
             self._reader.finish()
             self._is_cleared |= STEPS.count > self._last + 1  # too long ago to be the cause
             if (not self._first or self._is_cleared) and self._has_bad_input():  # it failed before backward
-                self._suspect((STEPS.count, 0, _INPUT))
+                self._suspect((STEPS.count, self._turn(), _INPUT))
         self._tell()
 
     def finish(self) -> None:
@@ -115,35 +106,36 @@ class FiniteCheck:
             self._reader.finish()
 
     def _has_bad_input(self) -> bool:
-        return any(_is_bad(one.max().item()) for one in _floating(self._inputs()) if not is_deferred(one))
+        found = _floating(self._inputs()) if GATE.is_open else []
+        return any(_is_bad(one.max().item()) for one in found if not is_deferred(one))
 
-    def _suspect_now(self, place: int) -> None:
-        if not self._did_harm:
-            self._suspect((self._step, self._backward, _INPUT if self._has_bad_input() else place))
+    def _note(self, place: int, value: Any) -> None:
+        if self._did_harm:
+            return
+        if type(value) is not float:
+            self._waiting.append(((STEPS.count, self._turn(), place), value))
+            if len(self._waiting) >= _MOST_WAITING:  # no optimizer of torch's steps
+                self._fetch()
+        elif not isfinite(value):
+            self._suspect((STEPS.count, self._turn(), _INPUT if self._has_bad_input() else place))
 
     def _suspect(self, moment: Moment) -> None:
         if self._did_harm:
             return
         if not self._first or self._is_cleared or moment[0] > self._last + 1:
             self._first, self._is_cleared = moment, False
-        self._last = moment[0]
-
-    def _defer(self, place: int, value: Any) -> None:
-        if not self._did_harm:
-            self._waiting.append(((self._step, self._backward, place), value))
-        if len(self._waiting) >= _MOST_WAITING:  # no optimizer of torch's steps
-            self._fetch()
+        self._last, STEPS.spare = moment[0], 0
 
     def _fetch(self) -> None:
         waiting, self._waiting, self._fetched_at = self._waiting, [], time.monotonic()
         moments = [moment for moment, _ in waiting]
 
         def arrived(copies: list[Any]) -> None:
-            for (step, backward, place), value in zip(moments, copies[0].tolist(), strict=True):
+            for (step, turn, place), value in zip(moments, copies[0].tolist(), strict=True):
                 if place == _INPUT:
-                    self._bad_input = (step, backward) if _is_bad(value) else self._bad_input
+                    self._bad_input = (step, turn) if _is_bad(value) else self._bad_input
                 elif not isfinite(value):
-                    self._suspect((step, backward, _INPUT if self._bad_input == (step, backward) else place))
+                    self._suspect((step, turn, _INPUT if self._bad_input == (step, turn) else place))
 
         if waiting:
             device = waiting[0][1].device

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from rankrun._wire.codec import DOWN, UP, message
 
-PLACES = ("input", "loss", "gradient")  # where a NaN can begin, in the order in which it spreads
+PLACES = ("input", "loss", "gradient", "input, loss or gradient")  # in the order in which a NaN spreads
 DIGITS = 4  # of each parameter's checksum
 
 
@@ -39,7 +39,7 @@ class NonFinite(NamedTuple):
 
     rank: int
     step: int = -1  # -1 if there is none
-    backward: int = 0  # among that step's passes
+    turn: int = 0  # orders the ranks' steps, even if one of them also trains a model of its own
     place: int = 0  # an index into PLACES
     did_harm: bool = False  # a parameter has become NaN
 

@@ -5,11 +5,11 @@ repeat itself, and so may the first epochs of different models.
 """
 
 import weakref
-from math import inf
 from typing import Any
 
 from rankrun._observers.insight.shims import spies
 from rankrun._observers.insight.steps import STEPS
+from rankrun._observers.insight.training.attention import Attention
 from rankrun._observers.insight.training.messages import RepeatedOrder
 from rankrun._observers.insight.training.tensors import torch
 from rankrun._rank.link import AgentLink
@@ -20,7 +20,6 @@ _WRAPPERS = ("batch_sampler", "sampler")  # the attributes by which one sampler 
 
 class _Epoch:
     def __init__(self, iterator: Any) -> None:
-        self.identity = spies.epoch_of(iterator)
         dataset, batches = spies.sources_of(iterator)
         sampler = _shuffler_in(batches)
         self.shuffles, self.has_set_epoch = sampler is not None, hasattr(sampler, "set_epoch")
@@ -29,31 +28,34 @@ class _Epoch:
             weakref.ref(dataset if hasattr(dataset, "__weakref__") else batches) if self.shuffles else None
         )
         self.indices: list[int] = []
-        # Indices to draw. A sampler's len() may be dear, or draw from a generator.
-        self.left: float = getattr(sampler, "num_samples", inf)
-        self.batch_size = 1
+        self.is_exhausted = False
         self.step, self.steps = STEPS.count, 0
         self.is_judged = not self.shuffles
         self.repeats = 0  # how many epochs before it had its order
 
 
 class OrderCheck:
-    def __init__(self, link: AgentLink) -> None:
-        self._link = link
+    def __init__(self, link: AgentLink, attention: Attention) -> None:
+        self._link, self._attention = link, attention
         self._epochs: weakref.WeakKeyDictionary[Any, _Epoch] = weakref.WeakKeyDictionary()  # by iterator
         self._trained: weakref.WeakKeyDictionary[Any, _Epoch] = weakref.WeakKeyDictionary()  # by optimizer
         self._latest: _Epoch | None = None  # that has given a batch since the last step
         self._has_told = False
 
+    def began(self, iterator: Any) -> None:
+        epoch = self._epochs[iterator] = _Epoch(iterator)
+        if epoch.shuffles and not self._has_told:
+            self._attention.keep(2)
+
     def drawn(self, iterator: Any, indices: Any) -> None:
         epoch = self._epochs.get(iterator)
-        if not epoch or epoch.identity != spies.epoch_of(iterator):
-            epoch = self._epochs[iterator] = _Epoch(iterator)
-        drawn = indices if isinstance(indices, list) else [indices]
-        epoch.batch_size = len(drawn)
-        epoch.left -= len(drawn)
-        if epoch.shuffles and len(epoch.indices) < _MOST:
-            epoch.indices += [index for index in drawn[:_MOST] if type(index) is int]
+        if epoch and not epoch.is_judged and len(epoch.indices) < _MOST:
+            drawn = indices[:_MOST] if isinstance(indices, list) else [indices]
+            epoch.indices += [index for index in drawn if type(index) is int]
+
+    def exhausted(self, iterator: Any) -> None:
+        if epoch := self._epochs.get(iterator):
+            epoch.is_exhausted = True
 
     def loaded(self, iterator: Any, batch: object) -> None:
         if torch.is_grad_enabled():
@@ -65,13 +67,14 @@ class OrderCheck:
             return
         epoch.steps += 1
         if epoch.steps < 2 or len(set(epoch.indices)) < _FEWEST:
+            self._attention.keep(1)
             return
         last, epoch.is_judged = self._trained.get(optimizer), True
         self._trained[optimizer] = epoch
         if last and _repeats(last, epoch):
             epoch.repeats = last.repeats + 1
             # A few steps to warm up, or to find a learning rate, may come before the first epoch.
-            if (last.left < last.batch_size or last.repeats) and not self._has_told:
+            if (last.is_exhausted or last.repeats) and not self._has_told:
                 self._has_told = True
                 self._link.send(RepeatedOrder(self._link.rank, epoch.step, epoch.has_set_epoch))
 

@@ -14,18 +14,18 @@ _ANSWER_TIME = 1.0
 class Origin:
     def __init__(self, job: JobView) -> None:
         self._job, self._size = job, len(job.ranks)
-        self._first: tuple[int, int, int] | None = None  # the step, its backward pass, and the place
+        self._first: tuple[int, int, int] | None = None  # the turn, the place and the step
         self._ranks: set[int] = set()
         self._did_harm = self._is_failing = False
         self._poll: Poll | None = None
         self._then: Callback = lambda: None
 
     def hear(self, news: NonFinite) -> None:
-        moment = news.step, news.backward, news.place
+        moment = news.turn, news.place, news.step
         if news.step >= 0 and 0 <= news.place < len(PLACES):
-            if not self._first or moment < self._first:
+            if not self._first or moment[:2] < self._first[:2]:
                 self._first, self._ranks = moment, set()
-            if moment == self._first:
+            if moment[:2] == self._first[:2]:
                 self._ranks.add(news.rank)
         self._did_harm |= news.did_harm
         if not self._poll:
@@ -67,12 +67,12 @@ class Origin:
     def _said(self) -> str:
         if not self._first or not (self._did_harm or self._is_failing):
             return ""
-        step, _, place = self._first
+        _, place, step = self._first
         others = ", before any other rank's" * (len(self._ranks) < self._size)
         return f"the {PLACES[place]} of {name_ranks(self._ranks)} was not finite at step {step}{others}"
 
     def _find(self, *, quietly: bool) -> None:
         if self._first and (said := self._said()):
             message = said + ". The model now has NaN parameters" * self._did_harm
-            finding = Finding("non_finite", sorted(self._ranks), message, step=self._first[0])
+            finding = Finding("non_finite", sorted(self._ranks), message, step=self._first[2])
             self._job.find(finding.kind, finding, quietly=quietly)

@@ -1,7 +1,7 @@
 """Sets the hooks as the program loads torch. A program that never trains imports none of the checks."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rankrun._observers.insight.shims import optimizers, spies
 from rankrun._observers.insight.steps import STEPS
@@ -15,24 +15,22 @@ if TYPE_CHECKING:
 def serve(link: AgentLink) -> None:
     trainee: Trainee | None = None
 
+    def make() -> "Trainee":
+        nonlocal trainee
+        from rankrun._observers.insight.training.trainee import Trainee
+
+        trainee = Trainee(link)
+        return trainee
+
     def tell(event: str) -> Callable[..., None]:
-        def heard(*details: Any) -> None:
-            nonlocal trainee
-            if not trainee:
-                from rankrun._observers.insight.training.trainee import Trainee
-
-                trainee = Trainee(link)
-            trainee.hear(event, details)
-
-        return heard
+        return lambda *details: (trainee or make()).hear(event, *details)
 
     def stepped(optimizer: object) -> None:
         STEPS.stepped(optimizer)
-        tell_step(optimizer)
+        (trainee or make()).stepped(optimizer)
 
-    tell_step = tell("stepped")
-    optimizers.after_each_step(stepped)
+    optimizers.after_each_step(stepped, STEPS.passes)
     spies.on_backward(tell("backward"))
     spies.on_ddp(tell("wrapped"), tell("forward"))
-    spies.on_loader(tell("drawn"), tell("loaded"))
+    spies.on_loader(tell("began"), tell("drawn"), tell("loaded"), tell("exhausted"))
     link.handlers[AskNonFinite] = lambda *_: link.send(NonFinite(link.rank))  # until there is a Trainee

@@ -67,7 +67,7 @@ class Reader:
     """Hands results to callbacks in the order in which they were asked for, once they are on the host."""
 
     def __init__(self) -> None:
-        self._waiting: deque[tuple[list[Any], list[Any], Callable[[list[Any]], object]]] = deque()
+        self.waiting: deque[tuple[list[Any], list[Any], Callable[[list[Any]], object]]] = deque()
 
     def read(self, tensors: Sequence[Any], done: Callable[[list[Any]], object]) -> None:
         """Calls back with a copy of each flat tensor as it is now. Those of a kind travel together."""
@@ -84,18 +84,18 @@ class Reader:
                 events.append(event)
             for index, copy in zip(indices, whole.split([part.numel() for part in parts]), strict=True):
                 copies[index] = copy
-        self._waiting.append((events, copies, done))
+        self.waiting.append((events, copies, done))
         self.poll()
 
     def poll(self) -> None:
-        while self._waiting and all(event.query() for event in self._waiting[0][0]):
-            _, copies, done = self._waiting.popleft()
+        while self.waiting and all(event.query() for event in self.waiting[0][0]):
+            _, copies, done = self.waiting.popleft()
             done(copies)
 
     def finish(self) -> None:
         """Waits a moment for the rest, when the program has ended or failed."""
         deadline = time.monotonic() + _LAST_WAIT
-        while self._waiting and time.monotonic() < deadline:
+        while self.waiting and time.monotonic() < deadline:
             time.sleep(0.001)
             self.poll()
 

@@ -1,8 +1,12 @@
 """Tells a rank's checks what its program does. Each has a method for each event that it cares about."""
 
 import weakref
+from functools import partial
 from typing import Any
 
+from rankrun._observers.insight.shims.spies import GATE
+from rankrun._observers.insight.steps import STEPS
+from rankrun._observers.insight.training.attention import Attention
 from rankrun._observers.insight.training.fingerprints import Fingerprinter
 from rankrun._observers.insight.training.finite import FiniteCheck
 from rankrun._observers.insight.training.messages import AskNonFinite
@@ -10,7 +14,8 @@ from rankrun._observers.insight.training.order import OrderCheck
 from rankrun._observers.insight.training.tensors import tensors_in
 from rankrun._rank.link import AgentLink
 
-_EVENTS = ("drawn", "loaded", "wrapped", "forward", "backward", "gradient", "stepped", "asked", "finish")
+_EVENTS = ["began", "drawn", "loaded", "exhausted"]  # a loader's
+_EVENTS += ["wrapped", "forward", "backward", "gradient", "stepped", "asked", "finish"]
 
 
 class _Inputs:
@@ -32,13 +37,22 @@ class _Inputs:
 
 class Trainee:
     def __init__(self, link: AgentLink) -> None:
-        inputs = _Inputs()
-        fingerprinter = Fingerprinter(link, inputs, lambda gradient: self.hear("gradient", (gradient,)))
-        self._listen([inputs, FiniteCheck(link, inputs), fingerprinter, OrderCheck(link)])
-        link.handlers[AskNonFinite] = lambda question, _: self.hear("asked", (question.is_failing,))
-        link.before_done.append(lambda: self.hear("finish", ()))
+        inputs, self._attention = _Inputs(), Attention()
+        fingerprinter = Fingerprinter(link, self._attention, inputs, partial(self.hear, "gradient"))
+        finite = FiniteCheck(link, self._attention, inputs, fingerprinter.turn)
+        self._listen([inputs, finite, fingerprinter, OrderCheck(link, self._attention)])
+        link.handlers[AskNonFinite] = lambda question, _: self.hear("asked", question.is_failing)
+        link.before_done.append(partial(self.hear, "finish"))
 
-    def hear(self, event: str, details: tuple[Any, ...]) -> None:
+    def stepped(self, optimizer: object) -> None:
+        attention = self._attention
+        STEPS.spare = attention.review_at - STEPS.count - 1  # a check may lower it
+        self.hear("stepped", optimizer)
+        if STEPS.count >= attention.review_at:
+            attention.review()
+        STEPS.spare = 0 if GATE.is_open else max(STEPS.spare, 0)
+
+    def hear(self, event: str, *details: object) -> None:
         for method in self._methods[event]:
             try:
                 method(*details)
