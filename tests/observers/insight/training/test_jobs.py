@@ -111,3 +111,22 @@ def test_a_check_that_raises_ends_alone_also_behind_a_wrapper(cli):
     assert ranks_of(found) == {"replicas_differ": ALL} and "ZeroDivision" not in result.stderr
     assert "in parameter 0.weight and 3 more, first seen at step 1" in found["replicas_differ"]["message"]
     assert "not its .module" in found["replicas_differ"]["message"]
+
+
+@pytest.mark.exhaustive
+def test_a_restart_and_a_joined_node_change_nothing(cli, port):
+    script = cli.write("""
+        import os, training_program
+
+        is_first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        training_program.main(["refused_gradient"] if is_first else ["edited_on_one_rank", "no_set_epoch"])
+    """)
+    words = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port, "--max-restarts", 1]
+    env = {"PYTHONPATH": str(SUPPORT)}
+    joined = cli.start(*words, "--node-rank", 1, "--nproc-per-node", 2, script, env=env)
+    cli.run(
+        *words, "--node-rank", 0, "--nproc-per-node", 1, "--log-dir", "logs", script, env=env, timeout=110
+    ).ok()
+    joined.wait().ok()
+    found = {one["kind"]: one["ranks"] for one in cli.report()["findings"]}
+    assert found.items() >= {"non_finite": [1], "replicas_differ": [1], "same_order": ALL}.items()

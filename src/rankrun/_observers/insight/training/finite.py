@@ -32,6 +32,7 @@ _FREE_LOOKS = 16  # at the parameters. If all were for nothing, later ones are r
 _RARELY = 128  # steps
 _FETCH_TIME = 0.1  # seconds of short steps, whose values come from a GPU together
 _MOST_WAITING = 1024
+_AFTER_ALL = 1 << 40  # turns
 
 Moment = tuple[int, int, int]  # the step, the turn and the place
 
@@ -117,7 +118,18 @@ class FiniteCheck:
             if len(self._waiting) >= _MOST_WAITING:  # no optimizer of torch's steps
                 self._fetch()
         elif not isfinite(value):
-            self._suspect((STEPS.count, self._turn(), _INPUT if self._has_bad_input() else place))
+            turn = self._turn() + _AFTER_ALL * self._was_harmed()
+            self._suspect((STEPS.count, turn, _INPUT if self._has_bad_input() else place))
+
+    def _was_harmed(self) -> bool:
+        """Whether the NaN came from the parameters. Uneven inputs may have shifted the ranks' turns."""
+        if STEPS.count < self._next_look:
+            return False
+        return any(one.isnan().any() for one in self._samples() if not is_deferred(one))
+
+    def _samples(self) -> list[Any]:
+        everything = [one for its in self._optimizers for one in optimizers.parameters_of(its)]
+        return [sample(one) for one in map(readable, some(everything)) if one is not None]
 
     def _suspect(self, moment: Moment) -> None:
         if self._did_harm:
@@ -148,8 +160,6 @@ class FiniteCheck:
             return
         self._looks += 1
         self._next_look = STEPS.count + _RARELY * (self._looks >= _FREE_LOOKS)
-        everything = [one for its in self._optimizers for one in optimizers.parameters_of(its)]
-        samples = [sample(one) for one in map(readable, some(everything)) if one is not None]
 
         def arrived(copies: list[Any]) -> None:
             values = torch.cat(copies)
@@ -158,7 +168,7 @@ class FiniteCheck:
                 self._did_harm = True
                 self._tell()
 
-        if samples:
+        if samples := self._samples():
             self._fetch()  # or a later answer would clear what came before it
             self._reader.read(samples, arrived)
 
