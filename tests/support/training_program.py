@@ -481,6 +481,8 @@ def main(names):
     warnings.simplefilter("ignore")
     if DEVICE == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():  # NCCL lets hosts share a card
+            os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo")
     dist.init_process_group(os.environ.get("BACKEND", "gloo"))
     scenes = HEALTHY | FAULTY | {"healthy": lambda: [scene() for scene in HEALTHY.values()]}
     kept = [scenes[name]() for name in names]

@@ -1,4 +1,7 @@
-"""The checks of the training, with real ranks. A job has at most one finding of each kind."""
+"""The checks of the training, with real ranks. A job has at most one finding of each kind.
+
+With DEVICE=cuda BACKEND=nccl they run on a GPU.
+"""
 
 import sys
 
@@ -13,7 +16,9 @@ ALL = [0, 1, 2]
 
 # The path of a GPU's tensors, whose copies arrive only after a few looks.
 LATE = """
-    import itertools, sys, types
+    import itertools, os, sys, types
+
+    os.environ.update(DEVICE="cpu", BACKEND="gloo")
     import training_program
     from rankrun._observers.insight.training import attention, finite, tensors
 
@@ -85,7 +90,11 @@ def test_faults_without_a_wrapper(cli):
 
 @pytest.mark.parametrize("is_late", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_failure_of_all_ranks_names_the_one_where_the_nan_began(cli, is_late):
-    scenes = ["skipped_steps_of_a_scaler", "refused_gradient"] if is_late else ["no_sampler_under_fsdp"]
+    scenes = (
+        ["uneven_inputs", "skipped_steps_of_a_scaler", "refused_gradient"]
+        if is_late
+        else ["no_sampler_under_fsdp"]
+    )
     words = [cli.write(LATE), *scenes] if is_late else [PROGRAM, *scenes, "refused_gradient"]
     result, found = run(cli, *words, status=1)
     assert ranks_of(found) == {"non_finite": [1]} | ({} if is_late else {"same_data": ALL})

@@ -30,6 +30,7 @@ from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import c10d
 
 _EARLY, _PERIOD = 4, 512  # iterations. Between these, each power of two is described
+_ROUND = 1 << 32  # more steps than any model takes
 _LONGEST_ITERATION = 8  # in steps, since another model may take several meanwhile
 _MOST_MODELS, _MOST_AT_ONCE = 256, 8  # of those without a wrapper: a program may make optimizers without end
 
@@ -94,6 +95,9 @@ class Fingerprinter:
         for earlier, model in self._wrapped.items():
             model.may_part |= earlier.module is ddp.module
         self._wrapped[ddp] = model = self._add(ddp, parameters, members, is_wrapped=True)
+        if len(members) == self._world_size():  # all ranks are here, however their counts have drifted
+            self._catch_up()
+            self._shared_steps += _ROUND - self._shared_steps % _ROUND
         self._trained.clear()
         self._begin(model)
 

@@ -32,7 +32,7 @@ _FREE_LOOKS = 16  # at the parameters. If all were for nothing, later ones are r
 _RARELY = 128  # steps
 _FETCH_TIME = 0.1  # seconds of short steps, whose values come from a GPU together
 _MOST_WAITING = 1024
-_AFTER_ALL = 1 << 40  # turns
+_AFTER_ALL = 1 << 52  # turns
 
 Moment = tuple[int, int, int]  # the step, the turn and the place
 
@@ -68,7 +68,7 @@ class FiniteCheck:
             self._note(_LOSS, loss.detach().sum(dtype=torch.float32) if is_deferred(loss) else loss.item())
 
     def gradient(self, gradient: Any) -> None:
-        total = gradient.sum(dtype=torch.float32)
+        total = (gradient.detach() if gradient.requires_grad else gradient).sum(dtype=torch.float32)
         self._note(_GRADIENT if GATE.is_open else _ANY, total if is_deferred(total) else total.item())
 
     def stepped(self, optimizer: Any) -> None:
