@@ -99,6 +99,7 @@ def test_a_failure_of_all_ranks_names_the_one_where_the_nan_began(cli, is_late):
     result, found = run(cli, *words, status=1)
     assert ranks_of(found) == {"non_finite": [1]} | ({} if is_late else {"same_data": ALL})
     assert "Earlier, the " in result.stderr and "of rank 1 was not finite" in cli.report()["text"]
+    assert [cause["ranks"] for cause in cli.report()["causes"]] == [[1]] and "It spread" in result.stderr
 
 
 @pytest.mark.timeout(300)

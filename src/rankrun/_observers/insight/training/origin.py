@@ -1,5 +1,7 @@
 """Finds the ranks where a NaN began. A step later it is everywhere, so all are heard before any is named."""
 
+from dataclasses import replace
+
 from rankrun._driver.observing import JobView
 from rankrun._driver.verdict import Ending
 from rankrun._model.report import Finding
@@ -47,7 +49,15 @@ class Origin:
         self._then = lambda: None
         if ending.status != "failed" or not (said := self._said()):
             return ending
-        return ending._replace(remark="\n\n".join(filter(None, [ending.remark, f"Earlier, {said}."])))
+        remark = f"Earlier, {said}."
+        if self._is_failing and ending.blames:
+            (first, *rest), ranks = ending.blames, ending.causes[0].ranks
+            own = [rank for rank in ranks if rank in self._ranks]
+            if own and (others := [rank for rank in ranks if rank not in self._ranks]):
+                cause = replace(first.cause, ranks=own, host=self._job.ranks[own[0]].host)
+                ending = ending._replace(blames=[first._replace(cause=cause), *rest])
+                remark += f" It spread, and {name_ranks(others)} then failed in the same way."
+        return ending._replace(remark="\n\n".join(filter(None, [ending.remark, remark])))
 
     def close(self) -> None:
         if self._poll:
