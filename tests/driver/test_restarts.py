@@ -191,6 +191,7 @@ def test_a_busy_port_is_not_taken_for_a_process_limit(cli):
 def test_a_signal_while_other_nodes_take_their_leave_changes_nothing():
     gatherer, outcomes = mock.Mock(planned=[], **{"cancel.return_value": []}), []
     context = mock.Mock(**{"clock.now.return_value": 1.0, "observers.take_signal.return_value": False})
+    context.observers.findings = {}
     restarts = RestartLoop(context, outcomes.append, gatherer)
     restarts.expire()
     restarts.signal(signal.SIGINT)

@@ -11,7 +11,7 @@ from rankrun._model.stack_groups import name_ranks
 
 _USAGE = """\
 usage: rankrun [options] script.py [args...]    (or -m module, -c code, --no-python command)
-       rankrun ps | top | stacks | logs | report | stop | fetch | doctor | submit [--help]    or --version
+       rankrun ps|top|stacks|logs|report|stop|fetch|doctor|submit [--help]    or --version
 """
 _WHY_WARM = "nothing rules it out. Which imports the ranks share shows only as they start, in report.json"
 _SHOWN_NODES = 40
@@ -22,7 +22,7 @@ def help_text() -> str:
     rest = textwrap.fill(plain, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
     own = help_rows(OWN)
     theirs = f"{help_rows(TORCHRUN)}\n{rest}"
-    return f"{_USAGE}\noptions (S is in seconds):\n{own}\n\ntorchrun's options:\n{theirs}"
+    return f"{_USAGE}options (S is in seconds):\n{own}\n\ntorchrun's options:\n{theirs}"
 
 
 def plan_text(plan: Plan, why_cold: str, origins: Mapping[str, str], *, as_json: bool) -> str:

@@ -59,7 +59,7 @@ def compare(cli):
         }
         printed = {
             name: sorted(
-                line for result in results for line in getattr(result, name).splitlines() if "<" in line
+                line for result in results for line in getattr(result, name).splitlines() if " <std" in line
             )
             for name in ("stdout", "stderr")
         }

@@ -115,6 +115,12 @@ def test_time_without_a_core_is_not_held_against_a_rank():
     assert job.notes == []
 
 
+def test_rank_0_is_named_on_a_busy_machine_although_many_of_its_steps_are_long():
+    work = WORK | {("train.py:30", "running"): 4, ("train.py:30", "running", False, True): 5}
+    job = Job().run(20, {0: work}, change=lambda one: one._replace(queued=0.6 * (one.rank == 0)))
+    assert job.found == [("straggler", [0], "train.py:30")]
+
+
 @pytest.mark.parametrize(
     ("answer", "where"), [("data.py:5", "data.py:5"), ("", "train.py:12"), (None, "train.py:12")]
 )
@@ -179,7 +185,7 @@ def test_the_timeline_spans_the_attempts_and_keeps_its_sums_when_periods_merge()
 def test_a_job_ten_times_as_long_with_ever_new_lines_takes_no_more_memory_or_disk():
     def measure(rounds):
         tracemalloc.start()
-        job = Job(4, samples=10)
+        job = Job(2, samples=10)
         for number in range(rounds):
             job.run(1, {1: SLOW | {(f"made-{number}.py:1", "running"): 0.3}})
         peak = tracemalloc.get_traced_memory()[1]

@@ -78,7 +78,7 @@ class _Suspect:
         for one in usual:
             lines.add(one.lines)
         chores = max(lines.pop(CHORE, 0), 0)
-        lag, lead = lag - chores, lead - chores
+        lag, lead = lag - chores * _unqueued(usual), lead - chores
         if lag < max(_LEAST_SHARE * seconds, _LEAST_SECONDS) or lead < lag / 2:
             return 0, ""
         where = max(filter(None, lines), key=lines.__getitem__, default="")
@@ -168,8 +168,15 @@ class StragglerSearch:
 
 def _certainty(lags: Sequence[_Lag]) -> float:
     """Gives the standard deviations by which they are above nothing, without the chores."""
-    behind = sum(one.samples * (one.lag - max(one.lines[CHORE], 0)) / one.seconds for one in lags)
+    share = _unqueued(lags)
+    behind = sum(one.samples * (one.lag - share * max(one.lines[CHORE], 0)) / one.seconds for one in lags)
     return behind / math.sqrt(sum(one.samples * one.spread for one in lags))
+
+
+def _unqueued(lags: Sequence[_Lag]) -> float:
+    """Gives the share of a lead that is lag. Time at a line includes the waits for a core, as a lead does."""
+    lag, lead = sum(one.lag for one in lags), sum(one.lead for one in lags)
+    return lag / lead if 0 < lag < lead else 1
 
 
 def _described(suspect: _Suspect, ranks: list[int], waiters: list[int], where: str, peers: int) -> Straggler:

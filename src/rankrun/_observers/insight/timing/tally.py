@@ -69,7 +69,7 @@ class Tally:
         return details
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def _shared(place: tuple[str, str, str, bool, bool]) -> Spent:
     """Lets thousands of ranks have one object for a place."""
     return Spent(*place, 0.0)
