@@ -183,14 +183,12 @@ def test_the_timeline_spans_the_attempts_and_keeps_its_sums_when_periods_merge()
 
 @pytest.mark.slow
 def test_a_job_ten_times_as_long_with_ever_new_lines_takes_no_more_memory_or_disk():
-    def measure(rounds):
-        tracemalloc.start()
-        job = Job(2, samples=10)
-        for number in range(rounds):
-            job.run(1, {1: SLOW | {(f"made-{number}.py:1", "running"): 0.3}})
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return peak, len(job.timeline())
-
-    short, long = measure(250), measure(2500)
+    job, sizes = Job(2, samples=10), []
+    tracemalloc.start()
+    for number in range(1, 4801):
+        job.run(1, {1: SLOW | {(f"made-{number}.py:1", "running"): 0.3}})
+        if number in (470, 4800):
+            sizes.append((tracemalloc.get_traced_memory()[1], len(job.observers.files["timeline.json"]())))
+    tracemalloc.stop()
+    short, long = sizes
     assert long[0] < 1.5 * short[0] and long[1] < 1.5 * short[1]
