@@ -24,6 +24,7 @@ _MODULES = {
     "rankrun.": _PLUMBING,
 }
 _MOST_FILES = 5000
+_HASTY = 0.00021  # seconds
 
 
 class Glimpse(NamedTuple):
@@ -82,6 +83,25 @@ class Locator:
         if file != "<string>":  # that is the name of `-c`, and of much generated code too
             self._files[file] = learned
         return learned
+
+
+class Haste:
+    """Shortens Python's switch interval, for the few rounds in which lines must be right.
+
+    A sample waits that long for the GIL, and so lays shorter Python code to the next call that lets go of it.
+    """
+
+    def __init__(self) -> None:
+        self._usual = 0.0  # while it is shortened
+
+    def set(self, is_on: bool) -> None:
+        if is_on and not self._usual and sys.getswitchinterval() > _HASTY:
+            self._usual = sys.getswitchinterval()
+            sys.setswitchinterval(_HASTY)
+        elif not is_on and self._usual:
+            if abs(sys.getswitchinterval() - _HASTY) < 2e-6:  # or the program has set its own
+                sys.setswitchinterval(self._usual + 1e-7)  # it is cut to whole microseconds
+            self._usual = 0.0
 
 
 def _is_installed(file: str) -> bool:

@@ -13,7 +13,7 @@ from itertools import pairwise
 from rankrun._observers.insight.shims import grad_mode, transfers
 from rankrun._observers.insight.steps import STEPS
 from rankrun._observers.insight.timing.messages import WAITING, AskProfile, Profile, Spent
-from rankrun._observers.insight.timing.places import Locator
+from rankrun._observers.insight.timing.places import Haste, Locator
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import c10d
 
@@ -40,7 +40,7 @@ def serve(link: AgentLink) -> None:
 class Sampler:
     def __init__(self, link: AgentLink) -> None:
         self._link = link
-        self._locator = Locator(os.getcwd())
+        self._locator, self._haste = Locator(os.getcwd()), Haste()
         self._sampled_at, self._used, self._cost, self._phase = time.monotonic(), 0.0, 0.0, link.rank * 0.3
         self._in_step: dict[_Place, float] = {}  # whether a step is long shows only when it has ended
         self._quick_step = math.inf  # seconds
@@ -82,6 +82,7 @@ class Sampler:
 
     def profile(self, question: AskProfile) -> Profile:
         self._question = question
+        self._haste.set(question.closely)
         ends = list(self._ends())[-_COMPARED_STEPS:]
         if lengths := sorted(end - start for start, end in pairwise(ends)):
             self._quick_step = lengths[len(lengths) // 4]
@@ -114,7 +115,7 @@ class Sampler:
     def finish(self) -> None:
         with suppress(Exception):
             if self._question:
-                self._link.send(self.profile(self._question)._replace(is_last=True))
+                self._link.send(self.profile(AskProfile())._replace(is_last=True))
 
     def _ends(self) -> deque[float]:
         return STEPS.ends or self._changes

@@ -21,7 +21,7 @@ from rankrun._observers.insight.timing.messages import (
     pause_for,
 )
 from rankrun._observers.insight.timing.starvation import StarvationSearch
-from rankrun._observers.insight.timing.stragglers import StragglerSearch
+from rankrun._observers.insight.timing.stragglers import Straggler, StragglerSearch
 from rankrun._observers.insight.timing.tally import Tally
 from rankrun._observers.poll import Poll
 from rankrun._wire.loop import Timer
@@ -47,6 +47,7 @@ class Rounds:
         self._grown: defaultdict[str, dict[int, Growth]] = defaultdict(dict)  # in this round
         self._progress: dict[int, RankProgress] = {}
         self._keys: dict[int, Hashable] = {}  # of the finding that names each straggler
+        self._firsts: dict[Hashable, Straggler] = {}
         self._loader_lines: dict[int, str | None] = {}  # None while the answer is awaited
         self._held: dict[Hashable, tuple[int, str, Callable[[str], Finding]]] = {}  # for such an answer
         self._unsubscribe = job.subscribe({Profile: self._hear, LoaderLine: self._located})
@@ -131,6 +132,9 @@ class Rounds:
             hosts = {rank: state.host for rank, state in self._job.ranks.items()}
             key = next(filter(None, map(self._keys.get, found.ranks)), ("straggler", found.ranks[0]))
             self._keys |= dict.fromkeys(found.ranks, key)
+            first = self._firsts.setdefault(key, found)  # it had the closest look
+            if first.where:
+                found = found._replace(where=first.where, doing=first.doing, inside=first.inside)
             loader = found.ranks[0] if found.doing == LOADING else None
             self._find(key, loader, found.where, partial(wording.of_straggler, found, hosts))
         if starved := self._starvation.hear(stretch):

@@ -74,10 +74,11 @@ class _Suspect:
             return 0, ""
         usual = sorted(self.lags, key=lambda one: one.lag)[:-2]
         lag, seconds, lead, work = map(math.fsum, zip(*(one[:4] for one in usual), strict=True))
-        lines = Seconds[str]()
-        for one in usual:
-            lines.add(one.lines)
-        chores = max(lines.pop(CHORE, 0), 0)
+        chores = max(sum(one.lines[CHORE] for one in usual), 0)
+        lines, rate = Seconds[str](), sum(one.samples for one in usual) / seconds
+        for one in usual:  # a close look counts for more
+            weight = one.samples / one.seconds / rate
+            lines.add({line: its * weight for line, its in one.lines.items() if line != CHORE})
         lag, lead = lag - chores * _unqueued(usual), lead - chores
         if lag < max(_LEAST_SHARE * seconds, _LEAST_SECONDS) or lead < lag / 2:
             return 0, ""
