@@ -1,9 +1,10 @@
 """The driver's part of the sampling, with no process: made-up profiles on a test's clock."""
 
+import gc
 import json
 import random
 import re
-import tracemalloc
+import sys
 
 import pytest
 from support.simulated_profiles import WORK, SimulatedRanks
@@ -184,11 +185,13 @@ def test_the_timeline_spans_the_attempts_and_keeps_its_sums_when_periods_merge()
 @pytest.mark.slow
 def test_a_job_ten_times_as_long_with_ever_new_lines_takes_no_more_memory_or_disk():
     job, sizes = Job(2, samples=10), []
-    tracemalloc.start()
+    gc.collect()
+    before = sys.getallocatedblocks()
     for number in range(1, 4801):
         job.run(1, {1: SLOW | {(f"made-{number}.py:1", "running"): 0.3}})
         if number in (470, 4800):
-            sizes.append((tracemalloc.get_traced_memory()[1], len(job.observers.files["timeline.json"]())))
-    tracemalloc.stop()
+            gc.collect()
+            blocks = sys.getallocatedblocks() - before
+            sizes.append((blocks, len(job.observers.files["timeline.json"]())))
     short, long = sizes
     assert long[0] < 1.5 * short[0] and long[1] < 1.5 * short[1]

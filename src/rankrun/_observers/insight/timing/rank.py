@@ -33,7 +33,7 @@ _Place = tuple[str, str, str, bool, bool]  # the fields of Spent before its seco
 def serve(link: AgentLink) -> None:
     sampler = Sampler(link)
     link.repeat(sampler.sample, _LONGEST)
-    link.handlers[AskProfile] = lambda question, _: link.send(sampler.profile(question))
+    link.handlers[AskProfile] = lambda question, _: link.send(sampler.profile(question.closely))
     link.before_done.append(sampler.finish)
 
 
@@ -51,7 +51,7 @@ class Sampler:
         self._last_end = (0, 0.0)  # of the steps in the last profile
         self._has_gradients: Callable[[], bool] = lambda: True
         self._evaluated = False
-        self._question: AskProfile | None = None  # the last
+        self._closely: bool | None = None  # until it is first asked
         self._has_transferred, self._stage_until = False, 0  # a step
         self._gpu_memory: int | None = None
 
@@ -78,11 +78,11 @@ class Sampler:
         self._cost += (min(self._used - used, _LONGEST * _BUDGET) * bool(used) - self._cost) / 32
         self._phase = (self._phase + _GOLDEN) % 1
         pause = max(self._cost / _BUDGET, _SHORTEST) * (0.5 + self._phase)
-        return pause / _CLOSELY if self._question and self._question.closely else pause
+        return pause / _CLOSELY if self._closely else pause
 
-    def profile(self, question: AskProfile) -> Profile:
-        self._question = question
-        self._haste.set(question.closely)
+    def profile(self, closely: bool) -> Profile:
+        self._closely = closely
+        self._haste.set(closely)
         ends = list(self._ends())[-_COMPARED_STEPS:]
         if lengths := sorted(end - start for start, end in pairwise(ends)):
             self._quick_step = lengths[len(lengths) // 4]
@@ -114,8 +114,8 @@ class Sampler:
 
     def finish(self) -> None:
         with suppress(Exception):
-            if self._question:
-                self._link.send(self.profile(AskProfile())._replace(is_last=True))
+            if self._closely is not None:
+                self._link.send(self.profile(closely=False)._replace(is_last=True))
 
     def _ends(self) -> deque[float]:
         return STEPS.ends or self._changes
