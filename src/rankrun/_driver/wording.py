@@ -9,7 +9,7 @@ from rankrun._base.text import duration, shorten
 from rankrun._driver.evidence import Blame, Failure, signal_name
 from rankrun._driver.verdict import Ending
 from rankrun._model import stacks
-from rankrun._model.report import Cause, RankReport
+from rankrun._model.report import Cause, RankReport, failure_verb
 from rankrun._model.stack_groups import name_ranks
 
 _LINES = 24  # for all tracebacks together
@@ -20,13 +20,12 @@ _FRAME = re.compile(r'  File "(.*)", line \d+.*\n(?:    .*\n)*')
 _HEADING = re.compile(r"^.*Traceback \(most recent call last\):\n", re.MULTILINE)
 _CARETS = re.compile(r"^ +[~^]+ *\n", re.MULTILINE)
 _SIDES = ("mismatch", "deadlock", "hang")  # the kinds whose causes tell of one event
-_VERBS = {"timeout": "timed out", "deadlock": "deadlocked", "interrupted": "was interrupted"}
 
 
 def failure_text(
     ending: Ending, ranks: Sequence[RankReport], seconds: float, closing: str, subject: str = "job"
 ) -> str:
-    verb = _VERBS.get(ending.status, "failed")
+    verb = failure_verb(ending.status)
     if ending.status == "interrupted" and ending.exit_code not in (128 + signal.SIGINT, 128 + signal.SIGPIPE):
         verb += f" by {signal_name(ending.exit_code - 128)}"
     opening = f"rankrun: {subject} {verb} after {duration(seconds)}."

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 FORMAT = 1
+_VERBS = {"timeout": "timed out", "deadlock": "deadlocked", "interrupted": "was interrupted"}
 _Part = TypeVar("_Part")
 
 
@@ -110,6 +111,11 @@ class Report:
 def report_json(report: Report, text: str) -> str:
     """Gives the one line that report.json has."""
     return json.dumps(vars(report) | {"text": text}, default=vars)
+
+
+def failure_verb(status: str) -> str:
+    """Says what a job or an attempt did that has not succeeded."""
+    return _VERBS.get(status, "failed")
 
 
 def report_from(data: dict[str, Any]) -> Report:

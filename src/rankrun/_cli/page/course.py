@@ -5,17 +5,11 @@ from collections.abc import Iterable, Iterator
 from statistics import median
 from typing import Any, NamedTuple
 
-from rankrun._model.report import AttemptReport, Cause, RankReport, report_from
+from rankrun._model.report import AttemptReport, Cause, RankReport, failure_verb, report_from
 from rankrun._model.stack_groups import name_ranks
 from rankrun._model.timeline import HotLine
 
 Row = list[float | None]
-_VERBS = {
-    "ok": "succeeded",
-    "timeout": "timed out",
-    "deadlock": "deadlocked",
-    "interrupted": "was interrupted",
-}
 _FEW = 16  # ranks, as of one node. A cause or a finding of more singles none of them out
 _MOST_NOTABLE = 6
 _STANDS_OUT = 0.15  # a rank waits this much less than is usual, as a share of its time
@@ -135,7 +129,7 @@ class JobCourse:
 
 
 def verb(status: str) -> str:
-    return _VERBS.get(status, "failed")
+    return "succeeded" if status == "ok" else failure_verb(status)
 
 
 def who(cause: Cause) -> str:

@@ -49,7 +49,7 @@ class Sampler:
         self._counted = (0, 0)  # steps, and collectives
         self._changes: deque[float] = deque(maxlen=_COMPARED_STEPS)  # when more collectives were seen
         self._last_end = (0, 0.0)  # of the steps in the last profile
-        self._has_gradients: Callable[[], bool] = lambda: True
+        self._has_gradients: Callable[[], bool] | None = None  # until a step has ended
         self._evaluated = False
         self._closely: bool | None = None  # until it is first asked
         self._has_transferred, self._stage_until = False, 0  # a step
@@ -63,7 +63,7 @@ class Sampler:
         if frame := sys._current_frames().get(self._link.main_thread):
             where, doing, inside, trains, wants_core = self._locator.glimpse(frame)
             del frame  # it keeps the program's objects alive
-            evaluates = not trains and not self._has_gradients()
+            evaluates = not trains and self._has_gradients is not None and not self._has_gradients()
             self._evaluated |= evaluates
             place = where, doing, inside, evaluates, False
             self._in_step[place] = self._in_step.get(place, 0.0) + weight
@@ -147,7 +147,7 @@ class Sampler:
         """Runs on a thread of the program's."""
         if (cuda := sys.modules["torch"].cuda).is_initialized():
             self._gpu_memory = cuda.memory_allocated()
-        if _thread.get_ident() == self._link.main_thread:
+        if not self._has_gradients and _thread.get_ident() == self._link.main_thread:
             self._has_gradients = grad_mode.reader()
 
 

@@ -52,11 +52,9 @@ class Rounds:
         self._held: dict[Hashable, tuple[int, str, Callable[[str], Finding]]] = {}  # for such an answer
         self._unsubscribe = job.subscribe({Profile: self._hear, LoaderLine: self._located})
         self._timer: Timer | None = None
-        self._is_closed = False
         self._ask()
 
     def close(self) -> None:
-        self._is_closed = True
         self._unsubscribe()
         self._poll.cancel()
         if self._timer:
@@ -85,8 +83,6 @@ class Rounds:
             self._stretch[profile.rank].add(profile)
 
     def _answered(self, at_work: dict[int, bool]) -> None:
-        if self._is_closed:
-            return
         self._course.end_round()
         self._job.report(Progressed(dict(self._progress)))
         if self._job.troubled or self._job.clock.paused:
