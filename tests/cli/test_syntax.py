@@ -29,7 +29,7 @@ def test_a_program_keeps_all_its_words():
 
 @pytest.mark.parametrize("name", SUBCOMMANDS)
 def test_each_subcommand_is_named_in_the_help_and_has_its_own(name, capsys):
-    assert name in help_text().splitlines()[1].split()
+    assert name in help_text().splitlines()[1].split()[1].split("|")
     assert dispatch([name, "--help"]) == 0
     assert capsys.readouterr().out.startswith(f"usage: rankrun {name} ")
 
