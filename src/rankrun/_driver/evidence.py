@@ -203,9 +203,12 @@ def explain(symptoms: list[Failure], leavers: list[int], seen: list[Stack]) -> l
 
 
 def left_early(
-    ranks: Iterable[int], detail: str, what: str = "the others still needed {it}"
+    ranks: Iterable[int],
+    detail: str,
+    what: str = "the others still needed {it}",
+    how: str = "left with status 0",
 ) -> list[Failure]:
-    one, many = (f"left with status 0 while {what.format(it=it)}" for it in ("it", "them"))
+    one, many = (f"{how} while {what.format(it=it)}" for it in ("it", "them"))
     return [Failure(rank, "left_early", 1, one, detail, predicates=(one, many)) for rank in ranks]
 
 

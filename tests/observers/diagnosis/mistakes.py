@@ -158,6 +158,21 @@ def skips_a_gather_and_destroys(rank):
     dist.destroy_process_group()
 
 
+def destroys_and_runs_on(rank, seconds=90, skip=skips_a_gather):
+    skip(rank)
+    time.sleep(rank == 2)  # rank 1, which has done its part, finishes first
+    dist.destroy_process_group()
+    time.sleep(seconds * (rank == 2))
+
+
+def destroys_and_finishes_last(rank):
+    destroys_and_runs_on(rank, 1)
+
+
+def destroys_before_a_barrier(rank):
+    destroys_and_runs_on(rank, skip=lambda rank: rank == 2 or dist.barrier())
+
+
 def forward_on_one_at_the_end(rank):
     forward_on_one(rank, end=dist.destroy_process_group)
 

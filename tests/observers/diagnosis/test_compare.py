@@ -71,7 +71,7 @@ class Job(WatchedJob):
     def __init__(self, *records, **options):
         super().__init__(len(records), **options)
         self.records, self.line, self.questions = list(records), 5, 0
-        self.collector, self.members.send = Collector(self.view), self._answer
+        self.collector, self.members.send = Collector(self.view, {}), self._answer
         StallWatcher(self.view, self.collector)
         self.loop.advance(100)
 
@@ -203,7 +203,7 @@ def test_loops_and_branches_are_found(tmp_path):
 
 def test_an_aborting_ranks_record_outlasts_its_agents_empty_answer():
     job = WatchedJob(3)
-    collector, last = Collector(job.view), record(0, [SUM], 0)._replace(round=0, aborting=True)
+    collector, last = Collector(job.view, {}), record(0, [SUM], 0)._replace(round=0, aborting=True)
     collector.hear(last)
     collector.ask(force=True)
     collector.hear(Record(0, 1))  # the rank's link has closed, and its end is not known yet

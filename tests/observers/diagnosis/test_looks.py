@@ -11,7 +11,8 @@ from rankrun._wire.messages import Done
 class Attempt(WatchedJob):
     def __init__(self, size):
         super().__init__(size)
-        Deadlocks(self.view)
+        self.farewells = {}
+        Deadlocks(self.view, self.farewells)
 
     @property
     def round(self):
@@ -63,8 +64,8 @@ def test_a_rank_that_finishes_during_a_look_is_judged_by_its_farewell():
     waiter = blocked(2, "barrier", 4, "all")
     behind = blocked(3, "broadcast", 9, "other", all=0)
     attempt.look(FIRST, SECOND, waiter, behind)
-    attempt.hear(behind._replace(round=1), Probed(3, entered={"all": 1}))
-    attempt.ranks[3].finished = True
+    attempt.hear(behind._replace(round=1))
+    attempt.farewells[3], attempt.ranks[3].finished = {"all": 1}, True
     attempt.hear(Done(3, 0, True))
     attempt.look(Probed(0), Probed(1), waiter)
     assert attempt.concluded is None

@@ -126,11 +126,20 @@ def test_one_collective_too_many_is_blamed_though_the_others_have_finished(failu
     assert f"(collective 3 of the default group) {at('round')}" in failed.report.causes[0].message
 
 
-@pytest.mark.parametrize("scenario", ["skips_a_gather", "skips_a_gather_and_destroys"])
+@pytest.mark.parametrize(
+    "scenario", ["skips_a_gather", "skips_a_gather_and_destroys", "destroys_and_finishes_last"]
+)
 def test_a_finished_rank_that_did_its_part_has_not_left_early(failure, scenario):
     failed = failure(scenario)
     assert [(one.kind, one.ranks) for one in failed.report.causes] == [("left_early", [2])], failed
     assert "`if" not in str(failed)
+
+
+@pytest.mark.parametrize("scenario", ["destroys_and_runs_on", "destroys_before_a_barrier"])
+def test_a_rank_that_destroys_its_group_too_early_is_named_though_it_runs_on(failure, scenario):
+    failed = failure(scenario)
+    assert [(one.kind, one.ranks) for one in failed.report.causes] == [("left_early", [2])], failed
+    assert "destroyed the process group while the others still needed it" in str(failed)
 
 
 def test_the_branch_around_a_sub_groups_collective_is_no_mistake(failure):

@@ -13,7 +13,7 @@ MEETING, ASLEEP = ([Frame("train.py", line, "main", "")] for line in (5, 3))
 
 def watch(job):
     """Ranks have no groups, and say so at once."""
-    collector = Collector(job.view)
+    collector = Collector(job.view, {})
 
     def send(message):
         job.sent.append(message)

@@ -2,12 +2,19 @@
 
 from rankrun._agent import tree
 from rankrun._agent.rank_process import RankProcess
-from rankrun._observers.diagnosis.messages import Armed, AskRecord, Probed, Pulse, Record, Site, Watch
+from rankrun._observers.diagnosis.messages import (
+    Armed,
+    AskRecord,
+    Farewell,
+    Probed,
+    Pulse,
+    Record,
+    Site,
+    Watch,
+)
 
 
 def attach(rank: RankProcess) -> None:
-    farewells: list[Probed] = []  # of a rank that finished before anybody watched
-
     marks: dict[int, int] = {}  # by process, of its last word
 
     def watch(order: Watch) -> None:
@@ -16,8 +23,6 @@ def attach(rank: RankProcess) -> None:
         monitor = ProgressMonitor(rank, order, marks)
         rank.from_rank[Probed] = rank.from_rank[Pulse] = monitor.hear
         rank.on_close.append(monitor.close)
-        while farewells:
-            monitor.hear(farewells.pop())
 
     def ask(question: AskRecord) -> None:
         if rank.is_python and not tree.is_stopped(rank.program_pid):
@@ -26,7 +31,7 @@ def attach(rank: RankProcess) -> None:
             rank.report(Record(rank.rank, question.round))
 
     rank.from_rank[Armed] = lambda armed: marks.update({rank.program_pid: armed.mark})
-    rank.from_driver[Watch], rank.from_rank[Probed] = watch, farewells.append
+    rank.from_driver[Watch], rank.from_rank[Farewell] = watch, rank.report
     rank.from_driver[AskRecord], rank.from_rank[Record] = (
         ask,
         lambda record: rank.report(_with_source(record)),

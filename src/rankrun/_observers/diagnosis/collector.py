@@ -1,6 +1,6 @@
 """Asks the ranks for their records, and keeps the newest of each, also of a rank that has since gone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from rankrun._driver.observing import JobView
 from rankrun._observers.diagnosis.messages import AskRecord, Record
@@ -9,8 +9,9 @@ from rankrun._wire.messages import Exited
 
 
 class Collector:
-    def __init__(self, job: JobView) -> None:
-        self._job = job
+    def __init__(self, job: JobView, farewells: Mapping[int, dict[str, int]]) -> None:
+        """`farewells` has, for each rank that has finished, how many operations it began in each group."""
+        self._job, self.farewells = job, farewells
         self.records: dict[int, Record] = {}
         self.fresh: set[int] = set()  # the ranks that have answered the last question
         self._round = 0

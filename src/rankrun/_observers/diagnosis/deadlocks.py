@@ -11,6 +11,7 @@ with no thread having run in between, were all in that state at one moment.
 """
 
 import time
+from collections.abc import Mapping
 
 from rankrun._driver.observing import JobView
 from rankrun._observers.diagnosis import explain, waits
@@ -25,10 +26,9 @@ _MOST_WIDENINGS = 2
 
 
 class Deadlocks:
-    def __init__(self, job: JobView) -> None:
-        self._job = job
+    def __init__(self, job: JobView, farewells: Mapping[int, dict[str, int]]) -> None:
+        self._job, self._farewells = job, farewells
         self.reports: dict[int, Probed] = {}
-        self.farewells: dict[int, Probed] = {}
         self._timer: Timer | None = None
         self._pause = _PAUSE
         self._round = self._widenings = 0
@@ -44,8 +44,6 @@ class Deadlocks:
     def _hear(self, message: Probed | Done | Exited) -> None:
         if isinstance(message, Probed):
             self.reports[message.rank] = _standing(message)
-            if message.entered and not message.mark:
-                self.farewells[message.rank] = message
         elif isinstance(message, Done):
             # What it reported while it ran would now make it seem to have left too early.
             for reports in (self.reports, self._before, self._answers):
@@ -128,7 +126,7 @@ class Deadlocks:
         """Tries for a proof. Of a rank that has exited only its farewell counts: it cannot be asked again."""
         states, finished = self._job.ranks, self._finished()
         unasked = {rank for rank in finished if states[rank].ended is not None or rank not in reports}
-        last_words = {rank: self.farewells.get(rank, Probed(rank, entered={})) for rank in unasked}
+        last_words = {rank: Probed(rank, entered=self._farewells.get(rank, {})) for rank in unasked}
         reports = waits.with_doubts({**reports, **last_words}, finished)
         if trusting:
             reports = {rank: one._replace(doubt="") for rank, one in reports.items()}

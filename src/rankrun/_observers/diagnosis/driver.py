@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from rankrun._driver.observing import AttemptBegan, AttemptEnded, JobView, Observer, Reviewer
 from rankrun._driver.verdict import Ending
-from rankrun._observers.diagnosis.messages import Patience, Record
+from rankrun._observers.diagnosis.messages import Farewell, Patience, Record
 from rankrun._wire.loop import Callback, Timer
 from rankrun._wire.messages import Exited, Failed
 
@@ -24,12 +24,14 @@ class Diagnosis:
         self._timer: Timer | None = None
         self._watcher: StallWatcher | None = None
         self._inquest: Inquest | None = None
+        self._farewells: dict[int, dict[str, int]] = {}
         if job.decides:
             job.review(Reviewer(lambda ending: self._inquire().revise(ending, self._watcher), self._prepare))
             job.subscribe(
                 {
                     AttemptBegan: self._began,
                     Patience: lambda patience: self._watch().excuse(patience),
+                    Farewell: lambda farewell: self._farewells.update({farewell.rank: farewell.entered}),
                     Record: lambda record: self._inquire().hear(record),
                     Failed: lambda failed: self._inquire().failed(failed.rank),
                     Exited: self._exited,
@@ -52,7 +54,7 @@ class Diagnosis:
     def _inquire(self) -> "Inquest":
         from rankrun._observers.diagnosis.inquest import Inquest
 
-        self._inquest = self._inquest or Inquest(self._job)
+        self._inquest = self._inquest or Inquest(self._job, self._farewells)
         return self._inquest
 
     def _watch(self) -> "StallWatcher":
@@ -68,6 +70,7 @@ class Diagnosis:
             if part:
                 part.close()
         self._watcher = self._inquest = None
+        self._farewells = {}
 
 
 DIAGNOSIS = Observer(

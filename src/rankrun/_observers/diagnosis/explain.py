@@ -203,8 +203,9 @@ def _state(side: Side, records: Mapping[int, Record], hangs: bool) -> str:
     return f"blocked in {words}" + f", waiting for it {now}" * (now not in (called, ""))
 
 
-def left_early_blame(ranks: list[int], detail: str, host_of: HostOf) -> Blame:
-    [left] = left_early(ranks[:1], detail)
+def left_early_blame(ranks: list[int], detail: str, host_of: HostOf, *, have_finished: bool = True) -> Blame:
+    how = {} if have_finished else {"how": "destroyed the process group"}
+    [left] = left_early(ranks[:1], detail, **how)
     cause = Cause(ranks, host_of(ranks[0]), left.message, left.traceback, left.kind)
     return Blame(cause, left.predicates[len(ranks) > 1])
 

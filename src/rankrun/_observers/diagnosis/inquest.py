@@ -1,6 +1,7 @@
 """Gets the ranks' records while a failing attempt still has them, and has its ending reviewed."""
 
 import signal
+from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -23,9 +24,9 @@ _MOST_RANKS = 256  # beyond these, the records are not worth their bytes where t
 
 
 class Inquest:
-    def __init__(self, job: JobView) -> None:
+    def __init__(self, job: JobView, farewells: Mapping[int, dict[str, int]]) -> None:
         self._job = job
-        self.collector = Collector(job)
+        self.collector = Collector(job, farewells)
         self._has_asked = self._is_over = False
         self._stalled_for = 0.0  # when a signal came
         self._seen: dict[int, Stack] = {}
@@ -86,7 +87,8 @@ class Inquest:
             return ending
         from rankrun._observers.diagnosis.revision import Revision
 
-        return Revision(records, ranks, watcher.entered() if watcher else {}).revise(ending)
+        entered = {rank: record.left_after for rank, record in records.items() if record.left_after}
+        return Revision(records, ranks, {**entered, **self.collector.farewells}).revise(ending)
 
     def close(self) -> None:
         self._is_over = True

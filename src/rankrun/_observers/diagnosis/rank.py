@@ -14,8 +14,8 @@ from rankrun._observers.diagnosis.messages import (
     SOME_COLLECTIVE,
     Armed,
     AskRecord,
+    Farewell,
     Probe,
-    Probed,
     Pulse,
     Record,
 )
@@ -66,10 +66,9 @@ class _Witness:
             self._link.send(Armed(self._last_word.mark))
 
     def say_farewell(self) -> None:
-        """Sends what tells whether a peer that waits was left, or has bytes yet to come."""
         self._expect_no_aborts()
         if begun := c10d.operations_begun() or self._begun_before:
-            self._link.send(Probed(self._link.rank, entered=begun))
+            self._link.send(Farewell(self._link.rank, begun))
         with suppress(Exception):  # another version of torch
             if flight_recorder.counters(nccl.BACKEND):  # its peers will get no error to tell of its end
                 self._link.send(record.of_rank(self._link))
@@ -82,6 +81,7 @@ class _Witness:
     def _record(self, question: AskRecord) -> Record:
         is_still = self._behind is not None
         made = record.of_rank(self._link, question.round, force=question.force, is_still=is_still)
+        made = made._replace(left_after=self._begun_before or None)
         frame = sys._current_frames().get(self._link.main_thread)
         return made._replace(call=calls.communication_in(frame)) if frame else made
 

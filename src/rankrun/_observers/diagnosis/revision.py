@@ -5,7 +5,7 @@ The verdict knows who failed first, which after a mismatch is whoever happened t
     an error that came before the collective, or has nothing to do with it    stays first, or becomes so
     a failure or a hang in a collective on which the ranks differ             gives way to that mismatch
     a hang without one                                                        names first who never came
-    finished ranks that were still needed                                     are those that never came
+    ranks that left while still needed                                        are those that never came
 """
 
 import signal
@@ -38,7 +38,7 @@ class Revision:
         ranks: Mapping[int, RankState],
         entered: Mapping[int, Mapping[str, int]],
     ) -> None:
-        """`entered` has, for finished ranks, how many operations they began in each group."""
+        """`entered` has, for ranks that have finished or left their groups, the operations begun in each."""
         self._records, self._ranks, self._entered = records, ranks, entered
         self._failures = {rank: state.failure for rank, state in ranks.items() if state.failure}
         self._comparison = Comparison(records, len(ranks))
@@ -143,6 +143,9 @@ class Revision:
             return blames  # whoever found it has said so
         if first.kind == "left_early":
             return self._why_left(blames)
+        if first.kind == "unknown" and (gone := self._gone_from(self._unanswered(first.ranks[0]))):
+            detail = f"Rank {first.ranks[0]} was still communicating:\n{first.traceback}"
+            return self._why_left([self._blame_leavers(gone, detail)])
         waits, needs = comparison.waits(), comparison.awaited()
         lines = [explain.who_waits(comparison, waits), mistakes.of_waiting(comparison, waits)]
         absent = set[int]().union(*set(needs.values())) - waits.keys() - self._failed_waiting()
@@ -164,11 +167,13 @@ class Revision:
         others = sorted(self._failures.keys() - left.ranks or self._comparison.waits())
         calls = [call for rank in others if (call := self._unanswered(rank))]
         leavers = [rank for rank in left.ranks if not all(self._has_made(rank, call) for call in calls)]
+        # Destroying a group closes its connections, so the culprit may finish after a peer that did its part.
+        leavers = leavers or self._gone_from(calls[0] if calls else None)
         may_have_come = bool(calls) and not leavers and calls[0].wait.peer is not None
         if len(calls) < len(others) or not leavers:
             leavers = left.ranks
         elif leavers != left.ranks:  # one with a root can succeed on some ranks while another never comes
-            blames = [explain.left_early_blame(leavers, left.traceback, self._host_of), *blames[1:]]
+            blames = [self._blame_leavers(leavers, left.traceback), *blames[1:]]
         if advice := mistakes.unused_parameters(self._records, leavers):
             return explain.with_lines(blames, [advice])
         advice = mistakes.of_leaving(leavers, map(self._comparison.site_of, others))
@@ -190,6 +195,17 @@ class Revision:
         calls = self._comparison.last_calls(rank)
         calls = [one for one in calls if (_is_in(one.site, failure.traceback) if failure else one.pending)]
         return calls[0] if len(calls) == 1 else None
+
+    def _gone_from(self, call: Side | None) -> list[int]:
+        """The members that have finished or left their groups without making the call."""
+        if not call:
+            return []
+        gone = (self._entered.keys() - self._failures.keys()).intersection(members(call.wait))
+        return sorted(rank for rank in gone if not self._has_made(rank, call))
+
+    def _blame_leavers(self, ranks: list[int], detail: str) -> Blame:
+        have_finished = all(self._ranks[rank].finished for rank in ranks)
+        return explain.left_early_blame(ranks, detail, self._host_of, have_finished=have_finished)
 
     def _has_made(self, rank: int, call: Side) -> bool:
         return self._entered.get(rank, {}).get(call.wait.group, 0) >= call.wait.number

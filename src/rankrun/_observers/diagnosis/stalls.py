@@ -39,7 +39,7 @@ _MEETING = "init_process_group"
 class StallWatcher:
     def __init__(self, job: JobView, collector: Collector) -> None:
         self._job, self._now, self._collector = job, job.loop.now, collector
-        self._deadlocks = Deadlocks(job)
+        self._deadlocks = Deadlocks(job, collector.farewells)
         self._unstarted = {rank for rank, state in job.ranks.items() if state.pid is None}
         self._limit = job.options.hang_timeout
         self._stalled: dict[int, tuple[float, str]] = {}  # since when, and in which call
@@ -81,10 +81,6 @@ class StallWatcher:
         calls |= {rank: _MEETING for rank, state in self._job.ranks.items() if state.joining}
         calls |= {rank: call for rank, (_, call) in self._stalled.items() if call}
         return {rank: call for rank, call in calls.items() if self._job.ranks[rank].ended is None}
-
-    def entered(self) -> dict[int, dict[str, int]]:
-        """For each rank that has finished, how many operations it began in each group."""
-        return {rank: last.entered or {} for rank, last in self._deadlocks.farewells.items()}
 
     def lasted(self) -> float:
         """For how long the job has been stalled, or 0."""
