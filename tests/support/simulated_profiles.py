@@ -22,7 +22,7 @@ class SimulatedRanks:
         self.step = steps
 
     def round(self, work, longest=None, closely=False, **fields):
-        """`work` is by rank. A place may also have Spent's `evaluates` and `is_long`."""
+        """`work` is by rank. A place may also have Spent's `evaluates` and `is_occasional`."""
         self.step += self._steps
         longest = longest or 1.1 * max(sum(its.values()) for its in work.values())
         samples = self._samples * (5 if closely else 1)

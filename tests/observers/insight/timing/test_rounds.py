@@ -98,11 +98,11 @@ def test_a_rank_with_less_to_do_makes_no_stragglers_of_the_rest():
 
 
 @pytest.mark.parametrize(
-    ("rank", "evaluates", "is_long", "is_named"),
+    ("rank", "evaluates", "is_occasional", "is_named"),
     [(2, True, False, False), (0, False, True, False), (2, False, True, True), (0, False, False, True)],
 )
-def test_evaluation_is_excused_and_so_are_the_long_steps_of_rank_0(rank, evaluates, is_long, is_named):
-    job = Job().run(40, {rank: WORK | {("train.py:30", "running", evaluates, is_long): 1}})
+def test_evaluation_is_excused_and_so_is_occasional_work_of_rank_0(rank, evaluates, is_occasional, is_named):
+    job = Job().run(40, {rank: WORK | {("train.py:30", "running", evaluates, is_occasional): 1}})
     assert job.found == [("straggler", [rank], "train.py:30")] * is_named
 
 

@@ -14,7 +14,7 @@ class Spent(NamedTuple):
     doing: str
     inside: str  # the same for a library other than torch, if the line was in one
     evaluates: bool  # gradients were off, there or elsewhere in a long step
-    is_long: bool  # the step took much longer than most, as one that ends in a checkpoint does
+    is_occasional: bool  # its line comes only every few steps, or the step took much longer than most
     seconds: float
 
 

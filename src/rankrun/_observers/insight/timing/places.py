@@ -3,6 +3,7 @@
 It runs on the link's thread, many times a second, while the program stands still for want of the GIL.
 """
 
+import math
 import sys
 from types import FrameType
 from typing import NamedTuple
@@ -23,7 +24,8 @@ _MODULES = {
     "rankrun._rank.main.": _LAUNCHER,
     "rankrun.": _PLUMBING,
 }
-_MOST_FILES = 5000
+_MOST_FILES = _MOST_LINES = 5000
+_KEPT_VISITS = 8
 _HASTY = 0.00021  # seconds
 
 
@@ -83,6 +85,21 @@ class Locator:
         if file != "<string>":  # that is the name of `-c`, and of much generated code too
             self._files[file] = learned
         return learned
+
+
+class Visits:
+    """Tells a line that runs every so many steps by the numbers of those steps, which no load can blur."""
+
+    def __init__(self) -> None:
+        self._steps: dict[str, tuple[int, ...]] = {}
+
+    def is_periodic(self, where: str, step: int) -> bool:
+        """Takes a sample. A line that has been seen in only one step counts as periodic so far."""
+        if step not in (steps := self._steps.get(where, ())):
+            if len(self._steps) > _MOST_LINES:
+                self._steps.clear()
+            steps = self._steps[where] = (step, *steps)[:_KEPT_VISITS]
+        return math.gcd(*(step - earlier for earlier in steps)) != 1
 
 
 class Haste:

@@ -13,7 +13,7 @@ from itertools import pairwise
 from rankrun._observers.insight.shims import grad_mode, transfers
 from rankrun._observers.insight.steps import STEPS
 from rankrun._observers.insight.timing.messages import WAITING, AskProfile, Profile, Spent
-from rankrun._observers.insight.timing.places import Haste, Locator
+from rankrun._observers.insight.timing.places import Haste, Locator, Visits
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import c10d
 
@@ -40,7 +40,7 @@ def serve(link: AgentLink) -> None:
 class Sampler:
     def __init__(self, link: AgentLink) -> None:
         self._link = link
-        self._locator, self._haste = Locator(os.getcwd()), Haste()
+        self._locator, self._haste, self._visits = Locator(os.getcwd()), Haste(), Visits()
         self._sampled_at, self._used, self._cost, self._phase = time.monotonic(), 0.0, 0.0, link.rank * 0.3
         self._in_step: dict[_Place, float] = {}  # whether a step is long shows only when it has ended
         self._quick_step = math.inf  # seconds
@@ -65,7 +65,8 @@ class Sampler:
             del frame  # it keeps the program's objects alive
             evaluates = not trains and self._has_gradients is not None and not self._has_gradients()
             self._evaluated |= evaluates
-            place = where, doing, inside, evaluates, False
+            step = self._counted[0]
+            place = where, doing, inside, evaluates, step > 0 and self._visits.is_periodic(where, step)
             self._in_step[place] = self._in_step.get(place, 0.0) + weight
             self._samples += 1
             self._wanting += wants_core
@@ -136,8 +137,8 @@ class Sampler:
     def _settle(self, step_seconds: float) -> None:
         in_step, self._in_step = self._in_step, {}
         is_long = step_seconds > _LONG_STEP * self._quick_step
-        for (where, doing, inside, evaluates, _), seconds in list(in_step.items()):
-            place = where, doing, inside, evaluates or (is_long and self._evaluated), is_long
+        for (where, doing, inside, evaluates, is_periodic), seconds in list(in_step.items()):
+            place = where, doing, inside, evaluates or (is_long and self._evaluated), is_periodic or is_long
             self._places[place] = self._places.get(place, 0.0) + seconds
 
     def _transferred(self) -> None:
@@ -155,7 +156,7 @@ def _summed_up(places: dict[_Place, float]) -> list[Spent]:
     """Lists the longest first. Of the rest it keeps only what the rank was doing."""
     ranked = sorted(places.items(), key=lambda item: -item[1])
     kept = dict(ranked[:_MOST_PLACES])
-    for (_, doing, _, evaluates, is_long), seconds in ranked[_MOST_PLACES:]:
-        place = "", doing, "", evaluates, is_long
+    for (_, doing, _, evaluates, is_occasional), seconds in ranked[_MOST_PLACES:]:
+        place = "", doing, "", evaluates, is_occasional
         kept[place] = kept.get(place, 0.0) + seconds
     return [Spent(*place, round(seconds, 4)) for place, seconds in kept.items()]

@@ -125,7 +125,9 @@ class StragglerSearch:
         all_lines, usual_lines = Seconds[str](), Seconds[str]()
         for one in peers.values():
             all_lines.add({line: its / one.seconds for line, its in one.lines().items()})
-            usual_lines.add({line: its / one.seconds for line, its in one.lines(excuse_long=True).items()})
+            usual_lines.add(
+                {line: its / one.seconds for line, its in one.lines(excuse_occasional=True).items()}
+            )
         for rank, one in peers.items():
             seconds = one.seconds
             theirs, waits = (waiting - one.waiting / seconds) / count, one.waiting / seconds
@@ -141,7 +143,7 @@ class StragglerSearch:
             spread = max(waits * (1 - waits) + theirs * (1 - theirs) / count, _LEAST_SPREAD)
             samples = min(one.samples, _SAMPLES_IN_A_BEAT * one.beats)
             # Programs have rank 0 save and log for all, in some steps.
-            own, lines = one.lines(excuse_long=not rank), all_lines if rank else usual_lines
+            own, lines = one.lines(excuse_occasional=not rank), all_lines if rank else usual_lines
             near = {CHORE, *own.top(_KEPT_LINES), *(line for line, _, _ in suspect.details)}
             outstayed = {line: own[line] - (lines[line] * seconds - own[line]) / count for line in near}
             lead, work, waited = (

@@ -53,11 +53,11 @@ class Tally:
                 self._places[_shared(one[:-1])] += one.seconds
                 self.loading += one.seconds * (one.doing == LOADING and not one.evaluates)
 
-    def lines(self, *, excuse_long: bool = False) -> Seconds[str]:
-        """Gives the time at each, but that of an evaluation, or also of long steps, as that of CHORE."""
+    def lines(self, *, excuse_occasional: bool = False) -> Seconds[str]:
+        """Gives the time at each, but that of an evaluation, or also of occasional work, as that of CHORE."""
         lines = Seconds[str]()
         for at, seconds in self._places.items():
-            lines[CHORE if at.evaluates or (at.is_long and excuse_long) else at.where] += seconds
+            lines[CHORE if at.evaluates or (at.is_occasional and excuse_occasional) else at.where] += seconds
         return lines
 
     def details(self) -> Seconds[tuple[str, str, str]]:
