@@ -88,6 +88,12 @@ def test_the_fields_have_no_value_of_a_variable_and_the_versions_are_the_ranks(c
         (["sh", "-c", "cd a; KEY='x y' run"], "sh -c 'cd a; KEY=...'"),
         (["--sbatch=--export=ALL,KEY=x"], "--sbatch=--export=ALL,KEY=..."),
         (["t.py", "MODEL.LR=0.1", "lr=3", "--env", "Pong"], "t.py MODEL.LR=0.1 lr=3 --env Pong"),
+        (["t.py", "--hf-token", "abc", "--api_key=a b", "-v"], "t.py --hf-token ... --api_key=... -v"),
+        (["t.py", "+db.password=$x!", "--apiKey", "a\nb"], "t.py +db.password=... --apiKey ..."),
+        (["sh", "-c", "t.py --secret abc"], "sh -c 't.py --secret ...'"),
+        (["--data", "https://me:a@b@host/c@d"], "--data https://...@host/c@d"),
+        (["--max-tokens", "9", "--tokenizer=a", "key", "b"], "--max-tokens 9 --tokenizer=a key b"),
+        (["--use-auth-token", "--lr", "3"], "--use-auth-token --lr 3"),
         (["train_a_model.py", "/scratch/somebody", "4"], "train_a_model.py /scratch/somebody 4"),
     ],
 )
