@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.torch]
 
 
 def findings_of(cli, job, awaited):
-    started = cli.start(*job.words).wait_for(awaited)
+    started = cli.start(*job.words).wait_for(awaited, timeout=160)
     (cli.folder / "stop").touch()
     result, findings = started.wait().ok(), cli.report()["findings"]
     assert result.stderr.count(awaited) == 2 and result.stderr.endswith(
@@ -34,6 +34,11 @@ def test_a_slow_disk_is_found_at_its_line_in_the_loaders_worker(cli):
 def test_python_code_on_rank_0_is_found(cli):
     job = Training(ranks=2, slow=[0], line="augment", extra=0.1)
     assert findings_of(cli, job, "waiting for rank 0") == [("straggler", [0], place("augment"))]
+
+
+def test_a_rank_that_is_slow_for_a_third_of_the_time_is_found(cli):
+    job = Training(ranks=2, scene="on_and_off", slow=[1], line="log", extra=0.2)
+    assert findings_of(cli, job, "waiting for rank 1") == [("straggler", [1], place("log"))]
 
 
 def test_starved_ranks_and_a_leak_are_found(cli):
