@@ -28,12 +28,8 @@ class _Gauge:
     def __init__(self, rank: RankProcess) -> None:
         self._rank = rank
         self._asked = 0  # the pid that has yet to answer
-        self._last = (
-            0,
-            0.0,
-            0.0,
-            0.0,
-        )  # a pid, when it was read, and its seconds on a core and kept from one
+        # A pid, when it was read, and its seconds on a core and kept from one.
+        self._last = 0, 0.0, 0.0, 0.0
 
     def ask(self, question: AskProfile) -> None:
         rank = self._rank
