@@ -5,13 +5,17 @@ import random
 import pytest
 from support.still_time import WatchedJob
 
+from rankrun._driver import evidence
+from rankrun._driver.verdict import Ending
 from rankrun._model.frame import Frame
 from rankrun._observers.diagnosis import blocks
 from rankrun._observers.diagnosis.collector import Collector
 from rankrun._observers.diagnosis.compare import Comparison
+from rankrun._observers.diagnosis.driver import Diagnosis
 from rankrun._observers.diagnosis.messages import (
     AskRecord,
     Collective,
+    Farewell,
     GroupRecord,
     Numbers,
     Record,
@@ -208,3 +212,14 @@ def test_an_aborting_ranks_record_outlasts_its_agents_empty_answer():
     collector.ask(force=True)
     collector.hear(Record(0, 1))  # the rank's link has closed, and its end is not known yet
     assert collector.records == {0: last}
+
+
+@pytest.mark.parametrize("first_to_finish", [[1], [2], [1, 2]])
+def test_farewells_from_before_the_watch_began_tell_who_skipped_a_gather(first_to_finish):
+    job = WatchedJob(3)
+    Diagnosis(job.view)
+    job.ranks[1].finished = job.ranks[2].finished = True
+    job.hear(Farewell(1, {"0": 2}), Farewell(2, {"0": 1}), record(0, [BARRIER, ("gather", "float")], 1))
+    blames = evidence.blames_of(evidence.left_early(first_to_finish, ""), list(job.ranks.values()))
+    causes = job.observers.reviewers[0].revise(Ending("failed", 1, blames)).causes
+    assert [(one.kind, one.ranks) for one in causes] == [("left_early", [2])]

@@ -6,7 +6,7 @@ import pytest
 from support.rank_stand_in import StillRank
 
 from rankrun._observers.diagnosis import activity, agent
-from rankrun._observers.diagnosis.messages import Farewell, Probe, Probed, Pulse, Stalled, Wait, Watch
+from rankrun._observers.diagnosis.messages import Probe, Probed, Pulse, Stalled, Wait, Watch
 
 BLOCKED = Probed(0, 0, [Wait("barrier", "0", [[0, 2, 1]], 1)])
 
@@ -66,9 +66,3 @@ def test_outside_a_collective_printing_is_progress(rank):
     assert rank.reported == []
     run(rank, 12, pulse=Pulse(False))
     assert rank.reported == [Stalled(0, 10)]
-
-
-def test_a_farewell_reaches_a_driver_that_does_not_watch_yet(rank):
-    farewell = Farewell(0, {"0": 4})
-    rank.from_rank[Farewell](farewell)
-    assert rank.reported == [farewell]

@@ -2,16 +2,7 @@
 
 from rankrun._agent import tree
 from rankrun._agent.rank_process import RankProcess
-from rankrun._observers.diagnosis.messages import (
-    Armed,
-    AskRecord,
-    Farewell,
-    Probed,
-    Pulse,
-    Record,
-    Site,
-    Watch,
-)
+from rankrun._observers.diagnosis.messages import Armed, AskRecord, Probed, Pulse, Record, Site, Watch
 
 
 def attach(rank: RankProcess) -> None:
@@ -31,7 +22,7 @@ def attach(rank: RankProcess) -> None:
             rank.report(Record(rank.rank, question.round))
 
     rank.from_rank[Armed] = lambda armed: marks.update({rank.program_pid: armed.mark})
-    rank.from_driver[Watch], rank.from_rank[Farewell] = watch, rank.report
+    rank.from_driver[Watch] = watch
     rank.from_driver[AskRecord], rank.from_rank[Record] = (
         ask,
         lambda record: rank.report(_with_source(record)),
