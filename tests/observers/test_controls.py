@@ -99,7 +99,7 @@ class Job:
             self.cli.start(*own, *words, prefix=self._prefix(host, (*around, *typed)))
             for host, own, around in self.start.commands
         ]
-        self.until(lambda: self.output.count(" is up") == len(RANKS), "the ranks to start")
+        self.until(lambda: all(f"rank {rank} is up" in self.output for rank in RANKS), "the ranks to start")
         here = [
             one for one in psutil.process_iter(["cwd", "cmdline"]) if one.info["cwd"] == str(self.cli.folder)
         ]
@@ -119,10 +119,13 @@ class Job:
         def met():
             over = any(command.popen.poll() is not None for command in self.commands)
             found = condition()
-            assert found or not over, f"the job ended before {what}:\n{self.output}"
+            assert found or not over, f"the job ended before {what}"
             return found
 
-        return until(met, what)
+        try:
+            return until(met, what)
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n{self.output}") from None
 
     def ask(self, *words):
         """Starts one of rankrun's own commands, where the job's is."""

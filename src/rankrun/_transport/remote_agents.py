@@ -14,7 +14,7 @@ from rankrun._wire.channel import Channel
 from rankrun._wire.codec import Message
 from rankrun._wire.survey import Settle
 
-IS_UP = "its agent is up, and looking for the other nodes"
+IS_UP = "its agent runs, and is looking for the other nodes"
 
 _CLEAN_UP_TIME = 3.0
 _TROUBLED_CLEAN_UP_TIME = 0.5

@@ -15,8 +15,8 @@ from rankrun._observers.diagnosis.driver import Diagnosis
 from rankrun._observers.diagnosis.messages import (
     AskRecord,
     Collective,
-    Farewell,
     GroupRecord,
+    LastCounts,
     Numbers,
     Record,
     Site,
@@ -219,7 +219,7 @@ def test_farewells_from_before_the_watch_began_tell_who_skipped_a_gather(first_t
     job = WatchedJob(3)
     Diagnosis(job.view)
     job.ranks[1].finished = job.ranks[2].finished = True
-    job.hear(Farewell(1, {"0": 2}), Farewell(2, {"0": 1}), record(0, [BARRIER, ("gather", "float")], 1))
+    job.hear(LastCounts(1, {"0": 2}), LastCounts(2, {"0": 1}), record(0, [BARRIER, ("gather", "float")], 1))
     blames = evidence.blames_of(evidence.left_early(first_to_finish, ""), list(job.ranks.values()))
     causes = job.observers.reviewers[0].revise(Ending("failed", 1, blames)).causes
     assert [(one.kind, one.ranks) for one in causes] == [("left_early", [2])]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from rankrun._driver.observing import AttemptBegan, AttemptEnded, JobView, Observer, Reviewer
 from rankrun._driver.verdict import Ending
-from rankrun._observers.diagnosis.messages import Farewell, Patience, Record
+from rankrun._observers.diagnosis.messages import LastCounts, Patience, Record
 from rankrun._wire.loop import Callback, Timer
 from rankrun._wire.messages import Exited, Failed
 
@@ -31,7 +31,7 @@ class Diagnosis:
                 {
                     AttemptBegan: self._began,
                     Patience: lambda patience: self._watch().excuse(patience),
-                    Farewell: lambda farewell: self._farewells.update({farewell.rank: farewell.entered}),
+                    LastCounts: lambda farewell: self._farewells.update({farewell.rank: farewell.entered}),
                     Record: lambda record: self._inquire().hear(record),
                     Failed: lambda failed: self._inquire().failed(failed.rank),
                     Exited: self._exited,

@@ -112,12 +112,12 @@ class Record(NamedTuple):
     whole: list[str] | None = None  # the backends on which it has begun nothing in any other group
     aborting: bool = False  # an uncaught C++ exception is ending it
     call: str = ""  # the communication that its main thread is in
-    left_after: dict[str, int] | None = None  # as in a Farewell, if it has destroyed its groups and runs on
+    left_after: dict[str, int] | None = None  # as in LastCounts, if it has destroyed its groups and runs on
 
 
 @message(UP, crosses=True)
-class Farewell(NamedTuple):
-    """From a rank that finishes. It tells whether a peer that waits was left, or has bytes yet to come."""
+class LastCounts(NamedTuple):
+    """A finishing rank's farewell. It tells whether a peer that waits was left, or has bytes yet to come."""
 
     rank: int
     entered: dict[str, int]  # by group: no fewer than the collectives that it has begun

@@ -14,7 +14,7 @@ from rankrun._observers.diagnosis.messages import (
     SOME_COLLECTIVE,
     Armed,
     AskRecord,
-    Farewell,
+    LastCounts,
     Probe,
     Pulse,
     Record,
@@ -68,7 +68,7 @@ class _Witness:
     def say_farewell(self) -> None:
         self._expect_no_aborts()
         if begun := c10d.operations_begun() or self._begun_before:
-            self._link.send(Farewell(self._link.rank, begun))
+            self._link.send(LastCounts(self._link.rank, begun))
         with suppress(Exception):  # another version of torch
             if flight_recorder.counters(nccl.BACKEND):  # its peers will get no error to tell of its end
                 self._link.send(record.of_rank(self._link))
