@@ -190,7 +190,7 @@ def explain(symptoms: list[Failure], leavers: list[int], seen: list[Stack]) -> l
     if handling and first.symptom == LOST:
         return [reported(failed) for failed in handling]  # still in a slow finally
     if leavers and (first.symptom == LOST or not seen):
-        return left_early(leavers, f"Rank {first.rank} was still communicating:\n{first.traceback}")
+        return left_early(leavers, still_communicating(first.rank, first.traceback))
     if seen and first.symptom == TIMEOUT:
         if handling:
             return [reported(failed) for failed in handling]
@@ -202,12 +202,18 @@ def explain(symptoms: list[Failure], leavers: list[int], seen: list[Stack]) -> l
     return [first._replace(kind="unknown", message=f"{what}, and no rank failed by itself")]
 
 
+def still_communicating(rank: int, traceback: str) -> str:
+    return f"Rank {rank} was still communicating:\n{traceback}"
+
+
 def left_early(
     ranks: Iterable[int],
     detail: str,
     what: str = "the others still needed {it}",
-    how: str = "left with status 0",
+    *,
+    have_finished: bool = True,
 ) -> list[Failure]:
+    how = "left with status 0" if have_finished else "destroyed the process group"
     one, many = (f"{how} while {what.format(it=it)}" for it in ("it", "them"))
     return [Failure(rank, "left_early", 1, one, detail, predicates=(one, many)) for rank in ranks]
 

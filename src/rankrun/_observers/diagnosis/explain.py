@@ -204,8 +204,7 @@ def _state(side: Side, records: Mapping[int, Record], hangs: bool) -> str:
 
 
 def left_early_blame(ranks: list[int], detail: str, host_of: HostOf, *, have_finished: bool = True) -> Blame:
-    how = {} if have_finished else {"how": "destroyed the process group"}
-    [left] = left_early(ranks[:1], detail, **how)
+    [left] = left_early(ranks[:1], detail, have_finished=have_finished)
     cause = Cause(ranks, host_of(ranks[0]), left.message, left.traceback, left.kind)
     return Blame(cause, left.predicates[len(ranks) > 1])
 

@@ -144,7 +144,7 @@ class Revision:
         if first.kind == "left_early":
             return self._why_left(blames)
         if first.kind == "unknown" and (gone := self._gone_from(self._unanswered(first.ranks[0]))):
-            detail = f"Rank {first.ranks[0]} was still communicating:\n{first.traceback}"
+            detail = evidence.still_communicating(first.ranks[0], first.traceback)
             return self._why_left([self._blame_leavers(gone, detail)])
         waits, needs = comparison.waits(), comparison.awaited()
         lines = [explain.who_waits(comparison, waits), mistakes.of_waiting(comparison, waits)]
