@@ -39,6 +39,7 @@ def check(tmp_path):
         ("script", "missing.py", "no script 'missing.py'"),
         ("script", "good.py/inner.py", "no script"),
         ("script", "ls", "--no-python"),
+        ("script", "stakcs", "subcommand, see rankrun --help"),
         ("script", "python3", "Leave that word out"),
         ("script", "empty", "no __main__.py"),
         ("script", "bad.py", r'File "bad.py", line 2\n    def broken\(:\n +\^\nSyntaxError'),

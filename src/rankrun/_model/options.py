@@ -93,11 +93,11 @@ class Options:
     hostfile: _Path = option(PATH, "F", "nodes, from an MPI, DeepSpeed, PBS or SGE file", default=None)
     via: str | None = option(TEXT, "HOW", default=None)  # the plan, which knows the transports, adds them
     cmd: str | None = option(
-        TEXT, "WORDS", "the queue's command, or what stands for ssh, srun or mpirun", default=None
+        TEXT, "WORDS", "the queue's command, or what stands for ssh, srun, mpirun or kubectl", default=None
     )
     mpi_ranks: bool = option(SWITCH, help="one MPI task for each rank, for MPI programs", default=False)
     python: _Path = option(PATH, "P", "the nodes' interpreter", default=None)
-    image: _Path = option(PATH, "IMAGE", "run each node's agent and ranks in this container", default=None)
+    image: _Path = option(PATH, "IMAGE", "run the ranks in this container, or in pods of it", default=None)
     pod_template: _Path = option(PATH, "F", "the pods' volumes, tolerations and labels", default=None)
 
     # The project's way to the nodes and back

@@ -61,6 +61,8 @@ def _cure_for_missing(script: str) -> str:
         return "Leave that word out: rankrun starts Python itself."
     if shutil.which(script):
         return "To run the command of that name, put --no-python before it."
+    if script.isalpha():
+        return "If you meant a subcommand, see rankrun --help. For a module, use -m."
     return "Check the path, or use -m for a module."
 
 

@@ -85,7 +85,8 @@ def test_the_terminal_is_left_as_it_was(cli):
     id = re.fullmatch(r"rankrun: job (\S+) has ended. `rankrun report \1` says how.\r\n", after.decode())[1]
     job.wait().ok()
     assert cli.run("top", id) == (1, "", f"rankrun: job {id} has ended.\n")
-    assert cli.run("top") == (2, "", "rankrun: no job is running.\n")
+    none = "rankrun: no job is running. `rankrun ps -a` lists those that have ended.\n"
+    assert cli.run("top") == (2, "", none)
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in needs a C compiler")

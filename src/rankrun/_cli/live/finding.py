@@ -116,7 +116,7 @@ def running(*kinds: str) -> FoundJob:
     if len(entries) > 1:  # a submitted job's entry stays until somebody asks Slurm
         entries = [entry for entry in entries if entry.kind != BATCH or registry.checked_state(entry)]
     if not entries:
-        raise UsageError("no job is running.")
+        raise UsageError("no job is running. `rankrun ps -a` lists those that have ended.")
     if len(entries) > 1:
         what = "nodes" if entries[0].kind == "node" else "jobs"
         raise UsageError(several(what, [entry.id for entry in entries], _describer(entries)))
