@@ -65,6 +65,7 @@ class NodeAttempt:
         self._early: deque[tuple[m.Message, bytes]] = deque()
         self._input: InputPipe | None = None
         self._door: Door | None = None
+        self._unexported: dict[int, dict[str, str]] = {}
         self._orders: dict[int, RunProgram] = {}  # for the Pythons that commands may run
         self._credit = prepare.window
         self._sweep: Sweep | None = None
@@ -159,6 +160,7 @@ class NodeAttempt:
             return  # the order crossed a Refused, or waited for the driver's disk until Stop overtook it
         defaults = {name: value for name, value in start.defaults.items() if name not in self._runtime.env}
         lead = self._runtime.relocate
+        self._unexported = dict(zip(self._prepare.ranks, start.unexported, strict=False))
         ranks = [
             RankStart(list(map(lead, args)), {**defaults, **self._late_env, **own})
             for args, own in zip(start.args, start.variables, strict=True)
@@ -222,7 +224,8 @@ class NodeAttempt:
             attach(rank)
         stdio = [self._stdin(number), *(pipe.child_end for pipe in rank.pipes)]
         try:
-            order = RunProgram(number, program, folder, variables, os.getpid(), prepare.rank_parts)
+            private = prepare.authkey, self._unexported.get(number, {})
+            order = RunProgram(number, program, folder, variables, os.getpid(), prepare.rank_parts, *private)
             if program.kind == "command":
                 self._orders[number] = order
                 env |= self._door.variables(env) if self._door else {}

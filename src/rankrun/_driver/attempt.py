@@ -27,6 +27,7 @@ from rankrun._wire.loop import Timer
 
 _CLOSE_TIME = 15.0  # after the grace; longer than an agent goes on killing
 _TELL_AFTER = 1.0  # ranks that end sooner need only the final report
+_ASK_AGAIN = 0.05
 _KEPT_EXCEPTIONS = 8  # the cause is among the first
 
 
@@ -207,7 +208,9 @@ class Attempt:
             wind_down.tick(now)
             while wind_down.orders:
                 self.members.send(wind_down.orders.pop(0))
-            if wind_down.over:
+            if wind_down.over and not self._context.spec.may_stop():
+                wind_down.deadline = now + _ASK_AGAIN
+            elif wind_down.over:
                 self._cut, overdue = wind_down.unwinding, sorted(wind_down.exiting)
                 self._stop(m.Stop(signal.SIGTERM, self._options.grace_after_failure, overdue=overdue))
         deadline = self._wind_down.deadline if self._wind_down else verdict.deadline

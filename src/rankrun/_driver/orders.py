@@ -47,6 +47,8 @@ class Orders:
             is_local=self._is_child,
             clean=context.options.clean_env,
         )
+        if context.spec.as_children:
+            self._forwarded = dict(context.environ)
         self._observers = [observer.parts() for observer in context.spec.active_observers]
         self._slurm_tasks: dict[int, dict[str, str]] | None = None
 
@@ -68,6 +70,7 @@ class Orders:
             notice=spec.notice if self._traits.is_local else max(spec.notice, options.grace_after_signal),
             restarts=terms.restarts,
             leftovers=leftovers.terms(context),
+            authkey=_authkey() if spec.program.kind == "entry" else "",
         )
 
     def start(self, ranks: Sequence[RankSpec], terms: Terms, world: World, interface: str) -> m.Start:
@@ -86,6 +89,8 @@ class Orders:
             spec.output.begin(rank, variables)
             all_args.append(args)
             all_variables.append(variables)
+        if spec.as_children:
+            return m.Start(all_args, [{} for _ in ranks], {}, unexported=all_variables)
         if self._alone:
             interface = "lo" if sys.platform == "linux" else "lo0"
         elif is_all_local(context.plan):
@@ -95,11 +100,11 @@ class Orders:
 
     def _runtime(self, link: Link, ranks: Sequence[RankSpec], terms: Terms) -> Runtime:
         context, spec, options = self._context, self._context.spec, self._context.options
-        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
         # Ranks that iterate over a set must meet its members in one order.
-        defaults["PYTHONHASHSEED"] = str(terms.hash_seed)
-        if ranks[0].local_size > 1:
-            defaults["OMP_NUM_THREADS"] = "1"
+        defaults = {"PYTHONHASHSEED": str(terms.hash_seed)}
+        if not spec.as_children:
+            defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
+            defaults |= {"OMP_NUM_THREADS": "1"} if ranks[0].local_size > 1 else {}
         if spec.program.kind == "command":
             defaults["PYTHONUNBUFFERED"] = "1"  # as -u does for a script
         defaults |= self._framework.defaults(link.hello.gpus if link.hello else 0)
@@ -130,6 +135,12 @@ class Orders:
         from rankrun._plan.slurm_tasks import task_variables
 
         return task_variables(ranks, environ, options)
+
+
+def _authkey() -> str:
+    import multiprocessing
+
+    return multiprocessing.current_process().authkey.hex()
 
 
 def _own_entries(path: list[str] | None) -> list[str]:

@@ -78,6 +78,9 @@ class JobSpec(NamedTuple):
     is_test: bool = False  # one of a test session's many jobs, which are not to repeat each other's advice
     needs_copy: bool = False  # a node's own folder will not do, though it has the very files
     fetches: "Sequence[WaitingCopy]" = ()  # with these no rank runs, and only their outputs come back
+    as_children: bool = False  # the ranks get this process's variables as they are, and none of a rank's
+    # Asked again and again, on the driver's thread, once only SIGTERM is left to do after a failure.
+    may_stop: Callable[[], bool] = lambda: True
 
     @property
     def has_insight(self) -> bool:

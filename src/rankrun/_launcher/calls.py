@@ -67,8 +67,10 @@ class Dispatcher(NamedTuple):
 
     def run_script(self, program: Program) -> Outcome:
         plan = self._prestart()
+        from rankrun._launcher.script import guarded_script
         from rankrun._observers.standard import standard_observers
 
+        guarded_script()  # which notes an unguarded launch
         check_program(program, self.options, os.getcwd())
         preload = preloading.for_program(program, self.options, os.getcwd())
         spec = JobSpec(

@@ -1,34 +1,30 @@
 """Pickles a call for the ranks, and unpickles what they send back.
 
-A rank does not run the caller's main script. So whatever it could not import travels by value, and the
-modules that travel by name are what a scout imports.
+Whatever a rank could not import travels by value, and the modules that travel by name are what a scout
+imports. A rank first runs the top level of a guarded script, and the caller's values are laid over that.
 """
 
 import io
 import linecache
-import marshal
-import os
 import pickle
-import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-import cloudpickle
-
-from rankrun._launcher.shims.class_globals import add_class_globals
+from rankrun._launcher.call_pickler import CallPickler, PicklingRules
+from rankrun._launcher.script import guarded_script
 from rankrun._model.options import Options
 from rankrun._model.program import PreloadPlan
-from rankrun._model.stacks import is_library
 from rankrun._plan import preloading
 from rankrun._plan.check import check_preload
-from rankrun._plan.finding import Finder
-from rankrun._rank import pickles
-from rankrun._shipping.relocation import as_one_text
+from rankrun._rank import pickles, top_level
 
-# cloudpickle keeps one list, for the whole process, of the modules that it pickles by value.
-_registry_lock = threading.RLock()
+Call = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
+
+
+class PickledCall(NamedTuple):
+    data: bytes  # for `load_call` in _rank/function.py, behind a header of _rank/top_level.py
+    modules: list[str]  # that it names
+    uses_main: bool
 
 
 def pack(
@@ -39,20 +35,43 @@ def pack(
     backend: str | None,
 ) -> tuple[bytes, PreloadPlan | None]:
     """Gives the payload for _rank/function.py, and what to preload for it."""
+    call, rules = (fn, args, kwargs), PicklingRules(options, guarded_script())
+    try:
+        pickled = pickle_call(call, rules)
+    except TypeError:
+        if not rules.script:
+            raise
+        pickled = _without_what_cannot_travel(call, rules)
+    header = top_level.header(rules.script if pickled.uses_main else None)
+    group = backend is not None and options.framework in ("torch", "deepspeed")
+    preload = preloading.for_function(header, pickled.data, pickled.modules, options, group=group)
+    return header + pickled.data, preload
+
+
+def pickle_call(call: Call, rules: PicklingRules, more_globals: Mapping[str, object] = {}) -> PickledCall:
+    """Raises TypeError, which names what cannot be pickled."""
     buffer = io.BytesIO()
-    with _CallPickler(buffer, options) as pickler:
+    with CallPickler(buffer, rules) as pickler:
         try:
-            pickler.dump((fn, args, kwargs))
+            pickler.dump((*call, dict(more_globals)))
         except Exception as error:
-            raise TypeError(_explain(fn, args, kwargs, options, error)) from None
+            raise TypeError(_explain(call, rules, error)) from None
         files = {code.co_filename for code in pickler.code}
         pickler.dump((dict(pickler.by_value), {file: linecache.getlines(file) for file in files}))
     pickles.sent_classes.update({key: it for key, it in pickler.by_value.items() if isinstance(it, type)})
-    if not options.cold:
-        check_preload(options, pickler.finder)
-    payload = buffer.getvalue()
-    group = backend is not None and options.framework in ("torch", "deepspeed")
-    return payload, preloading.for_function(payload, pickler.references, options, group=group)
+    if not rules.options.cold:
+        check_preload(rules.options, pickler.finder)
+    return PickledCall(buffer.getvalue(), list(pickler.references), pickler.uses_main)
+
+
+def _without_what_cannot_travel(call: Call, rules: PicklingRules) -> PickledCall:
+    from rankrun._launcher.leaving import left_to_ranks
+
+    assert rules.script
+    left, more_globals = left_to_ranks(
+        call, rules.script.shared_names(), lambda value, names: _try(value, rules._replace(left=names))
+    )
+    return pickle_call(call, rules._replace(left=left), more_globals)
 
 
 def rebuilt(pickled: bytes) -> BaseException | None:
@@ -80,96 +99,15 @@ def take_result(payloads: dict[int, bytes], rank: int) -> Any:
         ) from error
 
 
-class _CallPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-    """Notes what the pickle holds, and sends by value whatever a rank could not import."""
-
-    def __init__(self, file: io.BytesIO, options: Options) -> None:
-        super().__init__(file)
-        self.by_value: dict[int, object] = {}
-        self.references: dict[str, None] = {}  # the modules that it names
-        self.code: dict[CodeType, None] = {}
-        self.finder = Finder(sys.path, options, os.getcwd())
-        self._considered = {"__main__"}
-        self._registered: list[ModuleType] = []
-
-    def __enter__(self) -> "_CallPickler":
-        _registry_lock.acquire()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            for module in self._registered:
-                cloudpickle.unregister_pickle_by_value(module)
-        finally:
-            _registry_lock.release()
-
-    def reducer_override(self, item: Any) -> Any:
-        if type(item) is CodeType:
-            return marshal.loads, (marshal.dumps(item),)  # cloudpickle would leave out the file's name
-        if issubclass(type(item), ModuleType):
-            if self._travels_by_name(item.__name__):
-                self.references[item.__name__] = None
-            return super().reducer_override(item)
-        if not issubclass(type(item), type | FunctionType):
-            return as_one_text(item) or super().reducer_override(item)
-        module = getattr(item, "__module__", None)
-        by_name = isinstance(module, str) and self._travels_by_name(module)
-        reduced = super().reducer_override(item)
-        if reduced is NotImplemented:
-            if by_name:
-                self.references[str(module)] = None
-        elif module != "builtins":
-            self.by_value[id(item)] = item
-            if isinstance(item, FunctionType):
-                self.code[item.__code__] = None
-                add_class_globals(item, reduced)
-        return reduced
-
-    def _travels_by_name(self, name: str) -> bool:
-        module = sys.modules.get(name)
-        if module is None:
-            return False
-        if name not in self._considered:
-            self._considered.add(name)
-            if name not in cloudpickle.list_registry_pickle_by_value() and not self._is_importable(module):
-                cloudpickle.register_pickle_by_value(module)
-                self._registered.append(module)
-        return name != "__main__" and name not in cloudpickle.list_registry_pickle_by_value()
-
-    def _is_importable(self, module: ModuleType) -> bool:
-        """Tells whether a rank would find this very module. Test runners load by path, or from memory."""
-        name = getattr(module, "__name__", "")
-        package = name.partition(".")[0]
-        if package in sys.stdlib_module_names or package == "rankrun" or sys.modules.get(name) is not module:
-            return True
-        found = self.finder.find(package)
-        if found and is_library(found.origin or "") and found.origin == _file_of(sys.modules.get(package)):
-            return True  # an installed package may have its own ways to find its parts
-        file = _file_of(module)
-        if not file:
-            return found is not None
-        if not file.endswith(".py"):
-            return True  # native code cannot travel
-        if spec := self.finder.find(name):
-            return os.path.realpath(spec.origin or "") == os.path.realpath(file)
-        # It may be part of an installed namespace package, or have a made-up file as torch.ops has.
-        return found is not None and (is_library(file) or not os.path.isabs(file))
-
-
-def _file_of(module: ModuleType | None) -> str:
-    file = getattr(module, "__file__", None)
-    return file if isinstance(file, str) else ""
-
-
-def _explain(
-    fn: object, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, error: Exception
-) -> str:
+def _explain(call: Call, rules: PicklingRules, error: Exception) -> str:
     """Names the argument or variable that cannot be pickled, which pickle's own error does not."""
+    fn, args, kwargs = call
     name = getattr(fn, "__name__", type(fn).__name__)
     parts = [(f"argument {index + 1} of {name}", value) for index, value in enumerate(args)]
     parts += [(f"the argument {key!r} of {name}", value) for key, value in kwargs.items()]
-    parts += [(f"the variable {key!r}, which {name} uses,", value) for key, value in _captured(fn).items()]
-    what = next((what for what, value in parts if not _can_pickle(value, options)), f"the function {name}")
+    used = {key: value for key, value in _captured(fn).items() if key not in rules.left}
+    parts += [(f"the variable {key!r}, which {name} uses,", value) for key, value in used.items()]
+    what = next((what for what, value in parts if not _try(value, rules)[0]), f"the function {name}")
     return (
         f"{what} cannot be pickled ({error}). Pass plain data or tensors, "
         "and open files, locks and connections inside the function."
@@ -186,10 +124,11 @@ def _captured(fn: object) -> dict[str, object]:
     return {**found.nonlocals, **found.globals}
 
 
-def _can_pickle(value: object, options: Options) -> bool:
-    try:
-        with _CallPickler(io.BytesIO(), options) as pickler:
+def _try(value: object, rules: PicklingRules) -> tuple[bool, set[str]]:
+    """Gives whether it can be pickled, and the globals that were left out on the way."""
+    with CallPickler(io.BytesIO(), rules) as pickler:
+        try:
             pickler.dump(value)
-    except Exception:
-        return False
-    return True
+        except Exception:
+            return False, pickler.met
+    return True, pickler.met

@@ -64,3 +64,4 @@ class PreloadPlan(NamedTuple):
     data: str = ""
     guesses: list[str] = []  # noqa: RUF012  (modules that it is likely to import)
     captures: bool = False  # a test runner replaces sys.stdout and sys.stderr for each test
+    script: str = ""  # the header of a call, with the caller's top level

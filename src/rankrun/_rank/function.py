@@ -1,17 +1,17 @@
 """Runs the function of Launcher.run in a rank, and sends its value back.
 
 The caller's own definitions arrive by value, since a notebook's or a script's cannot be imported here. The
-rank makes them look as if they had been, to pickle, to tracebacks and to the workers that it spawns.
+rank makes them look as if they had been, to pickle, to tracebacks and to the workers that it spawns. Where it
+has run the script's top level, they join what that has made.
 """
 
-import contextlib
 import io
 import pickle
 import sys
 from types import FunctionType
 from typing import Any
 
-from rankrun._rank import pickles
+from rankrun._rank import pickles, top_level
 from rankrun._rank.group import start_group
 from rankrun._rank.link import AgentLink
 from rankrun._rank.shims.forking_pickler import reduce_when_spawning
@@ -26,13 +26,7 @@ def call(link: AgentLink) -> None:
     """Waits for the call, starts the group and runs the function. It is the rank's entry."""
     order, payload = link.hear()
     start_group(link, order.backend)
-    try:
-        function, args, kwargs = load_call(payload)
-    except Exception as error:
-        raise TypeError(
-            f"the function or an argument cannot be unpickled in a rank ({type(error).__name__}: {error}). "
-            "Pass plain data or tensors, and check that the ranks can import what the function uses."
-        ) from error
+    function, args, kwargs = load_call(payload)
     del payload  # a second copy of the arguments
     value = function(*args, **kwargs)
     try:
@@ -47,9 +41,16 @@ def call(link: AgentLink) -> None:
 
 def load_call(payload: bytes) -> tuple[Any, Any, Any]:
     """Returns the function, arguments and keywords that _launcher/packing.py packed."""
-    unpickler = pickle.Unpickler(io.BytesIO(relocation.of_this_rank().in_pickle(payload)))
-    function, args, kwargs = unpickler.load()
-    by_value, sources = unpickler.load()
+    unpickler = pickle.Unpickler(io.BytesIO(relocation.of_this_rank().in_pickle(top_level.run(payload))))
+    try:
+        function, args, kwargs, more_globals = unpickler.load()
+        by_value, sources = unpickler.load()
+    except Exception as error:
+        raise TypeError(
+            f"the function or an argument cannot be unpickled in a rank ({type(error).__name__}: {error}). "
+            "Pass plain data or tensors, and check that the ranks can import what the function uses."
+        ) from error
+    top_level.main_namespace().update(more_globals)
     _install(by_value)
     _pass_on_to_workers(by_value)
     for file, lines in sources.items():
@@ -80,13 +81,23 @@ def _pass_on_to_workers(by_value: dict[int, object]) -> None:
         if isinstance(item, FunctionType) and item.__module__ in _POOLS:
             # Its tasks will name them. In one pickle they share their globals, as an initializer needs.
             named = [each for each in vars(sys.modules["__main__"]).values() if id(each) in known]
-            with contextlib.suppress(Exception):  # a global has become unpicklable; no task may need it
+            try:
                 data = cloudpickle.dumps((item, named))
+            except Exception:  # a global cannot be pickled. No task may need it, or the worker makes its own
+                vars(pickler)["sent"] = {id(each) for each in named if top_level.name_of(each)}
+            else:
                 vars(pickler)["sent"] = set(map(id, named))
                 return _arrive_in_worker, (data,)
-        if id(item) in known:
-            return _arrive_in_worker, (cloudpickle.dumps((item, [item])),)
-        return NotImplemented
+        try:
+            return (
+                (_arrive_in_worker, (cloudpickle.dumps((item, [item])),))
+                if id(item) in known
+                else NotImplemented
+            )
+        except Exception:
+            if top_level.name_of(item):
+                return NotImplemented
+            raise
 
     reduce_when_spawning(reduce)
 

@@ -33,7 +33,7 @@ class AgentLink:
     def __init__(self, peer: Peer, order: RunProgram, store_fds: list[int]) -> None:
         self.rank = order.rank
         self.program = order.program
-        self.variables = order.variables
+        self.variables = order.variables | order.unexported
         # Rank 0 gets the store's port, and a pipe that the agent closes when the store is to end.
         self.port_fd = store_fds[0] if store_fds else None
         self.end_fd = store_fds[1] if store_fds else None

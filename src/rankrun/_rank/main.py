@@ -9,7 +9,9 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
+from types import ModuleType
 from typing import NoReturn
 
 from rankrun._base import kernel
@@ -17,6 +19,7 @@ from rankrun._base.errors import too_many_processes
 from rankrun._rank import store, versions
 from rankrun._rank.exit import leave, unwinding
 from rankrun._rank.link import AgentLink
+from rankrun._rank.loading import when_loaded
 from rankrun._rank.program import importer, run_program
 from rankrun._rank.reporting import ExceptHook, report
 from rankrun._rank.shims import python_start, python_workers
@@ -77,6 +80,8 @@ def _set_up(peer: Peer, forked_by: int | None) -> AgentLink:
     link = AgentLink(peer, order, fds[3:])
     link.dump_fd = fds[2]
     store.provide(link)
+    if order.authkey:
+        when_loaded("multiprocessing.process", partial(_share_key, bytes.fromhex(order.authkey)))
     for part in order.parts:
         import_module(part).serve(link)
     unwinding.serve(link)
@@ -89,6 +94,11 @@ def _set_up(peer: Peer, forked_by: int | None) -> AgentLink:
     importer.enter(order.program)  # last, or a file of the program's could stand in for a module above
     versions.tell(link)
     return link
+
+
+def _share_key(key: bytes, process: ModuleType) -> None:
+    """Lets a manager's proxy from the caller, or from another rank, connect."""
+    process.current_process().authkey = key
 
 
 def _adopt_streams(fds: list[int]) -> None:

@@ -3,8 +3,10 @@
 import io
 import pickle
 import weakref
+from types import FunctionType
 from typing import Any
 
+from rankrun._rank import top_level
 from rankrun._shipping.relocation import as_one_text
 from rankrun._wire.frames import MAX_PAYLOAD
 
@@ -27,6 +29,8 @@ def pickle_value(value: object) -> bytes:
         def reducer_override(self, item: object) -> Any:
             if id(item) in keys:
                 return sent_class, (keys[id(item)],)
+            if issubclass(type(item), type | FunctionType) and (name := top_level.name_of(item)):
+                return top_level.definition, (name,)
             return as_one_text(item) or super().reducer_override(item)
 
     buffer = io.BytesIO()
@@ -37,12 +41,12 @@ def pickle_value(value: object) -> bytes:
 def pickle_exception(error: BaseException) -> bytes:
     """Returns no bytes if the exception is huge, or would not come back the same."""
     cls = type(error)
-    sent = cls in sent_classes.values()
+    sent = cls in sent_classes.values() or top_level.name_of(cls)
     if isinstance(error, SystemExit) or (cls.__module__ == "__main__" and not sent):
         return b""  # the caller has another __main__
     for form in (error, _WithoutInit(error)):
         try:
-            data = pickle_value(form) if sent_classes else pickle.dumps(form)
+            data = pickle_value(form) if sent or sent_classes else pickle.dumps(form)
             if len(data) > MAX_PAYLOAD:
                 break
             copy = pickle.loads(data)

@@ -15,10 +15,12 @@ def rehearse(plan: PreloadPlan, end: Callable[[str], object]) -> None:
     """Makes the call if the plan has it, and else imports the modules that its pickle names."""
     if "rankrun._rank.group.meeting" in sys.modules:
         absent_group.on_use(partial(end, "uses its process group"))
+    header = a2b_base64(plan.script)
     if plan.data:
-        function, args, kwargs = load("rankrun._rank.function:load_call")(a2b_base64(plan.data))
+        function, args, kwargs = load("rankrun._rank.function:load_call")(header + a2b_base64(plan.data))
         function(*args, **kwargs)
     else:
+        load("rankrun._rank.top_level:run")(header)
         for module in plan.guesses:
             import_module(module)
         end("has begun")

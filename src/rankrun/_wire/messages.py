@@ -85,6 +85,7 @@ class Prepare(NamedTuple):
     notice: float = 0.0  # between SIGTERM and SIGKILL if the driver vanishes; 0 is SIGKILL at once
     restarts: bool = False  # another attempt follows if this one fails
     leftovers: KeepLeftovers | None = None  # without it they are ended
+    authkey: str = ""  # as in RunProgram
 
     @property
     def rank_parts(self) -> list[str]:
@@ -96,6 +97,7 @@ class Start(NamedTuple):
     args: list[list[str]]  # for each of the node's ranks
     variables: list[dict[str, str]]  # likewise
     defaults: dict[str, str]
+    unexported: list[dict[str, str]] = []  # noqa: RUF012  (for each rank, in place of its variables)
 
 
 @message(DOWN, crosses=True)

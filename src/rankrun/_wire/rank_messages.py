@@ -25,6 +25,8 @@ class RunProgram(NamedTuple):
     variables: dict[str, str]
     agent: int
     parts: list[str]  # the observers' modules for a rank
+    authkey: str = ""  # multiprocessing's, in hexadecimal
+    unexported: dict[str, str] = {}  # noqa: RUF012  (variables that only rankrun's own code sees)
 
 
 # From the driver, through its agent
