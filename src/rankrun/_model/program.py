@@ -32,6 +32,14 @@ class Program(NamedTuple):
             "Name a matching interpreter with --python."
         )
 
+    def source(self) -> str:
+        """The code of -c as this Python reads it. From 3.14 on it may be indented."""
+        if sys.version_info >= (3, 14) and self.target[:1].isspace():
+            import textwrap
+
+            return textwrap.dedent(self.target)
+        return self.target
+
     def command_line(self, python: str) -> list[str]:
         """The words that one would type to run it."""
         start = {"command": [], "module": [python, "-u", "-m"], "code": [python, "-u", "-c"]}

@@ -22,7 +22,7 @@ def check_program(program: Program, options: Options, cwd: str) -> None:
         if source is not None and finder.same_python:
             _check_syntax(source, program.target)
     elif program.kind == "code" and finder.same_python:
-        _check_syntax(program.target, "<string>")
+        _check_syntax(program.source(), "<string>")
     elif program.kind == "module" and finder.same_python:
         _check_module(program.target, finder)
     check_preload(options, finder)

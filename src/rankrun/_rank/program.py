@@ -20,6 +20,7 @@ from rankrun._rank.link import AgentLink
 from rankrun._rank.shims.python_frames import remember_source
 
 _PLAIN_PATH = list(sys.path)
+_HAS_CACHED = sys.version_info < (3, 15)
 # The interpreter has these loaded before any program, so no file of the program's can replace them.
 _ALWAYS_LOADED = {"abc", "codecs", "encodings", "io", "os", "rankrun", "site", "stat", "time", "__main__"}
 
@@ -68,8 +69,8 @@ def run_main(program: Program) -> None:
     if kind == "entry":
         return
     if kind == "code":
-        remember_source("<string>", target.splitlines(True))
-        exec(compile(target, "<string>", "exec", dont_inherit=True), namespace)
+        remember_source("<string>", (source := program.source()).splitlines(True))
+        exec(compile(source, "<string>", "exec", dont_inherit=True), namespace)
     elif kind == "module":
         spec = _runnable_module(target)
         sys.argv[0] = spec.origin or target
@@ -117,7 +118,9 @@ def _fresh_main() -> dict[str, Any]:
     namespace = vars(sys.modules["__main__"])
     namespace.clear()
     namespace.update(__name__="__main__", __doc__=None, __package__=None, __spec__=None)
-    namespace.update(__loader__=builtins.__loader__, __annotations__={}, __builtins__=builtins)
+    namespace.update(__loader__=builtins.__loader__, __builtins__=builtins)
+    if sys.version_info < (3, 14):  # from then on it would hide those that Python works out on demand
+        namespace["__annotations__"] = {}
     return namespace
 
 
@@ -125,7 +128,9 @@ def _read_script(file: str, namespace: dict[str, Any]) -> CodeType:
     if file.endswith(".pyc"):
         compiled = SourcelessFileLoader("__main__", file)
         return _adopt(ModuleSpec("__main__", compiled, origin=file), namespace)
-    namespace.update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
+    namespace.update(__file__=file, __loader__=SourceFileLoader("__main__", file))
+    if _HAS_CACHED:
+        namespace["__cached__"] = None
     with open(file, "rb") as source:
         return compile(source.read(), file, "exec", dont_inherit=True)
 
@@ -139,8 +144,9 @@ def _runnable_module(name: str) -> ModuleSpec:
 
 def _adopt(spec: ModuleSpec, namespace: dict[str, Any]) -> CodeType:
     """Gives __main__ the attributes of this module, and returns its code."""
-    namespace.update(__file__=spec.origin, __cached__=spec.cached, __loader__=spec.loader)
-    namespace.update(__package__=spec.parent, __spec__=spec)
+    namespace.update(__file__=spec.origin, __loader__=spec.loader, __package__=spec.parent, __spec__=spec)
+    if _HAS_CACHED:
+        namespace["__cached__"] = spec.cached
     code: CodeType | None = spec.loader.get_code(spec.name)  # type: ignore[union-attr]
     if code is None:
         raise ImportError(f"{spec.name} has no Python code to run")

@@ -117,6 +117,8 @@ class Circumstances:
 
     def _matters(self, edit: Edit) -> bool:
         package, is_new = top(edit.name), is_addition(edit) and edit.name.endswith(f".{edit.key}")
+        if edit.is_resolution:
+            return False
         if edit.name == "builtins.__import__":
             return top(str(module_of(edit.new))) not in ("builtins", "rankrun")
         if package in sys.stdlib_module_names and package != "builtins":

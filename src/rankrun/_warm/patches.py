@@ -14,7 +14,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from rankrun._warm.origins import is_module, namespace, top
-from rankrun._warm.shims import dict_versions
+from rankrun._warm.shims import dict_versions, lazy_imports
 
 _CONTAINERS = {dict, defaultdict, OrderedDict, list, set}
 _NOTHING: Any = object()
@@ -32,6 +32,11 @@ class Edit(NamedTuple):
     @property
     def is_private(self) -> bool:
         return self.name.rpartition(".")[2].startswith("_") and not is_module(self.new)
+
+    @property
+    def is_resolution(self) -> bool:
+        """Whether Python has only put in the place of a `lazy import` what that stands for."""
+        return lazy_imports.stands_for(self.old, self.new)
 
     def collides(self) -> bool:
         """Whether someone else has meanwhile changed the entry that this would change."""

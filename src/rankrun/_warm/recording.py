@@ -318,7 +318,11 @@ class _Recording:
             if package in sys.stdlib_module_names:
                 # The rest is what its modules note for themselves, and they stay in sight.
                 is_patch = callable(edit.new) and not edit.is_private and not is_module(edit.new)
-                if is_patch or package == "builtins" or edit.key in effects.STREAMS:
+                if (
+                    (is_patch and not edit.is_resolution)
+                    or package == "builtins"
+                    or edit.key in effects.STREAMS
+                ):
                     self.step.edits.append(edit)
             elif edit.is_private and package in self._recorder.native_packages:
                 self.step.lasting_edits.append(edit)  # it may mirror native state, which cannot be hidden

@@ -58,6 +58,7 @@ RECOVERY = [
     TRY + "except KeyError:\n    step()\nraise EOFError",
     "for _ in 'a':\n    try:\n        {}[0]\n    except KeyError:\n        step()\n        continue",
     "with forgiving():\n    {}[0]",
+    *(TRY + f"except KeyError:\n    step()\n    sys.exit({well})" for well in ("", 0, None, False)),
 ]
 
 

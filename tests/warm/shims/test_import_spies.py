@@ -176,6 +176,9 @@ def test_a_loggers_handlers_are_noted_before_their_first_change():
         logger.addHandler(logging.NullHandler())
         logger.removeHandler(handler)
     assert noted == [(logger.handlers, 0)] and len(logger.handlers) == 1
+    logger.handlers = []
+    noted[0][0].insert(0, handler)
+    assert logger.handlers == [handler]
 
 
 def test_a_temporary_folder_is_noted():

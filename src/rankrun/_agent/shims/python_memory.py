@@ -49,9 +49,12 @@ _VERSIONS = {
     11: _Offsets((48, 16), (56, 8), 48, 32, 56, 72, 112, 136, 184, 48, 72),
     12: _Offsets((48, 72), (56, 0), 8, 0, 56, 68, 112, 136, 192, 40, 56),
     13: _Offsets((), (72,), 8, 0, 56, 68, 112, 136, 200, 40, 56),
+    14: _Offsets((), (72,), 8, 0, 56, 68, 112, 136, 208, 40, 56),
+    15: _Offsets((), (72,), 8, 0, 56, 68, 112, 136, 208, 40, 56),
 }
 # From 3.13 on, the runtime begins with a table of offsets, since they change within a release.
 _FREE_THREADED, _INTERPRETERS, _THREADS = 16, 40, 72
+_TAG = 3  # from 3.14 on, the low bits of a frame's references say how they are counted
 
 
 class _Interpreter:
@@ -75,8 +78,8 @@ class _Interpreter:
     def _line(self, frame: int) -> Line | None:
         """Returns None for the frames that only mark a call from C."""
         at = self._at
-        code = self._number(frame + at.code)
-        if self._read(self._follow(code, (8, 24)), 5) != b"code\0":  # the name of its type
+        code = self._number(frame + at.code) & ~_TAG
+        if not code or self._read(self._follow(code, (8, 24)), 5) != b"code\0":  # the name of its type
             return None
         file, function = (self._text(self._number(code + at.file + step)) for step in (0, 8))
         table = self._number(code + at.table)

@@ -18,6 +18,7 @@ _RECOVERS = ("POP_EXCEPT", "RETURN_VALUE", "RETURN_CONST")
 _MATCHES = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "JUMP_IF_NOT_EXC_MATCH")
 _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
 _NAMES = ("LOAD_ATTR", "LOAD_METHOD", *_GLOBALS)
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 
 
@@ -61,7 +62,7 @@ class HandlerStep:
         given = next((one for one in self._all[index + 1 :] if one.opname != "PUSH_NULL"), None)
         if self._all[index].argval != "exit" or not given:
             return False
-        return "CALL" in given.opname or (given.opname == "LOAD_CONST" and not given.argval)
+        return "CALL" in given.opname or (given.opname in _CONSTANTS and not given.argval)
 
     def _handlers(self) -> list[int]:
         if sys.version_info >= (3, 11):

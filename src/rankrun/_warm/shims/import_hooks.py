@@ -2,8 +2,8 @@
 
 It replaces importlib's private `_find_and_load`, which every import of a module that is not in sys.modules
 goes through, and `builtins.__import__`, which every import statement does. A finder would not do: it would
-have to answer `importlib.util.find_spec` too, with a spec that is not the module's own. torch's private
-`set_eval_frame` keeps the watcher out of compiled code.
+have to answer `importlib.util.find_spec` too, with a spec that is not the module's own. Lazy imports are seen
+through their filter. torch's private `set_eval_frame` keeps the watcher out of compiled code.
 """
 
 import builtins
@@ -42,13 +42,15 @@ def watch(watcher: ImportWatcher | None, *, statements: bool = True) -> None:
     # A library may have put its own function in the place of this one, and that stays.
     if builtins.__import__ in (_plain_import, _import):
         builtins.__import__ = _import if watcher and statements else _plain_import
+    if sys.version_info >= (3, 15) and sys.get_lazy_imports_filter() in (None, _defer):
+        sys.set_lazy_imports_filter(_defer if watcher and statements else None)
 
 
-def _find_and_load(name: str, import_: object) -> Any:
+def _find_and_load(name: str, import_: object, **options: object) -> Any:
     watcher = _watcher
     token = _call(watcher.loading, name) if watcher else None
     try:
-        module = _plain_load(name, import_)
+        module = _plain_load(name, import_, **options)
     except BaseException as error:
         if watcher and token is not None:
             _call(watcher.loaded, token, error)
@@ -69,6 +71,15 @@ def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = 
     if watcher and token is not None:
         _call(watcher.answered, token)
     return module
+
+
+def _defer(importer: str, name: str, names: Sequence[str] | None) -> bool:
+    """Hears of each lazy import. One from a module in sys.modules takes its names at once, with no import."""
+    if (watcher := _watcher) and names and name in sys.modules:
+        token = _call(watcher.asking, name, sys._getframe(1).f_globals, names, 0)
+        if token is not None:
+            _call(watcher.answered, token)
+    return True
 
 
 def _call(method: Any, *args: object) -> object:

@@ -14,6 +14,7 @@ import os
 import sys
 import warnings
 import weakref
+from collections import UserList
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, update_wrapper
@@ -224,6 +225,25 @@ def warned(later: Note) -> Iterator[None]:
         yield
 
 
+class _LoggerHandlers(UserList[Any]):
+    """Whichever list a logger has at the moment. Newer Pythons make another to remove a handler."""
+
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
+
+    @property
+    def data(self) -> Any:  # type: ignore[override]
+        return self._logger.handlers
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.data)
+
+    def copy(self) -> Any:
+        return self.data.copy()
+
+    __copy__ = copy
+
+
 @contextmanager
 def log_handlers(changing: Note) -> Iterator[None]:
     """Notes, once for each logger but the root, its list of handlers before that is changed."""
@@ -234,7 +254,7 @@ def log_handlers(changing: Note) -> Iterator[None]:
     def change(plain: Any, logger: Any, handler: Any) -> None:
         if logger not in seen:
             seen.add(logger)
-            changing(logger.handlers)
+            changing(_LoggerHandlers(logger))
         plain(logger, handler)
 
     with (
@@ -265,7 +285,7 @@ def standard_tables() -> dict[str, Any]:
     return {
         "sys.meta_path": sys.meta_path,
         "sys.path_hooks": sys.path_hooks,
-        "logging": logging.root.handlers,
+        "logging": _LoggerHandlers(logging.root),
         "copyreg": copyreg.dispatch_table,
         "the start method": vars(vars(multiprocessing.context)["_default_context"]),
     }
@@ -316,6 +336,10 @@ class _FunctionSpy(partial[Any]):
 
     __wrapped__: Any
 
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        """A class that takes a builtin as an attribute does not expect it to become a method."""
+        return self
+
     def __eq__(self, other: object) -> bool:
         return other is self or other == self.__wrapped__
 
@@ -334,7 +358,6 @@ def _replacing(owner: Any, name: str, spy: Callable[..., Any]) -> Iterator[None]
     def call(*args: Any, **options: Any) -> Any:
         return spy(plain, *args, **options) if active else plain(*args, **options)
 
-    # A class that takes a builtin as an attribute does not expect it to become a method.
     stand_in = update_wrapper(call if isinstance(owner, type) else _FunctionSpy(call), plain)
     setattr(owner, name, stand_in)
     try:
