@@ -66,3 +66,15 @@ def test_outside_a_collective_printing_is_progress(rank):
     assert rank.reported == []
     run(rank, 12, pulse=Pulse(False))
     assert rank.reported == [Stalled(0, 10)]
+
+
+def test_a_rank_that_blocks_while_its_answer_is_on_the_way_is_probed_again(rank, monkeypatch):
+    run(rank, 0)
+    rank.loop.advance(1)
+    assert Probe(0) in rank.told
+    rank.told.clear()
+    monkeypatch.setattr(activity, "runs", lambda pid: b"it had only waited for a core")
+    rank.loop.advance(1)
+    rank.from_rank[Probed](Probed(0))
+    run(rank, 4, BLOCKED)
+    assert rank.reported == [BLOCKED]

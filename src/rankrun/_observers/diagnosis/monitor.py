@@ -38,6 +38,7 @@ class ProgressMonitor:
         self._told = Probed(rank.rank)
         self._next_probe = 0.0
         self._settled = False  # it has been probed, and cannot block unless its main thread runs
+        self._runs_when_asked = b""
         self._probing = self._pulsing = False
         self._pulse_ticks = max(round(min(order.stall_time / 10, _PULSE_TIME) / order.tick), 1)
         self._ticks = 0
@@ -55,7 +56,8 @@ class ProgressMonitor:
             self._ran = self._ran or answer.advanced  # only the next one can tell where it stands
             return self._judge(answer.advanced)
         self._probing = False
-        self._settled = not (answer.waits or answer.doubt or self._rank.ending)
+        is_stale = self._runs != self._runs_when_asked  # on a busy machine, it may have blocked since
+        self._settled = not (answer.waits or answer.doubt or self._rank.ending or is_stale)
         if answer.round or answer != self._told:
             self._tell(answer)
 
@@ -86,6 +88,7 @@ class ProgressMonitor:
                 self._tell(Probed(rank.rank))
         elif rank.is_python and not (self._settled or self._probing) and now >= self._next_probe:
             self._probing, self._next_probe = True, now + self._order.interval
+            self._runs_when_asked = self._runs
             rank.tell(Probe(0))
         self._ticks += 1
         if self._ticks % self._pulse_ticks == 1 % self._pulse_ticks:

@@ -236,7 +236,7 @@ class _LoggerHandlers(UserList[Any]):
         return self._logger.handlers
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.data)
+        yield from self.data
 
     def copy(self) -> Any:
         return self.data.copy()

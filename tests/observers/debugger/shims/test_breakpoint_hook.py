@@ -12,16 +12,16 @@ def stops(monkeypatch):
     seen = []
     monkeypatch.setattr(sys, "breakpointhook", sys.__breakpointhook__)
     monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)
-    monkeypatch.setattr(rank_pdb, "set_trace", lambda link, frame, header: seen.append((link, frame, header)))
+    monkeypatch.setattr(rank_pdb, "set_trace", lambda *given: seen.append(given))
     return seen
 
 
 def test_a_breakpoint_stops_in_its_callers_frame_unless_turned_off(stops, monkeypatch):
     breakpoint_hook.serve("link")
-    breakpoint(header="look")
+    breakpoint(header="look", commands=["where"])
     monkeypatch.setenv("PYTHONBREAKPOINT", "0")
     breakpoint()
-    assert stops == [("link", sys._getframe(), "look")]
+    assert stops == [("link", sys._getframe(), "look", ["where"])]
 
 
 def test_a_hook_that_the_user_chose_stays(stops, monkeypatch):

@@ -18,7 +18,7 @@ def serve(link: AgentLink) -> None:
         if os.environ.get("PYTHONBREAKPOINT") != "0":
             from rankrun._observers.debugger.shims import rank_pdb
 
-            rank_pdb.set_trace(link, sys._getframe(1), options.get("header"))
+            rank_pdb.set_trace(link, sys._getframe(1), options.get("header"), options.get("commands"))
 
     if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = stop_here
