@@ -34,13 +34,14 @@ def look_at(cli, code, *options):
         ("join(threading.Thread(target=stuck, name='saver'))", "thread 'saver'", "thread 'saver' is"),
         ("join(mp.get_context('fork').Process(target=stuck, name='a'))", "child process 'a'", "'a' (pid"),
         ("join(mp.get_context('spawn').Process(target=stuck, name='a'))", "child process 'a'", "'a' (pid"),
+        ("join(mp.get_context('forkserver').Process(target=stuck))", "child process 'Fork", "-1' (pid"),
         ("subprocess.run(child)", "child process 'python", "child process 'python"),
         ("subprocess.run(' '.join(child) + '; true', shell=True)", "child process 'sh'", "process 'python"),
         ("os.system(' '.join(child))", "", "child process 'python"),
         ("concurrent.futures.ThreadPoolExecutor().submit(stuck).result()", "", "'ThreadPoolExecutor-0_0' is"),
         ("with mp.get_context('fork').Pool(3) as pool: pool.apply(stuck)", "", "'ForkPoolWorker-"),
     ],
-    ids=["thread", "fork", "spawn", "subprocess", "shell", "system", "future", "pool"],
+    ids=["thread", "fork", "spawn", "forkserver", "subprocess", "shell", "system", "future", "pool"],
 )
 def test_whoever_the_main_thread_waits_for_is_shown_with_its_line(cli, code, awaited, subject):
     heading, *lines = look_at(cli, code).splitlines()
@@ -67,7 +68,7 @@ def test_a_time_out_shows_a_data_loaders_stuck_worker_and_not_its_idle_ones(cli)
                 time.sleep(600 * ((os.environ["RANK"], index) == ("1", 4)))
                 return torch.ones(8)
         dist.init_process_group("gloo")
-        for batch in torch.utils.data.DataLoader(Samples(), num_workers=3):
+        for batch in torch.utils.data.DataLoader(Samples(), num_workers=3, multiprocessing_context="fork"):
             dist.all_reduce(batch)
     """
     result = cli.run("-n", 2, "--hang-timeout", 3, "--log-dir=logs", cli.write(script))

@@ -19,6 +19,10 @@ import pytest
 _DEADLINE = 60
 
 
+def _version():
+    return tuple(map(int, metadata.version("torch").split(".")[:2]))
+
+
 class PlainTorch:
     """The code finds `torch`, `dist`, `RANK`, `start_group` and `until`, and runs in a folder of its own."""
 
@@ -42,7 +46,11 @@ class PlainTorch:
         self._server.communicate(timeout=_DEADLINE)
 
     def skip_before(self, version, why):
-        if tuple(map(int, metadata.version("torch").split(".")[:2])) < version:
+        if _version() < version:
+            pytest.skip(why)
+
+    def skip_from(self, version, why):
+        if _version() >= version:
             pytest.skip(why)
 
     def check(self, source, ranks=1, status=0):

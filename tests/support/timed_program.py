@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
 job = SimpleNamespace(**json.loads(sys.argv[1]))
+torch.multiprocessing.set_start_method("fork")  # any other would run this script again in each worker
 dist.init_process_group("gloo")
 rank, size = dist.get_rank(), dist.get_world_size()
 chance, square, kept = random.Random(job.seed * 100 + rank), torch.ones(96, 96), []

@@ -96,7 +96,7 @@ def in_a_thread(rank):
 
 
 def beside_loader_workers(rank):
-    for _ in torch.utils.data.DataLoader(range(100), num_workers=1):
+    for _ in torch.utils.data.DataLoader(range(100), num_workers=1, multiprocessing_context="fork"):
         different_collectives(rank)
 
 
@@ -438,7 +438,7 @@ class Stuck:
 
 def all_loaders_hang(rank):
     torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.2
-    next(iter(torch.utils.data.DataLoader(Stuck(), num_workers=1)))
+    next(iter(torch.utils.data.DataLoader(Stuck(), num_workers=1, multiprocessing_context="fork")))
 
 
 def patient(rank):

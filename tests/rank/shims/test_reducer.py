@@ -38,6 +38,7 @@ others_ran = any(began + 0.25 < moment < ended - 0.25 for moment in ticks)
 
 
 def test_without_the_shim_the_gil_is_held(plain_torch):
+    plain_torch.skip_from((2, 14), "torch releases it there, and the shim only lists the models")
     plain_torch.check(FREEING + "assert not others_ran, 'torch has been mended, so the shim can go'", ranks=2)
 
 

@@ -1,6 +1,7 @@
 """torch still aborts a process that finalizes while a thread is in its code, and the shim still averts it."""
 
 import signal
+import sys
 
 import pytest
 
@@ -24,6 +25,7 @@ assert torch_exit.is_loaded()
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.version_info >= (3, 13, 8), reason="Python itself lets such a thread sleep")
 def test_without_the_shim_a_late_thread_aborts_the_process(plain_torch):
     plain_torch.check(LATE_THREAD + "sys.exit()", status=-signal.SIGABRT)
 

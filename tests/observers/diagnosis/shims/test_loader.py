@@ -16,6 +16,7 @@ def test_each_wait_for_a_worker_has_its_own_batch(plain_torch):
         def awaited():
             return awaited_batch(sys._current_frames()[thread.ident])
 
+        torch.multiprocessing.set_start_method("fork")
         batches = iter(torch.utils.data.DataLoader(range(2), num_workers=1, collate_fn=gate))
         (thread := threading.Thread(target=list, args=(batches,))).start()
         for number in range(2):

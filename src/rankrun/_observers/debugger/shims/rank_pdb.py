@@ -81,7 +81,9 @@ class _RankPdb(pdb.Pdb):
     do_q = do_exit = do_EOF = do_quit
 
 
-def set_trace(link: AgentLink, frame: FrameType, header: str | None = None, commands: list[str] | None = None) -> None:
+def set_trace(
+    link: AgentLink, frame: FrameType, header: str | None = None, commands: list[str] | None = None
+) -> None:
     debugger = _RankPdb(link)
     debugger.rcLines += commands or ()  # as pdb does from 3.14 on
     if header is not None:

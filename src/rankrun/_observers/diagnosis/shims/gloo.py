@@ -45,6 +45,8 @@ BACKEND = Backend("gloo", "_dump_fr_trace", _settle, _is_waiting, raises=True)
 
 def arguments_in(frame: FrameType) -> dict[str, Any]:
     """Copies from a frame of c10d the few variables that say whom it waits for."""
+    if frame.f_code.co_name == "_create_gloo_process_group":  # from torch 2.14 on
+        frame = frame.f_back or frame
     known = frame.f_locals
     wanted = _NEW_GROUP_ARGUMENTS if frame.f_code.co_name == "_new_process_group_helper" else _ARGUMENTS
     return {name: known.get(name) for name in wanted}
