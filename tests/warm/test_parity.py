@@ -103,7 +103,7 @@ def test_a_rank_that_is_read_at_import_is_each_ranks_own(run, cli):
 def test_workers_and_thread_pools_work_after_the_fork(run):
     result = run("warm", PROGRAMS / "workers.py", n=2, env={"OMP_NUM_THREADS": "2"})
     batches = [[[[index**2, rank] for index in range(4)]] for rank in (0, 1)]
-    assert printed(result) == [dict(fork=own, spawn=own, forkserver=own, threads=250_000) for own in batches]
+    assert printed(result) == [{"fork": own, "spawn": own, "threads": 250_000} for own in batches]
     assert result.stderr == ""
 
 

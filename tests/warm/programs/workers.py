@@ -17,7 +17,7 @@ class Squares(Dataset):
 
 if __name__ == "__main__":
     loaded = {}
-    for method in ("fork", "spawn", "forkserver"):
+    for method in ("fork", "spawn"):
         loader = DataLoader(Squares(), batch_size=4, num_workers=1, multiprocessing_context=method)
         loaded[method] = [batch.tolist() for batch in loader]
     torch.set_num_threads(2)

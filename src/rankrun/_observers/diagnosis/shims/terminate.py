@@ -35,9 +35,10 @@ class LastWord:
         self._set: Any = ctypes.PyDLL(sys.modules["torch._C"].__file__)[_SET_TERMINATE]
         self._set.argtypes, self._set.restype = [ctypes.c_void_p], ctypes.c_void_p
         function = self._terminate
-        self._handler: Any = ctypes.CFUNCTYPE(None)(function)
+        self._handler = ctypes.CFUNCTYPE(None)(function)
+        thunks: Any = self._handler._objects
         # From 3.13 on, ctypes waits for the GIL before it takes the function out of its thunk.
-        self.mark = id(self._handler._objects["0"] if sys.version_info >= (3, 13) else function)
+        self.mark = id(thunks["0"] if sys.version_info >= (3, 13) else function)
         never_free(self._handler)  # a library that has put its own before it may call it at any time
         self._previous: int = self._set(self._handler)
         kernel.libc.signal(_GO_ON, ctypes.c_void_p(self._previous))
