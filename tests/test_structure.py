@@ -54,7 +54,9 @@ PUBLIC = {
     "rankrun.compat.modelscope": "DistributedTestCase",
     "rankrun.compat.monai": "DistCall DistTestCase TimedCall",
     "rankrun.compat.paddle": "TestCollectiveAPIRunnerBase TestDistBase runtime_main",
-    "rankrun.compat.torchrun": "main",
+    "rankrun.compat.torchrun": (
+        "LaunchConfig elastic_launch get_args_parser main parse_args parse_min_max_nnodes run"
+    ),
 }
 
 

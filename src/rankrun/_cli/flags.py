@@ -32,10 +32,10 @@ def _streams(text: str) -> int | dict[int, int]:
 
 
 def _ranks(text: str) -> set[int]:
-    words = text.split(",") if text else []
-    if not all(word.strip().isdecimal() for word in words):
-        raise BadValue("local ranks, as in 0,1,2")
-    return set(map(int, words))
+    try:
+        return set(map(int, text.split(",") if text else []))
+    except ValueError:
+        raise BadValue("local ranks, as in 0,1,2") from None
 
 
 def _texts(text: str) -> list[str]:
@@ -58,6 +58,9 @@ def _one_of(*choices: str, why: str = "") -> Callable[[str], str]:
 
     return read
 
+
+START_METHODS = ("spawn", "fork", "forkserver")
+NUMA_MODES = ("node", "socket", "exclusive", "core-complex")
 
 OWN = (
     *_of_options(torchrun=False),
@@ -86,10 +89,10 @@ TORCHRUN = (
     Flag("--run-path"),
     Flag("--signals-to-handle", "SIG,...", read=_signals),
     Flag("--virtual-local-rank"),
-    Flag("--numa-binding", "MODE", read=_one_of("node", "socket", "exclusive", "core-complex")),
-    Flag("--start-method", "NAME", read=_one_of("spawn", "fork", "forkserver")),
+    Flag("--numa-binding", "MODE", read=_one_of(*NUMA_MODES)),
+    Flag("--start-method", "NAME", read=_one_of(*START_METHODS)),
     Flag("--monitor-interval", "S", read=float),
     Flag("--logs-specs", "NAME", read=_one_of("default", why="rankrun loads none of torchrun's plug-ins")),
-    Flag("--event-log-handler", "NAME", read=_one_of("null", why="rankrun's events are in report.json")),
+    Flag("--event-log-handler", "NAME", read=_one_of("null", "console", "dynamic_rendezvous")),
     Flag("--use-env"),  # of torch.distributed.launch, where it asks for what is the rule here
 )

@@ -117,11 +117,13 @@ def need_program(rest: Sequence[str]) -> None:
         raise UsageError("name the program to run, as in: rankrun -n 4 train.py. See rankrun --help.")
 
 
-def defaults(given: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, Any]:
+def defaults(
+    given: Mapping[str, Any], environ: Mapping[str, str], flags: Sequence[Flag] = TORCHRUN
+) -> dict[str, Any]:
     """Returns what torchrun's variables say about the flags that were not given."""
     overruled = tuple(start for key in given for start in _OVERRULED_BY.get(key, ()))
     found: dict[str, Any] = {}
-    for flag in TORCHRUN:
+    for flag in flags:
         name = _variable_for(flag, environ)
         if name is None or flag.key in given or flag.key.startswith(overruled):
             continue

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def run(command: Command, error_files: dict[int, str] | None = None, run_id: str | None = None) -> "Outcome":
-    """Runs the job to its end, and fills `error_files` with the file for each rank's @record."""
+    """Runs the job to its end, and fills `error_files` as TorchrunLogs does its own."""
     if not run_id and (flags := sorted(command.values.keys() & {"detach", "on"})):
         raise UsageError(f"--{flags[0]} is for the rankrun command only. Run that, or leave it out.")
     options = command.options

@@ -14,8 +14,7 @@ from rankrun._model.plan import MAX_RANKS, NodeSpec, Plan, Rendezvous
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _LIMITS = {"timeout": "join_limit", "join_timeout": "join_limit", "last_call_timeout": "last_call"}
-# These tune torchrun's own store, and there is none.
-_WITHOUT_EFFECT = ("close_timeout", "read_timeout", "heartbeat_timeout", "keep_alive_interval", "use_libuv")
+_YES, _NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 _TASK_MARKS = ("SLURM_STEP_ID", "SLURM_STEPID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
@@ -40,7 +39,7 @@ def node_range(options: Options) -> tuple[int, int]:
 
 def with_limits(plan: Plan, options: Options) -> Plan:
     """Takes the times to wait for nodes from --rdzv-conf and --start-timeout."""
-    for key, text in _settings(options).items():
+    for key, text in settings(options.rdzv_conf).items():
         if key in _LIMITS:
             try:
                 seconds = float(text)
@@ -60,7 +59,7 @@ def by_flags(options: Options, here: Plan) -> Plan:
     """Adds the rendezvous that torchrun's flags ask for to `here`, which has this node's ranks."""
     least, most = node_range(options)
     backend = options.rdzv_backend or "static"
-    if backend not in ("static", "c10d"):
+    if backend not in ("static", "c10d") and not (most == 1 and backend in ("etcd", "etcd-v2")):
         raise UsageError(
             f"--rdzv-backend {backend} is not supported. Use c10d or static; neither needs a server."
         )
@@ -70,6 +69,8 @@ def by_flags(options: Options, here: Plan) -> Plan:
     here = with_limits(here._replace(join_limit=900.0 if static else 600.0), options)
     if most == 1:
         return here._replace(why="torchrun's flags ask for one node")
+    if not static and settings(options.rdzv_conf).get("store_type", "tcp").lower() != "tcp":
+        raise UsageError("--rdzv-conf store_type must be tcp, since nodes meet at --rdzv-endpoint HOST:PORT.")
     if options.n is not None:
         raise UsageError(
             "-n counts the ranks of all nodes, which this one cannot know. Give --nproc-per-node."
@@ -83,7 +84,7 @@ def by_flags(options: Options, here: Plan) -> Plan:
     if not port:
         raise UsageError("the nodes need a port that they agree on. Write --rdzv-endpoint HOST:PORT.")
     node_rank = options.node_rank or 0 if static else None
-    leads = node_rank == 0 if static else _is_host(options)
+    leads = node_rank == 0 if static else is_host(options.rdzv_conf)
     rendezvous = Rendezvous(host, port, leads, node_rank, options.rdzv_id or "none")
     why = f"torchrun's flags ask to join the other nodes at {host}:{port}"
     return here._replace(why=why, least=least, most=most, rendezvous=rendezvous)
@@ -128,7 +129,7 @@ def by_launcher(
 
 def master_of(options: Options) -> tuple[str | None, int]:
     """Returns the ranks' MASTER_ADDR and MASTER_PORT, as far as the flags fix them."""
-    if options.rdzv_backend == "c10d":
+    if (options.rdzv_backend or "static") != "static":
         return options.local_addr, 0
     if options.rdzv_endpoint:
         host, port = endpoint(options.rdzv_endpoint, None)
@@ -146,20 +147,20 @@ def endpoint(text: str, default_port: int | None) -> tuple[str, int | None]:
     return host.strip("[]"), number
 
 
-def _is_host(options: Options) -> bool | None:
-    text = _settings(options).get("is_host")
-    return None if text is None else text.lower() in ("1", "true", "t", "yes", "y")
+def is_host(conf: str | None) -> bool | None:
+    """Tells whether --rdzv-conf says that this node leads, if it says either."""
+    text = settings(conf).get("is_host")
+    if text and text.lower() not in (*_YES, *_NO):
+        raise UsageError(f"--rdzv-conf is_host must be true or false, not {text!r}.")
+    return None if text is None else text.lower() in _YES
 
 
-def _settings(options: Options) -> dict[str, str]:
-    settings = {}
-    for item in filter(str.strip, (options.rdzv_conf or "").split(",")):
+def settings(conf: str | None) -> dict[str, str]:
+    """Reads --rdzv-conf. Any key is allowed, as in torchrun, where most tune a store that is absent here."""
+    found = {}
+    for item in filter(str.strip, (conf or "").split(",")):
         key, _, value = (part.strip() for part in item.partition("="))
         if not key or not value:
             raise UsageError(f"--rdzv-conf must have the form KEY=VALUE,KEY=VALUE, not {item!r}.")
-        if key not in (*_LIMITS, *_WITHOUT_EFFECT, "is_host") and (key, value) != ("store_type", "tcp"):
-            raise UsageError(
-                f"--rdzv-conf {item} is not supported. It takes {', '.join(_LIMITS)} and is_host."
-            )
-        settings[key] = value
-    return settings
+        found[key] = value
+    return found

@@ -1,26 +1,30 @@
-"""Stands in for torch.distributed.run: `python -m rankrun.compat.torchrun`, or `main(args)`.
+"""Stands in for torch.distributed.run and torch.distributed.launcher.api, as a module and as a command.
 
 Unlike the rankrun command, it keeps torchrun's ways to report a failure, and stays on this machine
 inside a Slurm allocation.
 """
 
-import importlib.util
 import os
-import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rankrun._base.errors import StartError, UsageError
-from rankrun._base.version import __version__
-from rankrun._cli import parser, run
-from rankrun._cli.explain import help_text
-from rankrun._cli.torchrun import errors
-from rankrun._model.report import JobFailed, Report
+from rankrun._base.errors import UsageError
+from rankrun.compat._torchrun import command_line, failures, settings
+from rankrun.compat._torchrun.config import LaunchConfig, program_of, settings_of
 
-__all__ = ["main"]
+if TYPE_CHECKING:
+    from argparse import ArgumentParser, Namespace
 
-_Rewrite = Callable[[dict[str, Any], list[str]], list[str]]  # from the flags and the program's words
+__all__ = [
+    "LaunchConfig",
+    "elastic_launch",
+    "get_args_parser",
+    "main",
+    "parse_args",
+    "parse_min_max_nnodes",
+    "run",
+]
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -30,90 +34,71 @@ def main(args: Sequence[str] | None = None) -> None:
     absent, or the job never started, the exception is rankrun.JobFailed. Words that cannot be
     parsed exit with 2, and values that cannot work raise ValueError.
     """
-    _call(args, lambda values, rest: rest)
+    command_line.as_function(args, legacy=False)
 
 
-def _call(args: Sequence[str] | None, rewrite: _Rewrite) -> None:
-    error_files: dict[int, str] = {}
-    failure, name = _run(args, rewrite, error_files)
-    if failure is None:
-        return
-    report = failure.report
-    if not importlib.util.find_spec("torch"):
-        raise failure
-    if report.status == "interrupted":
-        from torch.distributed.elastic.multiprocessing import SignalException
+def get_args_parser() -> "ArgumentParser":
+    """Build a parser with torchrun's flags and defaults, which the PET_ variables replace."""
+    from rankrun.compat._torchrun import namespace
 
-        number = signal.Signals(report.exit_code - 128)
-        raise SignalException(f"Process {os.getpid()} got signal: {number.value}", number) from failure
-    if report.status == "error" or not (failures := _failures(report, error_files)):
-        raise failure
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
-    raise ChildFailedError(name, failures) from failure
+    return namespace.build_parser()
 
 
-def _command(rewrite: _Rewrite) -> int:
-    """Runs as a command, with torchrun's exit status but without its traceback."""
-    try:
-        return 1 if _run(None, rewrite, {})[0] else 0
-    except (UsageError, StartError) as error:
-        print(f"rankrun: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
-    except (KeyboardInterrupt, BrokenPipeError):
-        return 1
+def parse_args(args: Sequence[str] | None) -> "Namespace":
+    """Read torchrun's command line, for `run`."""
+    return get_args_parser().parse_args(args)
 
 
-def _run(
-    args: Sequence[str] | None, rewrite: _Rewrite, error_files: dict[int, str]
-) -> tuple[JobFailed | None, str]:
-    """Gives the failure, if there is one, and the program's name."""
-    try:
-        words = sys.argv[1:] if args is None else [os.fsdecode(word) for word in args]
-        values, rest = parser.split(words)
-        if values.get("help") or values.get("version"):
-            print(help_text() if values.get("help") else f"rankrun {__version__}")
-            return None, ""
-        parser.need_program(rest)
-    except UsageError as error:
-        print(f"rankrun: {error}", file=sys.stderr)
-        raise SystemExit(2) from None
-    if rest[1:2] == ["--"]:
-        del rest[1]  # torchrun's parser swallows it
-    values = {**parser.defaults(values, os.environ), **values}
-    if not values.keys() & {"n", "hosts", "hostfile", "via"}:
-        values.setdefault("nnodes", "1")
-    command = parser.command_of(values, rewrite(values, rest), os.environ)._replace(words=words)
-    if values.get("dry_run"):
-        from rankrun._cli.job import dry_run
+def run(args: "Namespace") -> None:
+    """Run the job that a namespace of `get_args_parser` describes. It raises as `main` does."""
+    from rankrun.compat._torchrun import namespace
 
-        print(dry_run(command))
-        return None, ""
-    outcome = run.run(command, error_files)
-    return JobFailed(outcome.report, outcome.text) if outcome.report.exit_code else None, rest[0]
+    given, program = namespace.read(args)
+    if not getattr(args, "use_env", True):
+        program = command_line.with_local_rank(program, no_python=bool(given.get("no_python")))
+    command_line.run_command(settings.command_of(given, program))
 
 
-def _failures(report: Report, error_files: dict[int, str]) -> dict[int, Any]:
-    """Gives torch's records for the ranks that are to blame, and not for those that only lost their peers."""
-    from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
+def parse_min_max_nnodes(nnodes: str) -> tuple[int, int]:
+    """Read N or MIN:MAX. More parts raise RuntimeError, and one that is no number ValueError."""
+    if nnodes.count(":") > 1:
+        raise RuntimeError(f"nnodes must be N or MIN:MAX, not {nnodes!r}.")
+    least, colon, most = nnodes.partition(":")
+    return int(least), int(most if colon else least)
 
-    failures: dict[int, Any] = {}
-    ranks = {rank.rank: rank for rank in report.ranks}
-    for cause in report.causes:
-        for rank in filter(None, map(ranks.get, cause.ranks)):
-            file = error_files.get(rank.rank, "")
-            file = file if errors.read(file) else ""
-            failure = ProcessFailure(rank.local_rank, rank.pid or 0, errors.exit_code(rank), file)
-            if not file:
-                is_whole = cause.kind == "exception"  # only its traceback ends in its message
-                failure.message = (
-                    cause.traceback if is_whole else f"{cause.message}\n{cause.traceback}".strip()
-                )
-            # torch takes the earliest for the root cause.
-            failure.timestamp = max(failure.timestamp, next(iter(failures.values()), failure).timestamp)
-            failures[rank.rank] = failure
-    return failures
+
+class elastic_launch:
+    """Runs a function or a command on this node's ranks when it is called, with the call's arguments.
+
+    The call gives each of these ranks' value by its global rank, None for a command, or raises as `main`
+    does. `config` may also be torch's own LaunchConfig. A `health_check_server` is left to the caller.
+    """
+
+    def __init__(
+        self,
+        config: LaunchConfig,
+        entrypoint: Callable[..., Any] | str | None,
+        health_check_server: object = None,
+    ) -> None:
+        self._config, self._entrypoint = config, entrypoint
+
+    def __call__(self, *args: Any) -> dict[int, Any]:
+        given, entrypoint = settings_of(self._config), self._entrypoint
+        if not entrypoint and not callable(entrypoint):
+            raise UsageError("elastic_launch needs an entrypoint: a function, or a command's name.")
+        if not callable(entrypoint):
+            kind, program = program_of(os.fsdecode(entrypoint), args)
+            command = settings.command_of(given | kind, program, "PYTHON_EXEC")
+            return dict.fromkeys(command_line.run_command(command))
+        from rankrun.compat._torchrun import functions
+
+        name = getattr(entrypoint, "__name__", type(entrypoint).__name__)
+        error_files: dict[int, str] = {}
+        command = settings.command_of(given, [name], "PYTHON_EXEC")
+        outcome, values = functions.call(command, entrypoint, args, error_files)
+        failures.check(outcome, name, error_files, recorded=True)
+        return {rank: values.get(rank) for rank in sorted(error_files)}
 
 
 if __name__ == "__main__":
-    sys.exit(_command(lambda values, rest: rest))
+    sys.exit(command_line.as_command(legacy=False))

@@ -133,7 +133,8 @@ def test_a_virtual_local_rank_is_in_place_before_any_import(cli):
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        ("--rdzv-backend etcd", "etcd is not supported"),
+        ("--rdzv-backend mine", "mine is not supported"),
+        ("--nnodes 2 --rdzv-backend c10d --rdzv-conf store_type=file", "store_type must be tcp"),
         ("--nnodes 2 --rdzv_backend=etcd-v2", "etcd-v2 is not supported"),
         ("--standalone --nnodes 2", "--standalone means one node"),
         ("-n 2 --virtual-local-rank", "needs 2 GPUs"),

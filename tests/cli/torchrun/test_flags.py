@@ -46,7 +46,7 @@ def test_spellings(line, key, value):
         ("--start-method thread x", {}, "spawn or fork or forkserver"),
         ("--numa-binding near x", {}, "core-complex"),
         ("--logs-specs mine x", {}, "--logs-specs .*plug-ins.*'mine'"),
-        ("--event-log-handler console x", {}, "--event-log-handler .*'console'"),
+        ("--event-log-handler mine x", {}, "--event-log-handler .*'mine'"),
         ("--nproc-per-node tpu x", {}, "'tpu'"),
         ("--shutdown-timeout -1 x", {}, "0 or more"),
         ("--standalone=1 x", {}, "takes no value"),

@@ -30,7 +30,7 @@ def pass_on(report: Report, error_files: Mapping[int, str], target: str) -> None
     """Puts the root cause in the error file that this process was itself given."""
     cause = report.causes[0]
     rank = next((rank for rank in report.ranks if rank.rank in cause.ranks), None)
-    content = (read(error_files.get(rank.rank, "")) if rank else None) or _describe(cause)
+    content = (read(error_files.get(rank.rank, "")) if rank else None) or describe(cause)
     if isinstance(content["message"], dict):
         content["message"]["errorCode"] = (exit_code(rank) if rank else 0) or report.exit_code
     try:
@@ -40,6 +40,7 @@ def pass_on(report: Report, error_files: Mapping[int, str], target: str) -> None
         print(f"rankrun: cannot write {target} ({error.strerror})", file=sys.stderr)
 
 
-def _describe(cause: Cause) -> dict[str, Any]:
+def describe(cause: Cause) -> dict[str, Any]:
+    """Gives what @record would have written."""
     extra = {"py_callstack": cause.traceback or cause.message, "timestamp": str(int(time.time()))}
     return {"message": {"message": cause.message, "extraInfo": extra}}

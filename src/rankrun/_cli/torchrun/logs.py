@@ -25,9 +25,10 @@ class TorchrunLogs(OutputSink):
     """Carries out --redirects, --tee and the filters. `here` says that all ranks run on this machine."""
 
     def __init__(self, values: Mapping[str, Any], environ: Mapping[str, str], *, here: bool) -> None:
-        self.error_files: dict[int, str] = {}  # of the last attempt, by rank
+        # For the @record of each rank that this rankrun started in the last attempt; empty if it has none.
+        self.error_files: dict[int, str] = {}
         self._values, self._here = values, here
-        self._template = environ.get(_PREFIX_VARIABLE)
+        self._template = values.get("log_line_prefix_template") or environ.get(_PREFIX_VARIABLE)
         self._logs: Logs
         self._roots: dict[int, str] = {}
         self._folders: dict[str, None] = {}
@@ -44,12 +45,13 @@ class TorchrunLogs(OutputSink):
         logs.at_end.append(self._close)
 
     def begin(self, rank: RankSpec, variables: dict[str, str]) -> None:
-        # Another machine may not see the folder, and its ranks' tracebacks reach the report anyway.
-        if not (self._logs.folder and (self._here or self.captures)):
-            return
         if self._attempt != (attempt := f"attempt_{variables['TORCHELASTIC_RESTART_COUNT']}"):
             self._end_attempt()
             self._attempt, self.error_files = attempt, {}
+        self.error_files[rank.rank] = ""
+        # Another machine may not see the folder, and its ranks' tracebacks reach the report anyway.
+        if not (self._logs.folder and (self._here or self.captures)):
+            return
         name = f"{variables['TORCHELASTIC_RUN_ID'].replace(os.sep, '_')[:50]}_{os.urandom(4).hex()}"
         root = self._roots.setdefault(0 if self._here else rank.node_rank, name)
         shared = os.path.join(self._logs.folder, root, attempt)

@@ -1,0 +1,1 @@
+"""Runs a program that starts its ranks with torch, with the adapters in torch's place."""

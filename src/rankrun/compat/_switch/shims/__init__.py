@@ -1,0 +1,1 @@
+"""The patch of torch that puts the adapters in place."""
