@@ -60,17 +60,21 @@ def _known_signals(text: str) -> str:
 
 def _keep_what_applies(values: dict[str, Any]) -> None:
     """Removes what the way of meeting does not read, and checks the rest even where one node needs none."""
-    conf = joining.settings(values.get("rdzv_conf"))
+    text = values.get("rdzv_conf", "").strip()
+    conf = joining.settings(text)
+    if text and not all(map(str.strip, text.split(","))):
+        raise UsageError(f"--rdzv-conf {text} has a comma too many. Remove it.")
     least, most = joining.node_range(Options(nnodes=values["nnodes"]))
     endpoint, unread = values.get("rdzv_endpoint"), list[str]()
     if values.get("standalone"):
         unread += [*_STATIC_ONLY, *_RENDEZVOUS]
+        _check_dynamic(text, None)
         if least == 1:  # no other node could find this one
             values["nnodes"] = "1"
     elif values.get("rdzv_backend", "static") != "static":
         unread += _STATIC_ONLY
         conf.pop("timeout", None)
-        _check_dynamic(values, conf)
+        _check_dynamic(text, endpoint)
     else:
         conf = {key: text for key, text in conf.items() if key == "timeout"}
         if endpoint:
@@ -84,13 +88,14 @@ def _keep_what_applies(values: dict[str, Any]) -> None:
         values.pop(key, None)
 
 
-def _check_dynamic(values: Mapping[str, Any], conf: Mapping[str, str]) -> None:
+def _check_dynamic(text: str, endpoint: str | None) -> None:
+    conf = joining.settings(text)
     store = conf.get("store_type", "tcp").lower()
     if store not in ("tcp", "file"):
         raise UsageError(f"--rdzv-conf store_type must be tcp, not {store!r}.")
-    if store == "tcp" and "rdzv_endpoint" in values:
-        joining.endpoint(values["rdzv_endpoint"], None)
-    joining.is_host(values.get("rdzv_conf"))
+    if store == "tcp" and endpoint:
+        joining.endpoint(endpoint, None)
+    joining.is_host(text)
     for key in conf.keys() & _TIMEOUTS:
         if not whole_number(conf[key].replace(".", "", 1)):
             raise UsageError(f"--rdzv-conf {key} must be a number of seconds above 0, not {conf[key]!r}.")
