@@ -47,6 +47,8 @@ lint: .venv/has-tools
 integration: .venv/has-frameworks
 	$(BIN)/pytest tests/integration $(PARALLEL) 2 $(ARGS)
 
+integration: .venv/launchers/has-launchers
+
 bench: .venv/has-frameworks .venv-torchrunx/has-torchrunx
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -80,6 +82,12 @@ $(BIN)/python:
 
 .venv-apptainer/bin/apptainer:
 	micromamba create --yes --quiet --prefix ./.venv-apptainer --channel conda-forge 'apptainer=1.4'
+
+# In a folder that only their own tests see; the list says why.
+.venv/launchers/has-launchers: tests/integration/launchers.txt | .venv/has-frameworks
+	rm -rf $(@D)
+	$(BIN)/python $(PIP) --no-deps --no-compile --target $(@D) -r $<
+	touch $@
 
 # torchrunx is GPL. It is only the benchmark's peer, and is kept apart from rankrun.
 .venv-torchrunx/has-torchrunx:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from rankrun._environ.gpus import visible_gpus
 
-_IN_TORCH = {"gpu": "cuda", "xpu": "xpu", "auto": "accelerator"}
+IN_TORCH = {"gpu": "cuda", "xpu": "xpu", "auto": "accelerator"}
 # Without the working folder on the path, whose files could stand in for modules.
 _ASK = (
     "import sys; sys.path[:] = filter(None, sys.path); import torch; kind = torch.{}; "
@@ -23,7 +23,7 @@ def usable_cpus() -> int:
 
 def count_devices(kind: str, env: Mapping[str, str], python: str | None = None) -> int:
     """Counts the visible GPUs. With none it asks torch, which alone knows the other makers' devices."""
-    if kind not in _IN_TORCH:
+    if kind not in IN_TORCH:
         return 0
     if kind != "xpu" and (gpus := visible_gpus(env)):
         return len(gpus)
@@ -34,7 +34,7 @@ def count_devices(kind: str, env: Mapping[str, str], python: str | None = None) 
 def _ask_torch(kind: str, python: str, variables: frozenset[tuple[str, str]]) -> int:
     import subprocess
 
-    env, argv = dict(variables), [python, "-c", _ASK.format(_IN_TORCH[kind])]
+    env, argv = dict(variables), [python, "-c", _ASK.format(IN_TORCH[kind])]
     try:
         said = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     except OSError:

@@ -1,5 +1,8 @@
 """What torchrun passes over, and what it raises ValueError for. The real one checks the tables."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 from rankrun.compat import torchrun
@@ -71,6 +74,17 @@ def test_a_bad_value_raises(launch, line):
 def test_bad_words_exit(launch, line):
     with pytest.raises(SystemExit, match="2"):
         launch(line)
+
+
+def test_the_callers_torch_counts_the_devices(monkeypatch, capsys):
+    def stand_in(count):
+        return SimpleNamespace(is_available=lambda: count > 0, device_count=lambda: count)
+
+    torch = SimpleNamespace(cuda=stand_in(3), npu=stand_in(5), accelerator=stand_in(7), xpu=stand_in(0))
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    for kind, last in {"gpu": 2, "npu": 4, "auto": 6}.items():
+        torchrun.main(["--dry-run", f"--nproc-per-node={kind}", "--no-python", "true"])
+        assert f"ranks 0-{last}" in capsys.readouterr().out
 
 
 @pytest.mark.slow

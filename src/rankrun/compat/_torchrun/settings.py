@@ -14,6 +14,7 @@ from rankrun._base.errors import UsageError
 from rankrun._base.numbers import whole_number
 from rankrun._cli import parser
 from rankrun._cli.flags import NUMA_MODES, START_METHODS, TORCHRUN
+from rankrun._environ.devices import IN_TORCH
 from rankrun._model.options import Options
 from rankrun._model.plan import MAX_RANKS
 from rankrun._plan import joining
@@ -44,8 +45,18 @@ def command_of(settings: Mapping[str, Any], program: Sequence[str], *hidden: str
     if not values.keys() & _OWN_LAYOUT:
         values.setdefault("nnodes", "1")  # which keeps it on this node of an allocation
         _keep_what_applies(values)
+        if isinstance(kind := values.get("nproc_per_node"), str) and "env" not in values:
+            values["nproc_per_node"] = _counted(kind)
     environ = {name: it for name, it in os.environ.items() if not name.startswith(("PET_", *hidden))}
     return parser.command_of(values, program, environ)
+
+
+def _counted(kind: str) -> int | str:
+    """Asks the caller's torch, if it has one, for the devices. That also knows a plug-in's, such as npu."""
+    devices = getattr(sys.modules.get("torch"), IN_TORCH.get(kind, kind), None)
+    if kind == "cpu" or not (devices and hasattr(devices, "device_count")):
+        return kind
+    return (devices.is_available() and int(devices.device_count())) or ("cpu" if kind == "auto" else kind)
 
 
 def _known_signals(text: str) -> str:
