@@ -1,7 +1,7 @@
 """Run a unittest test on several ranks, with or without pytest."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, cast
 
 from rankrun._base.lazy import importing
@@ -19,6 +19,7 @@ def ranks(
     gpus: int | None = None,
     reuse: bool | Literal["session"] = False,
     framework: str = "torch",
+    inject: str | Sequence[str] = (),
     **unknown: Any,
 ) -> Callable[[_Test], _Test]:
     """Run the test method, or each one of a class, on so many ranks with the process group ready.
@@ -26,10 +27,18 @@ def ranks(
     `setUp` and `tearDown` run once, in the caller, and each rank gets a copy of `self`. With several
     counts the method runs once for each. `timeout` is 60 seconds by default. With `gpus` the test is
     skipped where there are fewer. With `reuse=True` the tests of a class share their ranks, and with
-    `reuse="session"` all tests do that have the same count and keywords.
+    `reuse="session"` all tests do that have the same count and keywords. `inject` makes a fault, such as
+    "kill:rank=1,step=5". If that ends the method, it runs again on new ranks, with no fault.
     A bad argument fails the test when it runs, and leaves the rest of the module alone.
     """
-    keywords = {"backend": backend, "timeout": timeout, "gpus": gpus, "reuse": reuse, "framework": framework}
+    keywords: dict[str, Any] = {
+        "backend": backend,
+        "timeout": timeout,
+        "gpus": gpus,
+        "reuse": reuse,
+        "framework": framework,
+    }
+    keywords["inject"] = inject
     if len(counts) == 1 and callable(bare := cast(Any, counts[0])):  # the parentheses were forgotten
         return cast(Any, _decorate(bare, (), keywords))  # type: ignore[no-any-return]
     return lambda test: _decorate(test, counts, {**keywords, **unknown})

@@ -14,23 +14,23 @@ import torch, torch._dynamo
 sys.path.append({str(ROOT / "examples")!r})
 import resume
 
-plain = resume.batch
+plain = resume.batches
 first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and not os.path.exists("go")
 
-def batch(step, place):
-    if step == 60 and first:
-        print("held", os.getpid())
-        while not os.path.exists("go"):
-            if os.path.exists(f"die{{place.rank}}"):
-                os.kill(os.getpid(), 9)
-            time.sleep(0.01)
-    time.sleep(0.02 * (60 < step < 150 and first))
-    return plain(step, place)
+def batches(position):
+    for step, batch in enumerate(plain(position), 1):
+        if step == 60 and first:
+            print("held", os.getpid())
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+        time.sleep(0.02 * (60 < step < 150 and first))
+        yield batch
 
-resume.batch = batch
+resume.batches = batches
 resume.main()
 """
 TRAINING = ("held.py", "--checkpoint", "run.pt")
+EXAMPLE = (ROOT / "examples/resume.py", *TRAINING[1:])
 
 
 def weights(text):
@@ -40,19 +40,15 @@ def weights(text):
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     with Runner(tmp_path_factory.mktemp("undisturbed")) as runner:
-        [found] = weights(
-            runner.run("-n", 4, ROOT / "examples/resume.py", "--checkpoint", "run.pt").ok().stdout
-        )
+        [found] = weights(runner.run("-n", 4, *EXAMPLE).ok().stdout)
     return found
 
 
 @pytest.mark.torch
 def test_the_example_ends_with_the_same_weights_after_a_killed_rank(login, cli, undisturbed):
-    cli.write(HELD, "held.py")
-    job = login("--hosts", "node1:2,node2:2", "--max-restarts", 1, *TRAINING).wait_for("held", 4)
-    (cli.folder / "die3").touch()
-    result = job.wait().ok()
-    assert "rank 3 on node2 was killed by SIGKILL" in result.stderr
+    words = ("--hosts", "node1:2,node2:2", "--max-restarts", 1, "--inject", "kill:rank=3,step=60")
+    result = login(*words, *EXAMPLE).wait().ok()
+    assert "rank 3 on node2 was killed by SIGKILL, injected as kill:rank=3,step=60" in result.stderr
     assert "starting after step 50" in result.stdout and weights(result.stdout) == [undisturbed]
 
 
@@ -84,6 +80,19 @@ def test_and_after_a_real_requeue(login, lab, cli, undisturbed):
     saved_at = int(re.findall(r"starting after step (\d+)", result.stdout)[1])
     assert 60 <= saved_at < 200 and weights(result.stdout) == [undisturbed]
     assert "held" in next(cli.folder.glob("logs/earlier/*/rank-0.log")).read_text()
+
+
+@pytest.mark.torch
+def test_and_after_an_injected_preemption_which_the_requeued_job_is_spared(login, lab, undisturbed):
+    job = login(
+        "submit", "--wait", "--nodes", 2, "--nproc-per-node", 2, "--inject=preempt:rank=2,step=60", *EXAMPLE
+    )
+    job_id = submitted(job)
+    job.wait_for("requeueing")
+    hasten(lab, job_id)
+    result = job.wait().ok()
+    assert re.findall(r"starting after step (\d+)", result.stdout) == ["0", "61"]
+    assert weights(result.stdout) == [undisturbed]
 
 
 def test_an_elastic_job_goes_on_with_fewer_hosts_and_then_says_who_is_missing(login, lab, cli):

@@ -22,7 +22,7 @@ def help_text() -> str:
     rest = textwrap.fill(plain, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
     own = help_rows(OWN)
     theirs = f"{help_rows(TORCHRUN)}\n{rest}"
-    return f"{_USAGE}options (S is in seconds):\n{own}\n\ntorchrun's options:\n{theirs}"
+    return f"{_USAGE}options (S is in seconds):\n{own}\ntorchrun's options:\n{theirs}"
 
 
 def plan_text(plan: Plan, why_cold: str, origins: Mapping[str, str], *, as_json: bool) -> str:

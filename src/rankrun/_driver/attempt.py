@@ -302,4 +302,6 @@ class Attempt:
         aftermath = wording.aftermath(ending, verdict.followers, self._stopped, killed, cut, verdict.late)
         raisers = [rank for cause in ending.causes[:1] if cause.kind == "exception" for rank in cause.ranks]
         exception = next(filter(None, map(self._exceptions.get, raisers)), b"")
+        for reviewer in self._context.observers.reviewers:
+            ending = reviewer.settle(ending)
         self._done(AttemptResult(ending, ranks, aftermath, exception, self._imports.summary()))

@@ -44,7 +44,8 @@ class OutputCloser:
         outcome = outcome._replace(report=replace(outcome.report, job=self._context.recorder.record()))
         if errands and (hint := errands.hint(" ".join(cause.message for cause in outcome.report.causes))):
             outcome = outcome._replace(text=f"{outcome.text}\n\n{hint}")
-        if outcome.report.findings and outcome.report.exit_code != 128 + signal.SIGPIPE:
+        is_read = outcome.report.exit_code != 128 + signal.SIGPIPE and not self._context.spec.is_test
+        if outcome.report.findings and is_read:
             self._console.end_lines(words_follow=True)
             for finding in outcome.report.findings:
                 self._context.note(finding.message)

@@ -53,6 +53,7 @@ class Observer(NamedTuple):
     agent: str = ""  # a module with attach(rank: RankProcess), which each agent calls for each of its ranks
     rank: str = ""  # a module with serve(link: AgentLink), which each Python rank calls before its program
     is_insight: bool = False  # it is left out of tests, and with --no-insight
+    option: str = ""  # it is left out unless this one is given
 
     def parts(self) -> ObserverParts:
         if self.messages:
@@ -65,6 +66,7 @@ class Reviewer(NamedTuple):
 
     revise: Callable[[Ending], Ending]  # it may come before `prepare` is done, if the job cannot wait
     prepare: Callable[[Ending, Callback], object] = lambda _, done: done()  # must call back within seconds
+    settle: Callable[[Ending], Ending] = lambda ending: ending  # gets a good one too, once the ranks are gone
 
 
 class Subscriptions:
@@ -76,6 +78,7 @@ class Subscriptions:
         self.reviewers: list[Reviewer] = []
         self.findings: dict[Hashable, Finding] = {}
         self.files: dict[str, Callable[[], bytes]] = {}  # what makes each, by its name in the log folder
+        self.variables: dict[str, str] = {}  # for every rank
         self.may_restart = True
         self.cut_short_by = 0  # the signal because of which the program is ending early, but well
 
@@ -187,6 +190,10 @@ class JobView:
         """Sends it down to the rank that its `rank` field names, or else to every rank."""
         if self._runner.members:
             self._runner.members.send(message)
+
+    def set_variable(self, name: str, value: str) -> None:
+        """Gives it to this rankrun's ranks that start from now on. A message may come after their program."""
+        self._subscriptions.variables[name] = value
 
     def report(self, message: Message) -> None:
         """Sends it up to the observers of the rankrun that decides, as if one of this node's ranks had."""

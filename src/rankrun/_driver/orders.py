@@ -82,6 +82,7 @@ class Orders:
             args = [word.replace("${local_rank}", str(rank.local_rank)) for word in spec.program.args]
             variables = rank_variables(rank, world) | self._slurm_tasks.get(rank.rank, {})
             variables |= {name: str(value) for name, value in self._framework.variables(rank, world).items()}
+            variables |= context.observers.variables
             if context.options.framework != "torch":
                 variables["RANKRUN_FRAMEWORK"] = context.options.framework
             if spec.adapt:

@@ -88,7 +88,8 @@ class JobSpec(NamedTuple):
 
     @property
     def active_observers(self) -> "list[Observer]":
-        return [one for one in self.observers if self.has_insight or not one.is_insight]
+        wanted = (one for one in self.observers if not one.option or getattr(self.options, one.option))
+        return [one for one in wanted if self.has_insight or not one.is_insight]
 
 
 class RankEvent(NamedTuple):

@@ -41,6 +41,15 @@ def option(
     return Option(kind, default, metavar, help, torchrun, public=init)
 
 
+def _faults(flag: str, given: object) -> tuple[str, ...]:
+    if given is None or given == ():
+        return ()
+    from rankrun._model.faults import faults_of
+
+    return tuple(map(str, faults_of(given, flag)))
+
+
+FAULTS = Kind(_faults, repeats=True)
 DECLARED: dict[str, Option] = {}  # the public options, by name
 
 # Options is a named tuple, since the command must start its agent before it can afford to import
@@ -152,6 +161,13 @@ class Options:
 
     insight: bool = option(
         kinds.ON_OR_OFF, help="note slow ranks and wrong training (default); or --no-insight", default=True
+    )
+
+    inject: str | Sequence[str] = option(
+        FAULTS,
+        "FAULT",
+        "kill, raise, hang, slow or preempt a rank, as in kill:rank=1,step=20",
+        default=(),
     )
 
     # The warm start

@@ -19,7 +19,8 @@ class Cause:
     message: str
     traceback: str
     kind: str
-    """exception, exit, signal, left_early, hang, deadlock, mismatch, node_lost, start, output or unknown."""
+    """exception, exit, signal, left_early, hang, deadlock, mismatch, node_lost, start, output, unfired or
+    unknown."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,11 @@ class WarmStart:
 
 @dataclass(frozen=True)
 class Finding:
-    """Something that slows the job or makes its training wrong. It changes no status."""
+    """What slows the job or makes its training wrong, or an injected fault. It changes no status."""
 
     kind: str
-    """straggler, input_bound, memory_growth, replicas_differ, same_data, same_order or non_finite."""
+    """straggler, input_bound, memory_growth, replicas_differ, same_data, same_order, non_finite or
+    injected."""
     ranks: list[int]
     message: str
     where: str | None = None

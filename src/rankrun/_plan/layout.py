@@ -38,6 +38,10 @@ def make_plan(options: Options, env: Mapping[str, str], *, stay_local: bool = Fa
         )
     if options.keep_warm and traits.is_slurm_step and "SLURM_JOB_ID" not in env:
         raise UsageError("--keep-warm needs an allocation that outlasts the job. Run it inside salloc.")
+    if options.inject and not (plan.rendezvous or plan.ranks_per):
+        from rankrun._model.faults import check_ranks
+
+        check_ranks(options.inject, plan.world_size)
     return _with_a_task_for_each_rank(plan) if options.mpi_ranks else plan
 
 

@@ -10,6 +10,7 @@ all families, so for them the table's "family" is the whole session.
     running   the test ends, and another of the family may follow       kept if in step, else dismissed
     running   the test ends otherwise, or the job does                  none
     running   one of the kept turns out to have been killed meanwhile   none, and the test runs again
+    running   an injected fault ends the test                           running the same test, in a new job
     kept      the next test is in another scope of the family           kept, after a TearDown of the old one
     kept      the family ends, or another test needs their GPUs         dismissed
 
@@ -20,7 +21,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rankrun._driver.api import RankPool
-from rankrun._testing import measuring
+from rankrun._testing import faults, measuring
 from rankrun._testing.protocol import LOST, ItemKey, PytestItem, RunTest, TearDown
 from rankrun._testing.results import TEARDOWN_TIME, OrderResult
 from rankrun._testing.settings import RanksSettings
@@ -95,6 +96,12 @@ class WorkerPool:
         workers = workers or WorkerJob(self._ranks, settings, request.spec(), self._free_gpus)
         result = workers.run(order, request.limit, request.payload, request.is_expected)
         measuring.merge(result.coverage, request.coverage_context)
+        if settings.inject and faults.needs_second_run(result, settings.inject):
+            unharmed = settings._replace(inject=())
+            workers = WorkerJob(self._ranks, unharmed, request.spec(), self._free_gpus, is_restart=True)
+            again = workers.run(order, request.limit, request.payload, request.is_expected)
+            measuring.merge(again.coverage, request.coverage_context)
+            return faults.after(result, again)
         if result.killed_beforehand and not is_new:
             return self.run(request)
         if following:

@@ -145,6 +145,11 @@ class Raising(NamedTuple):
 
 
 @message(ASIDE)
+class FaultRaised(NamedTuple):
+    """Says that the next step failed with the error of `inject=`, which the test did not catch."""
+
+
+@message(ASIDE)
 class StepDone(NamedTuple):
     """Gives the rank's result for a phase or a subtest. The payload is the front end's own report."""
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from rankrun._driver.api import Outcome
+from rankrun._model.faults import UNFIRED
+from rankrun._model.report import Report
 from rankrun._model.stack_groups import name_ranks
 from rankrun._testing import protocol
 from rankrun._testing.protocol import (
@@ -48,6 +50,7 @@ class StepResults:
         self.all: list[StepResult] = []
         self.disconnected: set[int] = set()
         self.raising: set[int] = set()  # have begun to write up an exception
+        self.injected: set[int] = set()  # have failed with the error of `inject=`
         self._points: dict[str, list[StepResult]] = {}
         self._trouble: list[StepResult] = []  # those that did not pass
         self._past_call: set[int] = set()
@@ -150,6 +153,7 @@ class OrderResult:
         self.not_preloaded: list[NotPreloaded] = []
         self.refusal: protocol.Refusal | None = None
         self.accident: Outcome | None = None  # a crash, a time-out, a deadlock or a job that did not start
+        self.report: Report | None = None  # if the job has ended with this order
         self.begun = begun  # by all ranks
         self.limit = limit  # seconds
         self.start_up = self.seconds = 0.0  # until all had begun, and from then on
@@ -180,12 +184,19 @@ class OrderResult:
         return self.accident is not None and self.accident.report.status == "failed"
 
     @property
+    def unfired(self) -> bool:
+        """Whether the job has ended without one of the faults that were asked for."""
+        return self.report is not None and any(cause.kind == UNFIRED for cause in self.report.causes)
+
+    @property
     def accident_leads(self) -> bool:
         """Whether there was an accident, and no rank's own failure came before it."""
         return self.accident is not None and all(step.kind != FAILED for step in self.steps.body())
 
     def accident_phase(self) -> str:
         assert self.accident is not None
+        if self.unfired and self.steps.all_past_call and not self.crashed and self.steps.of(CALL):
+            return CALL
         blamed = [rank for cause in self.accident.report.causes for rank in cause.ranks]
         return self.steps.reached(blamed if self.crashed and blamed else range(self.steps.size))
 

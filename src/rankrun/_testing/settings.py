@@ -1,11 +1,12 @@
 """Checks the arguments of `ranks`, which the marker and the decorator have in common."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from rankrun._base.errors import UsageError
 from rankrun._base.numbers import is_seconds, is_whole
 from rankrun._model.frameworks import FRAMEWORKS
+from rankrun._model.options import FAULTS
 from rankrun._model.plan import MAX_RANKS
 
 DEFAULT_TIMEOUT = 60.0
@@ -20,6 +21,7 @@ class RanksSettings(NamedTuple):
     gpus: int | None = None
     reuse: bool | Literal["session"] = False
     framework: str = "torch"
+    inject: tuple[str, ...] = ()
 
 
 def read_settings(counts: Sequence[Any], keywords: Mapping[str, Any]) -> list[RanksSettings]:
@@ -37,7 +39,7 @@ def read_settings(counts: Sequence[Any], keywords: Mapping[str, Any]) -> list[Ra
                 f"ranks() takes whole numbers from 1, not {count!r}. Write ranks(2), or ranks(1, 2, 4)."
             )
     given = RanksSettings(counts[0], **keywords)
-    backend, timeout, gpus, reuse, framework = given[1:]
+    backend, timeout, gpus, reuse, framework, inject = given[1:]
     for name, good, wanted in (
         ("backend", backend is None or (isinstance(backend, str) and backend), "a backend's name or None"),
         ("timeout", timeout is None or is_seconds(timeout), "a number of seconds above 0"),
@@ -47,4 +49,7 @@ def read_settings(counts: Sequence[Any], keywords: Mapping[str, Any]) -> list[Ra
     ):
         if not good:
             raise UsageError(f"{name} in ranks() must be {wanted}, not {keywords[name]!r}.")
-    return [given._replace(n=count) for count in dict.fromkeys(counts)]
+    inject = cast("tuple[str, ...]", FAULTS.check("inject", inject))
+    if inject and reuse:
+        raise UsageError("inject in ranks() needs ranks of its own. Leave out reuse.")
+    return [given._replace(n=count, inject=inject) for count in dict.fromkeys(counts)]

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from rankrun._driver.api import Outcome, RankEvent
+from rankrun._model.faults import UNFIRED
 from rankrun._testing import protocol
 from rankrun._testing.protocol import (
     CALL,
@@ -91,6 +92,10 @@ class OrderTracker:
             return None
         if status == "timeout" and self._only_waiting and self._steps.excused:
             return None
+        if self._result.unfired and self._steps.excused:  # the fault was due after the test's end
+            causes = [one for one in causes if one.kind != UNFIRED]
+            if not causes:
+                return None
         left = {step.rank for step in self._steps.body() if step.kind != LOST} & set(self._result.done)
         causes = [one for one in causes if one.kind != "mismatch"]  # the call that the leavers never made
         if causes and all(cause.kind == "left_early" and left & set(cause.ranks) for cause in causes):
@@ -117,6 +122,8 @@ class OrderTracker:
                 self._restart_clock(seconds, now)
             case protocol.Raising():
                 steps.raising.add(rank)
+            case protocol.FaultRaised():
+                steps.injected.add(rank)
             case protocol.Disconnecting():
                 if not steps.disconnected:
                     self._job.tell(protocol.WatchWaits())

@@ -34,7 +34,9 @@ from typing import Any
 
 from rankrun._environ.gpus import visible_gpus
 from rankrun._environ.placement import current
+from rankrun._model.faults import is_injected
 from rankrun._rank import failure
+from rankrun._rank.first_error import first_error
 from rankrun._rank.group import start_group
 from rankrun._rank.link import AgentLink
 from rankrun._testing import measuring, protocol
@@ -126,12 +128,17 @@ class Worker:
     def raised(self, error: BaseException) -> bool:
         """Announces a slow report. Returns True if the error is an echo, which will not be shown."""
         self.link.say(protocol.Raising())
+        self.tell_if_injected(error)
         if kind_of(error) != LOST:
             return False
         with self._news:
             echo = self._disconnected or self._news.wait_for(lambda: bool(self._watch), _NEWS_TIME)
         self.disconnect()  # others may be waiting for this rank in turn
         return echo
+
+    def tell_if_injected(self, error: BaseException) -> None:
+        if is_injected(first_error(error)):
+            self.link.say(protocol.FaultRaised())
 
     def report(self, phase: str, point: str, kind: str, payload: bytes) -> None:
         """Reports a step. After anything but a pass it disconnects, unless all ranks come here too."""

@@ -45,7 +45,13 @@ class WorkerJob:
     """One job of workers. It is alive until an order is the last, or ends badly."""
 
     def __init__(
-        self, ranks: RankPool, settings: RanksSettings, spec: WorkerSpec, free_gpus: Callable[[], object]
+        self,
+        ranks: RankPool,
+        settings: RanksSettings,
+        spec: WorkerSpec,
+        free_gpus: Callable[[], object],
+        *,
+        is_restart: bool = False,
     ) -> None:
         """Starts the job. Raises TooFewGpus or UsageError. `free_gpus` must end this process's other jobs."""
         options = _options(settings, spec)
@@ -55,8 +61,9 @@ class WorkerJob:
         with ExitStack() as held:
             gpus = choose_gpus(settings, env, is_all_local(plan), free_gpus, held)
             shown = {} if gpus is None else showing(gpus, env)
+            shown |= {"TORCHELASTIC_RESTART_COUNT": "1"} if is_restart else {}
 
-            def show_gpus(_: RankSpec, usual: RankCommand) -> RankCommand:
+            def add_variables(_: RankSpec, usual: RankCommand) -> RankCommand:
                 return usual._replace(variables=usual.variables | shown)
 
             job = JobSpec(
@@ -66,7 +73,7 @@ class WorkerJob:
                 spec.preload,
                 standard_observers(spec.terminal),
                 output=self._output,
-                adapt=show_gpus,
+                adapt=add_variables,
                 must_return=True,
                 keep_template=True,
                 keep_logs=False,
@@ -99,7 +106,8 @@ class WorkerJob:
                 if not self._output.is_silent or any(it.has_unread_output for it in result.done.values()):
                     self._job.sync()
             else:
-                result.accident = tracker.accident(self._wait())
+                result.report = (outcome := self._wait()).report
+                result.accident = tracker.accident(outcome)
         except BaseException:
             self.stop()
             raise
@@ -171,6 +179,7 @@ def _options(settings: RanksSettings, spec: WorkerSpec) -> Options:
         spec.options._replace(
             n=settings.n,
             framework=settings.framework,
+            inject=settings.inject,
             timeout=START_TIME,
             grace=spec.options.grace or _GRACE,
             leftovers="kill",

@@ -46,7 +46,7 @@ def main(argv: list[str]) -> int:
         raise UsageError(f"doctor runs no program, so leave out {rest[0]}. Name nodes with --hosts.")
     show = layout.as_json if values.pop("json", None) else layout.as_text
     options = parser.options_of(values)._replace(
-        leftovers="kill", mpi_ranks=False, max_restarts=0, framework="torch"
+        leftovers="kill", mpi_ranks=False, max_restarts=0, framework="torch", inject=()
     )
     plan = make_plan(options, os.environ)
     if plan.rendezvous:

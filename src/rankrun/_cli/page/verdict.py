@@ -23,6 +23,7 @@ _FINDINGS = {
     "same_data": "Same data on several ranks",
     "same_order": "Same order in each epoch",
     "non_finite": "Not finite",
+    "injected": "Injected fault",
 }
 
 

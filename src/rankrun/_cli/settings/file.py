@@ -20,6 +20,7 @@ _ALL = {flag.name.lstrip("-"): flag for flag in (*OWN, *TORCHRUN, *submit.FLAGS)
 # These say what to run or to print, which is for each command to say.
 _ONLY_TYPED = {"c", "module", "no-python", "run-path", "dry-run", "json", "version", "help"}
 _ONLY_TYPED |= {"profile", "no-settings", "in-job", "frozen"}
+_ONLY_TYPED |= {"inject"}  # as a default it would meet every job, and so the one that is to resume
 SETTABLE = {name: flag for name, flag in _ALL.items() if name not in _ONLY_TYPED}
 
 

@@ -28,6 +28,8 @@ def main(values: dict[str, Any], rest: list[str], words: list[str]) -> int:
     values["env"] = take_variables(values.get("env", ()))
     if "nnodes" in values:
         values.setdefault("via", FOR_ALLOCATION)  # not torchrun's way: one rankrun starts all nodes
+    if _count() and values.pop("inject", None):
+        _say("the job has been requeued, so no fault is injected.")
     added = max(index for flag, _, index in SYNTAX.scan(words)[0] if flag.key in _ADDED)
     command = parser.command_of(values, rest, {})._replace(words=["submit", *words[added + 1 :]])
     if "checkout" in values:

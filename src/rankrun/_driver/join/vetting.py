@@ -23,6 +23,7 @@ def setup_of(context: JobContext) -> str:
     least, most, framework = context.plan.least, context.plan.most, context.options.framework
     nodes = str(most) if least == most else f"{least}:{most}"
     words = f"--nnodes {nodes}" + (f" --framework {framework}" if framework != "torch" else "")
+    words += "".join(f" --inject {fault}" for fault in sorted(context.options.inject))
     return words + " --no-insight" * (not context.spec.has_insight)
 
 

@@ -24,6 +24,18 @@ class StepCounter:
         self._is_alone = False  # it was the only one in the last two
         # So many steps of that optimizer may be counted and no more, and so many have been.
         self.spare = self.unheard = 0
+        self._hearers: list[Callable[[Any], object]] | None = None
+
+    def listen(self, *hearers: Callable[[Any], object]) -> None:
+        """Begins to count, unless it has. The hearers get the optimizer of each step that does not pass."""
+        if self._hearers is None:
+            self._hearers = []
+            optimizers.after_each_step(self._heard, self.passes)
+        self._hearers += hearers
+
+    def is_first(self, optimizer: object) -> bool:
+        """Whether its next step would be the first of an iteration."""
+        return not self._stepped or optimizer in self._stepped
 
     def passes(self, optimizer: object) -> bool:
         """Counts a step that nobody else needs to hear of, if it is one."""
@@ -35,7 +47,7 @@ class StepCounter:
 
     def stepped(self, optimizer: Any) -> None:
         """An iteration is counted at its first optimizer's step, and lasts until one of them steps again."""
-        if self._stepped and optimizer not in self._stepped:
+        if not self.is_first(optimizer):
             self._stepped.add(optimizer)
             self._is_alone = False
             return
@@ -56,6 +68,11 @@ class StepCounter:
                 self.soon.pop()()
             except Exception:
                 pass  # an error in a check ends only the check
+
+    def _heard(self, optimizer: Any) -> None:
+        self.stepped(optimizer)
+        for hearer in self._hearers or ():
+            hearer(optimizer)
 
 
 STEPS = StepCounter()

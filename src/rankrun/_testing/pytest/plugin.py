@@ -39,9 +39,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "ranks(n, ..., backend='auto', timeout=None, gpus=None, reuse=False, framework='torch'): "
+        "ranks(n, ..., backend='auto', timeout=None, gpus=None, reuse=False, framework='torch', inject=()): "
         "run the test on n ranks with the process group ready; once for each count if there are several. "
-        "reuse=True keeps the ranks for the module, and reuse='session' for all modules",
+        "reuse=True keeps the ranks for the module, and reuse='session' for all modules. "
+        "inject='kill:rank=1,step=5' makes that fault, and runs the test again if the fault ends it",
     )
     seconds = ("ranks_timeout", "ranks_keep_warm")
     if any(map(config.getoption, (*seconds, "ranks_hosts", "ranks_via"))) or any(map(config.getini, seconds)):

@@ -120,6 +120,7 @@ class _MethodRun:
             return SKIPPED, MethodReport(str(error))
         if pytest and isinstance(error, pytest.xfail.Exception):
             return EXPECTED, MethodReport(str(error))
+        self._worker.tell_if_injected(error)
         for link in chain(error):
             tracebacks.drop_unittest_frames(link)
         described = failure.describe(self._worker.link.rank, error)

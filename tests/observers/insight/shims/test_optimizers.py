@@ -26,7 +26,7 @@ def test_an_iteration_is_one_step_and_shards_of_any_size_have_one_model(plain_to
                 model(torch.ones(2, 3)).sum().backward()
                 for optimizer in optimizers:
                     optimizer.step()
-            assert STEPS.count - before == 3, optimizers
+            assert STEPS.count - before == 3 and begun == list(range(STEPS.count)), optimizers
             dist.all_gather_object(models, STEPS.model)
             return len(set(models))
 
@@ -34,7 +34,9 @@ def test_an_iteration_is_one_step_and_shards_of_any_size_have_one_model(plain_to
             return models_after(model, torch.optim.SGD(model.parameters()))
 
         start_group()
-        optimizers.after_each_step(STEPS.stepped, STEPS.passes)
+        begun = []
+        STEPS.listen()
+        optimizers.before_each_step(lambda one: STEPS.is_first(one) and begun.append(STEPS.count))
         STEPS.spare = 1000
         model = net()
         assert plain(model) == 1 and plain(net(5 + RANK)) == 2
@@ -63,9 +65,10 @@ def test_steps_count_if_compiled_or_of_an_earlier_optimizer_and_a_class_can_stil
         parameters[0].grad = torch.ones(1)
         early = torch.optim.Adam(parameters)
         optimizers.after_each_step(lambda optimizer, _=unpicklable: seen.append(type(optimizer).__name__))
+        optimizers.before_each_step(lambda optimizer, _=unpicklable: seen.append("before"))
         early.step()
         torch.compile(torch.optim.SGD(parameters).step, backend="eager")()
         (own := Own(parameters)).step()
-        assert seen == ["Adam", "SGD", "Own"], seen
+        assert seen == ["before", "Adam", "before", "SGD", "before", "Own"], seen
         assert pickle.loads(cloudpickle.dumps(own)).step() == "stepped"
     """)

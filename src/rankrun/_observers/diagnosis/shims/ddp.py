@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from rankrun._rank.shims.reducer import models
-from rankrun._rank.stack import module_of, outwards
+from rankrun._rank.stack import is_rankruns, module_of, outwards
 
 APPLIES_TO = "torch 2.13"
 
@@ -36,8 +36,12 @@ def unused_parameters() -> list[str] | None:
 
 def may_hold_its_lock(innermost: FrameType) -> bool:
     """A Reducer is locked through a backward, and while a forward has the ranks agree on new buckets."""
-    modules = [module_of(frame) for frame in outwards(innermost)]
-    return modules[0] == _DDP or any(module.startswith("torch.autograd") for module in modules)
+    frames = list(outwards(innermost))
+    # The Reducer's own collectives may call a hook of rankrun's.
+    callers = [innermost, *(frame.f_back for frame in frames if is_rankruns(frame))]
+    return _DDP in map(module_of, callers) or any(
+        module_of(one).startswith("torch.autograd") for one in frames
+    )
 
 
 def being_wrapped(frames: Iterable[FrameType]) -> tuple[FrameType, Any, str] | None:

@@ -43,7 +43,9 @@ def when_loaded(name: str, patch: Callable[[ModuleType], object]) -> None:
     loading.when_loaded(name, carefully)
 
 
-def hook(callback: Callable[..., object], shortcut: Shortcut | None = None) -> Callable[..., None]:
+def hook(
+    callback: Callable[..., object], shortcut: Shortcut | None = None, *, may_raise: bool = False
+) -> Callable[..., None]:
     """Returns a function that passes its arguments on in eager code. torch must be loaded."""
     torch: Any = sys.modules["torch"]
     set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
@@ -64,11 +66,12 @@ def hook(callback: Callable[..., object], shortcut: Shortcut | None = None) -> C
             finally:
                 set_eval_frame(before)
         except Exception:
-            pass  # an error in a check ends only the check
+            if may_raise:  # an error in a check ends only the check
+                raise
 
-    _never_compile(call)
+    never_compile(call)
     if shortcut:
-        _never_compile(shortcut)
+        never_compile(shortcut)
     return call
 
 
@@ -100,11 +103,26 @@ def followed_by(
             listener.tell(args[0], result)
         return result
 
-    _never_compile(followed)
+    never_compile(followed)
     return followed
 
 
-def _never_compile(function: Callable[..., object]) -> None:
+def preceded_by(plain: Callable[..., object], callback: Callable[[Any], object]) -> Callable[..., object]:
+    """Wraps a function, so that a hook gets the first argument before each call, and may raise."""
+    torch: Any = sys.modules["torch"]
+    listener = _Listener(SimpleNamespace(is_open=True), hook(callback, may_raise=True), hook(id))
+
+    @functools.wraps(plain)
+    def preceded(*args: object, **options: object) -> object:
+        if not torch.compiler.is_dynamo_compiling() and listener.gate.is_open and args:
+            listener.tell(args[0])
+        return plain(*args, **options)
+
+    never_compile(preceded)
+    return preceded
+
+
+def never_compile(function: Callable[..., object]) -> None:
     """Has dynamo run this function's own frame as it is. It may still trace it as a part of a caller."""
     native: Any = sys.modules["torch"]._C._dynamo.eval_frame
     if hasattr(native, "set_code_exec_strategy"):

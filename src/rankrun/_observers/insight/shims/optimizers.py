@@ -17,8 +17,16 @@ APPLIES_TO = "torch 2.13"
 
 def after_each_step(callback: Callable[[Any], object], shortcut: eager.Shortcut | None = None) -> None:
     """Calls back with the outermost optimizer, once the program has loaded torch."""
+    _wrap_steps(lambda step: eager.followed_by(step, _if_outermost(callback), shortcut=shortcut))
 
-    def stepped(optimizer: object, _: object) -> None:
+
+def before_each_step(callback: Callable[[Any], object]) -> None:
+    """Likewise, before the step has changed anything. What the callback raises, the step raises."""
+    _wrap_steps(lambda step: eager.preceded_by(step, _if_outermost(callback)))
+
+
+def _if_outermost(callback: Callable[[Any], object]) -> Callable[..., None]:
+    def stepped(optimizer: object, _: object = None) -> None:
         own = sys._getframe(eager.CALLER - 1)
         frame = own.f_back
         while frame and frame.f_code is not own.f_code:
@@ -26,16 +34,17 @@ def after_each_step(callback: Callable[[Any], object], shortcut: eager.Shortcut 
         if not frame:
             callback(optimizer)
 
-    def followed(step: Callable[..., object]) -> Callable[..., object]:
-        return eager.followed_by(step, stepped, shortcut=shortcut)
+    return stepped
 
+
+def _wrap_steps(wrap: Callable[[Callable[..., object]], Callable[..., object]]) -> None:
     def patch(module: ModuleType) -> None:
         plain, kinds = module.Optimizer.profile_hook_step, [module.Optimizer]
-        module.Optimizer.profile_hook_step = staticmethod(lambda step: followed(plain(step)))
+        module.Optimizer.profile_hook_step = staticmethod(lambda step: wrap(plain(step)))
         for kind in kinds:  # a Python behind a wrapper may have made its optimizers already
             kinds += kind.__subclasses__()
             if _has_hooked_step(kind):
-                kind.step = followed(kind.step)
+                kind.step = wrap(kind.step)
 
     eager.when_loaded("torch.optim", patch)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from rankrun._observers.insight.shims import optimizers, spies
+from rankrun._observers.insight.shims import spies
 from rankrun._observers.insight.steps import STEPS
 from rankrun._observers.insight.training.messages import AskNonFinite, NonFinite
 from rankrun._rank.link import AgentLink
@@ -25,11 +25,7 @@ def serve(link: AgentLink) -> None:
     def tell(event: str) -> Callable[..., None]:
         return lambda *details: (trainee or make()).hear(event, *details)
 
-    def stepped(optimizer: object) -> None:
-        STEPS.stepped(optimizer)
-        (trainee or make()).stepped(optimizer)
-
-    optimizers.after_each_step(stepped, STEPS.passes)
+    STEPS.listen(lambda optimizer: (trainee or make()).stepped(optimizer))
     spies.on_backward(tell("backward"))
     spies.on_ddp(tell("wrapped"), tell("forward"))
     spies.on_loader(tell("began"), tell("drawn"), tell("loaded"), tell("exhausted"))

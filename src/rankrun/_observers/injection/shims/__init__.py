@@ -1,0 +1,1 @@
+"""What the faults of --inject need of torch's private parts. docs/patches.md lists each."""

@@ -1,0 +1,44 @@
+"""Hears of each operation that a process group is about to begin.
+
+DDP begins its all-reduces in C++, where no patch of torch.distributed sees them, and the groups' counters
+tell only afterwards. But every call of a ProcessGroup passes through the dispatcher, as a `c10d` operator.
+So each of those gets a kernel for BackendSelect, a key that all calls have and that lies just above the
+backends. torch lists its operators, and masks a set of keys, only in private.
+"""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from rankrun._observers.insight.shims import eager
+
+APPLIES_TO = "torch 2.13"
+
+_libraries: list[object] = []  # one that is freed takes its kernels back
+
+
+def before_each_collective(callback: Callable[[], object]) -> None:
+    """Calls back on the thread that begins it, once the program has loaded torch. The callback may raise."""
+
+    def patch(module: ModuleType) -> None:
+        torch: Any = sys.modules["torch"]
+        tell, key = eager.hook(callback, may_raise=True), torch._C.DispatchKey
+        backends = torch._C._dispatch_keyset_full_after(key.BackendSelect)
+
+        def kernel_for(name: str) -> Callable[..., object]:
+            def kernel(keys: Any, *args: object, **options: object) -> object:
+                if not keys.has(key.Meta):  # a tracer's call reaches no peer
+                    tell()
+                return getattr(torch.ops.c10d, name).default.redispatch(keys & backends, *args, **options)
+
+            eager.never_compile(kernel)
+            return kernel
+
+        _libraries.append(library := module.Library("c10d", "IMPL"))
+        for whole in torch._C._dispatch_get_all_op_names():
+            space, _, name = whole.partition("::")
+            if space == "c10d" and "ProcessGroup" in str(torch._C._get_schema(whole, "")):
+                library.impl(name, kernel_for(name), "BackendSelect", with_keyset=True)
+
+    eager.when_loaded("torch.library", patch)
