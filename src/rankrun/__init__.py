@@ -3,6 +3,14 @@
 PYTEST_DONT_REWRITE: ranks import this package before pytest starts.
 """
 
+import sys
+
+if sys.version_info >= (3, 15) and sys.get_lazy_imports() == "all":
+    from rankrun._base import lazy
+
+    lazy.keep_own_imports_eager()
+    del lazy
+
 # Every helper process imports this file, so the public names are loaded when first used.
 _HOMES = {
     "JobFailed": "_model.report",
@@ -46,4 +54,4 @@ else:
         return [*__all__, "__version__", "compat", "testing"]
 
 
-del TYPE_CHECKING
+del TYPE_CHECKING, sys

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 from collections.abc import Iterator
 
 
@@ -18,3 +19,15 @@ def importing() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+if sys.version_info >= (3, 15):
+
+    def keep_own_imports_eager() -> None:
+        """Exempts rankrun from PYTHON_LAZY_IMPORTS=all. To import a module is what declares its messages."""
+        users = sys.get_lazy_imports_filter()
+
+        def may_wait(importer: str | None, *rest: object) -> bool:
+            return str(importer).partition(".")[0] != "rankrun" and (not users or users(importer, *rest))
+
+        sys.set_lazy_imports_filter(may_wait)

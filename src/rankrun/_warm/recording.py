@@ -169,6 +169,7 @@ class _Recording:
             self._lists.add(name, table)
         with effects.holding_back(step), self._spying():
             yield
+            import_hooks.watch(None)  # to put the spies away may resolve a lazy import
             self._stack.clear()
         step.seconds = time.process_time() - started
         self._take_modules(sys.modules.keys() - before)

@@ -17,7 +17,7 @@ from rankrun._warm.step import searchers, searches_for
 # The loader, libc and the interpreter read these, and only once.
 _PREFIXES = ("LD_", "GLIBC_", "MALLOC_", "PYTHON", "LC_", "LANG", "TZ", "HOME")
 _SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
-_METADATA = (".dist-info", ".egg-info", ".egg-link", ".pth")
+_METADATA = (".dist-info", ".egg-info", ".egg-link", ".pth", ".start")
 
 
 class Startup:

@@ -54,3 +54,12 @@ def test_to_use_a_lazy_name_is_no_patch_and_to_replace_it_is(project, line, shar
     project.library("big", f"from concurrent.futures import {name} as Pool")
     project.program("import concurrent.futures as futures", line.format(name), "import big; print(big.Pool)")
     assert project.compare()[-1].shared == shared
+
+
+@pytest.mark.slow
+def test_a_job_in_which_all_imports_are_lazy(project):
+    project.library("big", "print('loaded'); VALUE = 1")
+    project.library("unused", "print('never')")
+    project.program("import big, unused", "print('before'); print(big.VALUE)")
+    for run in project.compare(env={"PYTHON_LAZY_IMPORTS": "all"}):
+        assert run.printed == ["before", "loaded", "1"] * 2 and run.shared == {"big"}

@@ -15,6 +15,7 @@ APPLIES_TO = "CPython 3.10 to 3.13, torch 2.6 to 2.14"
 
 _bootstrap: Any = sys.modules["_frozen_importlib"]
 _plain_load, _plain_import = _bootstrap._find_and_load, builtins.__import__
+_plain_filter = getattr(sys, "get_lazy_imports_filter", lambda: None)()
 
 
 class ImportWatcher(Protocol):
@@ -42,8 +43,8 @@ def watch(watcher: ImportWatcher | None, *, statements: bool = True) -> None:
     # A library may have put its own function in the place of this one, and that stays.
     if builtins.__import__ in (_plain_import, _import):
         builtins.__import__ = _import if watcher and statements else _plain_import
-    if sys.version_info >= (3, 15) and sys.get_lazy_imports_filter() in (None, _defer):
-        sys.set_lazy_imports_filter(_defer if watcher and statements else None)
+    if sys.version_info >= (3, 15) and sys.get_lazy_imports_filter() in (_plain_filter, _defer):
+        sys.set_lazy_imports_filter(_defer if watcher and statements else _plain_filter)
 
 
 def _find_and_load(name: str, import_: object, **options: object) -> Any:
@@ -75,6 +76,8 @@ def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = 
 
 def _defer(importer: str, name: str, names: Sequence[str] | None) -> bool:
     """Hears of each lazy import. One from a module in sys.modules takes its names at once, with no import."""
+    if _plain_filter and not _plain_filter(importer, name, names):
+        return False
     if (watcher := _watcher) and names and name in sys.modules:
         token = _call(watcher.asking, name, sys._getframe(1).f_globals, names, 0)
         if token is not None:
