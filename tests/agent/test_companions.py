@@ -40,15 +40,27 @@ def look_at(cli, code, *options):
         ("os.system(' '.join(child))", "", "child process 'python"),
         ("concurrent.futures.ThreadPoolExecutor().submit(stuck).result()", "", "'ThreadPoolExecutor-0_0' is"),
         ("with mp.get_context('fork').Pool(3) as pool: pool.apply(stuck)", "", "'ForkPoolWorker-"),
+        ("with mp.get_context('forkserver').Pool(1) as pool: pool.apply(stuck)", "", "'ForkServerPool"),
     ],
-    ids=["thread", "fork", "spawn", "forkserver", "subprocess", "shell", "system", "future", "pool"],
+    ids=[
+        "thread",
+        "fork",
+        "spawn",
+        "forkserver",
+        "subprocess",
+        "shell",
+        "system",
+        "future",
+        "pool",
+        "served",
+    ],
 )
 def test_whoever_the_main_thread_waits_for_is_shown_with_its_line(cli, code, awaited, subject):
     heading, *lines = look_at(cli, code).splitlines()
     assert heading.startswith(f"Rank 0 is waiting for {awaited}" if awaited else "Rank 0 is at script.py:10")
     [line] = [line for line in lines if line.endswith("at script.py:3 in stuck")]
     assert subject in line
-    assert not any("_bootstrap" in line or "rankrun/_" in line for line in lines)
+    assert not any(word in line for line in lines for word in ("_bootstrap", "rankrun/_", "at <string>"))
 
 
 def test_a_rank_that_waits_for_nobody_is_shown_alone(cli):

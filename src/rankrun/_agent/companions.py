@@ -24,6 +24,7 @@ _WAITING_ROOMS = (
     "multiprocessing/",
     "concurrent/",
 )
+_STARTERS = ("threading.py", "multiprocessing/process.py", "multiprocessing/forkserver.py")
 _KERNEL_WAITS = (b"futex", b"do_wait")
 _WORKER = "torch/utils/data/_utils/worker.py"
 
@@ -106,8 +107,8 @@ def _own_work(frames: list[Frame]) -> list[Frame]:
     starts = [
         index + 1
         for index, frame in enumerate(frames)
-        if frame.function in ("_bootstrap", "_bootstrap_inner", "run")
-        and standard_part(frame.file) in ("threading.py", "multiprocessing/process.py")
+        if frame.function in ("_bootstrap", "_bootstrap_inner", "run", "main")
+        and standard_part(frame.file) in _STARTERS
     ]
     return frames[max(starts, default=0) :]
 
