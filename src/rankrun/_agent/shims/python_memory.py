@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 _MOST_LINKS = 2000  # in a list of threads or of frames, which a torn read could make endless
 _LONGEST = 1 << 20

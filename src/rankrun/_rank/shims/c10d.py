@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-APPLIES_TO = "torch 2.6 to 2.13"
+APPLIES_TO = "torch 2.6 to 2.14"
 
 MODULE = "torch.distributed.distributed_c10d"
 # The name of each thread that carries out a group's collectives. torch 2.6 gives none, so none is found.

@@ -22,7 +22,7 @@ from rankrun._rank import threads
 from rankrun._rank.shims import c10d
 from rankrun._rank.stack import outwards
 
-APPLIES_TO = "torch 2.6 to 2.13"
+APPLIES_TO = "torch 2.6 to 2.14"
 
 GLOO_POLLER = "gloo_tcp_loop"
 UNUSED_TAG = 0x72616E00

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from multiprocessing import context, reduction
 from typing import Any
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 
 def reduce_when_spawning(reduce: Callable[[Any, Any], Any]) -> None:

@@ -13,7 +13,7 @@ import gc
 import sys
 from collections.abc import Callable
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 _NATIVE_CLEANUPS = 32  # as many as Py_AtExit takes
 _Destructor = ctypes.PYFUNCTYPE(None, ctypes.py_object)

@@ -9,7 +9,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 
 def handled_error(thread: int) -> BaseException | None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 _RAISES = ("RERAISE", "RAISE_VARARGS")
 _RECOVERS = ("POP_EXCEPT", "RETURN_VALUE", "RETURN_CONST")

@@ -10,7 +10,7 @@ import ctypes
 import functools
 import sys
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 
 def check_at_every_error(*, on: bool = True) -> None:

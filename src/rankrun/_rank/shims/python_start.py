@@ -11,7 +11,7 @@ from typing import Any
 
 from rankrun._base import proc
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 _FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
 

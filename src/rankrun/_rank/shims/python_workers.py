@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType
 from typing import Any, NamedTuple
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 _KINDS = (("threading", "Thread"), ("multiprocessing.process", "BaseProcess"), ("subprocess", "Popen"))
 _JOINS_THREADS, _JOINS_CHILDREN = ("threading", "_shutdown"), ("multiprocessing.util", "_exit_function")

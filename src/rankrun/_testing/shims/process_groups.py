@@ -14,7 +14,7 @@ from rankrun._rank import threads
 from rankrun._rank.shims import c10d, connections
 from rankrun._testing.protocol import COLLECTIVE, DEVICE, NEW_GROUP, NOTHING, STORE
 
-APPLIES_TO = "torch 2.6 to 2.13"
+APPLIES_TO = "torch 2.6 to 2.14"
 
 
 def close_all() -> None:

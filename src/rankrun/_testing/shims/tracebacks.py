@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import FunctionType, TracebackType
 from typing import Any
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 
 def placed_in(error: BaseException, function: Callable[..., Any], line: int = 0) -> BaseException:

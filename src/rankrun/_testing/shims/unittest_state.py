@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 from unittest import TestCase
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 _OF_AN_INSTANCE = (
     *("_outcome", "_subtest"),

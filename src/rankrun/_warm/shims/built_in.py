@@ -9,7 +9,7 @@ import _locale
 import os
 from typing import Any
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 acquire_import_lock, release_import_lock = _imp.acquire_lock, _imp.release_lock
 

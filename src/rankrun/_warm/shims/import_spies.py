@@ -22,7 +22,7 @@ from operator import getitem
 from types import FrameType
 from typing import Any
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 Note = Callable[..., object]
 _private_warnings: Any = warnings

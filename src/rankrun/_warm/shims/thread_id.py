@@ -5,7 +5,7 @@ Python leaves `threading.main_thread().native_id` as it was in the template.
 
 import sys
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 
 def renew() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from rankrun._rank.link import AgentLink
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 
 def serve(link: AgentLink) -> None:

@@ -18,7 +18,7 @@ from rankrun._observers.debugger.prompt import RemoteTerminal
 from rankrun._rank.exit import flush_streams
 from rankrun._rank.link import AgentLink
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 _one_thread = RLock()  # the driver gives turns to ranks, so a rank's own threads take turns here
 

@@ -14,7 +14,7 @@ from rankrun._observers.diagnosis.shims.flight_recorder import Backend, Entry
 from rankrun._rank import threads
 from rankrun._rank.shims import c10d
 
-APPLIES_TO = "torch 2.13"
+APPLIES_TO = "torch 2.13 to 2.14"
 
 POLLER = "gloo_tcp_loop"  # the thread that moves a group's bytes
 BYSTANDERS = ("pt_tcpstore", "jemalloc_bg", "cuda")  # native threads that wake, but start no operation

@@ -13,7 +13,7 @@ import time
 from rankrun._observers.diagnosis.shims.flight_recorder import Backend, Counters, Entry, frames_of
 from rankrun._rank.stack import outwards
 
-APPLIES_TO = "torch 2.13"
+APPLIES_TO = "torch 2.13 to 2.14"
 
 # NCCL has one operation for all of torch's forms of it, so ranks may mix those.
 _OPERATIONS = {

@@ -12,7 +12,7 @@ from types import FrameType
 from rankrun._base import kernel
 from rankrun._rank.shims.python_exit import never_free
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 _JOINS = ("join", "result", "_shutdown")  # of a thread or a queue, of a future, and at Python's exit
 

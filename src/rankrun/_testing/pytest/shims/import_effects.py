@@ -17,7 +17,7 @@ from typing import Any
 
 import pytest
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from importlib import machinery
 from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from types import CodeType
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
