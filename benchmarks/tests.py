@@ -1,4 +1,4 @@
-"""The cost of one more test on two ranks, beside torch's own harnesses."""
+"""The cost of one more test on two ranks, and of a whole suite, beside torch's own harnesses."""
 
 import functools
 import json
@@ -6,7 +6,7 @@ import os
 import statistics
 from itertools import pairwise
 
-from benchmarks.harness import PYTHON, Failed, Row, timed
+from benchmarks.harness import PYTHON, Failed, Row, finished, timed
 
 # Times whole tests from the pytest process, so start-up and collection are left out for both sides.
 CONFTEST = """
@@ -65,6 +65,31 @@ class TestSum(common_distributed.MultiProcContinuousTest):
     backend_str = classmethod(lambda cls: "gloo")
     test = all_reduce
 """
+SWITCHED = """
+import torch
+import torch.distributed as dist
+from {module} import MultiProcessTestCase
+from torch.testing._internal.common_utils import instantiate_parametrized_tests, parametrize, run_tests
+
+@instantiate_parametrized_tests
+class TestSum(MultiProcessTestCase):
+    world_size = {size}
+
+    def setUp(self):
+        super().setUp()
+        self._spawn_processes()
+
+    @parametrize("number", range({count}))
+    def test(self, number):
+        store = dist.FileStore(self.file_name, self.world_size)
+        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.world_size)
+        value = torch.full((4,), number)
+        dist.all_reduce(value)
+        self.assertEqual(value, torch.full((4,), number * self.world_size))
+
+if __name__ == "__main__":
+    run_tests()
+"""
 COPIES = """
 def copy(test):
     return lambda self: test(self)
@@ -76,6 +101,17 @@ del TestSum.test
 
 
 def rows(bench):
+    for size in (2, 4):  # the second is torch's default
+        whole = functools.partial(_whole_command, bench.folder, size, 5 if bench.quick else 50)
+        yield Row(
+            f"{whole.args[-1]} MultiProcessTestCase tests, {size} ranks, the whole command",
+            ours=functools.partial(whole, "rankrun.compat.torch_testing"),
+            peer=functools.partial(whole, "torch.testing._internal.common_distributed"),
+            peer_name="torch's own class",
+            ratio=None if bench.quick else 20,
+            runs=1,  # the peer's takes minutes
+            warm_up=False,
+        )
     cost = functools.partial(cost_of_a_test, bench.folder)
     yield Row(
         "One more test, 2 fresh ranks",
@@ -124,6 +160,14 @@ def cost_of_a_test(folder, harness, count):
     """Leaves out the first test, which also starts the harness, and the last, which stops it."""
     moments, _ = _session(folder, harness, count + 2)
     return (moments[-2] - moments[0]) / count
+
+
+def _whole_command(folder, size, count, module):
+    (folder / "switched.py").write_text(SWITCHED.format(module=module, size=size, count=count))
+    seconds, said = finished([PYTHON, "switched.py"], cwd=folder, timeout=1800)
+    if f"Ran {count} tests" not in said or "skipped" in said:
+        raise Failed(said)
+    return seconds
 
 
 def _time_growth(moments, _):

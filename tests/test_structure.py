@@ -54,6 +54,7 @@ PUBLIC = {
     "rankrun.compat.modelscope": "DistributedTestCase",
     "rankrun.compat.monai": "DistCall DistTestCase TimedCall",
     "rankrun.compat.paddle": "TestCollectiveAPIRunnerBase TestDistBase runtime_main",
+    "rankrun.compat.torch_testing": "MultiProcessTestCase",
     "rankrun.compat.torchrun": (
         "LaunchConfig elastic_launch get_args_parser main parse_args parse_min_max_nnodes run"
     ),
@@ -130,7 +131,8 @@ def test_the_public_modules_are_those_listed():
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_the_public_names_are_those_listed(name):
+def test_the_public_names_are_those_listed(name, monkeypatch):
+    monkeypatch.setattr("rankrun.compat._torch_testing.starting.start_template", lambda: None)
     module = importlib.import_module(name)
     assert sorted(module.__all__) == sorted(PUBLIC[name].split())
     assert all(getattr(module, public).__doc__ for public in module.__all__)

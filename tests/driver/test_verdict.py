@@ -271,3 +271,18 @@ def test_ranks_that_all_die_of_a_signal_are_blamed_unless_the_launchers_turn_com
     verdict.tick(verdict.deadline)
     expected = ("interrupted", 128 + number, 0) if is_signalled_too else ("failed", 128 + number, 1)
     assert (verdict.ending.status, verdict.ending.exit_code, len(verdict.ending.causes)) == expected
+
+
+@pytest.mark.parametrize("then", ["they finish", "they need it", "time runs out"])
+def test_in_a_job_that_outlives_its_ranks_a_death_counts_only_later(then):
+    for seed in SEEDS:
+        world = World(seed, outlives_ranks=True)
+        world.after(1, world.exits, dead := world.rng.choice(world.ranks), None, signal.SIGKILL)
+        if then != "they need it":
+            world.communicating.clear()
+        if then == "time runs out":
+            world.after(30, world.verdict.expire, 30)
+        for rank in world.ranks if then != "time runs out" else ():
+            world.after(30, world.exits, rank, 0)
+        assert blamed(world.play()) == [("signal", [dead])], f"seed {seed}"
+        assert then == "they need it" or world.decided >= 30, f"seed {seed}"

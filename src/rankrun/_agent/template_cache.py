@@ -66,7 +66,8 @@ class TemplateCache:
         """Starts the trunk if it is needed, so that it boots while the driver gathers the other nodes."""
         python = find_program(runtime.python, os.get_exec_path(runtime.env)) or runtime.python
         # A kept trunk judges other variables itself, by what it has read.
-        setting = python, None if self.visit else runtime.env, [*map(bool, prepare.terminals)]
+        judges = self.visit or (prepare.preload and prepare.preload.judges_variables)
+        setting = python, None if judges else runtime.env, [*map(bool, prepare.terminals)]
         if prepare.preload and setting != self._started_for:
             self.forget_all()
             self._started_for = setting

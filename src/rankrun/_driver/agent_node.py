@@ -93,6 +93,7 @@ class AgentNode:
             self._give_credit(len(payload))
         elif isinstance(message, m.FromRank):
             context.on_rank_event(message, self._terms.attempt, payload)
+            context.observers.publish(message)
         elif isinstance(message, m.Notice):
             self._output.notice(link.host, message.text)
         elif isinstance(message, m.NotPreloaded):

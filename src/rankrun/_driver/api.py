@@ -14,21 +14,27 @@ from rankrun._driver.pool import RankPool
 
 __all__ = [
     "Job",
+    "JobEnded",
     "JobSpec",
+    "JobView",
     "LineMerger",
     "Logs",
+    "Observer",
     "Outcome",
     "OutputSink",
     "RankCommand",
     "RankEvent",
     "RankPool",
+    "Stopping",
 ]
 
 _LATE = {"Job": "job", "LineMerger": "output.lines", "Logs": "output.logs"}
 _LATE |= dict.fromkeys(["JobSpec", "Outcome", "OutputSink", "RankCommand", "RankEvent"], "spec")
+_LATE |= dict.fromkeys(["JobEnded", "JobView", "Observer", "Stopping"], "observing")
 
 if TYPE_CHECKING:
     from rankrun._driver.job import Job
+    from rankrun._driver.observing import JobEnded, JobView, Observer, Stopping
     from rankrun._driver.output.lines import LineMerger
     from rankrun._driver.output.logs import Logs
     from rankrun._driver.spec import JobSpec, Outcome, OutputSink, RankCommand, RankEvent

@@ -58,6 +58,7 @@ class Attempt:
             gather=0.01 if self._again else 0.5,
             look_time=self._options.node_timeout + 3,
             must_return=context.spec.must_return,
+            outlives_ranks=context.spec.outlives_ranks,
             keeps_leftovers=self._options.leftovers == "keep",
         )
         self.members = Members(gathered.nodes, self._verdict.ranks)

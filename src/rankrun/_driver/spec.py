@@ -65,6 +65,7 @@ class JobSpec(NamedTuple):
     adapt: Callable[[RankSpec, RankCommand], RankCommand] | None = None
     first_message: tuple[Message, bytes] | None = None  # each entry function hears it, at every attempt
     must_return: bool = False  # a rank that exits with 0 inside its entry function has left early
+    outlives_ranks: bool = False  # the others go on after a rank's death, until one of them fails too
     keep_template: bool = False  # for the pool's next job
     keep_logs: bool = True
     stdin: bool = False  # rank 0 gets this process's standard input

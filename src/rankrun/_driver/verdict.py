@@ -3,6 +3,7 @@
 A rank that fails keeps its connections open until it is released, so failures that arrive meanwhile are
 independent of it. Lost connections and time-outs are symptoms: they are blamed only when, after a wait
 and a look at the remaining ranks, nothing else explains them. What happens after Stop is never blamed.
+In a job that outlives its ranks, a death counts only once another rank fails, all have ended or time is up.
 
     phase        begins with                          at its deadline, or once nobody is left to hear from
     RUNNING      the attempt                          DECIDED: ok, or a rank left before it met the others
@@ -58,6 +59,7 @@ class Verdict:
         gather: float = 0.5,  # how long a failure waits for others like it
         look_time: float = 22.0,  # long enough for a silent node to be found lost
         must_return: bool = False,
+        outlives_ranks: bool = False,
         keeps_leftovers: bool = False,
     ) -> None:
         self.ranks = [RankState(rank_spec) for rank_spec in rank_specs]
@@ -67,7 +69,8 @@ class Verdict:
         self.followers: list[int] = []  # ranks whose failure was a consequence
         self.late: list[Failure] = []  # exceptions while the job was being stopped
         self._grace, self._gather, self._look_time, self._must_return = grace, gather, look_time, must_return
-        self._keeps_leftovers = keeps_leftovers
+        self._outlives_ranks, self._keeps_leftovers = outlives_ranks, keeps_leftovers
+        self._outlived: list[Failure] = []  # deaths that have yet to count
         self._open = set(range(len(rank_specs)))  # neither finished nor failed
         self._alive = len(rank_specs)
         self._causes: list[Failure] = []
@@ -126,6 +129,7 @@ class Verdict:
 
     def expire(self, now: float) -> None:
         """The job's time is up."""
+        self._count_the_outlived(now)
         if not self.troubled and self._alive:
             self._expired = True
             self._look(now)
@@ -181,7 +185,14 @@ class Verdict:
             rank.finished = False
             self._finishers.remove(exited.rank)
             self._open.add(exited.rank)
+        if self._outlives_ranks and not self.troubled:
+            return self._outlived.append(evidence.of_exit(exited))
         self._failed(evidence.of_exit(exited), now)
+
+    def _count_the_outlived(self, now: float) -> None:
+        deaths, self._outlived = self._outlived, []
+        for death in deaths:
+            self._failed(death, now)
 
     def _finished(self, rank: int, returned: bool, now: float) -> None:
         if rank not in self._open:
@@ -196,6 +207,7 @@ class Verdict:
             self.orders.append(m.Release(None))
 
     def _failed(self, failure: Failure, now: float) -> None:
+        self._count_the_outlived(now)
         if failure.rank not in self._open:
             return
         self._close(failure.rank)
@@ -238,6 +250,8 @@ class Verdict:
     def _consider(self, now: float) -> None:
         if self.ending:
             return
+        if not self._alive:
+            self._count_the_outlived(now)
         if self._causes:
             # A scheduler signals one process after another, and this one's turn may be yet to come.
             if not (self._open or all(cause.code in _INTERRUPTED for cause in self._causes)):

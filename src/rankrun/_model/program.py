@@ -17,6 +17,7 @@ class Program(NamedTuple):
     args: list[str]
     path: list[str] | None = None  # the whole of sys.path, where it is not the interpreter's own
     python: str = ""  # the only version that can run it, where it comes with a pickle
+    meets_by_file: bool = False  # mostly, so a host for the job's store is forked only if it is needed
 
     @classmethod
     def entry(cls, target: str) -> "Program":
@@ -73,3 +74,4 @@ class PreloadPlan(NamedTuple):
     guesses: list[str] = []  # noqa: RUF012  (modules that it is likely to import)
     captures: bool = False  # a test runner replaces sys.stdout and sys.stderr for each test
     script: str = ""  # the header of a call, with the caller's top level
+    judges_variables: bool = False  # they change from job to job, so a template stays unless it has read one

@@ -43,6 +43,8 @@ class AgentLink:
         self.linger = 0.0  # how long to stay, after a good end, while other ranks run
         self.all_meet = False  # every rank is known to open the job's store itself, and not in a child
         self.harness_timeouts: set[float] = set()  # those that a test harness has set, and not the program
+        # Has the front door remove a FileStore's file afterwards, if it will.
+        self.leave_to_caller: Callable[[str], bool] = lambda _: False
         self.leaving = self.done = False  # its exit handlers have begun, and have ended
         self.main_thread = _thread.get_ident()
         self.own_thread = 0  # the answering one

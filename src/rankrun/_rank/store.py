@@ -45,7 +45,11 @@ def provide(link: AgentLink) -> None:
     def patch(rendezvous: ModuleType) -> None:
         outlive_reducers()
         tcp_store.replace(rendezvous, lambda real: _Opener(link, real).open)
-        tcp_store.on_file_store(rendezvous, quick.rule_out)  # its destructor removes the file
+        tcp_store.on_file_store(rendezvous, note_file)
+
+    def note_file(file: object) -> None:
+        if not link.leave_to_caller(str(file)):
+            quick.rule_out()  # the store's destructor removes it
 
     tcp_store.when_loaded(patch)
 
@@ -59,10 +63,15 @@ class _Opener:
         self._meetings: dict[Address, int] = {}  # how often all ranks have met there
         self._served: dict[Address, object] = {}  # by whom: the host, or a store in this process
         self._host: StoreHost | None = None
+        if not link.program.meets_by_file:
+            self._start_host()
+
+    def _start_host(self) -> None:
+        link = self._link
         if link.end_fd is not None and link.in_rank and link.variables["WORLD_SIZE"] != "1":
             with suppress(OSError):  # no more processes: the store then lasts as long as this one
-                self._host = StoreHost(partial(make_store, real), link.end_fd)
-                tcp_store.connect_instead(real, self._is_hosted)
+                self._host = StoreHost(partial(make_store, self._real), link.end_fd)
+                tcp_store.connect_instead(self._real, self._is_hosted)
 
     def open(self, *args: Any, **options: Any) -> Any:
         """Stands in for TCPStore. It also tells the driver who is waiting for all ranks to come."""
@@ -122,6 +131,8 @@ class _Opener:
 
     def _serve(self, address: Address, options: dict[str, Any]) -> Any:
         """Has the host serve the store, or this process if there is no host or it has gone."""
+        if self._link.program.meets_by_file and not self._host:
+            self._start_host()
         listener = None
         with suppress(OSError):
             listener = self._listen(int(options["port"]))

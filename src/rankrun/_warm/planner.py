@@ -16,7 +16,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
-from rankrun._environ.job_variables import RANK_VARIABLES
+from rankrun._environ.job_variables import NEW_FOR_EACH_JOB, RANK_VARIABLES
 from rankrun._rank.program import load, run_main
 from rankrun._warm import guessing
 from rankrun._warm.learning import WORTH_SHARING, Outlook
@@ -240,7 +240,8 @@ class Planner:
         if plan.rehearse and not stock.shelf.hidden:  # nothing can be wrong, and a rank tells what is missing
             plan = plan._replace(data="")
         ranks = request.rank.args, given, request.has_peers, request.is_uneven
-        place = request.cwd, request.visit, stamp_of(self._own_files)
+        shared = {name: it for name, it in request.env.items() if name not in NEW_FOR_EACH_JOB}
+        place = request.cwd, shared, request.visit, stamp_of(self._own_files)
         return plan, request.program, ranks, place, stock.memory.version()
 
     def _program(self) -> Callable[[Callable[[str], NoReturn]], object]:

@@ -32,7 +32,9 @@ class Review:
             raise GiveUp(Preloaded(COLD, why=why))
         is_new_visit, self._visit = self._visit != request.visit, request.visit
         changed = differing(request.env, self._variables)
-        if is_new_visit and (
+        if not is_new_visit:  # the caller's own import of a library sets what the template's has set
+            changed -= self._set_by_pinned - differing(request.env, settings.python_variables())
+        if (is_new_visit or changed) and (
             changed & self._set_by_pinned or self._startup.is_stale(request.env, request.cwd)
         ):
             stock.give_up()

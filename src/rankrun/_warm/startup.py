@@ -53,7 +53,7 @@ class Startup:
         )
         if folder != self._folder and not all(map(os.path.isabs, entries)):
             return True
-        return self._installed != self._installation()
+        return self._installed is not None and self._installed != self._installation()
 
     def _installation(self) -> object:
         files = [os.path.join(folder, name) for folder in self._path for name in listing(folder)]

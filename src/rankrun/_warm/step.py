@@ -9,6 +9,7 @@ from importlib.machinery import PathFinder
 from types import FrameType
 from typing import Any
 
+from rankrun._environ.job_variables import RANK_VARIABLES
 from rankrun._warm import binaries
 from rankrun._warm.origins import identity, listing, location, top
 from rankrun._warm.patches import Edit
@@ -60,7 +61,8 @@ class Step:
         `given` are the variables that rankrun sets for a rank. torch's library names them, for later use.
         """
         for name in changes.variables:
-            if self.reads(name) or (name not in given and self.may_read_natively(name)):
+            is_a_ranks = name in given or name in RANK_VARIABLES
+            if self.reads(name) or (not is_a_ranks and self.may_read_natively(name)):
                 return f"changes {name}"
         for name in changes.others:
             if name in self.others:

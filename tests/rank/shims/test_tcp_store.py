@@ -92,10 +92,10 @@ def test_a_file_store_is_noticed_and_has_a_destructor_that_matters(plain_torch):
         from rankrun._rank.shims import tcp_store
 
         made = []
-        tcp_store.when_loaded(lambda module: tcp_store.on_file_store(module, lambda: made.append(True)))
+        tcp_store.when_loaded(lambda module: tcp_store.on_file_store(module, made.append))
         store = dist.FileStore("file", 1)
         store.set("key", "value")
-        assert made == [True] and os.path.exists("file")
+        assert made == ["file"] and os.path.exists("file")
         del store
         assert not os.path.exists("file")
     """)

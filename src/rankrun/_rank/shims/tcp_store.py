@@ -36,14 +36,14 @@ def rank_given(caller: FrameType) -> int | None:
     return rank if isinstance(rank, int) else None
 
 
-def on_file_store(rendezvous: ModuleType, callback: Callable[[], None]) -> None:
-    """Calls back before each FileStore is made, by anyone."""
+def on_file_store(rendezvous: ModuleType, callback: Callable[[object], None]) -> None:
+    """Calls back with its file before each FileStore is made, by anyone."""
     if not (kind := getattr(rendezvous, "FileStore", None)):
         return
     plain = kind.__init__
 
     def __init__(*args: Any, **options: Any) -> None:
-        callback()
+        callback(args[1] if args[1:] else options.get("file_name"))
         plain(*args, **options)
 
     kind.__init__ = __init__
