@@ -323,7 +323,10 @@ class NodeAttempt:
             while self._unborn:
                 self._unborn.popitem()[1][1].close()
             ranks = list(self._ranks.values())
-            self._sweep = Sweep(self._loop, self._children, lambda: self._templates.pids, ranks, self._close)
+            self._sweep = Sweep(
+                self._loop, self._children, lambda: self._templates.pids, ranks, self._close,
+                self._prepare.script_log,
+            )  # fmt: skip
             if order.succeeded and (terms := self._prepare.leftovers):
                 return self._sweep.wait(terms.wait, partial(self._let_go, terms))
         self._sweep.stop(order)

@@ -10,12 +10,16 @@ Each state ends as soon as nothing is left.
 
 import signal
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from rankrun._agent import tree
 from rankrun._agent.children import Children
 from rankrun._agent.rank_process import RankProcess
 from rankrun._wire.loop import Loop, Timer
 from rankrun._wire.messages import Stop
+
+if TYPE_CHECKING:
+    from rankrun._agent.job_scripts import Cancellation
 
 _POLL = 0.1  # a grandchild's end sends the agent no signal
 
@@ -28,9 +32,12 @@ class Sweep:
         spared: Callable[[], set[int]],
         ranks: list[RankProcess],
         done: Callable[[list[int]], object],
+        script_log: str = "",
     ) -> None:
         self._loop, self._children, self._spared = loop, children, spared
         self._ranks, self._done = ranks, done
+        self._script_log = script_log
+        self._cancellation: Cancellation | None = None
         self._deadline = float("inf")
         self._signal = 0
         self._asked: set[int] = set()
@@ -52,7 +59,12 @@ class Sweep:
             # Peers first: one that saw a failed rank's connections close would fail as well.
             overdue = set(order.overdue or ())
             for rank in self._ranks:
-                rank.stop(signal.SIGKILL if rank.rank in overdue else order.signal)
+                if rank.rank in overdue:
+                    rank.stop(signal.SIGKILL)
+                elif self._script_log and rank.alive and order.signal != signal.SIGKILL:
+                    self._cancel(rank)
+                else:
+                    rank.stop(order.signal)
             for rank in self._ranks:
                 rank.release()
         self._again(0)
@@ -60,6 +72,12 @@ class Sweep:
     def child_ended(self) -> None:
         if not any(rank.alive for rank in self._ranks):
             self._again(0)
+
+    def _cancel(self, script: RankProcess) -> None:
+        from rankrun._agent.job_scripts import Cancellation
+
+        logs = {script.pid: self._script_log}
+        self._cancellation = Cancellation(logs, self._signal, lambda _: script.stop(self._signal))
 
     def _again(self, seconds: float) -> None:
         if self._timer:
@@ -89,7 +107,7 @@ class Sweep:
             for rank in living:
                 rank.stop(signal.SIGKILL)
             tree.kill(left, overdue)
-        elif not self._let_go:
+        elif not (self._let_go or (self._cancellation and self._cancellation.press())):
             self._ask(left)
         self._again(min(_POLL, -overdue) if overdue < 0 else _POLL)
 

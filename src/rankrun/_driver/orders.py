@@ -71,6 +71,7 @@ class Orders:
             restarts=terms.restarts,
             leftovers=leftovers.terms(context),
             authkey=_authkey() if spec.program.kind == "entry" else "",
+            script_log=spec.script_log,
         )
 
     def start(self, ranks: Sequence[RankSpec], terms: Terms, world: World, interface: str) -> m.Start:

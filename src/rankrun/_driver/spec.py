@@ -72,6 +72,7 @@ class JobSpec(NamedTuple):
     environ: Mapping[str, str] | None = None  # in place of this process's variables
     cwd: str | None = None
     notice: float = 0.0  # seconds of SIGTERM that ranks get even if this process is killed
+    script_log: str = ""  # the only rank is a queue's job script with this log, and is to cancel its job
     prints_failure: bool = False  # on standard error, after all output
     why_cold: str = ""  # the front door's own reason for preloading nothing, beside those of _plan/cold.py
     run_id: str | None = None  # where it has to be known before the job begins

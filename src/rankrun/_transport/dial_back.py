@@ -30,6 +30,7 @@ class Launch(NamedTuple):
     argv: list[str]
     env: Mapping[str, str] | None = None  # None: this process's
     log: str = ""  # a file that gets what the nodes print, if the command does not
+    script_log: str = ""  # its name in `argv`, if the command is a queue's job script
 
 
 class DialBack:
@@ -76,10 +77,11 @@ class DialBack:
             launches = list(self._launches(self._request, {TICKET_VARIABLE: self._listener.ticket.written()}))
         except StartError as error:
             return self._lose(range(count), str(error))
-        for nodes, argv, env, log in launches:
+        for nodes, argv, env, log, script_log in launches:
             try:
                 said = self._farewells[nodes[0]] = []
-                process = LauncherProcess(loop, argv, env=env, on_line=partial(self._on_line, said))
+                on_line = partial(self._on_line, said)
+                process = LauncherProcess(loop, argv, env=env, on_line=on_line, script_log=script_log)
             except OSError as error:
                 self._lose(nodes, did_not_start(argv[0], error))
             else:

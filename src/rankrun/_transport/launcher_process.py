@@ -18,6 +18,7 @@ _KEPT = 8 << 10
 _READ_SIZE = 64 << 10
 _POLL = 0.005
 _TIME_TO_END = 2.0
+_TIME_TO_CANCEL = 15.0
 
 
 class LauncherProcess:
@@ -31,8 +32,10 @@ class LauncherProcess:
         env: Mapping[str, str] | None = None,
         pass_fds: Sequence[int] = (),
         on_line: Callable[[str], object] | None = None,
+        script_log: str = "",
     ) -> None:
         self._loop, self._on_line = loop, on_line
+        self.script_log = script_log  # if it is a queue's job script, the word that names its log
         self._line = b""
         self._words = bytearray()
         self._fd, theirs = os.pipe()
@@ -114,7 +117,10 @@ def end_all(processes: Collection[LauncherProcess], seconds: float, first: int =
     if left := _wait(processes, seconds):
         sessions = _sessions({process.pid for process in left})
         for process in left:
-            process.signal(first)
+            if not process.script_log:
+                process.signal(first)
+        if scripts := {process.pid: process for process in left if process.script_log}:
+            _cancel(scripts, first)
         if first != signal.SIGKILL:
             for process in _wait(left, _TIME_TO_END):
                 process.signal(signal.SIGKILL)
@@ -123,6 +129,16 @@ def end_all(processes: Collection[LauncherProcess], seconds: float, first: int =
     for process in processes:
         process.last_words()
         process.close()
+
+
+def _cancel(scripts: Mapping[int, LauncherProcess], number: int) -> None:
+    from rankrun._agent.job_scripts import Cancellation
+
+    logs = {pid: process.script_log for pid, process in scripts.items()}
+    cancellation = Cancellation(logs, number, lambda pid: scripts[pid].signal(number))
+    deadline = time.monotonic() + _TIME_TO_CANCEL
+    while cancellation.press() and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def _sessions(launchers: set[int]) -> set[int]:

@@ -37,5 +37,6 @@ def _launches(request: AgentRequest, ticket: dict[str, str]) -> Iterator[Launch]
     name = os.path.basename(folder)
     # Not one array job, whose command would tell of a failure only when all its jobs have ended.
     for node in range(len(request.hosts)):
-        argv = [*request.launcher, f"{name}/{node}.log", "sh", f"{name}/agent.sh", str(node)]
-        yield Launch([node], argv, log=os.path.join(folder, f"{node}.log"))
+        log = f"{name}/{node}.log"
+        argv = [*request.launcher, log, "sh", f"{name}/agent.sh", str(node)]
+        yield Launch([node], argv, log=os.path.abspath(log), script_log=log)

@@ -86,6 +86,7 @@ class Prepare(NamedTuple):
     restarts: bool = False  # another attempt follows if this one fails
     leftovers: KeepLeftovers | None = None  # without it they are ended
     authkey: str = ""  # as in RunProgram
+    script_log: str = ""  # the only rank is a queue's job script, and was given this log
 
     @property
     def rank_parts(self) -> list[str]:

@@ -35,8 +35,10 @@ def launch(request: Request) -> None:
             rotate(path, request.flags.max_num_log_files)
             print(f"rankrun: the log is {path}", file=sys.stderr)
         if request.script:
-            commands[0] = request.by_script(path or stack.enter_context(shown_log()))
-            outcome = _by_script(commands[0])
+            name = path or stack.enter_context(shown_log())
+            name = f"./{name}" if name.startswith("-") else name  # or the script takes it for an option
+            commands[0] = request.by_script(name)
+            outcome = _by_script(commands[0], name)
         else:
             log = Log(path, labelled=bool(request.slots)) if path else None
             if log:
@@ -49,9 +51,10 @@ def launch(request: Request) -> None:
     _conclude(outcome, commands, path, on_ranks=bool(request.slots))
 
 
-def _by_script(words: list[str]) -> Outcome:
+def _by_script(words: list[str], log: str) -> Outcome:
     # A queue's script cancels its job on SIGINT and SIGTERM. Any other signal would end the script alone.
-    return _run(plain_command(words, Options(label=False))._replace(notice=_CANCEL_TIME), as_sigterm=True)
+    spec = plain_command(words, Options(label=False))._replace(notice=_CANCEL_TIME, script_log=log)
+    return _run(spec, as_sigterm=True)
 
 
 def _here(words: list[str], log: Log | None) -> Outcome:

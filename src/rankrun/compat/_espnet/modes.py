@@ -50,7 +50,6 @@ class Request:
 
     def by_script(self, log: str) -> list[str]:
         gpus, nodes = self.flags.ngpu, str(self.flags.num_nodes)
-        log = f"./{log}" if log.startswith("-") else log  # or the script takes it for an option
         script = [*self.script, "--gpu", str(gpus)]
         if self.flags.num_nodes <= 1:
             return [*script, log, *self.on_one_node()]
