@@ -189,6 +189,10 @@ class Timed(DistTestCase):
             with self.assertRaises(RuntimeError):
                 TimedCall()(lambda code=code: os._exit(code))()
 
+    def test_a_breakpoint_finds_no_input(self):
+        with self.assertRaisesRegex(RuntimeError, "bdb.BdbQuit"):
+            TimedCall()(lambda: [breakpoint(), os.getpid()])()
+
     def test_skip_timing(self):
         self.assertIs(TimedCall(skip_timing=True)(total), total)
 

@@ -13,6 +13,7 @@ from rankrun._driver.api import Job, JobSpec, Outcome, RankPool
 from rankrun._launcher import packing
 from rankrun._model.options import Options
 from rankrun._model.program import Program
+from rankrun._observers.debugger.driver import DEBUGGER
 from rankrun._observers.standard import standard_observers
 from rankrun._plan.layout import make_plan
 from rankrun._plan.options import checked
@@ -70,9 +71,10 @@ def timed(body: _Body, args: Sequence[Any], kwargs: _Kwargs, limit: float, force
                 warnings.warn(f"TimedCall: {name} is past its {limit:g} s, and is waited for.", stacklevel=5)
 
     options = Options(n=1, label=False, leftovers="kill")
-    outcome = _pool.run(
-        _spec(bodies.travelling(body, args), args, kwargs, options, job_variables()), follow=follow
-    )
+    spec = _spec(bodies.travelling(body, args), args, kwargs, options, job_variables())
+    # MONAI's tests count on Python's own pdb, which finds no input in the child and raises BdbQuit.
+    observers = [observer for observer in spec.observers if observer.rank != DEBUGGER.rank]
+    outcome = _pool.run(spec._replace(observers=observers), follow=follow)
     late = f"{name} in {body.__module__} did not finish in {limit:g} s."
     if outcome.report.status == "timeout" and not results:
         raise multiprocessing.TimeoutError(f"{late}\n{outcome.text}")
