@@ -13,7 +13,8 @@ from rankrun._driver.api import Outcome
 from rankrun._driver.evidence import Blame, RankState
 from rankrun._model.ranks import RankSpec
 from rankrun._model.report import FORMAT, Cause, Report
-from rankrun.compat._fairseq.spawn import _renumbered
+from rankrun.compat._fairseq.fields import Fields
+from rankrun.compat._fairseq.spawn import _renumbered, process_count
 from rankrun.compat.fairseq import call_main, distributed_init, infer_init_method
 
 TORCHRUN = "MASTER_ADDR=m MASTER_PORT=29500 WORLD_SIZE=8 RANK=5"
@@ -132,6 +133,42 @@ def test_what_cannot_work_is_named(variables, fields, error, named):
 def test_a_port_alone_leaves_the_run_undistributed():
     with pytest.warns(UserWarning, match="not distributed"):
         assert inferred(world_size=2, port=123)[0] is None
+
+
+def spawned(variables, method, count, rank=0, cpu=False):
+    os.environ.update(word.split("=") for word in variables.split())
+    fields = {"init_method": method, "num_procs": count, "rank": rank, "world_size": 6}
+    return process_count(Fields(Namespace(cpu=cpu, **{f"distributed_{it}": fields[it] for it in fields})))
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (("", "tcp://127.0.0.1:1", 1), 6),
+        (("", "tcp://[::1]:1", 1), 6),
+        (("MASTER_ADDR=localhost", "env://", 1), 6),
+        ((GPUS, "tcp://localhost:1", 4, 0, True), 6),
+        ((GPUS, "tcp://localhost:1", 4), 4),
+        (("", "file:///x", 3), 3),
+        (("", "tcp://node1:1", 1, 2), 1),
+        (("MASTER_ADDR=node1", "env://", 1, 2), 1),
+        ((SEVERAL, "file:///x", 1, 2), 1),
+    ],
+)
+def test_the_configs_own_count_does_not_hold_back_a_world_on_cpu(given, expected):
+    assert spawned(*given) == expected
+
+
+def test_a_wait_for_other_machines_is_announced():
+    with pytest.warns(UserWarning, match="starts 1 of 6 ranks.*distributed_num_procs to 6"):
+        assert spawned("", "tcp://node1:1", 1) == 1
+
+
+@pytest.mark.parametrize(("layers", "suffix"), [(0, "-mine"), (1, "-rank-3")])
+def test_base_layers_give_each_rank_its_own_checkpoint(layers, suffix):
+    cfg = Namespace(model=Namespace(base_layers=layers), checkpoint=Namespace(checkpoint_suffix="-mine"))
+    Fields(cfg).take_rank(3)
+    assert cfg.checkpoint.checkpoint_suffix == suffix
 
 
 def test_without_a_method():

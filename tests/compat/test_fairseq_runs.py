@@ -23,7 +23,8 @@ def seen(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["", "distributed_init_method=file://{}/store"])
 def test_it_spawns_the_world_here(cli, tmp_path, method):
-    cli.run("distributed_world_size=3", *method.format(tmp_path).split(), command=TRAIN).ok()
+    fields = ["distributed_world_size=3", "distributed_num_procs=1"]  # as fairseq's config has it on CPU
+    cli.run(*fields, *method.format(tmp_path).split(), command=TRAIN).ok()
     assert [place[1:] for place in seen(tmp_path)] == [(0, 6), (1, 6), (2, 6)]
 
 

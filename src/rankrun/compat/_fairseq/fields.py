@@ -20,6 +20,7 @@ class Fields:
     def __init__(self, cfg: Any) -> None:
         self._section = _part(cfg, "distributed_training")
         self._common = _part(cfg, "common")
+        self._model, self._checkpoint = _part(cfg, "model"), _part(cfg, "checkpoint")
 
     @property
     def method(self) -> str | None:
@@ -52,10 +53,7 @@ class Fields:
 
     @property
     def gpus(self) -> int:
-        if self.general("cpu"):
-            return 0
-        torch = sys.modules.get("torch")  # which knows best, but is slow to import
-        return int((torch and torch.cuda.device_count()) or len(visible_gpus(os.environ)))
+        return 0 if self.general("cpu") else machine_gpus()
 
     def get(self, name: str, default: Any = None) -> Any:
         value = getattr(self._section, name, None)
@@ -72,18 +70,32 @@ class Fields:
         return value
 
     def set(self, **values: object) -> None:
-        if type(self._section).__module__.partition(".")[0] == "omegaconf":
-            with sys.modules["omegaconf"].open_dict(self._section):  # or it refuses a new key
-                self._section.update(values)
-            return
-        for name, value in values.items():
-            setattr(self._section, name, value)
+        _assign(self._section, values)
+
+    def take_rank(self, rank: int) -> None:
+        self.set(distributed_rank=rank)
+        if int(getattr(self._model, "base_layers", None) or 0) > 0:  # each rank saves its own experts
+            _assign(self._checkpoint, {"checkpoint_suffix": f"-rank-{rank}"})
 
     def complete(self) -> None:
         """Adds the fields that callers read afterwards."""
         self.set(distributed_world_size=self.world_size, distributed_rank=self.rank, device_id=self.device)
         defaults = {"distributed_init_method": None, "distributed_port": -1, "distributed_no_spawn": False}
         self.set(**{name: value for name, value in defaults.items() if self.get(name) is None})
+
+
+def machine_gpus() -> int:
+    torch = sys.modules.get("torch")  # which knows best, but is slow to import
+    return int((torch and torch.cuda.device_count()) or len(visible_gpus(os.environ)))
+
+
+def _assign(part: Any, values: dict[str, object]) -> None:
+    if type(part).__module__.partition(".")[0] == "omegaconf":
+        with sys.modules["omegaconf"].open_dict(part):  # or it refuses a new key
+            part.update(values)
+        return
+    for name, value in values.items():
+        setattr(part, name, value)
 
 
 def _part(cfg: Any, name: str) -> Any:

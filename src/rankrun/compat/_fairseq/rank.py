@@ -26,7 +26,7 @@ def join(fields: Fields, method: str | None) -> int:
         place = _meeting(fields, method)
         dist.init_process_group(backend, rank=fields.rank, world_size=fields.world_size, **place)
     rank = int(dist.get_rank())
-    fields.set(distributed_rank=rank)
+    fields.take_rank(rank)
     logging.getLogger().setLevel(logging.WARNING if rank else logging.INFO)
     return rank
 

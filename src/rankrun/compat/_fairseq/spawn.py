@@ -1,15 +1,19 @@
 """Starts this node's ranks as one local job, which may be only a part of the world."""
 
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+from urllib.parse import urlsplit
 
 from rankrun._driver.api import Outcome, RankPool
+from rankrun._environ.network import is_loopback
 from rankrun._launcher.calls import Dispatcher, report_of
 from rankrun._model.options import Options
 from rankrun._plan.options import checked
-from rankrun.compat._fairseq.fields import Fields, Mismatch
+from rankrun.compat._fairseq.fields import Fields, Mismatch, machine_gpus
+from rankrun.compat._fairseq.tasks import launched
 from rankrun.compat._outer import replace_job_variables
 
 _STORE = ("MASTER_ADDR", "MASTER_PORT")
@@ -17,13 +21,30 @@ _STORE = ("MASTER_ADDR", "MASTER_PORT")
 
 def process_count(fields: Fields) -> int:
     first, size = fields.rank, fields.world_size
-    count = min(fields.count("distributed_num_procs", fields.gpus or max(size - first, 1), lowest=1), size)
+    usual = fields.gpus or max(size - first, 1)
+    count = min(fields.count("distributed_num_procs", usual, lowest=1), size)
+    # fairseq's config always holds a count, the machine's GPUs or 1, which says nothing of a run on CPU.
+    if not fields.gpus and count == max(machine_gpus(), 1) < usual and not launched(os.environ):
+        if _is_local(fields.method or ""):
+            count = usual
+        elif not first:
+            warnings.warn(
+                f"this starts {count} of {size} ranks, and waits for other machines to join at "
+                f"{fields.method}. To start all here, set distributed_num_procs to {size}.",
+                stacklevel=4,
+            )
     if first + count > size:
         raise Mismatch(
             f"{count} ranks from distributed_rank {first} do not fit a distributed_world_size of {size}. "
             "Correct these, or set distributed_no_spawn for one rank a process."
         )
     return count
+
+
+def _is_local(method: str) -> bool:
+    """Whether the method names no host that another machine could reach."""
+    host = os.environ.get("MASTER_ADDR") if method == "env://" else urlsplit(method).hostname
+    return not host or host == "localhost" or is_loopback(host)
 
 
 def spawn(cfg: Any, main: Callable[..., object], kwargs: dict[str, Any], *, inferred: bool) -> None:
