@@ -44,7 +44,7 @@ lint: .venv/has-tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
-integration: .venv/has-frameworks
+integration: .venv/has-frameworks .venv/projects/has-projects
 	$(BIN)/pytest tests/integration $(PARALLEL) 2 $(ARGS)
 
 integration: .venv/launchers/has-launchers
@@ -78,6 +78,12 @@ $(BIN)/python:
 
 .venv/has-frameworks: tests/integration/requirements.txt | .venv/has-torch .venv/has-tools
 	$(BIN)/python $(PIP) -r $<
+	touch $@
+
+# In a folder that only their own tests see, since fairseq needs an older Hydra.
+.venv/projects/has-projects: tests/integration/projects.txt | .venv/has-frameworks
+	rm -rf $(@D)
+	$(BIN)/python $(PIP) --no-deps --no-compile --target $(@D) -r $<
 	touch $@
 
 .venv-apptainer/bin/apptainer:

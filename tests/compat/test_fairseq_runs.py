@@ -24,7 +24,8 @@ def seen(folder):
 @pytest.mark.parametrize("method", ["", "distributed_init_method=file://{}/store"])
 def test_it_spawns_the_world_here(cli, tmp_path, method):
     fields = ["distributed_world_size=3", "distributed_num_procs=1"]  # as fairseq's config has it on CPU
-    cli.run(*fields, *method.format(tmp_path).split(), command=TRAIN).ok()
+    done = cli.run(*fields, *method.format(tmp_path).split(), command=TRAIN).ok()
+    assert done.stdout.count("INFO:train:done") == 1  # rank 0's
     assert [place[1:] for place in seen(tmp_path)] == [(0, 6), (1, 6), (2, 6)]
 
 

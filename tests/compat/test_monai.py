@@ -17,7 +17,7 @@ def outcomes(run_suite):
 
 @pytest.mark.slow
 @pytest.mark.torch
-@pytest.mark.parametrize(("group", "count"), [("Good", 10), ("Timed", 7)])
+@pytest.mark.parametrize(("group", "count"), [("Good", 12), ("Timed", 7)])
 def test_good_tests_pass(outcomes, group, count):
     chosen = {
         name: end for name, end in outcomes.items() if name.startswith(group) and name != "Timed.test_skip"

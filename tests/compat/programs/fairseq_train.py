@@ -3,7 +3,9 @@
 With `culprit=N` that rank raises.
 """
 
+import contextlib
 import json
+import logging
 import socket
 import sys
 from argparse import Namespace
@@ -14,7 +16,17 @@ import torch.distributed as dist
 
 from rankrun.compat.fairseq import call_main
 
+# fairseq's own train.py also sets up logging at its top, and decorates with a context manager.
+logging.basicConfig(level="INFO", stream=sys.stdout)
 
+
+@contextlib.contextmanager
+def logged():
+    yield
+    logging.getLogger("train").info("done")
+
+
+@logged()
 def train(cfg, *, offset):
     rank = cfg.distributed_rank
     if getattr(cfg, "culprit", None) == str(rank):

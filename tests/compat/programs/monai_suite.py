@@ -77,6 +77,21 @@ class Good(DistTestCase):
         self.assertEqual(total(), 3)
         dist.destroy_process_group()
 
+    @DistCall(nproc_per_node=2)
+    def test_a_proxy_goes_from_rank_to_rank(self):
+        box = [self.enterContext(multiprocessing.Manager()).list() if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(box)
+        box[0].append(dist.get_rank())
+        dist.barrier()
+        self.assertEqual(sorted(box.pop()), [0, 1])
+        dist.barrier()
+
+    def test_the_callers_proxy_reaches_ranks_and_timed_calls(self):
+        shared = self.enterContext(multiprocessing.Manager()).list()
+        DistCall(nproc_per_node=2)(lambda: shared.append(dist.get_rank()))()
+        TimedCall()(lambda: shared.append(2))()
+        self.assertEqual(sorted(shared), [0, 1, 2])
+
     def test_file_method(self):
         test = DistCall(nproc_per_node=2, init_method=f"file://{self.folder}/store")
         test(lambda: self.assertTrue((self.folder / "store").exists() and total() == 3))()
