@@ -95,6 +95,7 @@ def test_a_warning_as_rankrun_starts_or_exits_kills_nothing(cli, moment):
         (["--dry-run", "--array", "a-z", "-c", "0"], "--array needs indices"),
         (["--dry-run", "--ship", "always", "-c", "0"], "Add --no-freeze"),
         (["--dry-run", "--sbatch", "mem", "-c", "0"], "sbatch's own options"),
+        (["--dry-run", "-n", "4", "--inject=kill:rank=4,step=1", "-c", "0"], "ranks 0 to 3"),
     ],
 )
 def test_bad_input_is_refused_at_once(cli, words, said):

@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rankrun._base.errors import UsageError
+from rankrun._base.numbers import is_whole
 from rankrun._cli.submit import commands
 from rankrun._cli.submit.cpus import fair_shares
 from rankrun._cli.submit.flags import PASSED_ON
 from rankrun._cli.submit.folder import outputs
+from rankrun._model.faults import check_ranks
 from rankrun._model.options import Options
 from rankrun._plan.joining import node_range
 
@@ -39,6 +41,8 @@ def make_request(values: Mapping[str, Any], options: Options, name: str, folder:
         )
     given = {flag.name[2:]: values[flag.key] for flag in PASSED_ON if flag.key in values}
     resources = _resources(values, options)
+    if options.inject and (size := _count_ranks(resources)):
+        check_ranks(options.inject, size)  # now, and not after the wait in the queue
     settings = {
         "job-name": name,
         **resources,
@@ -95,6 +99,14 @@ def _resources(values: Mapping[str, Any], options: Options) -> dict[str, object]
     if gpus:
         return wanted | {"ntasks": gpus, "gpus-per-task": 1, "gpus": None}
     return wanted | {"ntasks-per-node": each or None}
+
+
+def _count_ranks(resources: Mapping[str, object]) -> int | None:
+    """Returns None unless the request says."""
+    total, nodes, each = (resources.get(name) for name in ("ntasks", "nodes", "ntasks-per-node"))
+    if is_whole(total):
+        return total
+    return nodes * each if is_whole(nodes) and is_whole(each) else None
 
 
 def _warning(values: Mapping[str, Any], options: Options) -> int:

@@ -3,7 +3,7 @@
 DDP begins its all-reduces in C++, where no patch of torch.distributed sees them, and the groups' counters
 tell only afterwards. But every call of a ProcessGroup passes through the dispatcher, as a `c10d` operator.
 So each of those gets a kernel for BackendSelect, a key that all calls have and that lies just above the
-backends. torch lists its operators, and masks a set of keys, only in private.
+backends. The calls that list operators and pass one on with no Python frame are private.
 """
 
 import sys
@@ -26,11 +26,11 @@ def before_each_collective(callback: Callable[[], object]) -> None:
         tell, key = eager.hook(callback, may_raise=True), torch._C.DispatchKey
         backends = torch._C._dispatch_keyset_full_after(key.BackendSelect)
 
-        def kernel_for(name: str) -> Callable[..., object]:
+        def kernel_for(operator: Any) -> Callable[..., object]:
             def kernel(keys: Any, *args: object, **options: object) -> object:
                 if not keys.has(key.Meta):  # a tracer's call reaches no peer
                     tell()
-                return getattr(torch.ops.c10d, name).default.redispatch(keys & backends, *args, **options)
+                return operator.redispatch_boxed(keys & backends, *args, **options)
 
             eager.never_compile(kernel)
             return kernel
@@ -38,7 +38,8 @@ def before_each_collective(callback: Callable[[], object]) -> None:
         _libraries.append(library := module.Library("c10d", "IMPL"))
         for whole in torch._C._dispatch_get_all_op_names():
             space, _, name = whole.partition("::")
-            if space == "c10d" and "ProcessGroup" in str(torch._C._get_schema(whole, "")):
-                library.impl(name, kernel_for(name), "BackendSelect", with_keyset=True)
+            operator = space == "c10d" and torch._C._dispatch_find_schema_or_throw(whole, "")
+            if operator and "ProcessGroup" in str(operator.schema()):
+                library.impl(name, kernel_for(operator), "BackendSelect", with_keyset=True)
 
     eager.when_loaded("torch.library", patch)
