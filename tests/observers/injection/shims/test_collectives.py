@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
 
 def test_each_is_heard_once_ahead_of_the_groups_own_count_even_from_ddp(plain_torch):
