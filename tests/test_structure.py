@@ -53,6 +53,7 @@ PUBLIC = {
     "rankrun.compat.launch": "main",
     "rankrun.compat.modelscope": "DistributedTestCase",
     "rankrun.compat.monai": "DistCall DistTestCase TimedCall",
+    "rankrun.compat.multiprocessing": "spawn start_processes",
     "rankrun.compat.paddle": "TestCollectiveAPIRunnerBase TestDistBase runtime_main",
     "rankrun.compat.torch_testing": "MultiProcessTestCase",
     "rankrun.compat.torchrun": (

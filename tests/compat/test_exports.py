@@ -3,7 +3,7 @@
 import pytest
 
 
-@pytest.mark.parametrize("tool", ["espnet", "fairseq", "modelscope", "monai", "paddle"])
+@pytest.mark.parametrize("tool", ["espnet", "fairseq", "modelscope", "monai", "multiprocessing", "paddle"])
 def test_an_adapter_defines_only_its_names_and_imports_no_framework(cli, tool):
     code = f"""
         import sys, rankrun.compat.{tool} as it

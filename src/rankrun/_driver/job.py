@@ -59,7 +59,7 @@ class Job:
                 said, attempt, payload = event
                 return RankEvent(said.rank, attempt, decode(said.body.encode()), payload)
         except BaseException as error:
-            self._unwind(error)
+            self.unwind(error)
             raise
 
     def wait(self) -> Outcome:
@@ -114,6 +114,20 @@ class Job:
         """Makes `wait` raise the error. The driver's thread calls it, when its loop has ended."""
         self._life.abandon(error)
 
+    def unwind(self, error: BaseException) -> None:
+        """Ends the job for a caller that was interrupted. The ranks get their grace, unless that recurs."""
+        try:
+            if isinstance(error, KeyboardInterrupt):
+                self.signal(signal.SIGINT)
+            else:
+                self.stop()
+                self._hurry(signal.SIGTERM)
+            while not self._ended.wait(_WAKE):
+                pass
+        except BaseException:
+            self.kill()
+            self._ended.wait(_KILL_TIME)
+
     def _order(self, action: Callable[[Runner], object]) -> None:
         self._loop.post(partial(self._life.order, action))
 
@@ -128,20 +142,6 @@ class Job:
                 return done.get(timeout=_WAKE)
             except Empty:
                 continue
-
-    def _unwind(self, error: BaseException) -> None:
-        """Ends the job for a caller that was interrupted. The ranks get their grace, unless that recurs."""
-        try:
-            if isinstance(error, KeyboardInterrupt):
-                self.signal(signal.SIGINT)
-            else:
-                self.stop()
-                self._hurry(signal.SIGTERM)
-            while not self._ended.wait(_WAKE):
-                pass
-        except BaseException:
-            self.kill()
-            self._ended.wait(_KILL_TIME)
 
     def _end(self, outcome: Outcome | BaseException) -> None:
         self._outcome = outcome

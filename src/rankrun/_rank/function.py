@@ -41,7 +41,8 @@ def call(link: AgentLink) -> None:
 
 def load_call(payload: bytes) -> tuple[Any, Any, Any]:
     """Returns the function, arguments and keywords that _launcher/packing.py packed."""
-    unpickler = pickle.Unpickler(io.BytesIO(relocation.of_this_rank().in_pickle(top_level.run(payload))))
+    pickled = payload[top_level.run(payload) :]
+    unpickler = pickle.Unpickler(io.BytesIO(relocation.of_this_rank().in_pickle(pickled)))
     try:
         function, args, kwargs, more_globals = unpickler.load()
         by_value, sources = unpickler.load()

@@ -37,7 +37,7 @@ class AgentLink:
         # Rank 0 gets the store's port, and a pipe that the agent closes when the store is to end.
         self.port_fd = store_fds[0] if store_fds else None
         self.end_fd = store_fds[1] if store_fds else None
-        # The pipes of the rank's output, which the program may have under other numbers too.
+        # Pipes that Python's whole exit has nothing to flush to: those of the output, under any number.
         self.streams = {(status.st_dev, status.st_ino) for status in map(os.fstat, (1, 2))}
         self.dump_fd = 2  # where faulthandler writes
         self.linger = 0.0  # how long to stay, after a good end, while other ranks run

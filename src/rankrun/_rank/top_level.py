@@ -76,8 +76,8 @@ def header(script: Script | None) -> bytes:
     return len(data).to_bytes(_HEADER, "little") + data
 
 
-def run(payload: bytes) -> bytes:
-    """Runs the script in the payload's header, once in each process. Returns the rest of the payload."""
+def run(payload: bytes) -> int:
+    """Runs the script in the payload's header, once in each process. Returns where the header ends."""
     global current, is_running
     end = _HEADER + int.from_bytes(payload[:_HEADER], "little")
     if end > _HEADER and current is None:
@@ -86,7 +86,7 @@ def run(payload: bytes) -> bytes:
             _execute(current)
         finally:
             is_running = False
-    return payload[end:]
+    return end
 
 
 def _execute(script: Script) -> None:

@@ -1,0 +1,1 @@
+"""Uses of the private parts of multiprocessing."""
