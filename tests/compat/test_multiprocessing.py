@@ -33,14 +33,13 @@ the caller's exit has waited
 """.replace("'PARENT'", "parent")  # noqa: E501
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "module",
     ["rankrun.compat.multiprocessing", pytest.param("torch.multiprocessing", marks=pytest.mark.exhaustive)],
 )
 def test_the_scenes_print_what_they_do_under_torch(cli, module):
     program = Path(__file__).with_name("programs") / "spawned.py"
-    done = cli.python(program, module, *SCENES, env=VARIABLES | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=500)
+    done = cli.python(program, module, *SCENES, env=VARIABLES | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=170)
     assert done.ok().stdout == PRINTED
     assert "leaked" not in done.stderr
 
@@ -83,9 +82,9 @@ def test_the_true_cause_and_the_warm_start_and_the_clean_up(cli):
                 try:
                     mp.spawn(train, (fault,), 3)
                 except mp.ProcessRaisedException as error:
-                    [cause] = error.report.causes
-                    print(error.error_index, cause.kind, type(error.__cause__) is BadBatch)
-                    assert "torch" in error.report.start.preloaded
+                    report, last = error.__cause__.report, str(error).splitlines()[-1]
+                    print(error.error_index, report.causes[0].kind, last == "BadBatch: number 7")
+                    assert "torch" in report.start.preloaded
             print(psutil.pid_exists(int(open("helper").read())))
     """)
     assert cli.python(script).ok().stdout.splitlines() == ["2 exception True", "1 mismatch False", "False"]

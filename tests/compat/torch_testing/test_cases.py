@@ -49,7 +49,9 @@ def test_a_suite_has_torchs_results_with_their_true_causes(cli, tmp_path_factory
     }.items():
         assert all(part in texts[name] for part in parts), texts[name]
     assert "Connection" not in texts["rank_1_fails"] and "Caught exception" not in done.stderr
-    assert done.stderr.count("outlives_rank_1 passes only because") == 1 and "exited with code 3" in done.stderr
+    assert (
+        done.stderr.count("outlives_rank_1 passes only because") == 1 and "exited with code 3" in done.stderr
+    )
     first, second, third = (file.read_text() for file in sorted(cli.folder.glob("template-*")))
     assert first == second != third, "only a variable that the import reads costs a new template"
     assert not any(file.stat().st_size for file in scratch.glob("tmp*")), "a store's file has stayed"

@@ -7,7 +7,7 @@ from typing import Any
 from torch.multiprocessing import ProcessContext, ProcessExitedException, ProcessRaisedException
 
 from rankrun._driver.api import Outcome
-from rankrun._launcher import packing
+from rankrun._model.report import JobFailed
 from rankrun.compat._spawn.children import Family
 
 
@@ -41,17 +41,17 @@ def raise_unless_ok(outcome: Outcome) -> None:
     blamed = [rank for cause in report.causes[:1] for rank in cause.ranks]
     index = blamed[0] if blamed else next((rank.rank for rank in report.ranks if rank.exit_code != 0), 0)
     rank, kind = report.ranks[index], report.causes[0].kind if blamed else "signal"
-    # Programs match the first line, so it has torch's form.
+    # Programs match the text, so it has torch's form, and the report comes as its cause.
     if kind not in ("exit", "signal") or not (rank.signal or rank.exit_code):
         first = f"\n\n-- Process {index} terminated with the following error:"
-        error = ProcessRaisedException(f"{first}\n{outcome.text}", index, rank.pid)
+        told = report.causes[0].traceback if kind == "exception" else outcome.text
+        error = ProcessRaisedException(f"{first}\n{told}", index, rank.pid)
     else:
         name = _name_of(rank.signal) if rank.signal else None
         code = -rank.signal if rank.signal else rank.exit_code
         first = f"process {index} terminated with " + (f"signal {name}" if name else f"exit code {code}")
-        error = ProcessExitedException(f"{first}\n\n{outcome.text}", index, rank.pid, code, name)
-    error.report = report
-    raise error from packing.rebuilt(outcome.exception)
+        error = ProcessExitedException(first, index, rank.pid, code, name)
+    raise error from JobFailed(report, outcome.text)
 
 
 def _name_of(number: int) -> str:

@@ -54,6 +54,7 @@ def start(
 
     ready = [pickled()]  # so that what cannot be pickled starts nothing
     preload = preloading.for_function(header, b"", ["torch", *ready[0][0].modules], options, group=False)
+    preload = preload and preload._replace(judges_variables=True)  # callers set a new MASTER_PORT each time
     family = Family(count)
     # These ranks have no variables to meet by, and may be a part of a larger world.
     observers = [one for one in standard_observers() if one is not MEETINGS]
