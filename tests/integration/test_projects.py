@@ -1,5 +1,6 @@
 """The adapters run under the real MONAI, ESPnet and fairseq, which `make integration` installs."""
 
+import os
 import re
 import shutil
 import sys
@@ -9,13 +10,16 @@ import pytest
 
 PROGRAMS = Path(__file__).with_name("programs")
 PROJECTS = Path(sys.prefix, "projects")
-ENV = {"PYTHONPATH": f"{PROGRAMS}/older_dataclasses:{PROJECTS}"}
+ENV = {
+    "PYTHONPATH": f"{PROGRAMS}/older_dataclasses:{PROJECTS}",
+    "PATH": f"{PROJECTS}/bin:{os.environ['PATH']}",
+}
 DEADLINE = 400
 
 pytestmark = pytest.mark.timeout(DEADLINE + 60)
 
 ESPNET = """
-    -m rankrun.compat.espnet --ngpu 0 {where} -- {python} espnet_train.py --output_dir exp --max_epoch 3
+    espnet_train.py --output_dir exp --max_epoch 3
     --train_data_path_and_name_and_type x,x,text_float --valid_data_path_and_name_and_type x,x,text_float
     --train_shape_file x --valid_shape_file x --batch_type unsorted --batch_size 4 --num_workers 0
     --optim sgd --optim_conf lr=0.5 --use_matplotlib false --use_tensorboard false
@@ -44,17 +48,16 @@ def espnet(cli):
     shutil.copy(PROGRAMS / "espnet_train.py", cli.folder)
     cli.write("".join(f"item{index} {(index - 3.5) / 3}\n" for index in range(8)), "x")
 
-    def train(where, *more, **options):
-        words = ESPNET.format(where=where, python="PYTHON").split()
-        words[words.index("PYTHON")] = sys.executable
-        return cli.python(*words, *more, env=ENV, timeout=DEADLINE, **options)
+    def train(*more):
+        launcher = ["-m", "rankrun.compat.espnet", "--ngpu", "0", "--host", "localhost,localhost", "--"]
+        return cli.python(*launcher, sys.executable, *ESPNET.split(), *more, env=ENV, timeout=DEADLINE)
 
     return train
 
 
 @needs("espnet2")
 def test_espnets_trainer_learns_on_two_ranks(cli, espnet):
-    espnet("--host localhost,localhost").ok()
+    espnet().ok()
     slopes = dict(re.findall(r"(\d) of 2 has the slope (\S+)", (cli.folder / "run.log").read_text()))
     assert slopes["0"] == slopes["1"]
     assert float(slopes["0"]) == pytest.approx(2, abs=0.1)
@@ -64,7 +67,7 @@ def test_espnets_trainer_learns_on_two_ranks(cli, espnet):
 @needs("espnet2")
 @pytest.mark.exhaustive
 def test_espnets_failure_names_its_rank(espnet):
-    done = espnet("--host localhost,localhost", "--culprit", "1")
+    done = espnet("--culprit", "1")
     assert done.returncode == 1
     assert re.search("(?s)Root cause: rank 1 .*KeyError: 'no such label'", done.stderr), done
 
@@ -77,6 +80,6 @@ def test_espnets_failure_names_its_rank(espnet):
 )
 def test_fairseq_trains_on_two_ranks(cli, program, flags):
     words = [program, *FAIRSEQ.split(), *flags.format(cli.folder).split()]
-    done = cli.python("-m", "rankrun.compat.fairseq", *words, env=ENV, timeout=DEADLINE).ok()
+    done = cli.python("-m", "rankrun.compat", *words, env=ENV, timeout=DEADLINE).ok()
     assert re.search(r'\| INFO \| train \| .*"train_bsz": "4", "train_num_updates": "3"', done.stdout), done
     assert (cli.folder / "checkpoints/checkpoint_last.pt").exists()

@@ -1,11 +1,9 @@
 """Stands in for the start-up functions of fairseq.distributed.utils.
 
 Each takes fairseq's whole config, its `distributed_training` section, or a flat namespace. A field that is
-missing has fairseq's default. `python -m rankrun.compat.fairseq fairseq-train ...` puts them in the place of
-fairseq's own.
+missing has fairseq's default. `python -m rankrun.compat fairseq-train` puts them in place with no edit.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -64,10 +62,3 @@ def _settled(cfg: Any, *, spawning: bool = False) -> _Fields:
     else:
         _infer.follow_launcher(fields)
     return fields
-
-
-if __name__ == "__main__":
-    from rankrun.compat import fairseq as _imported  # since the program becomes __main__
-    from rankrun.compat._fairseq import command as _command
-
-    _command.run(sys.argv[1:], {name: getattr(_imported, name) for name in __all__})

@@ -16,6 +16,7 @@ APPLIES_TO = "torch 2.6 to 2.13"
 # LaunchConfig stays torch's, which elastic_launch takes too.
 _REPLACED = {
     "torch.distributed.run": ("torchrun", ["get_args_parser", "parse_args", "run", "main"]),
+    "fairseq.distributed.utils": ("fairseq", ["call_main", "distributed_init", "infer_init_method"]),
     "torch.distributed.launcher.api": ("torchrun", ["elastic_launch"]),
 }
 
