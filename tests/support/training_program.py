@@ -425,7 +425,8 @@ def no_sampler_by_hand():
 @faulty
 def no_set_epoch():
     model, data = DDP(net()), dataset()
-    loader = DataLoader(data, 6, sampler=DistributedSampler(data), num_workers=1, persistent_workers=True)
+    workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    loader = DataLoader(data, 6, sampler=DistributedSampler(data), **workers)
     optimizer = sgd(model)
     for _ in range(2):
         train(model, optimizer, loader)

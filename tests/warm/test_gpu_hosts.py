@@ -6,6 +6,8 @@ fails in a fork. A stand-in for torch's CUDA build asks it; the code that asks N
 
 import shutil
 import subprocess
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -79,6 +81,8 @@ ASKS = "import os, torch\nPID, FOUND = os.getpid(), (torch.cuda.is_available(), 
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
+    if Path(find_spec("torch").origin).with_name("lib").joinpath("libtorch_cuda.so").exists():
+        pytest.skip("a CUDA build asks the driver through its own runtime, and not through the stand-in")
     folder = tmp_path_factory.mktemp("driver")
     (folder / "driver.c").write_text(DRIVER_STAND_IN)
     (folder / "device").touch()
