@@ -64,8 +64,7 @@ def serve(link: AgentLink) -> None:
     link.linger = _LINGER
     meter = measuring.Meter(order.coverage) if order.coverage else None
     try:
-        with spawning.inheriting(facts | {"name": f"process {link.rank}"}):
-            call: harness.CaseCall = pickle.loads(pickled)
+        call = _load(facts | {"name": f"process {link.rank}"}, pickled)
         link.leave_to_caller = partial(_leave_to_caller, link, call.file_name)
         if error := _run(link, call):
             tracebacks.drop_unittest_frames(error)
@@ -86,6 +85,19 @@ def rehearse(plan: PreloadPlan, end: Callable[[str], object]) -> None:
         with spawning.inheriting(facts):
             import_module(module)
     end("has begun")
+
+
+def _load(facts: dict[str, Any], pickled: bytes) -> harness.CaseCall:
+    """Imports the main script and the test's module."""
+    try:
+        with spawning.inheriting(facts):
+            call: harness.CaseCall = pickle.loads(pickled)
+    except SystemExit as leaving:  # with 0, the test would pass without having run
+        raise RuntimeError(
+            "the test's script or module exited as a rank imported it. "
+            'Put the call that runs the tests below `if __name__ == "__main__":`.'
+        ) from leaving
+    return call
 
 
 def _run(link: AgentLink, call: harness.CaseCall) -> BaseException | None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch.testing._internal import common_distributed, common_utils
 
-APPLIES_TO = "torch 2.6 to 2.13"
+APPLIES_TO = "torch 2.13 to 2.14"
 
 TorchsCase: Any = common_distributed.MultiProcessTestCase
 ERROR_CODE: int = TorchsCase.TEST_ERROR_EXIT_CODE

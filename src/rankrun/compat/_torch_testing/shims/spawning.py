@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing import spawn
 from typing import Any
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.14"
 
 
 def describe_parent() -> dict[str, Any]:
