@@ -103,6 +103,34 @@ def test_lightning_under_the_torchrun_adapter(cli):
     assert result.startswith("result on 2 ranks: ")
 
 
+def test_lightnings_ddp_spawn(cli):
+    script = cli.write("""
+        import sys, lightning, torch
+
+        class Line(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.zeros(()))
+
+            def training_step(self, batch):
+                print("result of rank", self.global_rank, "rankrun._rank.main" in sys.modules)
+                return self.weight * batch.sum()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=1)
+
+        if __name__ == "__main__":
+            model, data = Line(), torch.utils.data.DataLoader([1.0, 2.0])
+            trainer = lightning.Trainer(
+                accelerator="cpu", strategy="ddp_spawn", devices=2, max_epochs=1, barebones=True
+            )
+            trainer.fit(model, data)
+            print("result", model.weight.item())
+    """)
+    found = results(cli.python(*SWITCHED, script, timeout=DEADLINE))
+    assert found == ["result -1.5", "result of rank 0 True", "result of rank 1 True"]
+
+
 @pytest.mark.usefixtures("_apart")
 def test_a_step_of_deepspeed_with_zero(cli):
     config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0, "zero_optimization": {"stage": 2}}
