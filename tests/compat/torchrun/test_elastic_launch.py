@@ -43,6 +43,33 @@ def test_a_function_is_restarted_and_gives_its_values_by_rank():
     assert found == {0: ("gpu0", 10, *shared), 1: ("gpu1", 11, *shared), 2: None}
 
 
+@pytest.mark.slow
+@pytest.mark.torch
+def test_queues_locks_and_shared_memory_reach_every_attempt(cli):
+    script = cli.write("""
+        import multiprocessing, os, torch
+        from rankrun.compat.torchrun import LaunchConfig, elastic_launch
+
+        def report(shared):
+            assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+            with shared["count"].get_lock():
+                shared["count"].value += 1
+            shared["queue"].put(os.environ["RANK"])
+            return "done"
+
+        def hogwild(model):
+            model.bias.data[int(os.environ["RANK"])] = 7
+
+        if __name__ == "__main__":
+            config, spawn = LaunchConfig(1, 1, 2), multiprocessing.get_context("spawn")
+            queue, count, model = spawn.Queue(), spawn.Value("i"), torch.nn.Linear(1, 2).share_memory()
+            print(elastic_launch(config, report)({"queue": queue, "count": count}))
+            elastic_launch(config, hogwild)(model)
+            print(sorted([queue.get(), queue.get()]), count.value, model.bias.tolist())
+    """)
+    assert cli.python(script).ok().stdout == "{0: 'done', 1: 'done'}\n['0', '1'] 2 [7.0, 7.0]\n"
+
+
 def test_commands_give_none_and_this_pythons_programs_start_warm(cli, capfd, monkeypatch):
     monkeypatch.setenv("PET_NPROC_PER_NODE", "5")
     monkeypatch.setenv("PYTHON_EXEC", "false")

@@ -1,7 +1,9 @@
 """Runs a function as Launcher does, with the logs, variables and signals of torchrun's settings."""
 
 import os
+import sys
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from rankrun._cli.job import spec_of
@@ -9,6 +11,7 @@ from rankrun._cli.parser import Command
 from rankrun._cli.signals import Signals
 from rankrun._driver.api import Job, JobSpec, Outcome, RankPool
 from rankrun._launcher.calls import Dispatcher
+from rankrun.compat._torchrun import sharing
 
 _MACRO = "${local_rank}"
 
@@ -19,9 +22,14 @@ def call(
     """Gives the outcome and, if the job has succeeded, the values by rank. It fills `error_files`."""
     if any(isinstance(arg, str) and _MACRO in arg for arg in args):
         function, args = _with_local_rank, (function, *args)
-    signals = Signals(command.values.get("signals_to_handle", ()))
-    with signals, _CommandPool(command, signals, error_files) as pool:
-        outcome, values = Dispatcher(pool, command.options).run_function(None, function, args, {})
+    options, signals = command.options, Signals(command.values.get("signals_to_handle", ()))
+    with signals, ExitStack() as stack, _CommandPool(command, signals, error_files) as pool:
+        if sharing.holds_shared((function, args)):
+            address = stack.enter_context(sharing.offered(function, args, options))
+            function, args = sharing.fetch_and_call, [address]
+            if "torch" in sys.modules:  # no look ahead gets as far as this call's imports
+                options = options._replace(preload=("torch",))
+        outcome, values = Dispatcher(pool, options).run_function(None, function, args, {})
     return outcome, {rank.rank: value for rank, value in zip(outcome.report.ranks, values, strict=False)}
 
 
