@@ -36,6 +36,11 @@ def test_each_writer_is_finished_when_it_is_a_calls_only_one(cli, surroundings, 
                 launcher.run(call, name)
     """)
     cli.python(script, *ALONE, env=surroundings).ok()
+    if (store := cli.folder / "in_a_file_store/store").exists():
+        # That is right only where plain Python leaves it too, as 3.14 does with torch 2.14.
+        cli.python("-c", "import writers; writers.in_a_file_store()", env=surroundings).ok()
+        assert (cli.folder / "store").exists()
+        store.unlink()
     found = {name: contents(cli.folder / name) for name in ALONE}
     assert found == {name: dict.fromkeys(files, "kept") for name, files in ALONE.items()}
 
