@@ -13,8 +13,8 @@ def test_a_queue_and_a_value_travel_by_their_descriptors(cli):
             data = reduction.ForkingPickler.dumps((queue, value))
         assert multiprocessing.connection.Connection in spawning.reducers()
         lineage = spawning.lineage_of(child, "spawn")
+        spawning.received[:] = map(os.dup, fds)
         if not (pid := os.fork()):
-            spawning.received[:] = map(os.dup, fds)
             spawning.become(lineage)
             own, parent = multiprocessing.current_process(), multiprocessing.parent_process()
             queue, value = pickle.loads(data)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from multiprocessing import context, process, reduction, resource_tracker, util
 from typing import Any, NamedTuple
 
-APPLIES_TO = "CPython 3.10 to 3.13"
+APPLIES_TO = "CPython 3.10 to 3.15"
 
 received: list[int] = []  # in a rank, the descriptors that its pickle refers to
 
