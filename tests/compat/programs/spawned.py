@@ -111,7 +111,7 @@ def outlast(index, asked, answers):
 
 def unjoined():
     """Nothing is stopped until the caller joins, and then only after the grace that it gives."""
-    for grace in (None, 60):
+    for grace in (None, 600):
         asked, answers = spawned.Event(), spawned.SimpleQueue()
         context = mp.spawn(outlast, (asked, answers), 2, join=False)
         print(context.join(0) if grace else all(one.is_alive() for one in mp.active_children()))

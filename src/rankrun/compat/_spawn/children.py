@@ -75,6 +75,8 @@ class Family:
 
     def may_stop(self) -> bool:
         """Gives the others their grace to end by themselves, and as long again before SIGKILL."""
+        if all(child.returncode is not None for child in self.children):
+            return True
         if not self.is_joined:
             return False
         self._failed_at = self._failed_at or time.monotonic()
