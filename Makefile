@@ -44,10 +44,8 @@ lint: .venv/has-tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
-integration: .venv/has-frameworks .venv/projects/has-projects
+integration: .venv/has-frameworks .venv/projects/installed .venv/launchers/installed
 	$(BIN)/pytest tests/integration $(PARALLEL) 2 $(ARGS)
-
-integration: .venv/launchers/has-launchers
 
 bench: .venv/has-frameworks .venv-torchrunx/has-torchrunx
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -80,20 +78,14 @@ $(BIN)/python:
 	$(BIN)/python $(PIP) -r $<
 	touch $@
 
-# In a folder that only their own tests see, since fairseq needs an older Hydra.
-.venv/projects/has-projects: tests/integration/projects.txt | .venv/has-frameworks
+# Each list goes in a folder that only its own tests see, since it would change what the others import.
+.venv/%/installed: tests/integration/%.txt | .venv/has-frameworks
 	rm -rf $(@D)
 	$(BIN)/python $(PIP) --no-deps --no-compile --target $(@D) -r $<
 	touch $@
 
 .venv-apptainer/bin/apptainer:
 	micromamba create --yes --quiet --prefix ./.venv-apptainer --channel conda-forge 'apptainer=1.4'
-
-# In a folder that only their own tests see; the list says why.
-.venv/launchers/has-launchers: tests/integration/launchers.txt | .venv/has-frameworks
-	rm -rf $(@D)
-	$(BIN)/python $(PIP) --no-deps --no-compile --target $(@D) -r $<
-	touch $@
 
 # torchrunx is GPL. It is only the benchmark's peer, and is kept apart from rankrun.
 .venv-torchrunx/has-torchrunx:

@@ -54,6 +54,7 @@ class Observer(NamedTuple):
     rank: str = ""  # a module with serve(link: AgentLink), which each Python rank calls before its program
     is_insight: bool = False  # it is left out of tests, and with --no-insight
     option: str = ""  # it is left out unless this one is given
+    needs_variables: bool = False  # it is left out where ranks are plain children, with no RANK
 
     def parts(self) -> ObserverParts:
         if self.messages:

@@ -91,6 +91,7 @@ class JobSpec(NamedTuple):
     @property
     def active_observers(self) -> "list[Observer]":
         wanted = (one for one in self.observers if not one.option or getattr(self.options, one.option))
+        wanted = (one for one in wanted if not (self.as_children and one.needs_variables))
         return [one for one in wanted if self.has_insight or not one.is_insight]
 
 

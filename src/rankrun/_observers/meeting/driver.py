@@ -54,4 +54,6 @@ class Meetings:
         self._unusual, self._ports, self._timer, self._watcher = {}, [], None, None
 
 
-MEETINGS = Observer(Meetings, Meeting.__module__, rank="rankrun._observers.meeting.rank")
+MEETINGS = Observer(
+    Meetings, Meeting.__module__, rank="rankrun._observers.meeting.rank", needs_variables=True
+)

@@ -4,25 +4,18 @@ import contextlib
 import functools
 import multiprocessing
 import os
-import sys
 import weakref
 from collections.abc import Callable
-from multiprocessing import connection, reduction
 from typing import Any
 
 from rankrun._driver.api import JobSpec, Observer, RankPool
-from rankrun._launcher import packing
-from rankrun._launcher.call_pickler import PicklingRules
 from rankrun._launcher.calls import plan_for
-from rankrun._launcher.script import guarded_script
 from rankrun._model.options import Options
 from rankrun._model.program import Program
-from rankrun._observers.meeting.driver import MEETINGS
 from rankrun._observers.standard import standard_observers
 from rankrun._plan import preloading
 from rankrun._plan.options import checked
-from rankrun._rank import top_level
-from rankrun.compat._spawn import rank
+from rankrun.compat._spawn import handing, rank
 from rankrun.compat._spawn.children import Family
 from rankrun.compat._spawn.shims import spawning
 
@@ -38,32 +31,20 @@ def start(
     if multiprocessing.current_process().daemon:
         raise AssertionError("a daemonic process may not have children")
     options = checked(Options(count, standalone=True))
-    plan, pool, script = plan_for(options), _pool_of(os.getpid()), guarded_script(whole=True)
+    plan, pool = plan_for(options), _pool_of(os.getpid())
     pool.prestart(options, plan)
     from rankrun.compat._spawn import context  # with torch, which registers how tensors are shared
 
-    # What the top level defines goes by name, and keeps the values that it has there.
-    rules = PicklingRules(
-        options, script, script.shared_names() if script else frozenset(), spawning.reducers()
-    )
-    header = top_level.header(script)
-
-    def pickled() -> tuple[packing.PickledCall, list[int]]:
-        with spawning.as_for_a_child() as fds:
-            return packing.pickle_call((fn, args, {}), rules), fds
-
-    ready = [pickled()]  # so that what cannot be pickled starts nothing
-    preload = preloading.for_function(header, b"", ["torch", *ready[0][0].modules], options, group=False)
+    call = handing.SpawnedCall((fn, args, {}), options)
+    preload = preloading.for_function(call.header, b"", ["torch", *call.modules], options, group=False)
     preload = preload and preload._replace(judges_variables=True)  # callers set a new MASTER_PORT each time
     family = Family(count)
-    # These ranks have no variables to meet by, and may be a part of a larger world.
-    observers = [one for one in standard_observers() if one is not MEETINGS]
     spec = JobSpec(
         Program.entry(f"{rank.__name__}:serve"),
         options,
         plan,
         preloading.for_own_entry(preload, rank.__name__),
-        [*observers, Observer(family.observe)],
+        [*standard_observers(), Observer(family.observe)],
         keep_template=True,
         as_children=True,
         may_stop=family.may_stop,
@@ -77,9 +58,9 @@ def start(
             assert event
             assert isinstance(event.body, rank.AwaitsCall)
             family.children[event.rank].pid = event.body.pid
-            call, fds = ready.pop() if ready else pickled()
-            lineage = spawning.lineage_of(processes[event.rank], method)
-            _hand_over(event.body.address, lineage, fds, header + call.data)
+            # If the rank has died, the job's verdict says how.
+            with contextlib.suppress(ConnectionError, EOFError), handing.dial(event.body.address) as line:
+                call.send(line, spawning.lineage_of(processes[event.rank], method))
         for process, child in zip(processes, family.children, strict=True):
             spawning.adopt(process, child)
         family.is_joined = joins
@@ -88,16 +69,6 @@ def start(
     except BaseException as error:
         job.unwind(error)
         raise
-
-
-def _hand_over(address: str, lineage: spawning.Lineage, fds: list[int], payload: bytes) -> None:
-    key = multiprocessing.current_process().authkey
-    # If the rank has died, the job's verdict says how.
-    with contextlib.suppress(ConnectionError, EOFError), connection.Client(address, "AF_UNIX", key) as line:
-        line.send((lineage, sys.argv, len(fds)))
-        for fd in fds:
-            reduction.send_handle(line, fd, 0)
-        line.send_bytes(payload)
 
 
 @functools.cache

@@ -38,7 +38,6 @@ def start_template() -> None:
 def start(size: int, entry: str, scouted: str = "", *own: "Observer", **fields: Any) -> "Job":
     """Starts ranks at a function of rank.py. `scouted` is for `rehearse`, and `fields` for the JobSpec."""
     from rankrun._driver.api import JobSpec
-    from rankrun._observers.meeting.driver import MEETINGS
     from rankrun._observers.standard import standard_observers
     from rankrun._plan.layout import make_plan
     from rankrun._plan.options import checked
@@ -54,7 +53,7 @@ def start(size: int, entry: str, scouted: str = "", *own: "Observer", **fields: 
         options,
         make_plan(options, os.environ, stay_local=True),
         None if why_cold(program, options) else preload,
-        [*(one for one in standard_observers() if one is not MEETINGS), *own],
+        [*standard_observers(), *own],
         outlives_ranks=True,
         keep_template=True,
         keep_logs=False,

@@ -12,17 +12,12 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing import connection, managers, reduction
+from multiprocessing import connection, managers
 from types import FunctionType, ModuleType
 from typing import Any
 
-from rankrun._base import kernel
-from rankrun._launcher import packing
-from rankrun._launcher.call_pickler import PicklingRules
-from rankrun._launcher.script import guarded_script
 from rankrun._model.options import Options
-from rankrun._rank import top_level
-from rankrun._rank.function import load_call
+from rankrun.compat._spawn import handing
 from rankrun.compat._spawn.shims import spawning
 
 
@@ -55,28 +50,16 @@ def holds_shared(value: object) -> bool:
 @contextlib.contextmanager
 def offered(function: Callable[..., Any], args: Sequence[Any], options: Options) -> Iterator[str]:
     """Serves the call meanwhile, and gives the address for `fetch_and_call`."""
-    script = guarded_script(whole=True)
-    names = script.shared_names() if script else frozenset()
-    rules = PicklingRules(options, script, names, spawning.reducers())
-
-    def pickled() -> tuple[bytes, list[int]]:
-        with spawning.as_for_a_child() as fds:
-            return top_level.header(script) + packing.pickle_call((function, args, {}), rules).data, fds
+    call = handing.SpawnedCall((function, args, {}), options)
 
     def serve() -> None:
         with door:  # if this thread fails, no rank is left waiting
             while not over.is_set():
                 lost = OSError, EOFError, multiprocessing.AuthenticationError  # the verdict says how
                 with contextlib.suppress(*lost), door.accept() as line:
-                    payload, fds = ready.pop() if ready else pickled()
-                    line.send((spawning.lineage_of(multiprocessing.Process(), "spawn"), len(fds)))
-                    for fd in fds:
-                        reduction.send_handle(line, fd, 0)
-                    line.send_bytes(payload)
+                    call.send(line, spawning.lineage_of(multiprocessing.Process(), "spawn"))
 
-    ready = [pickled()]  # so that what cannot be pickled starts nothing
-    name = f"\0rankrun-{os.urandom(16).hex()}" if kernel.LINUX else None
-    door = connection.Listener(name, "AF_UNIX", 1024, multiprocessing.current_process().authkey)
+    door = handing.listen()
     address, over = os.fsdecode(door.address), threading.Event()
     server = threading.Thread(target=serve, name="rankrun-call", daemon=True)
     server.start()
@@ -91,11 +74,6 @@ def offered(function: Callable[..., Any], args: Sequence[Any], options: Options)
 
 def fetch_and_call(address: str) -> Any:
     """Runs in the rank."""
-    with connection.Client(address, "AF_UNIX", multiprocessing.current_process().authkey) as line:
-        lineage, count = line.recv()
-        spawning.received[:] = (reduction.recv_handle(line) for _ in range(count))
-        payload = line.recv_bytes()
-    spawning.become(lineage)
-    function, args, _ = load_call(payload)
-    del payload
+    with handing.dial(address) as line:
+        function, args, _ = handing.load(*handing.receive(line))
     return function(*args)
