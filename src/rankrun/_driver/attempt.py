@@ -274,6 +274,8 @@ class Attempt:
         ending, spec = self._verdict.ending, self._context.spec
         assert ending
         closing = wording.waiting_for(self._living(), self._options.grace_after_failure)
+        if self._wind_down and self._wind_down.over:  # so `may_stop` is all that holds the signal back
+            closing = "The other ranks run on, for as long as their caller lets them."
         subject = f"attempt {self._number + 1}" if self._again else "job"
         seconds = self._clock.now() - (self._began if self._again else 0)
         text = wording.failure_text(ending, self.members.reports(), seconds, closing, subject) + "\n"
