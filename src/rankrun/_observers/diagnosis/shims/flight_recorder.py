@@ -147,4 +147,4 @@ def _by_group(backend: Backend, dump: dict[str, Any]) -> tuple[dict[str, list[En
         backend.settle(known)
     is_on = bool(dump.get("pg_config"))
     is_whole = not entries or (not entries[0]["record_id"] and entries[0]["time_created_ns"] >= _since)
-    return groups, is_on and is_whole
+    return {name: known for name, known in groups.items() if known}, is_on and is_whole

@@ -24,7 +24,11 @@ _NEW_GROUP_ARGUMENTS = ("global_ranks_in_group", "group_name", "backend_str", "t
 
 
 def _settle(entries: list[Entry]) -> None:
-    """gloo records no sends or receives, and retires a collective whether it has ended well or not."""
+    """gloo retires a collective whether it has ended well or not.
+
+    torch 2.16 also records its sends and receives. They are left out, since the frames tell of those.
+    """
+    entries[:] = [one for one in entries if not one["profiling_name"].startswith(("gloo:send", "gloo:recv"))]
     for entry in entries:
         entry["operation"] = entry["profiling_name"].removeprefix("gloo:")
         entry["pending"] = not entry["retired"]
