@@ -34,6 +34,7 @@ def test_a_fault_is_read_in_any_order_and_written_in_one():
         ("hang:rank=1,step=2,seconds=3", "which is for slow"),
         ("slow:rank=1,step=2", "Add seconds=S"),
         *((f"slow:rank=1,step=2,seconds={bad}", "number above 0") for bad in ("0", "-1", "nan", "3s", "")),
+        ("slow:rank=1,step=2,seconds=inf", "or the kind hang"),
         (["kill:rank=1,step=2", "raise:rank=1,step=2"], "Move one of them"),
         ("kill:rank=2,step=1", "the job has ranks 0 to 1"),
     ],

@@ -53,6 +53,32 @@ def test_caught(is_right):
     except RuntimeError as error:
         assert is_right, error
 
+@pytest.mark.ranks(1, inject="raise:rank=0,collective=2")
+def test_raised_in_a_callback_and_wrapped_twice():
+    try:
+        try:
+            dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: work()).wait()
+        except RuntimeError as error:
+            raise ValueError("in a step") from error
+    except ValueError as error:
+        raise OSError("in an epoch") from error
+    assert is_second_run()
+
+@pytest.mark.ranks(1, inject="preempt:rank=0,collective=2")
+@pytest.mark.parametrize("code", [0, 143, 1])
+def test_exits_when_preempted(code):
+    import signal, sys
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(code))
+    for _ in range(3):
+        dist.all_reduce(torch.ones(1))
+    assert is_second_run()
+
+@pytest.mark.ranks(1, inject="slow:rank=0,collective=2,seconds=0.01")
+def test_exits_after_a_delay():
+    work()
+    if not is_second_run():
+        raise SystemExit(0)
+
 @pytest.mark.xfail
 @pytest.mark.ranks(2, inject="kill:rank=1,collective=5")
 def test_never_fires():
@@ -93,12 +119,16 @@ def test_a_test_runs_again_only_if_the_fault_has_ended_it(suite):
         "test_fails_as_it_saves": "assert 1 is None",
         "test_fails_after_a_delay": "assert False",
         "test_caught[False]": "AssertionError",
+        "test_exits_when_preempted[1]": "SystemExit: 1",
+        "test_exits_after_a_delay": "SystemExit: 0",
         "test_fails_first": "assert False",
         "test_never_fires": "came only as far as collective 4, so kill:rank=1,collective=5 never fired",
         "test_method_never_fires": "came only as far as collective 4",
     }
     errors = {"test_no_such_rank": "the job has ranks 0 to 1", "test_reused": "Leave out reuse"}
     passes = ["test_hang", "test_preempted_before_it_asks", "test_caught[True]", "test_method_again"]
+    passes += [f"test_exits_when_preempted[{code}]" for code in (0, 143)]
+    passes += ["test_raised_in_a_callback_and_wrapped_twice"]
     assert run.outcomes == {
         **dict.fromkeys(failures, "failed"),
         **dict.fromkeys(errors, "error"),

@@ -1,6 +1,8 @@
 """Reads the faults that a user asks for with --inject, such as kill:rank=1,step=20."""
 
 import math
+import os
+import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,8 +58,14 @@ def check_ranks(texts: Sequence[str], size: int) -> None:
 
 
 def is_injected(error: BaseException) -> bool:
-    """Whether it is the error of a `raise`, or was raised from that."""
-    return any(type(one) is RuntimeError and str(one).startswith(RAISED) for one in (error, error.__cause__))
+    """Whether this rank's error is a `raise`'s, was raised from one, or is a proper exit for a `preempt`."""
+    if isinstance(error, SystemExit) and error.code in (None, 0, 128 + signal.SIGTERM):
+        return any(fault.kind == PREEMPT for fault in faults_of(os.environ.get(VARIABLE, "").split()))
+    causes = [error]
+    while (cause := causes[-1].__cause__) is not None and cause not in causes:
+        causes.append(cause)
+    # Of an error in a future's callback, such as a DDP hook's, torch keeps only the words.
+    return any(type(one) is RuntimeError and RAISED in str(one) for one in causes)
 
 
 def _fault_of(text: object, flag: str) -> Fault:
@@ -97,6 +105,8 @@ def _fault_of(text: object, flag: str) -> Fault:
         seconds = float(given.get("seconds", 0))
     except ValueError:
         seconds = math.nan
+    if seconds == math.inf:
+        raise refusal("would never go on. Give a number of seconds, or the kind hang.")
     if kind == SLOW and not is_seconds(seconds):
         raise refusal(f"needs a number above 0 for seconds=, not {given['seconds']!r}.")
     return Fault(kind, whole("rank"), units[0], whole(units[0]), seconds)
