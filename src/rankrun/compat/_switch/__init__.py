@@ -1,1 +1,1 @@
-"""Runs a program that starts its ranks with torch, with the adapters in torch's place."""
+"""Runs a program that starts its ranks with torch or fairseq, with the adapters in their place."""

@@ -16,9 +16,10 @@ from rankrun.compat._switch.shims.launchers import replace_launchers
 _USAGE = """\
 usage: python -m rankrun.compat COMMAND|script.py|-m module [args...]
 
-Runs a Python program that starts ranks with torch, and has rankrun start them. For example:
+Runs a Python program that starts ranks with torch or fairseq, and has rankrun start them. For example:
   python -m rankrun.compat accelerate launch --num_processes 4 train.py
-  python -m rankrun.compat tune run --nproc_per_node 4 RECIPE --config CONFIG"""
+  python -m rankrun.compat tune run --nproc_per_node 4 RECIPE --config CONFIG
+  python -m rankrun.compat fairseq-train DATA --distributed-world-size 4 ..."""
 
 
 def main(words: Sequence[str]) -> int:

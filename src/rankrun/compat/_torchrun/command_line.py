@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from rankrun._base.errors import StartError, UsageError
 from rankrun._base.version import __version__
@@ -12,9 +11,6 @@ from rankrun._cli.explain import help_text
 from rankrun._cli.flags import OWN
 from rankrun._cli.syntax import Syntax
 from rankrun.compat._torchrun import failures, settings
-
-if TYPE_CHECKING:
-    pass
 
 
 def as_function(args: Sequence[str] | None, *, legacy: bool) -> None:

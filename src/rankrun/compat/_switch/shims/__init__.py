@@ -1,1 +1,1 @@
-"""The patch of torch that puts the adapters in place."""
+"""The patch of torch and fairseq that puts the adapters in place."""

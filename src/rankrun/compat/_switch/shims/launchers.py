@@ -1,6 +1,6 @@
-"""Replaces torch's ways to start ranks with their adapters, in this process, as torch's modules are imported.
+"""Replaces torch's and fairseq's ways to start ranks with adapters, in this process, as each is imported.
 
-An installed package, such as Accelerate, has torch's names in its source, and no setting for others.
+An installed package, such as Accelerate, has those names in its source, and no setting for others.
 Nothing is imported ahead, so a program can still set variables before torch reads them.
 """
 
@@ -15,7 +15,7 @@ from rankrun._rank.loading import when_loaded
 
 APPLIES_TO = "torch 2.13"
 
-# The modules that define the names, from which torch's others import them. LaunchConfig stays torch's,
+# The modules that define the names, from which the others import them. LaunchConfig stays torch's,
 # which elastic_launch takes too.
 _REPLACED = {
     "torch.distributed.run": ("torchrun", ["get_args_parser", "parse_args", "run", "main"]),
@@ -26,7 +26,7 @@ _REPLACED = {
 
 
 def replace_launchers() -> None:
-    """Call it before torch is imported."""
+    """Call it before torch or fairseq is imported."""
     for module, (adapter, names) in _REPLACED.items():
         when_loaded(module, partial(_replace, adapter, names))
 
