@@ -21,7 +21,8 @@ def test_torch_starts_a_process_with_these_arguments_and_leaves_while_it_handles
         assert not harness.starts_its_own(case) and harness.time_limit(case) == 300
         case._start_processes(process)
         given, call = process.call_args.kwargs, harness.CaseCall.of(case)
-        assert (given["target"], given["args"][:3]) == (Case._run, (0, call.name, call.file_name))
+        assert repr(given["target"]) == repr(call.target())
+        assert given["args"][:3] == (0, call.name, call.file_name)
         assert given["kwargs"] == {"fake_pg": call.fake_pg}
         os.remove(call.file_name)
         ours, theirs = multiprocessing.Pipe()

@@ -9,6 +9,7 @@ import linecache
 import logging
 import multiprocessing
 import sys
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -39,7 +40,12 @@ class CaseCall(NamedTuple):
     def run(self, rank: int, pipe: Connection) -> None:
         # Every rank would log its traceback, which for all but the culprit tells only of a lost connection.
         common_distributed.logger.addFilter(_is_no_traceback)
-        self.owner._run(rank, self.name, self.file_name, pipe, fake_pg=self.fake_pg)
+        self.target()(rank, self.name, self.file_name, pipe, fake_pg=self.fake_pg)
+
+    def target(self) -> Any:
+        """Newer versions of torch run the test under a setting of dynamo's."""
+        wrapper = getattr(common_distributed, "_run_with_nested_graph_breaks", None)
+        return partial(wrapper, self.owner._run) if wrapper else self.owner._run
 
 
 def starts_its_own(case: Any) -> bool:
