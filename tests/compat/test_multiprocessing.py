@@ -131,3 +131,36 @@ def test_ctrl_c_reaches_the_processes(cli, waits):
     done = started.wait()
     assert (done.returncode, done.stdout.count("saved")) == (-signal.SIGINT, 2), done
     until(lambda: not any(one.is_running() and one.status() != "zombie" for one in others), "all to end")
+
+
+def test_later_calls_a_lambda_and_a_call_from_a_spawned_process(cli):
+    script = cli.write("""
+        import gc, os, threading, weakref
+        import rankrun.compat.multiprocessing as mp
+        RATE, LOCK = 0.1, threading.Lock()
+
+        class Large:
+            pass
+
+        def mask(index, *_):
+            with LOCK:
+                print(oct(os.umask(0)), flush=True)
+
+        def trial():
+            mp.spawn(mask)
+
+        if __name__ == "__main__":
+            RATE = 0.5
+            os.umask(0o22)
+            mp.spawn(lambda index: print(RATE, LOCK.locked()))
+            gc.collect(), gc.disable()
+            descriptors, large = len(os.listdir("/proc/self/fd")), Large()
+            alive = weakref.ref(large)
+            mp.spawn(mask, (large,))
+            del large
+            print(alive(), len(os.listdir("/proc/self/fd")) - descriptors, flush=True)
+            os.umask(0o77)
+            mp.spawn(mask)
+            (child := mp.get_context("spawn").Process(target=trial)).start(), child.join()
+    """)
+    assert cli.python(script).ok().stdout.splitlines() == ["0.5 False", "0o22", "None 0", "0o77", "0o77"]

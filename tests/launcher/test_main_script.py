@@ -47,13 +47,14 @@ import rankrun, registry
 logging.basicConfig(level="INFO", stream=sys.stdout, format="%(name)s: %(message)s")
 log = logging.getLogger(__name__)
 LOCK, SEED, MISSING, TIMES = threading.Lock(), random.random(), object(), {}
-RATE, ARGUMENTS = 0.1, sys.argv[1:]
+RATE, WORD, ARGUMENTS = 0.1, "stale", sys.argv[1:]
 
 @registry.register
 @dataclasses.dataclass
 class Config:
     size: int = 1
     depth = 1
+    layers: list = dataclasses.field(default_factory=list)
 
 class Colour(enum.Enum):
     RED = 1
@@ -70,9 +71,16 @@ def timed(times):
 def step():
     return RATE
 
+def doubled(function):
+    return functools.wraps(function)(lambda: 2 * function())
+
+@doubled
+def two():
+    return 1
+
 @functools.cache
 def cached():
-    return "cached"
+    return WORD
 
 def by_name():
     return "found"
@@ -82,6 +90,7 @@ def default(value=MISSING):
 
 def plain(config):
     log.info("loss 1.0")
+    assert two() == 2 and dataclasses.fields(Config)[1].default is dataclasses.MISSING
     assert registry.CLASSES == [type(config)] and default() and b"__main__" in pickle.dumps(config)
     return config, Colour.RED, Config.depth, RATE, SEED, late, globals()["by_name"](), cached(), sys.argv[1:]
 
@@ -93,7 +102,7 @@ def fail():
     raise BadBatch("empty")
 
 if __name__ == "__main__":
-    RATE, late, Config.depth = 0.5, "late", 2
+    RATE, WORD, late, Config.depth, TIMES["steps"] = 0.5, "cached", "late", 2, 4
 
     class Late:
         def __call__(self):
@@ -105,7 +114,7 @@ if __name__ == "__main__":
         assert launcher.run(step) == [0.5] * 2
         assert launcher.run(cached) == ["cached"] * 2
         for instance, values in launcher.run(Late()):
-            assert (type(instance), values) == (Late, (0.5, {"steps": 1}, True, "late")), values
+            assert (type(instance), values) == (Late, (0.5, {"steps": 5}, True, "late")), values
         try:
             launcher.run(fail)
         except rankrun.JobFailed as failure:
@@ -218,3 +227,10 @@ def test_ranks_of_a_test_share_the_key(cli):
             assert multiprocessing.current_process().authkey.hex() == os.environ["KEY"]
     """
     assert "1 passed" in cli.python("-m", "pytest", cli.write(test, "test_key.py")).ok().stdout
+
+
+def test_a_modules_package_is_imported_first(cli):
+    cli.write("print('package')", "package/__init__.py")
+    main = "import rankrun\nif __name__ == '__main__':\n rankrun.Launcher(1, backend=None).run(lambda: 1)"
+    cli.write(main, "package/module.py")
+    assert cli.python("-m", "package.module").ok().lines == ["package"] * 2

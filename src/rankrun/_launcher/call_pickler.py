@@ -1,5 +1,6 @@
 """The pickler of a call. It sends by value whatever a rank could not import, and notes what it has sent."""
 
+import dataclasses
 import inspect
 import io
 import marshal
@@ -29,6 +30,7 @@ class PicklingRules(NamedTuple):
     script: Script | None  # whose top level the rank runs first
     left: frozenset[str] = frozenset()  # its globals that stay as the top level has made them
     reducers: Mapping[type, Callable[[Any], Any]] = {}
+    more_globals: Mapping[str, object] = {}  # to send although no function in the pickle brings them
 
 
 class _MainNamespace:
@@ -42,6 +44,7 @@ class CallPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         self._rules = rules
         self.met: set[str] = set()  # the globals that it has left out
         self.uses_main = False  # it holds something that the caller's script has defined
+        self.lacks_values = False  # it holds a function whose globals it has left out
         self.by_value: dict[int, object] = {}
         self.references: dict[str, None] = {}  # the modules that it names
         self.code: dict[CodeType, None] = {}
@@ -69,9 +72,10 @@ class CallPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             if self._travels_by_name(item.__name__):
                 self.references[item.__name__] = None
             return super().reducer_override(item)
-        if not issubclass(type(item), type | FunctionType):
-            # Such as what functools.cache makes of a function, which is pickled by its name.
-            self.uses_main |= callable(item) and inspect.getattr_static(item, "__module__", "") == "__main__"
+        is_definition = issubclass(type(item), type | FunctionType)
+        if not (is_definition or _is_wrapper_in_main(item)):
+            if item is dataclasses.MISSING:  # a dataclass's fields hold it, and are read by its identity
+                return getattr, (dataclasses, "MISSING")
             return as_one_text(item) or super().reducer_override(item)
         module = getattr(item, "__module__", None)
         self.uses_main |= module == "__main__"
@@ -80,6 +84,10 @@ class CallPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if name and (outer := name.partition(".")[0]) in self._rules.left:
             self.met.add(outer)
             return top_level.definition, (name,)
+        if not is_definition:
+            # What functools.cache makes goes by its name, and must still bring its function's globals.
+            goes_by_name = name and isinstance(item.__reduce_ex__(self.proto), str)
+            return (top_level.definition, (name, item.__wrapped__)) if goes_by_name else NotImplemented
         by_name = isinstance(module, str) and self._travels_by_name(module)
         reduced = super().reducer_override(item)
         if reduced is NotImplemented:
@@ -102,6 +110,7 @@ class CallPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         sent = function_state.globals_in(reduced)
         for name in self._rules.left & sent.keys():
             self.met.add(name)
+            self.lacks_values = True
             del sent[name]
         return function_state.in_namespace(reduced, _MainNamespace())
 
@@ -134,6 +143,13 @@ class CallPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return os.path.realpath(spec.origin or "") == os.path.realpath(file)
         # It may be part of an installed namespace package, or have a made-up file as torch.ops has.
         return found is not None and (is_library(file) or not os.path.isabs(file))
+
+
+def _is_wrapper_in_main(item: object) -> bool:
+    """Runs none of the object's code."""
+    if not callable(item) or inspect.getattr_static(item, "__module__", "") != "__main__":
+        return False
+    return inspect.getattr_static(item, "__wrapped__", None) is not None
 
 
 def _file_of(module: ModuleType | None) -> str:

@@ -13,14 +13,14 @@ from types import CodeType
 _OTHER_NAME = "__mp_main__"
 
 
-def without_guards(source: bytes, file: str, line: int, *, whole: bool) -> CodeType | None:
-    """Gives None unless the line is in such a part. Unless `whole`, it ends with that line's statement."""
+def without_guards(source: bytes, file: str, line: int | None, *, whole: bool) -> CodeType | None:
+    """Gives None for a line that is in no such part. Unless `whole`, it ends with that line's statement."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python gave them at the start
         tree, remover = ast.parse(source, file), _GuardRemover()
-        tree.body = [statement for statement in tree.body if whole or statement.lineno <= line]
+        tree.body = [statement for statement in tree.body if whole or statement.lineno <= (line or 0)]
         remover.visit(tree)
-        if not any(part.lineno <= line <= (part.end_lineno or 0) for part in remover.removed):
+        if line and not any(part.lineno <= line <= (part.end_lineno or 0) for part in remover.removed):
             return None
         return compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
 

@@ -18,13 +18,16 @@ _MOST_SEARCHED = 100_000
 def left_to_ranks(
     call: object, made_there: frozenset[str], trial: Trial
 ) -> tuple[frozenset[str], dict[str, object]]:
-    """Gives the names to leave out, and the globals to send although only what is left out reads them."""
+    """Gives the names that no function is to bring, and the values to lay over the rank's own globals.
+
+    Those are what the rank's own objects read or hold. A copy must not take the place of one that is held.
+    """
     namespace = main_namespace()
     names_of: dict[int, set[str]] = {}
     for name in made_there:
         if not isinstance(namespace[name], _PLAIN):
             names_of.setdefault(id(namespace[name]), set()).add(name)
-    left, read, judged = set[str](), set[str](), set[str]()
+    stuck, held, read, judged = set[str](), set[str](), set[str](), set[str]()
     _, met = trial(call, made_there)
     while met - judged:
         judged.add(name := min(met - judged))
@@ -34,14 +37,14 @@ def left_to_ranks(
         met |= more
         if travels:
             continue
-        left |= aliases
-        # The rank's own refers to the rank's own globals, which a copy must not part it from.
+        stuck |= aliases
         for part in _parts(value):
-            left |= names_of.get(id(part), set())
-            if isinstance(part, FunctionType) and part.__globals__ is namespace:
+            if not issubclass(type(part), type | FunctionType):
+                held |= names_of.get(id(part), set())
+            elif type(part) is FunctionType and part.__globals__ is namespace:
                 read |= globals_read(part.__code__) & namespace.keys()
-        met |= read
-    return frozenset(left), {name: namespace[name] for name in sorted(read - left)}
+        met |= read | held
+    return frozenset(stuck | held), {name: namespace[name] for name in sorted((read | held) - stuck)}
 
 
 def _parts(whole: object) -> Iterator[object]:

@@ -25,6 +25,8 @@ class PickledCall(NamedTuple):
     data: bytes  # for `load_call` in _rank/function.py, behind a header of _rank/top_level.py
     modules: list[str]  # that it names
     uses_main: bool
+    lacks_values: bool
+    rules: PicklingRules  # that gave it
 
 
 def pack(
@@ -35,43 +37,46 @@ def pack(
     backend: str | None,
 ) -> tuple[bytes, PreloadPlan | None]:
     """Gives the payload for _rank/function.py, and what to preload for it."""
-    call, rules = (fn, args, kwargs), PicklingRules(options, guarded_script())
-    try:
-        pickled = pickle_call(call, rules)
-    except TypeError:
-        if not rules.script:
-            raise
-        pickled = _without_what_cannot_travel(call, rules)
+    rules = PicklingRules(options, guarded_script())
+    pickled = pickle_what_can_travel((fn, args, kwargs), rules)
     header = top_level.header(rules.script if pickled.uses_main else None)
     group = backend is not None and options.framework in ("torch", "deepspeed")
     preload = preloading.for_function(header, pickled.data, pickled.modules, options, group=group)
     return header + pickled.data, preload
 
 
-def pickle_call(call: Call, rules: PicklingRules, more_globals: Mapping[str, object] = {}) -> PickledCall:
+def pickle_call(call: Call, rules: PicklingRules) -> PickledCall:
     """Raises TypeError, which names what cannot be pickled."""
     buffer = io.BytesIO()
     with CallPickler(buffer, rules) as pickler:
         try:
-            pickler.dump((*call, dict(more_globals)))
+            pickler.dump((*call, dict(rules.more_globals)))
         except Exception as error:
             raise TypeError(_explain(call, rules, error)) from None
         files = {code.co_filename for code in pickler.code}
-        pickler.dump((dict(pickler.by_value), {file: linecache.getlines(file) for file in files}))
+        bound = pickles.bound_in_main(pickler.by_value.values())
+        pickler.dump((dict(pickler.by_value), bound, {file: linecache.getlines(file) for file in files}))
     pickles.sent_classes.update({key: it for key, it in pickler.by_value.items() if isinstance(it, type)})
     if not rules.options.cold:
         check_preload(rules.options, pickler.finder)
-    return PickledCall(buffer.getvalue(), list(pickler.references), pickler.uses_main)
+    return PickledCall(
+        buffer.getvalue(), list(pickler.references), pickler.uses_main, pickler.lacks_values, rules
+    )
 
 
-def _without_what_cannot_travel(call: Call, rules: PicklingRules) -> PickledCall:
+def pickle_what_can_travel(call: Call, rules: PicklingRules) -> PickledCall:
+    """Like `pickle_call`, but it leaves to the ranks the script's globals that cannot be pickled."""
+    try:
+        return pickle_call(call, rules)
+    except TypeError:
+        if not rules.script:
+            raise
     from rankrun._launcher.leaving import left_to_ranks
 
-    assert rules.script
     left, more_globals = left_to_ranks(
         call, rules.script.shared_names(), lambda value, names: _try(value, rules._replace(left=names))
     )
-    return pickle_call(call, rules._replace(left=left), more_globals)
+    return pickle_call(call, rules._replace(left=left, more_globals=more_globals))
 
 
 def rebuilt(pickled: bytes) -> BaseException | None:

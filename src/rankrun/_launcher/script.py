@@ -10,6 +10,7 @@ import sys
 import threading
 from types import CodeType, FrameType
 
+from rankrun._launcher import guards
 from rankrun._rank import top_level
 from rankrun._rank.stack import outwards
 from rankrun._rank.top_level import Script
@@ -26,6 +27,10 @@ def guarded_script(*, whole: bool = False) -> Script | None:
         return top_level.current
     main = sys.modules["__main__"]
     module = getattr(getattr(main, "__spec__", None), "name", "")
+    if whole and main.__name__ == "__mp_main__" and main.__file__:  # multiprocessing has run it again here
+        with open(main.__file__, "rb") as file:
+            code = guards.without_guards(file.read(), file.name, None, whole=True)
+        return Script(file.name, module, list(sys.argv), marshal.dumps(code), frozenset())
     # multiprocessing runs no package's __main__ either, so a pool's workers would lack its definitions.
     if not (frame := _top_frame()) or module.rpartition(".")[2] == "__main__":
         return None
@@ -39,10 +44,10 @@ def guarded_script(*, whole: bool = False) -> Script | None:
 def _top_frame() -> FrameType | None:
     """Gives the frame of the script's top level. A notebook's has no file of its own."""
     namespace = top_level.main_namespace()
-    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    # In a variable, this function's own frame would be a cycle, which keeps the callers' arguments alive.
     found = [
         frame
-        for frame in outwards(innermost)
+        for frame in outwards(sys._current_frames().get(threading.main_thread().ident or 0))
         if frame.f_globals is namespace
         and (frame.f_code.co_name, frame.f_code.co_filename) == ("<module>", namespace.get("__file__"))
     ]
@@ -51,8 +56,6 @@ def _top_frame() -> FrameType | None:
 
 @functools.cache
 def _compiled(running: CodeType, line: int, whole: bool) -> tuple[bytes, frozenset[str]] | None:
-    from rankrun._launcher import guards
-
     if not (source := _source_of(running)):
         return None
     if not (unguarded := guards.without_guards(source, running.co_filename, line, whole=whole)):

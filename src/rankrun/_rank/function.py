@@ -7,7 +7,6 @@ has run the script's top level, they join what that has made.
 
 import io
 import pickle
-import sys
 from types import FunctionType
 from typing import Any
 
@@ -45,14 +44,14 @@ def load_call(payload: bytes) -> tuple[Any, Any, Any]:
     unpickler = pickle.Unpickler(io.BytesIO(relocation.of_this_rank().in_pickle(pickled)))
     try:
         function, args, kwargs, more_globals = unpickler.load()
-        by_value, sources = unpickler.load()
+        by_value, bound, sources = unpickler.load()
     except Exception as error:
         raise TypeError(
             f"the function or an argument cannot be unpickled in a rank ({type(error).__name__}: {error}). "
             "Pass plain data or tensors, and check that the ranks can import what the function uses."
         ) from error
-    top_level.main_namespace().update(more_globals)
-    _install(by_value)
+    top_level.lay_over(more_globals)
+    _install(by_value, bound)
     _pass_on_to_workers(by_value)
     for file, lines in sources.items():
         if lines:  # a notebook's cell has no file, and another node may lack one
@@ -60,14 +59,15 @@ def load_call(payload: bytes) -> tuple[Any, Any, Any]:
     return function, args, kwargs
 
 
-def _install(by_value: dict[int, object]) -> None:
+def _install(by_value: dict[int, object], bound: dict[str, object]) -> None:
     """Puts the caller's definitions in __main__, where plain pickle, and so torch.save, looks."""
     for key, item in by_value.items():
         if isinstance(item, type):
             pickles.sent_classes[key] = item
         name = getattr(item, "__qualname__", "")
         if item.__module__ == "__main__" and name.isidentifier():
-            setattr(sys.modules["__main__"], name, item)
+            top_level.main_namespace().setdefault(name, item)
+    top_level.main_namespace().update(bound)
 
 
 def _pass_on_to_workers(by_value: dict[int, object]) -> None:
@@ -81,7 +81,7 @@ def _pass_on_to_workers(by_value: dict[int, object]) -> None:
 
         if isinstance(item, FunctionType) and item.__module__ in _POOLS:
             # Its tasks will name them. In one pickle they share their globals, as an initializer needs.
-            named = [each for each in vars(sys.modules["__main__"]).values() if id(each) in known]
+            named = list(pickles.bound_in_main(by_value.values()).values())
             try:
                 data = cloudpickle.dumps((item, named))
             except Exception:  # a global cannot be pickled. No task may need it, or the worker makes its own
@@ -105,5 +105,8 @@ def _pass_on_to_workers(by_value: dict[int, object]) -> None:
 
 def _arrive_in_worker(data: bytes) -> object:
     item, definitions = pickle.loads(data)
-    _install({id(each): each for each in definitions})
+    mains = [
+        each for each in definitions if each.__module__ == "__main__" and each.__qualname__.isidentifier()
+    ]
+    top_level.main_namespace().update({each.__qualname__: each for each in mains})
     return item

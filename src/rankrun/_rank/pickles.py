@@ -3,6 +3,7 @@
 import io
 import pickle
 import weakref
+from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
@@ -18,6 +19,12 @@ sent_classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictio
 def sent_class(key: int) -> type:
     """Returns the original of a class. Pickles name this function, so it runs in the caller."""
     return sent_classes[key]
+
+
+def bound_in_main(definitions: Iterable[Any]) -> dict[str, Any]:
+    """Picks those that their own name stands for in __main__, as a decorated function's does not."""
+    namespace = top_level.main_namespace()
+    return {name: it for it in definitions if namespace.get(name := getattr(it, "__qualname__", "")) is it}
 
 
 def pickle_value(value: object) -> bytes:

@@ -9,8 +9,9 @@ import marshal
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any, NamedTuple
 
@@ -33,7 +34,10 @@ class Script(NamedTuple):
     def name_of(self, item: object) -> str | None:
         """Gives the name of a function or class that is made wherever this script is run."""
         name = getattr(item, "__qualname__", "")
-        if getattr(item, "__module__", None) != "__main__" or name.partition(".")[0] in self.lacks:
+        if (
+            getattr(item, "__module__", None) not in ("__main__", "__mp_main__")
+            or name.partition(".")[0] in self.lacks
+        ):
             return None
         try:
             return name if definition(name) is item else None
@@ -57,7 +61,7 @@ def main_namespace() -> dict[str, Any]:
     return vars(sys.modules["__main__"])
 
 
-def definition(name: str) -> Any:
+def definition(name: str, *unpickled_for_their_globals: object) -> Any:
     """Looks a qualified name up in __main__."""
     return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
 
@@ -68,6 +72,31 @@ def own_class(name: str, make: Callable[..., type], arguments: tuple[object, ...
         if isinstance(found := definition(name), type) and found.__module__ == "__main__":
             return found
     return make(*arguments)
+
+
+def lay_over(values: Mapping[str, Any]) -> None:
+    """Gives globals the caller's values: in place where that can be done, since others may hold them."""
+    namespace = main_namespace()
+    for name, value in values.items():
+        own: Any = namespace.get(name)
+        if own is value or type(own) is type(value) is object:
+            continue
+        if type(own) is not type(value) or (callable(value) and hasattr(value, "__qualname__")):
+            namespace[name] = value
+        elif isinstance(value, dict | set):
+            own.clear()
+            own.update(value)
+        elif isinstance(value, list):
+            own[:] = value
+        elif getattr(value, "__dict__", None) and _has_plain_pickle(type(value)):
+            vars(own).update(vars(value))
+        else:
+            namespace[name] = value
+
+
+def _has_plain_pickle(kind: Any) -> bool:
+    """Whether its __dict__ is all that an instance has."""
+    return kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
 
 
 def header(script: Script | None) -> bytes:
@@ -95,6 +124,8 @@ def _execute(script: Script) -> None:
     namespace.update(__file__=script.file, __loader__=loader, __spec__=spec, __package__=spec and spec.parent)
     sys.argv[:] = script.argv
     try:
+        if spec and spec.parent:
+            import_module(spec.parent)
         exec(marshal.loads(script.code), namespace)
     except Exception as error:
         raise RuntimeError(

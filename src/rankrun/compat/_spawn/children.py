@@ -108,3 +108,4 @@ class Family:
             self._killer.cancel()
         for child in self.children:
             child.end(1)  # it never started, or was lost with its agent
+        self.children = []  # so that their descriptors go with the context, and not at a collection

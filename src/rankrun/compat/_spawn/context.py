@@ -24,7 +24,7 @@ class RankContext(ProcessContext):  # type: ignore[misc]
         family.grace, family.is_joined = grace_period, True
         with family.passing_ctrl_c_on():
             ended = [self.sentinels.pop(one) for one in connection.wait(list(self.sentinels), timeout)]
-        if self.sentinels and not any(family.children[index].returncode for index in ended):
+        if self.sentinels and not any(self.processes[index].exitcode for index in ended):
             return False
         outcome = family.job.wait()
         self.sentinels.clear()

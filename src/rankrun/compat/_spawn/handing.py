@@ -41,6 +41,12 @@ class SpawnedCall:
         names = script.shared_names() if script else frozenset()
         self._call, self._rules = call, PicklingRules(options, script, names, spawning.reducers())
         self._ready = [self._pickle()]
+        if self._ready[0][0].lacks_values:  # a lambda, say, which torch would refuse and Launcher takes
+            from rankrun._launcher.packing import pickle_what_can_travel
+
+            with spawning.as_for_a_child() as fds:
+                self._ready = [(pickle_what_can_travel(call, self._rules._replace(left=frozenset())), fds)]
+            self._rules = self._ready[0][0].rules
         self.header, self.modules = top_level.header(script), self._ready[0][0].modules
 
     def send(self, line: Any, lineage: spawning.Lineage) -> None:

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from rankrun._base import kernel
 from rankrun._driver.api import JobSpec, Observer, RankPool
 from rankrun._launcher.calls import plan_for
 from rankrun._model.options import Options
@@ -32,13 +33,14 @@ def start(
         raise AssertionError("a daemonic process may not have children")
     options = checked(Options(count, standalone=True))
     plan, pool = plan_for(options), _pool_of(os.getpid())
-    pool.prestart(options, plan)
+    pool.prestart(options, plan, key := _inherited())
     from rankrun.compat._spawn import context  # with torch, which registers how tensors are shared
 
     call = handing.SpawnedCall((fn, args, {}), options)
     preload = preloading.for_function(call.header, b"", ["torch", *call.modules], options, group=False)
     preload = preload and preload._replace(judges_variables=True)  # callers set a new MASTER_PORT each time
     family = Family(count)
+    children = family.children
     spec = JobSpec(
         Program.entry(f"{rank.__name__}:serve"),
         options,
@@ -49,7 +51,7 @@ def start(
         as_children=True,
         may_stop=family.may_stop,
     )
-    job = family.job = pool.start(spec)
+    job = family.job = pool.start(spec, key)
     try:
         _families.add(family)
         for _ in range(count):
@@ -57,11 +59,11 @@ def start(
                 context.raise_unless_ok(job.wait())
             assert event
             assert isinstance(event.body, rank.AwaitsCall)
-            family.children[event.rank].pid = event.body.pid
+            children[event.rank].pid = event.body.pid
             # If the rank has died, the job's verdict says how.
             with contextlib.suppress(ConnectionError, EOFError), handing.dial(event.body.address) as line:
                 call.send(line, spawning.lineage_of(processes[event.rank], method))
-        for process, child in zip(processes, family.children, strict=True):
+        for process, child in zip(processes, children, strict=True):
             spawning.adopt(process, child)
         family.is_joined = joins
         job.tell(rank.AllHaveCalls())
@@ -69,6 +71,16 @@ def start(
     except BaseException as error:
         job.unwind(error)
         raise
+
+
+def _inherited() -> str:
+    """Describes what ranks get from their agent's start, so that a change of it takes another agent."""
+    if not kernel.LINUX:
+        return ""
+    from rankrun._warm import settings
+
+    now = settings.current()
+    return str((now.cpus, now.limits, now.umask, os.nice(0)))
 
 
 @functools.cache
