@@ -23,7 +23,7 @@ from rankrun._observers.diagnosis.messages import (
     Stalled,
 )
 from rankrun._observers.diagnosis.stalls import StallWatcher
-from rankrun._wire.messages import Done, GetStack, Stack
+from rankrun._wire.messages import Done, Failed, GetStack, Stack
 
 FORMS = [("barrier", ""), ("all_reduce", "float 8"), ("all_reduce", "float 9"), ("broadcast", "long 8")]
 SUM, BARRIER = FORMS[1], FORMS[0]
@@ -223,3 +223,17 @@ def test_farewells_from_before_the_watch_began_tell_who_skipped_a_gather(first_t
     blames = evidence.blames_of(evidence.left_early(first_to_finish, ""), list(job.ranks.values()))
     causes = job.observers.reviewers[0].revise(Ending("failed", 1, blames)).causes
     assert [(one.kind, one.ranks) for one in causes] == [("left_early", [2])]
+
+
+def test_a_failed_ranks_record_outlasts_what_it_says_on_its_way_out():
+    job, failed = (
+        WatchedJob(3),
+        Failed(0, "exception", 1, "RuntimeError: Connection closed by peer", "", "lost"),
+    )
+    collector, held = Collector(job.view, {}), record(0, [SUM], 0)._replace(round=1, handling=failed)
+    collector.ask(force=True)
+    collector.hear(held)
+    job.ranks[0].failure = evidence.reported(failed)
+    collector.ask(force=True)
+    collector.hear(held._replace(round=2, handling=None))  # it has been released, and has left its handler
+    assert (collector.records, collector.fresh) == ({0: held}, {0})

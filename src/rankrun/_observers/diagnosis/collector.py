@@ -55,7 +55,9 @@ class Collector:
             known, state = self.records.get(message.rank), self._job.ranks.get(message.rank)
             is_last = known and not known.round and state and state.finished
             is_leaving = known and (known.aborting or self._job.troubled)
-            if not (is_last or (is_leaving and not message.groups)):
+            # Only the error's frames tell the root of the call in which it has failed.
+            loses_error = known and known.handling and not message.handling and state and state.failure
+            if not (is_last or loses_error or (is_leaving and not message.groups)):
                 self.records[message.rank] = message
             if message.round != self._round and message.round:
                 return
