@@ -164,7 +164,7 @@ def cost_of_a_test(folder, harness, count):
 
 def _whole_command(folder, size, count, module):
     (folder / "switched.py").write_text(SWITCHED.format(module=module, size=size, count=count))
-    seconds, said = finished([PYTHON, "switched.py"], cwd=folder, timeout=1800)
+    seconds, said = finished(["env", "-u", "CI", PYTHON, "switched.py"], cwd=folder, timeout=1800)
     if f"Ran {count} tests" not in said or "skipped" in said:
         raise Failed(said)
     return seconds

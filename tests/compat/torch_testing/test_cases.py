@@ -92,7 +92,8 @@ MIXED = """
 
 @pytest.mark.parametrize("runner", [[], ["-m", "pytest", "-rP"]], ids=["run_tests", "pytest"])
 def test_it_goes_among_the_bases_of_torchs_subclass_and_refuses_a_local_class(cli, runner):
-    done = cli.python(*runner, cli.write(MIXED, "test_mixed.py"), timeout=600)
+    # Where CI is set, run_tests wants a package for XML reports.
+    done = cli.python(*runner, cli.write(MIXED, "test_mixed.py"), env={"CI": None}, timeout=600)
     said = done.stdout + done.stderr
     assert said.count("one of 2") == 2, done
     assert "Define the class at the top of its module" in said
