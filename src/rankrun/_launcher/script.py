@@ -8,6 +8,7 @@ import functools
 import marshal
 import sys
 import threading
+import warnings
 from types import CodeType, FrameType
 
 from rankrun._launcher import guards
@@ -66,8 +67,6 @@ def _compiled(running: CodeType, line: int, whole: bool) -> tuple[bytes, frozens
 @functools.cache
 def _source_of(running: CodeType) -> bytes | None:
     """Gives None if the file has been edited since the start, or is none."""
-    import warnings
-
     try:
         with open(running.co_filename, "rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python gave them at the start

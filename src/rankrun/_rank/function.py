@@ -89,12 +89,10 @@ def _pass_on_to_workers(by_value: dict[int, object]) -> None:
             else:
                 vars(pickler)["sent"] = set(map(id, named))
                 return _arrive_in_worker, (data,)
+        if id(item) not in known:
+            return NotImplemented
         try:
-            return (
-                (_arrive_in_worker, (cloudpickle.dumps((item, [item])),))
-                if id(item) in known
-                else NotImplemented
-            )
+            return _arrive_in_worker, (cloudpickle.dumps((item, [item])),)
         except Exception:
             if top_level.name_of(item):
                 return NotImplemented
