@@ -195,6 +195,11 @@ CASES = {
     ),
     "attribute of sys": Case("sys.frozen = True", "SEEN = hasattr(sys, 'frozen')"),
     "standard function patched": Case("os.cpu_count = lambda: 99", "SEEN = os.cpu_count()"),
+    "standard submodule patched": Case(
+        "futures.wait = None",
+        "import concurrent.futures; SEEN = concurrent.futures.wait is None",
+        before="from concurrent import futures",
+    ),
     "standard name restored": Case(
         "collections.Mapping = dict",
         "import collections; SEEN = hasattr(collections, 'Mapping')",

@@ -39,10 +39,12 @@ class Circumstances:
             if id(module := sys.modules.get(each)) not in self._held and self._origins.of(each) != OWN:
                 self._hold_module(each, module)
         variables = namespace(sys.modules.get(name)) if id(sys.modules.get(name)) in self._held else {}
-        for key in names if top(name) not in sys.stdlib_module_names else ():
+        for key in names:
             value = variables.get(key)
             if is_module(value):
                 self._hold_module(f"{name}.{key}", value)
+            elif top(name) in sys.stdlib_module_names:
+                continue  # its functions keep caches, and its objects change as they are used
             elif type(value) is FunctionType:  # it may be a setter, for a variable of its own module
                 self._hold_module(value.__module__, sys.modules.get(value.__module__))
             else:
