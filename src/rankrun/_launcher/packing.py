@@ -41,7 +41,10 @@ def pack(
     pickled = pickle_what_can_travel((fn, args, kwargs), rules)
     header = top_level.header(rules.script if pickled.uses_main else None)
     group = backend is not None and options.framework in ("torch", "deepspeed")
-    preload = preloading.for_function(header, pickled.data, pickled.modules, options, group=group)
+    # A script's top level is likely to import Launcher, and most of that time goes on the driver.
+    preload = preloading.for_function(
+        header, pickled.data, pickled.modules, options, "rankrun._driver.api", group=group
+    )
     return header + pickled.data, preload
 
 

@@ -25,12 +25,15 @@ def for_program(program: Program, options: Options, cwd: str) -> PreloadPlan | N
 
 
 def for_function(
-    header: bytes, call: bytes, modules: Iterable[str], options: Options, *, group: bool
+    header: bytes, call: bytes, modules: Iterable[str], options: Options, *own: str, group: bool
 ) -> PreloadPlan | None:
-    """Takes a call's two parts and the modules that it names. `group` if ranks start torch's group first."""
+    """Takes a call's two parts and the modules that it names. `group` if ranks start torch's group first.
+
+    `own` are more of rankrun's modules that the ranks will import, which no scout reports.
+    """
     if why_cold(Program("entry", "", []), options):
         return None
-    first = dict.fromkeys([*_FOR_EVERY_CALL, *FOR_A_GROUP * group, *options.preload])
+    first = dict.fromkeys([*_FOR_EVERY_CALL, *own, *FOR_A_GROUP * group, *options.preload])
     data = b2a_base64(call).decode() if len(call) <= _LARGEST_REHEARSED else ""
     name, script = f"{os.getcwd()} {sys.argv[:1]}", b2a_base64(header).decode()
     return PreloadPlan(name, list(first), REHEARSAL, data=data, guesses=list(modules), script=script)
