@@ -41,6 +41,8 @@ class AgentLink:
         self.streams = {(status.st_dev, status.st_ino) for status in map(os.fstat, (1, 2))}
         self.dump_fd = 2  # where faulthandler writes
         self.linger = 0.0  # how long to stay, after a good end, while other ranks run
+        # Destroyed groups, whose connections a quick exit closes sooner than their destructors would.
+        self.unfreed: list[object] = []
         self.all_meet = False  # every rank is known to open the job's store itself, and not in a child
         self.harness_timeouts: set[float] = set()  # those that a test harness has set, and not the program
         # Has the front door remove a FileStore's file afterwards, if it will.

@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 import unittest
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -194,6 +195,14 @@ class Endings(Pair):
         with self.assertRaises(RuntimeError):
             dist.barrier()
         time.sleep(1)  # any other job would have been stopped by now
+
+    def test_group_is_freed_while_a_peer_runs(self):
+        self.meet()
+        self.add_up()
+        if self.rank == 1:
+            touched.append(weakref.ref(dist.group.WORLD, lambda _: os.mkdir("freed")))
+        while self.rank == 0 and not os.path.exists("freed"):
+            time.sleep(0.05)
 
     def test_unchecked(self):
         os.kill(os.getpid(), signal.SIGKILL)

@@ -32,7 +32,7 @@ def run_suite(cli, **env):
     ).ok()
     outcomes = json.loads((cli.folder / "outcomes.json").read_text())
     assert {name: kind for name, (kind, _) in outcomes.items() if kind != "passed"} == NOT_PASSED, outcomes
-    assert len(outcomes) == 20
+    assert len(outcomes) == 21
     return {name.removeprefix("Endings.test_"): text for name, (_, text) in outcomes.items()}, done
 
 

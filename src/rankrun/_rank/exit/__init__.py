@@ -32,6 +32,8 @@ from rankrun._rank.link import AgentLink
 from rankrun._rank.shims import python_exit
 from rankrun._wire.rank_messages import Done
 
+_MOMENT = 0.02  # seconds; about as long as the destructor of a gloo group sleeps
+
 
 def leave(link: AgentLink, code: int, returned: bool, report: Callable[[BaseException], int]) -> NoReturn:
     """Ends the process with this status. `returned` if the program came to its end and did not raise.
@@ -43,6 +45,8 @@ def leave(link: AgentLink, code: int, returned: bool, report: Callable[[BaseExce
     link.leaving = True  # not before: a program may do all its work in threads
     _carefully(python_exit.run_exit_handlers)
     is_quick = quick.loses_nothing(link)
+    if not is_quick:
+        link.unfreed.clear()
     has_peers = "torch" in sys.modules or link.program.kind == "entry"
     if has_peers or is_quick:
         everything = finalizers.hold_threads_modules() or is_quick
@@ -80,6 +84,8 @@ def flush_streams() -> None:
 def _linger(link: AgentLink) -> None:
     """Stays for peers that are still connecting, or that have yet to come to a collective under way."""
     with suppress(BaseException):  # from a signal's handler
+        if link.unfreed and not link.hold(_MOMENT):
+            link.unfreed.clear()  # a peer that still runs may wait for the connections to close
         released = link.hold(link.linger)
         while not released and groups.has_operations_under_way():  # as a group's destructor waits
             released = link.hold(0.02)

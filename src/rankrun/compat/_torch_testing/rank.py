@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from rankrun._model.program import PreloadPlan
 from rankrun._rank.link import AgentLink
+from rankrun._rank.shims import c10d
 from rankrun._testing import measuring
 from rankrun._testing.protocol import LinesMeasured
 from rankrun._testing.shims import tracebacks
@@ -44,7 +45,8 @@ class FileIsStore(NamedTuple):
 class _PipeToCaller(Connection):
     """Stands for the pipe on which torch's harness sends a traceback, and never has anything to read."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_close: Callable[[], object]) -> None:
+        self._on_close = on_close
         ours, self._theirs = socket.socketpair()
         super().__init__(ours.detach())
         self.sent: object = "the test exited with the code for an error"
@@ -55,6 +57,7 @@ class _PipeToCaller(Connection):
     def close(self) -> None:
         super().close()
         self._theirs.close()
+        self._on_close()
 
 
 def serve(link: AgentLink) -> None:
@@ -102,7 +105,8 @@ def _load(facts: dict[str, Any], pickled: bytes) -> harness.CaseCall:
 
 def _run(link: AgentLink, call: harness.CaseCall) -> BaseException | None:
     """Returns the exception that the harness has turned into an exit code."""
-    pipe = _PipeToCaller()
+    # The harness closes the pipe after the test, and then destroys the groups.
+    pipe = _PipeToCaller(lambda: link.unfreed.extend(c10d.groups().values()))
     try:
         call.run(link.rank, pipe)
     except SystemExit as leaving:

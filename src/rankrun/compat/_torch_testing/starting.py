@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from rankrun._driver.api import Job, Observer
 
 _ENTRIES = "rankrun.compat._torch_testing.rank"
-_MODULES = [_ENTRIES, "encodings.idna"]
+# Each rank imports the adapter along with the test's module, and so all that starts a job.
+_MODULES = [_ENTRIES, "rankrun.compat.torch_testing", "encodings.idna"]
 _GRACE = 2.0  # torch's harness gives none
 
 _pool = RankPool()
