@@ -3,11 +3,14 @@
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from support.waiting import until
 
 from rankrun._agent import job_scripts, tree
+from rankrun._transport import launcher_process
+from rankrun._wire.loop import Loop
 
 pytestmark = pytest.mark.slow
 
@@ -57,6 +60,17 @@ def test_the_job_is_cancelled(cli, tmp_path, door, command, point, number):
     assert started.wait().returncode == (-number if number == signal.SIGKILL else 128 + number)
     job = tmp_path / "job"
     until(lambda: job.exists() and job.read_text() == "cancelled\n", "the job to be cancelled", 20)
+
+
+def test_a_script_that_never_cancels_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(launcher_process, "_TIME_TO_CANCEL", 0.2)
+    code = '$| = 1; $SIG{TERM} = sub {}; print "up"; sleep 600 while 1'
+    with closing(Loop()) as loop:
+        script = launcher_process.LauncherProcess(loop, ["perl", "-e", code, "0.log"], script_log="0.log")
+        until(script.last_words)
+        launcher_process.end_all([script], 0, signal.SIGTERM)
+    assert script.status == -signal.SIGKILL
+    assert "command for 0.log has not ended 0.2 s after" in capsys.readouterr().err
 
 
 def test_a_job_that_the_script_runs_here_gets_one_signal(cli, tmp_path):

@@ -7,6 +7,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -137,8 +138,14 @@ def _cancel(scripts: Mapping[int, LauncherProcess], number: int) -> None:
     logs = {pid: process.script_log for pid, process in scripts.items()}
     cancellation = Cancellation(logs, number, lambda pid: scripts[pid].signal(number))
     deadline = time.monotonic() + _TIME_TO_CANCEL
-    while cancellation.press() and time.monotonic() < deadline:
+    while (left := cancellation.press()) and time.monotonic() < deadline:
         time.sleep(0.05)
+    for pid in left:
+        print(
+            f"rankrun: the queue's command for {logs[pid]} has not ended {_TIME_TO_CANCEL:g} s after it was "
+            "told to cancel, and is killed. Look in the queue, and cancel its job if that is still there.",
+            file=sys.stderr,
+        )
 
 
 def _sessions(launchers: set[int]) -> set[int]:
