@@ -39,6 +39,7 @@ def test_each_subcommand_is_named_in_the_help_and_has_its_own(name, capsys):
     [
         ("stop a b", "takes one job, so leave out 'b'"),
         ("logs --rank", "--rank needs a value"),
+        ("-np 2 x", "there is no option -np. Did you mean -n?"),
         ("stacks --rank one", "--rank needs a whole number, not 'one'"),
         ("logs --folow", "Did you mean --follow"),
         ("ps -n 4", "no option -n. See rankrun ps --help.$"),

@@ -99,7 +99,7 @@ class Syntax:
             name, text = name.replace("_", "-"), after if equals else None
         else:
             name, text = word[:2], word[2:].removeprefix("=") if word[2:] else None
-        if name in flags and (word.startswith("--") or flags[name].metavar or text is None):
+        if name in flags and (word.startswith("--") or text is None or _is_value(word[2:], flags[name])):
             return flags[name], text
         matches = [flag for flag in self._abbreviated if len(name) > 2 and flag.name.startswith(name)]
         if len(matches) == 1:
@@ -108,10 +108,15 @@ class Syntax:
             raise UsageError(f"{name} could be {' or '.join(flag.name for flag in matches)}. Write it out.")
         import difflib
 
-        near = difflib.get_close_matches(name, [known for known in flags if known != name], 1)
+        near = difflib.get_close_matches(name, flags, 1)
         cure = f"Did you mean {near[0]}?" if near else f"See {self._command} --help."
         note = " The program's own go after its name." if self._runs_program else ""
         raise UsageError(f"there is no option {word.partition('=')[0]}. {cure}{note}")
+
+
+def _is_value(joined: str, flag: Flag) -> bool:
+    """Whether what follows a short flag in one word is its value. mpirun's -np is another flag."""
+    return bool(flag.metavar) and not (joined.isalpha() and flag.read is int)
 
 
 def help_rows(flags: Iterable[Flag]) -> str:

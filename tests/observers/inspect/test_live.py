@@ -61,7 +61,7 @@ def test_ps_lists_every_rank(cli):
         assert rank["state"] in ("running", "sleeping") and rank["host"] == os.uname().nodename
         assert rank["cpu_percent"] >= 0 and rank["memory_bytes"] > 1 << 20
     table = cli.run("ps").ok().stdout
-    assert listed["id"] in table and str(listed["ranks"][2]["pid"]) in table and "MiB" in table
+    assert listed["id"] in table and str(listed["ranks"][2]["pid"]) in table and " MB" in table
     assert finish(cli, job).stderr == ""
     assert jobs(cli) == [] and cli.run("ps").ok().stdout == "No jobs are running.\n"
 

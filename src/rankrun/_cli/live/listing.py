@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from rankrun._base.text import columns, duration, shorten
+from rankrun._base.text import amount, columns, duration, shorten
 from rankrun._cli.live import batch, finding, past, remote
 from rankrun._cli.live.finding import FoundJob
 from rankrun._cli.live.past import Listed
@@ -104,7 +104,7 @@ def _table(job: Listed) -> str:
     rows = [["RANK", "HOST", "PID", "STATE", "CPU", "MEMORY"]] if job["ranks"] else []
     for rank in job["ranks"]:
         cpu = "-" if rank["cpu_percent"] is None else f"{rank['cpu_percent']:.0f}%"
-        memory = "-" if rank["memory_bytes"] is None else f"{rank['memory_bytes'] / 2**20:,.0f} MiB"
+        memory = "-" if rank["memory_bytes"] is None else amount(rank["memory_bytes"])
         rows.append([str(rank["rank"]), rank["host"], str(rank["pid"] or "-"), rank["state"], cpu, memory])
     if tasks := job.get("tasks"):
         rows = [["TASK", "STATE"], *([task["id"], past.outcome(task)] for task in tasks)]
