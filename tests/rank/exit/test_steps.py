@@ -18,7 +18,7 @@ class Ending:
     def __init__(self, monkeypatch):
         self.steps, self.raises, self.is_quick, self.under_way = [], {}, False, [False]
         self.link = SimpleNamespace(rank=3, in_rank=True, leaving=False, linger=1.0, send=self.steps.append)
-        self.link.program = SimpleNamespace(kind="entry")
+        self.link.program, self.link.unfreed = SimpleNamespace(kind="entry"), []
         self.link.hold, self.link.drop_handlers = self.steps.append, self._noting("drop_handlers")
         owners = {
             ending.python_exit: EARLY,
@@ -83,6 +83,15 @@ def test_a_rank_stays_while_a_collective_is_under_way(rank):
     rank.under_way = [False, True, True]
     rank.leave(0)
     assert rank.steps == [*SAVING, Done(3, 0, True), 1.0, 0.02, 0.02, *FINALIZING]
+
+
+@pytest.mark.parametrize(
+    ("is_quick", "peers_are_done", "left"), [(True, True, ["group"]), (True, False, []), (False, True, [])]
+)
+def test_a_destroyed_group_is_freed_unless_all_end_quickly(rank, is_quick, peers_are_done, left):
+    rank.is_quick, rank.link.unfreed, rank.link.hold = is_quick, ["group"], lambda _: peers_are_done
+    rank.leave(0)
+    assert rank.link.unfreed == left
 
 
 def test_a_failed_rank_waits_for_neither_its_gpus_nor_its_peers(rank):
