@@ -50,6 +50,7 @@ def main():
 
     if rank == 0:
         print(f"trained on {world_size} ranks")
+    dist.barrier()  # under torchrun, a rank that exits straight after an all_reduce may abort
     dist.destroy_process_group()
 
 
