@@ -2,7 +2,7 @@
 
 That replaces `_spawn_processes` and extends `_join_processes`. This relies on the arguments that
 `_start_processes` gives to `_run`, on `run_test` leaving by `sys.exit` while it handles the test's exception,
-and on the words with which it logs that.
+on the words with which it logs that, and on its closing the caller's pipe before it destroys the groups.
 """
 
 import linecache
