@@ -29,6 +29,12 @@ def test_torchs_forms_of_one_operation_share_a_name():
     assert settled(*entries) == [("barrier", False), ("all_gather", True)]
 
 
+def test_the_forms_that_dtensor_and_compiled_code_use_are_compared_too():
+    names = ["allreduce_coalesced", "all_gather_into_tensor_coalesced", "reduce_scatter_tensor_coalesced"]
+    found = settled(*(entry(name, number) for number, name in enumerate(names)))
+    assert [operation for operation, _ in found] == ["all_reduce", "all_gather", "reduce_scatter"]
+
+
 def test_the_members_of_a_batch_end_with_it_though_they_are_never_marked():
     first = entry("send 0->1", 0, p2p=1), entry("coalesced", 0, "completed", p2p=1)
     second = entry("recv 0<-2", 0, p2p=2), entry("coalesced", 0, p2p=2)

@@ -22,6 +22,15 @@ Entry = dict[str, Any]
 Counters = dict[str, tuple[int, int]]  # by group, the last operation that was begun, and that has ended
 _T = TypeVar("_T")
 
+# A backend has one operation for all of torch's forms of it, so ranks may mix those.
+_FORMS = {
+    "all_reduce_barrier": "barrier",
+    "allreduce_coalesced": "all_reduce",
+    "all_to_all_single": "all_to_all",
+    **dict.fromkeys(("_all_gather_base", "allgather_coalesced"), "all_gather"),
+    **dict.fromkeys(("all_gather_into_tensor_coalesced", "allgather_into_tensor_coalesced"), "all_gather"),
+    **dict.fromkeys(("_reduce_scatter_base", "reduce_scatter_tensor_coalesced"), "reduce_scatter"),
+}
 # Of each kind of collective, the tensors that are the rank's own share.
 _SHARES = dict.fromkeys(("all_reduce", "broadcast", "reduce", "all_gather", "gather", "all_to_all"), "input")
 _SHARES |= dict.fromkeys(("reduce_scatter", "scatter"), "output")
@@ -81,6 +90,11 @@ def read(backend: Backend, take: Callable[[dict[str, list[Entry]], bool], _T], *
 
 def is_there(backend: Backend) -> bool:
     return _function(backend.dump) is not None
+
+
+def operation_of(entry: Entry) -> str:
+    name: str = entry["profiling_name"].partition(":")[2]
+    return _FORMS.get(name, name)
 
 
 def shape_of(entry: Entry) -> str:

@@ -10,7 +10,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from rankrun._observers.diagnosis.shims.flight_recorder import Backend, Entry
+from rankrun._observers.diagnosis.shims.flight_recorder import Backend, Entry, operation_of
 from rankrun._rank import threads
 from rankrun._rank.shims import c10d
 
@@ -30,7 +30,7 @@ def _settle(entries: list[Entry]) -> None:
     """
     entries[:] = [one for one in entries if not one["profiling_name"].startswith(("gloo:send", "gloo:recv"))]
     for entry in entries:
-        entry["operation"] = entry["profiling_name"].removeprefix("gloo:")
+        entry["operation"] = operation_of(entry)
         entry["pending"] = not entry["retired"]
 
 

@@ -10,17 +10,17 @@ import re
 import sys
 import time
 
-from rankrun._observers.diagnosis.shims.flight_recorder import Backend, Counters, Entry, frames_of
+from rankrun._observers.diagnosis.shims.flight_recorder import (
+    Backend,
+    Counters,
+    Entry,
+    frames_of,
+    operation_of,
+)
 from rankrun._rank.stack import outwards
 
 APPLIES_TO = "torch 2.13 to 2.14"
 
-# NCCL has one operation for all of torch's forms of it, so ranks may mix those.
-_OPERATIONS = {
-    "all_reduce_barrier": "barrier",
-    "_all_gather_base": "all_gather",
-    "_reduce_scatter_base": "reduce_scatter",
-}
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 _BATCH = "coalesced"  # the entry that follows those of a batch of sends and receives
 
@@ -32,7 +32,7 @@ def _settle(entries: list[Entry]) -> None:
     later: dict[object, bool] = {}  # by batch, whether its last entry is pending: only that has an event
     has_ended = False  # a later collective, and so all before it, even those that a CUDA graph captured
     for entry in reversed(entries):
-        name = entry["profiling_name"].removeprefix("nccl:")
+        name = operation_of(entry)
         # The watchdog's abort ends the kernel, which then looks completed, but it retires nothing more.
         gave_up = is_watched and not entry["retired"]
         gave_up &= now - entry["time_created_ns"] > entry["timeout_ms"] * 1e6
@@ -49,7 +49,7 @@ def _settle(entries: list[Entry]) -> None:
         else:
             pending = later.setdefault(entry["collective_seq_id"], pending) and not has_ended
             has_ended = not pending
-        entry["operation"], entry["pending"] = _OPERATIONS.get(name, name), pending
+        entry["operation"], entry["pending"] = name, pending
 
 
 def _is_in_a_call(entry: Entry) -> bool:
