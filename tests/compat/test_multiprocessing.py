@@ -23,7 +23,6 @@ ProcessRaisedException -- Process 1 terminated with the following error: True [1
 ProcessExitedException process 1 terminated with exit code 3 True [1, 3, None] False
 ProcessExitedException process 1 terminated with signal SIGKILL True [1, -9, 'SIGKILL'] False
 ok [0, 0]
-ok [0, 0]
 True
 1 [3, 0]
 False
@@ -54,6 +53,24 @@ def test_the_signatures_are_torchs():
 
     for name in multiprocessing.__all__:
         assert parameters(getattr(multiprocessing, name)) == parameters(getattr(torch.multiprocessing, name))
+
+
+def test_a_process_that_is_interrupted_alone_has_failed(cli):
+    script = cli.write("""
+        import os, signal, time
+        import rankrun.compat.multiprocessing as mp
+
+        def work(index):
+            if index == 1:
+                os.kill(os.getpid(), signal.SIGINT)
+                time.sleep(600)
+
+        try:
+            mp.spawn(work, nprocs=2)
+        except mp.ProcessRaisedException as error:
+            print(error.error_index, "KeyboardInterrupt" in str(error))
+    """)
+    assert cli.python(script).ok().stdout == "1 True\n"
 
 
 def test_the_true_cause_and_the_warm_start_and_the_clean_up(cli):

@@ -82,13 +82,11 @@ def end(index, how):
         return
     if how == "raise":
         raise ValueError("bad batch")
-    if how == "interrupt":
-        raise KeyboardInterrupt
     os.kill(os.getpid(), -how) if how < 0 else sys.exit(how)
 
 
 def endings():
-    for how in ("raise", 3, -signal.SIGKILL, 0, "interrupt"):
+    for how in ("raise", 3, -signal.SIGKILL, 0):
         context = mp.spawn(end, (how,), 2, join=False)
         assert isinstance(context, torch.multiprocessing.ProcessContext)
         try:

@@ -1,6 +1,5 @@
 """Runs in the processes of `spawn`."""
 
-import contextlib
 import os
 from typing import NamedTuple
 
@@ -29,5 +28,4 @@ def serve(link: AgentLink) -> None:
     link.hear()
     function, args, _ = handing.load(*received)
     del received  # a second copy of the arguments
-    with contextlib.suppress(KeyboardInterrupt):  # as under torch
-        function(link.rank, *args)
+    function(link.rank, *args)
