@@ -79,6 +79,7 @@ OWN = (
 TORCHRUN = (
     Flag("--module", short="-m"),
     Flag("--no-python"),
+    Flag("--use-env"),  # of torch.distributed.launch, where it asks for what is the rule here
     *_of_options(torchrun=True),
     Flag("--redirects", "STREAMS", read=_streams, short="-r"),
     Flag("--tee", "STREAMS", read=_streams, short="-t"),
@@ -86,13 +87,14 @@ TORCHRUN = (
     Flag("--duplicate-stdout-filters", "TEXT,...", read=_texts),
     Flag("--duplicate-stderr-filters", "TEXT,...", read=_texts),
     Flag("--role", "NAME"),
+    Flag("--log-line-prefix-template", "TEXT"),
     Flag("--run-path"),
     Flag("--signals-to-handle", "SIG,...", read=_signals),
     Flag("--virtual-local-rank"),
     Flag("--numa-binding", "MODE", read=_one_of(*NUMA_MODES)),
     Flag("--start-method", "NAME", read=_one_of(*START_METHODS)),
     Flag("--monitor-interval", "S", read=float),
+    Flag("--exit-barrier-timeout", "S", read=float),
     Flag("--logs-specs", "NAME", read=_one_of("default", why="rankrun loads none of torchrun's plug-ins")),
     Flag("--event-log-handler", "NAME", read=_one_of("null", "console", "dynamic_rendezvous")),
-    Flag("--use-env"),  # of torch.distributed.launch, where it asks for what is the rule here
 )

@@ -187,6 +187,7 @@ def test_no_flag_of_torchrun_is_unknown():
     from rankrun._cli.parser import split
 
     actions = [action for action in get_args_parser()._actions if action.option_strings]
+    actions = [action for action in actions if action.dest != "print_completion"]  # it runs no job
     assert len(actions) > (30 if torch.__version__ >= "2.13" else 20)
     values = {"signals_to_handle": "SIGINT", "logs_specs": "default", "event_log_handler": "null"}
     for action in actions:

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import sys
 
 import pytest
@@ -66,6 +67,12 @@ def test_a_hidden_rank_keeps_its_log_and_its_failure_is_shown(cli):
     assert result.stdout == "[rank 0] out 0 0\n"
     assert "AssertionError: unseen trouble" in result.stderr
     assert "out 1 0" in (cli.folder / "logs/rank-1.log").read_text()
+
+
+def test_the_options_of_newer_torchruns(cli):
+    words = ("--log-line-prefix-template", "${hostname}:${rank}: ", "--exit-barrier-timeout", 5)
+    result = cli.run("-n", 2, "--tee", 1, "--log-dir", "logs", *words, cli.write(TALKER)).ok()
+    assert result.lines == [f"{socket.gethostname()}:{rank}: out {rank} 0" for rank in range(2)]
 
 
 def test_more_files_than_are_kept_open(cli):

@@ -155,7 +155,8 @@ def test_the_signatures_and_defaults_are_torchs():
     from torch.numa.binding import AffinityMode, NumaOptions
 
     def fields(config, **given):
-        return list((dataclasses.asdict(config(1, 2, 3, logs, **given)) | {"logs_specs": None}).items())
+        found = dataclasses.asdict(config(1, 2, 3, logs, **given))
+        return list((found | {"logs_specs": None, "exit_barrier_timeout": None}).items())  # 2.13 lacks that
 
     logs = DefaultLogsSpecs(os.devnull)
     for given in ({}, {"rdzv_timeout": 5}, {"rdzv_configs": {"timeout": 7}}):

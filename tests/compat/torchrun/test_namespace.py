@@ -23,9 +23,14 @@ def test_the_parser_gives_what_torchs_does(monkeypatch):
         actions = module.get_args_parser()._actions
         return {it.dest: (set(it.option_strings), it.nargs, it.default, it.choices) for it in actions}
 
+    def shared(flags):
+        newer = {"log_line_prefix_template", "exit_barrier_timeout"} - shape(theirs).keys()
+        return {key: it for key, it in flags.items() if key not in {"print_completion", *newer}}
+
     def compare(line):
-        assert shape(torchrun) == shape(theirs)
-        assert vars(torchrun.parse_args(line.split())) == vars(theirs.parse_args(line.split()))
+        assert shared(shape(torchrun)) == shared(shape(theirs))
+        ours, torchs = (vars(module.parse_args(line.split())) for module in (torchrun, theirs))
+        assert shared(ours) == shared(torchs)
 
     compare("x.py")
     compare("--nnod=4 -t 0:1 --duplicate-stdout a,,b,c --master_port 7 --shutdown-timeout 3 -m x -- --tee")

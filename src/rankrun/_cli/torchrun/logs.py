@@ -125,7 +125,7 @@ class TorchrunLogs(OutputSink):
         from string import Template
 
         places = {"role_name": role, "rank": rank.rank, "local_rank": rank.local_rank}
-        return Template(self._template).safe_substitute(places)
+        return Template(self._template).safe_substitute(places, hostname=rank.host)
 
     def _end_attempt(self) -> None:
         for picker in self._line_filters.values():

@@ -45,6 +45,7 @@ class LaunchConfig:
     duplicate_stderr_filters: list[str] | None = None
     virtual_local_rank: bool = False
     shutdown_timeout: int | None = None
+    exit_barrier_timeout: float | None = None
 
     def __post_init__(self) -> None:
         given = {} if self.rdzv_timeout == -1 else {"timeout": self.rdzv_timeout}
@@ -67,7 +68,6 @@ def settings_of(config: Any) -> dict[str, Any]:
         "rdzv_id": config.run_id,
         # No key that rankrun reads has a comma in its value.
         "rdzv_conf": ",".join(f"{key}={text}" for key, text in conf.items() if text and "," not in text),
-        "log_line_prefix_template": config.log_line_prefix_template,
         "numa_binding": _numa_mode(getattr(config, "numa_options", None), config.nproc_per_node),
         "logs_specs": None,
         **_logs(config.logs_specs),

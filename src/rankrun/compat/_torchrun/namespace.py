@@ -13,7 +13,7 @@ _FLAGS = [flag for flag in AS_PARSED if flag.key != "use_env"]  # torch.distribu
 
 # Callers read these from the namespace. A switch is False, and any other flag None.
 _DEFAULTS = {
-    **dict.fromkeys(["rdzv_endpoint", "rdzv_conf", "local_ranks_filter"], ""),
+    **dict.fromkeys(["rdzv_endpoint", "rdzv_conf", "local_ranks_filter", "log_line_prefix_template"], ""),
     **dict.fromkeys(["redirects", "tee"], "0"),
     **dict.fromkeys(["max_restarts", "node_rank"], 0),
     "nnodes": "1:1",
@@ -51,6 +51,7 @@ _HELP = {
     "local_ranks_filter": "the local ranks that the console shows",
     **dict.fromkeys(_LISTS, "copy the teed lines that hold one of these texts to a file"),
     "role": "for ROLE_NAME and the prefix of teed lines",
+    "log_line_prefix_template": "that prefix, with ${role_name}, ${rank}, ${local_rank} and ${hostname}",
     "virtual_local_rank": "each rank has LOCAL_RANK=0, and sees one GPU",
     "numa_binding": "bind each rank to processors near its GPU",
 }
