@@ -36,6 +36,12 @@ def monitor(reason):
     return log("F", f"Terminating the process after attempting to dump debug info, due to {reason}.")
 
 
+def newer(reason):
+    """The backend that is torch's NCCL from 2.15 on logs its reason, and throws nothing."""
+    line = f"[TC][rank=RANK][name=0] Aborting process on rank RANK due to {reason}"
+    return f"[rankRANK]:[E710 18:08:32.70746 ProcessGroupNCCL.cpp:512] {line}\n"
+
+
 STORE_GONE = log("W", 'Failed to check the "should dump" flag on TCPStore, with error: Broken pipe')
 
 
@@ -58,8 +64,10 @@ def aborted(stderr):
         (STORE_GONE + watchdog(ILLEGAL_ACCESS) + STORE_GONE, ""),
         (watchdog("CUDA error: the launch timed out and was terminated"), ""),
         (STORE_GONE + "free(): invalid pointer\n", ""),
+        (newer("timeout - timeout watchdog detected operation timeout"), TIMEOUT),
+        (newer("error - nccl hit async error: remote process exited or there was a network error"), LOST),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_only_a_peers_doing_is_a_symptom(stderr, symptom):
     failure = aborted(stderr)
