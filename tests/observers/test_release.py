@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+from support.nccl_jobs import need_the_stand_in
 from support.running import ROOT
 
 pytestmark = pytest.mark.torch
@@ -45,7 +46,7 @@ def interrupt(cli, source, number=signal.SIGINT, **options):
 
 
 def interrupt_nccl(cli, source):
-    cli.python("-c", "import nccl_stand_in", env=WITH_STAND_IN, timeout=500).ok()  # the first compiles it
+    need_the_stand_in()
     return interrupt(cli, NCCL + source, env=WITH_STAND_IN)
 
 

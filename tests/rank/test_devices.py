@@ -1,7 +1,9 @@
 """Which GPU each rank gets, and which backend the job. There is no GPU here: torch.cuda has a stand-in."""
 
+import importlib.util
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from support.running import ROOT
@@ -34,6 +36,13 @@ def stand_in(cli):
     shutil.copy(ROOT / "tests/support/cuda_stand_in.py", cli.folder)
 
 
+@pytest.fixture
+def cpu_build():
+    (torch,) = importlib.util.find_spec("torch").submodule_search_locations
+    if Path(torch, "lib/libtorch_cuda.so").exists():
+        pytest.skip("a template takes a CUDA build's own functions before the stand-in replaces them")
+
+
 @pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.parametrize(
@@ -64,7 +73,7 @@ def test_ranks_of_another_launcher_that_share_a_gpu_take_gloo(cli, stand_in):
 
 
 @pytest.mark.torch
-def test_an_import_may_ask_for_gpus_and_still_be_shared(cli, stand_in):
+def test_an_import_may_ask_for_gpus_and_still_be_shared(cli, stand_in, cpu_build):
     asks = "import os, torch\nPID, SEEN = os.getpid(), (torch.cuda.is_available(), torch.cuda.device_count())"
     cli.write(asks, "asks.py")
     code = "import asks, os, threading, torch; before = threading.active_count(); torch.cuda.is_available()\n"
@@ -76,7 +85,7 @@ def test_an_import_may_ask_for_gpus_and_still_be_shared(cli, stand_in):
 
 @pytest.mark.slow
 @pytest.mark.torch
-def test_a_test_module_may_ask_for_gpus_and_still_be_forked(cli, stand_in):
+def test_a_test_module_may_ask_for_gpus_and_still_be_forked(cli, stand_in, cpu_build):
     source = """
         import os, pytest, torch, cuda_stand_in
         import asks_nothing  # the template notices a CUDA build at the next import, as within the real torch

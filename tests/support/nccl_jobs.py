@@ -77,11 +77,15 @@ def _compile_stand_in():
     subprocess.run([sys.executable, ROOT / "tests/support/nccl_stand_in.py"], check=True, timeout=500)
 
 
+def need_the_stand_in():
+    if not metadata.version("torch").startswith("2.13."):
+        pytest.skip("the stand-in for NCCL is built on the headers of torch 2.13")
+    _compile_stand_in()
+
+
 @pytest.fixture
 def nccl(tmp_path):
     if not REAL:
-        if not metadata.version("torch").startswith("2.13."):
-            pytest.skip("the stand-in for NCCL is built on the headers of torch 2.13")
-        _compile_stand_in()
+        need_the_stand_in()
     with NcclRunner(tmp_path) as runner:
         yield runner

@@ -52,7 +52,8 @@ def results():
         warnings.simplefilter("always")
         torch.save(model.module, saved := io.BytesIO())
         sizes = len(saved.getvalue()), len(pickle.dumps(copy.deepcopy(model).state_dict())) > 0
-        torch.jit.script(model.module)
+        if hasattr(torch.jit, "script"):  # torch 2.16 lacks it
+            torch.jit.script(model.module)
     say("copies", sizes, len(vars(model)), [str(one.message) for one in warned])
     with FlopCounterMode(display=False) as flops:
         train(model, sgd(model), batches())

@@ -205,7 +205,7 @@ class Timed(DistTestCase):
                 TimedCall()(lambda code=code: os._exit(code))()
 
     def test_a_breakpoint_finds_no_input(self):
-        with self.assertRaisesRegex(RuntimeError, "bdb.BdbQuit"):
+        with self.assertRaisesRegex(RuntimeError, "bdb.BdbQuit|SystemExit: 1"):  # the second from Python 3.14
             TimedCall()(lambda: [breakpoint(), os.getpid()])()
 
     def test_skip_timing(self):

@@ -182,7 +182,9 @@ def test_xdist_with_gpus_that_no_two_tests_share(suite, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("more", [["--cov-branch"], ["-p", "xdist", "-n1", "--cov-context=test"]], ids=str)
-def test_coverage_counts_what_only_one_rank_ran(suite, more):
+def test_coverage_counts_what_only_one_rank_ran(suite, more, monkeypatch):
+    if "--cov-context=test" in more:  # the core that coverage takes from Python 3.14 on has no contexts
+        monkeypatch.setenv("COVERAGE_CORE", "ctrace")
     (suite.path / "lib.py").write_text(
         "def pick(rank):\n    if rank == 1:\n        return 'one'\n    return 'other'\n"
         "def failing():\n    return False\n"
