@@ -1,5 +1,7 @@
 """An import that comes after the program's first effect is learned, and a wrong guess changes nothing."""
 
+import textwrap
+
 import pytest
 from support.warm_and_cold import EFFECT, HEAVY, project
 
@@ -66,6 +68,39 @@ def test_native_code_is_not_loaded_on_a_guess_that_could_not_be_undone(project, 
     project.program("import big" * has_package, EFFECT, change, "from big import lib; print(lib.SEEN)")
     project.run()
     project.compare("change")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("args", [[], ["change"]], ids=["a right guess", "a wrong one"])
+def test_a_guess_is_not_reached_through_a_native_packages_private_registry(project, args):
+    """As torch.compile finds its backends."""
+    registry = """
+        import big.native
+        _KNOWN, _FUNCTIONS = set(), {}
+        def find(name):
+            if name not in _KNOWN:
+                import big.lib
+            return _FUNCTIONS[name]
+    """
+    project.library("big/__init__", textwrap.dedent(registry))
+    project.extension("big.native", "")
+    register = "import big; big._KNOWN.add('mode'); big._FUNCTIONS['mode'] = lambda: SEEN"
+    project.library("big/lib", f"{READER}\n{register}", seconds=HEAVY)
+    change = "if sys.argv[1:]: os.environ['LIB_MODE'] = 'set'"
+    project.program("import big", EFFECT, change, "print(big.find('mode')())")
+    project.run()
+    second = project.run(*args)
+    assert second.printed == ["loading", "set" if args else "None"] * 2, second
+
+
+@pytest.mark.slow
+def test_a_guess_hears_of_forks_only_once_the_program_has_imported_it(project):
+    hear = "lambda: os.environ.update(HEARD=os.environ.get('HEARD', '') + '{}')".format
+    handlers = f"before={hear('b')}, after_in_child={hear('c')}, after_in_parent={hear('p')}"
+    project.library("lib", f"os.register_at_fork({handlers})", seconds=HEAVY)
+    show = "print(os.environ.get('HEARD'))"
+    project.program(EFFECT, show, "import lib", show, "os.wait() if os.fork() else os._exit(0)", show)
+    assert [project.run(n=1).printed for _ in range(2)] == [["None", "None", "bp"], ["None", "bc", "bcbp"]]
 
 
 @pytest.mark.slow

@@ -13,7 +13,17 @@ from typing import Any
 
 from rankrun._environ.job_variables import NEW_FOR_EACH_JOB
 from rankrun._warm import binaries, effects, generators, safety, settings
-from rankrun._warm.origins import LIBRARY, OWN, Origins, is_module, lineage, location, namespace, top
+from rankrun._warm.origins import (
+    LIBRARY,
+    OWN,
+    Origins,
+    is_module,
+    lineage,
+    location,
+    module_of,
+    namespace,
+    top,
+)
 from rankrun._warm.patches import Edit, LoadedModules, Snapshot
 from rankrun._warm.shelf import Shelf, is_extension
 from rankrun._warm.shims import arrow, frame_modules, import_hooks, import_spies, registrations
@@ -312,6 +322,9 @@ class _Recording:
 
     def _take_edits(self, edits: list[Edit]) -> None:
         theirs = {(id(edit.target), id(edit.new)) for step in self._brought_out for edit in step.edits}
+        # A table that gives out the step's code must not do so before the step has been checked. Its
+        # neighbours may be its index, and so go with it.
+        registries = {_holder(edit) for edit in edits if str(module_of(edit.new)) in self.step.modules}
         for edit in edits:
             package = top(edit.name)
             if (id(edit.target), id(edit.new)) in theirs:
@@ -325,10 +338,14 @@ class _Recording:
                     or edit.key in effects.STREAMS
                 ):
                     self.step.edits.append(edit)
-            elif edit.is_private and package in self._recorder.native_packages:
-                self.step.lasting_edits.append(edit)  # it may mirror native state, which cannot be hidden
+            elif self._may_mirror(edit) and _holder(edit) not in registries:
+                self.step.lasting_edits.append(edit)
             else:
                 self.step.edits.append(edit)
+
+    def _may_mirror(self, edit: Edit) -> bool:
+        """Whether it may stand for native state, which cannot be hidden."""
+        return edit.is_private and top(edit.name) in self._recorder.native_packages
 
     def _take_settings(self) -> None:
         before, after = self.step.settings, settings.current()
@@ -360,5 +377,10 @@ class _Recording:
             self.is_complete
             and after == before._replace(variables=after.variables, native_variables=after.native_variables)
             and set(settings.changes(before, after).variables) <= {name for _, name, _ in graph.writes}
-            and all(is_module(edit.new) or edit.name == _HANDLERS for edit in step.edits)
+            and all(is_module(it.new) or it.name == _HANDLERS or self._may_mirror(it) for it in step.edits)
         )
+
+
+def _holder(edit: Edit) -> str:
+    """Names the module or class that has the edited variable."""
+    return edit.name.rpartition(".")[0]
