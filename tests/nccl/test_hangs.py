@@ -4,7 +4,7 @@ import re
 import signal
 
 import pytest
-from support.nccl_jobs import MARKS, one_host
+from support.nccl_jobs import MARKS, REAL, one_host
 
 pytestmark = MARKS
 
@@ -21,6 +21,8 @@ STRAGGLES = {"sleeps": "time.sleep(601)", "loops": "while True: step += 1"}
 BATCH = "dist.batch_isend_irecv([dist.P2POp(dist.irecv, loss, 1)])[0].wait()"
 # Well short of the 60 s after which any stall gets its note.
 SOON = 40
+# The real NCCL takes seconds to connect in its first collective, which counts as a wait.
+LIMIT = 15 if REAL else 3
 
 
 def noted(nccl, straggle):
@@ -55,14 +57,14 @@ def test_a_rank_that_waits_in_another_group_is_not_the_straggler(nccl):
             dist.all_reduce(loss)
             loss.item()
     """
-    result = nccl.job(source, "--hang-timeout", 3).wait_for("straggling").wait(SOON)
+    result = nccl.job(source, "--hang-timeout", LIMIT).wait_for("straggling").wait(SOON)
     assert (result.returncode, nccl.causes()[0]) == (124, ("hang", [1])), result
 
 
 @pytest.mark.parametrize(("how", "hosts"), [("sleeps", 3), ("loops", 3), ("sleeps", 1)])
 def test_a_hang_timeout_blames_the_straggler(nccl, how, hosts):
     source = TRAINING.format(straggle=STRAGGLES[how])
-    job = nccl.job(source, "--hang-timeout", 3, env=one_host() if hosts == 1 else {})
+    job = nccl.job(source, "--hang-timeout", LIMIT, env=one_host() if hosts == 1 else {})
     result = job.wait_for("straggling").wait(SOON)
     assert (result.returncode, nccl.causes()[0]) == (124, ("hang", [1])), result
     assert nccl.place(STRAGGLES[how]) in result.stderr and "all_reduce" in result.stderr, result
@@ -91,7 +93,7 @@ def test_the_straggler_is_found_where_the_recorder_says_little(nccl, wait):
             time.sleep(601)
         {wait}
     """
-    result = nccl.job(source, "--hang-timeout", 3).wait_for("joined").wait(SOON)
+    result = nccl.job(source, "--hang-timeout", LIMIT).wait_for("joined").wait(SOON)
     assert (result.returncode, nccl.causes()[0]) == (124, ("hang", [1])), result
 
 

@@ -94,13 +94,12 @@ def test_a_guess_is_not_reached_through_a_native_packages_private_registry(proje
 
 
 @pytest.mark.slow
-def test_a_guess_hears_of_forks_only_once_the_program_has_imported_it(project):
-    hear = "lambda: os.environ.update(HEARD=os.environ.get('HEARD', '') + '{}')".format
-    handlers = f"before={hear('b')}, after_in_child={hear('c')}, after_in_parent={hear('p')}"
-    project.library("lib", f"os.register_at_fork({handlers})", seconds=HEAVY)
-    show = "print(os.environ.get('HEARD'))"
-    project.program(EFFECT, show, "import lib", show, "os.wait() if os.fork() else os._exit(0)", show)
-    assert [project.run(n=1).printed for _ in range(2)] == [["None", "None", "bp"], ["None", "bc", "bcbp"]]
+def test_a_librarys_fork_handlers_hear_only_of_real_forks(project):
+    """filelock refuses all later forks if its child's handler runs in the process that prepared the fork."""
+    handlers = "before=lambda: PIDS.append(os.getpid()), after_in_child=lambda: PIDS.append(os.getpid())"
+    project.library("lib", f"PIDS = []; os.register_at_fork({handlers})", seconds=HEAVY)
+    project.program(EFFECT, "import lib; print(lib.PIDS.count(os.getpid()))")
+    assert [project.run(n=1).printed for _ in range(2)] == [["0"], ["1"]]
 
 
 @pytest.mark.slow

@@ -29,7 +29,6 @@ def holding_back(step: Step) -> Iterator[None]:
         for part in (_warnings, _signals, _finalizers, _output):
             stack.enter_context(part(step))
         stack.enter_context(import_spies.exit_handlers(is_libraries, step.effects.append))
-        stack.enter_context(import_spies.fork_handlers(is_libraries, step.effects.append))
         yield
 
 

@@ -1,10 +1,10 @@
 """Shows what an import reads and says, where Python has no hook for that, or none that can be removed.
 
 For as long as a `with` lasts, it changes the class of `os.environ` and `os.environb`. It replaces
-`sys.argv`, `open`, `stat`, `listdir`, `scandir`, `sched_getaffinity` and `register_at_fork` of `os`,
-`atexit.register`, `tempfile.mkdtemp`, the standard streams' methods, several methods of `logging.Logger` and
-the private `warnings._showwarnmsg_impl`. A module that takes one of these names meanwhile keeps the spy,
-which afterwards only passes its calls on.
+`sys.argv`, `open`, `stat`, `listdir`, `scandir` and `sched_getaffinity` of `os`, `atexit.register`,
+`tempfile.mkdtemp`, the standard streams' methods, several methods of `logging.Logger` and the private
+`warnings._showwarnmsg_impl`. A module that takes one of these names meanwhile keeps the spy, which
+afterwards only passes its calls on.
 """
 
 import atexit
@@ -16,7 +16,7 @@ import warnings
 import weakref
 from collections import UserList
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial, update_wrapper
 from operator import getitem
 from types import FrameType
@@ -163,29 +163,6 @@ def exit_handlers(wanted: Callable[[str], bool], later: Note) -> Iterator[None]:
         return function
 
     with _replacing(atexit, "register", register):
-        yield
-
-
-@contextmanager
-def fork_handlers(wanted: Callable[[str], bool], later: Note) -> Iterator[None]:
-    """Does the same for the handlers of forks, which would otherwise run a library that is out of sight.
-
-    A fork lies between the import and that moment, so the library then hears of one.
-    """
-
-    def catch_up(plain: Any, handlers: dict[str, Any]) -> None:
-        plain(**handlers)
-        for handler in filter(None, map(handlers.get, ("before", "after_in_child"))):
-            with suppress(Exception):  # a fork goes on too
-                handler()
-
-    def register(plain: Any, **handlers: Any) -> None:
-        if wanted(str(sys._getframe(2).f_globals.get("__name__"))):
-            later(partial(catch_up, plain, handlers))
-        else:
-            plain(**handlers)
-
-    with _replacing(os, "register_at_fork", register):
         yield
 
 

@@ -28,7 +28,7 @@ _FORMS = {
     "allreduce_coalesced": "all_reduce",
     "all_to_all_single": "all_to_all",
     **dict.fromkeys(("_all_gather_base", "allgather_coalesced"), "all_gather"),
-    **dict.fromkeys(("all_gather_into_tensor_coalesced", "allgather_into_tensor_coalesced"), "all_gather"),
+    "all_gather_into_tensor_coalesced": "all_gather",
     **dict.fromkeys(("_reduce_scatter_base", "reduce_scatter_tensor_coalesced"), "reduce_scatter"),
 }
 # Of each kind of collective, the tensors that are the rank's own share.
