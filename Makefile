@@ -104,5 +104,5 @@ $(BIN)/python:
 	micromamba create --yes --quiet --prefix ./.venv-older --channel conda-forge python=3.11 pip numpy 'pytorch-cpu=$(OLDER_TORCH)'
 
 .venv-older/has-tools: pyproject.toml | .venv-older/bin/python
-	$(@D)/bin/python $(PIP) --editable . 'pytest==$(OLDER_PYTEST).*' $(TEST_TOOLS) h5py
+	$(@D)/bin/python $(PIP) --editable . 'pytest==$(OLDER_PYTEST).*' $(TEST_TOOLS) h5py expecttest
 	touch $@

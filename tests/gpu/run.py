@@ -4,8 +4,8 @@ It installs and downloads nothing. It needs one NVIDIA card, in the default comp
 a CUDA build of torch, cloudpickle, psutil, pytest, pytest-timeout and pytest-xdist. That is the first with
 such a torch of: the one that runs this (`make gpu PYTHON=...`), .venv's, and `python`.
 
-`make test-all` runs the same tests on a stand-in. They have not yet run on a GPU, so a failure may as well
-show a wrong belief about NCCL as a fault of rankrun.
+`make test-all` runs the same tests on a stand-in. They have run on one H100 with torch 2.11 and NCCL 2.28,
+and those that need several cards have not.
 """
 
 import os
