@@ -1,11 +1,10 @@
 """Which GPU each rank gets, and which backend the job. There is no GPU here: torch.cuda has a stand-in."""
 
-import importlib.util
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
+from support.nccl_jobs import is_a_cuda_build
 from support.running import ROOT
 
 # Each argument is one rank's GPUs. With cpu: before them, its torch is a CPU build.
@@ -38,8 +37,7 @@ def stand_in(cli):
 
 @pytest.fixture
 def cpu_build():
-    (torch,) = importlib.util.find_spec("torch").submodule_search_locations
-    if Path(torch, "lib/libtorch_cuda.so").exists():
+    if is_a_cuda_build():
         pytest.skip("a template takes a CUDA build's own functions before the stand-in replaces them")
 
 

@@ -5,7 +5,8 @@ import os
 import subprocess
 import sys
 import textwrap
-from importlib import metadata
+from importlib import metadata, util
+from pathlib import Path
 
 import pytest
 
@@ -75,6 +76,11 @@ def one_host(ranks=3):
 @functools.cache
 def _compile_stand_in():
     subprocess.run([sys.executable, ROOT / "tests/support/nccl_stand_in.py"], check=True, timeout=500)
+
+
+def is_a_cuda_build():
+    """Tells without importing torch."""
+    return Path(util.find_spec("torch").origin).with_name("lib").joinpath("libtorch_cuda.so").exists()
 
 
 def need_the_stand_in():

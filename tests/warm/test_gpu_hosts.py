@@ -6,10 +6,9 @@ fails in a fork. A stand-in for torch's CUDA build asks it; the code that asks N
 
 import shutil
 import subprocess
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
+from support.nccl_jobs import is_a_cuda_build
 
 pytestmark = [pytest.mark.torch, pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")]
 
@@ -81,7 +80,7 @@ ASKS = "import os, torch\nPID, FOUND = os.getpid(), (torch.cuda.is_available(), 
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
-    if Path(find_spec("torch").origin).with_name("lib").joinpath("libtorch_cuda.so").exists():
+    if is_a_cuda_build():
         pytest.skip("a CUDA build asks the driver through its own runtime, and not through the stand-in")
     folder = tmp_path_factory.mktemp("driver")
     (folder / "driver.c").write_text(DRIVER_STAND_IN)

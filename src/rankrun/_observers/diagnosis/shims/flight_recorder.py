@@ -27,9 +27,11 @@ _FORMS = {
     "all_reduce_barrier": "barrier",
     "allreduce_coalesced": "all_reduce",
     "all_to_all_single": "all_to_all",
-    **dict.fromkeys(("_all_gather_base", "allgather_coalesced"), "all_gather"),
+    "_all_gather_base": "all_gather",
+    "allgather_coalesced": "all_gather",
     "all_gather_into_tensor_coalesced": "all_gather",
-    **dict.fromkeys(("_reduce_scatter_base", "reduce_scatter_tensor_coalesced"), "reduce_scatter"),
+    "_reduce_scatter_base": "reduce_scatter",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter",
 }
 # Of each kind of collective, the tensors that are the rank's own share.
 _SHARES = dict.fromkeys(("all_reduce", "broadcast", "reduce", "all_gather", "gather", "all_to_all"), "input")
