@@ -1,59 +1,13 @@
 """Ctrl-C frees or ends ranks that are blocked in native code, and costs no rank what it would have saved."""
 
-import os
 import signal
 
 import pytest
-from support.nccl_jobs import need_the_stand_in
-from support.running import ROOT
+from support.blocked_ranks import BEGIN, interrupt, saved
 
 pytestmark = pytest.mark.torch
 
-NEVER = "--grace=600"  # it would outlast the test's deadline
-BEGIN = """
-    import atexit, os, signal, socket, sys, threading, time
-    import torch, torch.distributed as dist
-    rank = int(os.environ["RANK"])
-    def save():
-        print("saved", rank)
-    def announce():
-        '''Speaks once the main thread stays at one instruction. It keeps deadlocks unproven.'''
-        main, places = threading.main_thread().ident, []
-        while len(places) < 4 or len(set(places[-4:])) > 1:
-            frame = sys._current_frames()[main]
-            places.append((frame.f_code, frame.f_lasti))
-            time.sleep(0.1)
-        print("blocked")
-        time.sleep(600)
-    watch = threading.Thread(target=announce, daemon=True).start
-"""
 GLOO = BEGIN + "    dist.init_process_group('gloo')\n    dist.barrier()\n"
-NCCL = f"""{BEGIN}
-    import nccl_stand_in
-    dist.init_process_group("nccl")
-    dist.barrier()
-    x = torch.ones(1)
-"""
-WITH_STAND_IN = {
-    "PYTHONPATH": os.pathsep.join([str(ROOT / "tests/support"), os.environ.get("PYTHONPATH", "")])
-}
-
-
-def interrupt(cli, source, number=signal.SIGINT, **options):
-    job = cli.start("-n", 2, NEVER, "--log-dir=logs", cli.write(source), **options)
-    job.wait_for("blocked", 2).signal(number)
-    return job
-
-
-def interrupt_nccl(cli, source):
-    need_the_stand_in()
-    return interrupt(cli, NCCL + source, env=WITH_STAND_IN)
-
-
-def saved(job, number=signal.SIGINT):
-    result = job.wait(60)
-    assert result.returncode == 128 + number and "SIGKILL" not in result.stderr, result
-    return [line for line in result.lines if line.startswith("saved")]
 
 
 @pytest.mark.parametrize(
@@ -147,67 +101,3 @@ def test_ranks_that_dial_a_store_in_vain_are_ended(cli):
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{deaf.getsockname()[1]}", rank=1, world_size=2)
     """
     assert saved(interrupt(cli, BEGIN + source)) == []
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_ranks_behind_nccl_are_ended_if_they_have_nothing_to_run(cli):
-    source = """
-    watch()
-    if rank == 0:
-        time.sleep(600)
-    with torch.no_grad():
-        dist.all_reduce(x)
-        x.item()
-    """
-    assert saved(interrupt_nccl(cli, source)) == []
-    assert cli.report()["ranks"][1]["signal"] == signal.SIGINT
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_ranks_behind_nccl_keep_their_grace_if_one_has_clean_up_code(cli):
-    source = """
-    watch()
-    nccl_stand_in.long_kernel(6)
-    dist.all_reduce(x)
-    if rank == 0:
-        x.item()
-    try:
-        x.item()
-    finally:
-        save()
-    """
-    job = interrupt_nccl(cli, source)
-    assert saved(job) == ["saved 1"]
-    assert [rank["signal"] for rank in cli.report()["ranks"]] == [None, None]
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_a_slow_nccl_operation_after_the_keyboard_interrupt_is_awaited(cli):
-    source = """
-    watch()
-    try:
-        time.sleep(600)
-    except KeyboardInterrupt:
-        pass
-    nccl_stand_in.long_kernel(3)
-    dist.all_reduce(x)
-    x.item()
-    save()
-    """
-    assert saved(interrupt_nccl(cli, source)) == ["saved 0", "saved 1"]
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_ranks_behind_a_gpu_that_is_only_slow_run_their_exit_handlers(cli):
-    source = """
-    atexit.register(save)
-    watch()
-    nccl_stand_in.long_kernel(6)
-    dist.all_reduce(x)
-    x.item()
-    """
-    assert saved(interrupt_nccl(cli, source)) == ["saved 0", "saved 1"]
