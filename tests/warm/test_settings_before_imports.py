@@ -315,6 +315,24 @@ def test_a_change_in_one_rank(project, case):
     project.compare(runs=1)
 
 
+def test_a_change_in_one_rank_before_an_import_whose_message_ends_the_look_ahead(project):
+    project.extension("talks.native", "")  # so a rank could not import it anew
+    project.library(
+        "talks/__init__", "from . import native; MODE = os.environ.get('MODE'); print('hello')"
+    )
+    project.program("""
+        class Log:
+            write = lambda _, text: open("log" + os.environ["RANK"], "a").write(text)
+            flush = lambda _: None
+        sys.stdout = Log()
+        if os.environ["RANK"] == "1":
+            os.environ["MODE"] = "other"
+        import talks
+        print(talks.MODE)
+    """)
+    assert project.compare(runs=1)[0].seen.files == {"log0": b"hello\nNone\n", "log1": b"hello\nother\n"}
+
+
 @pytest.mark.parametrize("case", list(cases(without=UNCHECKED)))
 def test_a_change_that_the_last_run_did_not_make(project, case):
     prepare(project, case, first=EFFECT, condition="sys.argv[1] == 'change'", seconds=HEAVY)

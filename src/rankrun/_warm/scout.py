@@ -163,8 +163,11 @@ class _Scout(Verifier):
         # This one kills, where native code keeps Python's handler waiting.
         signal.setitimer(signal.ITIMER_VIRTUAL, seconds + _QUIET_TIME)
 
+    def _admit(self, step: Step) -> bool:
+        self._by_rank = self._has_read  # first, since one of the step's effects may be this scout's end
+        return super()._admit(step)
+
     def wrong(self, step: Step, objection: str, changes: Changes) -> None:
-        self._by_rank = self._has_read
         self._end(objection, WRONG, module=step.root, changes=tuple(changes))
 
     def lending(self, step: Step, name: str) -> None:
@@ -173,7 +176,6 @@ class _Scout(Verifier):
     def brought_out(self, step: Step) -> None:
         if self._is_trying:
             self._end("")  # the template must see how they depend on each other
-        self._by_rank = self._has_read
         if self._mission.ends_there and self._has_arrived():
             self._end("")
         self._tell(ENDED)
