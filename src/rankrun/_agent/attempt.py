@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING
 from rankrun._agent import resources, runtime, standstill, tree
 from rankrun._agent.children import Children
 from rankrun._agent.rank_process import RankProcess
+from rankrun._agent.shims import openmp
 from rankrun._agent.streams import InputPipe
 from rankrun._agent.sweep import Sweep
 from rankrun._agent.template_cache import Sources, TemplateCache
@@ -354,6 +355,7 @@ class NodeAttempt:
             self._door.close()
         self._driver.send(m.Closed(survivors, leftovers.news if leftovers else None))
         self._on_closed(leftovers)
+        openmp.remove_registrations()
 
 
 def _load(observers: list[m.ObserverParts]) -> list[Callable[[RankProcess], object]]:

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Collection
 
 from rankrun._agent import tree
+from rankrun._agent.shims import openmp
 from rankrun._base import kernel
 from rankrun._base.errors import StartError, too_many_processes
 
@@ -37,6 +38,7 @@ def split(agent_fds: Collection[int]) -> int:
         os.close(fd)
     code = os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1])
     tree.kill_all()
+    openmp.remove_registrations()
     os._exit(code if code >= 0 else 128 - code)
 
 

@@ -1,1 +1,1 @@
-"""What an agent knows of CPython's private parts. docs/patches.md lists each."""
+"""What an agent knows of other projects' private parts. docs/patches.md lists each."""
