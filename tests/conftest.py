@@ -25,6 +25,8 @@ def pytest_configure(config):
     patch.setenv(leaks.MARK, f"{os.getpid()}-{secrets.token_hex(4)}")
     patch.delenv("PYTHONUNBUFFERED", raising=False)  # it would hide output that is lost in a buffer
     patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # every helper would compile rankrun anew
+    if not os.environ.get("REAL_GPU"):
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")  # a card would change which backend the ranks choose
     # Under nohup or in a shell's background these are ignored, and every command would inherit that.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:

@@ -317,9 +317,7 @@ def test_a_change_in_one_rank(project, case):
 
 def test_a_change_in_one_rank_before_an_import_whose_message_ends_the_look_ahead(project):
     project.extension("talks.native", "")  # so a rank could not import it anew
-    project.library(
-        "talks/__init__", "from . import native; MODE = os.environ.get('MODE'); print('hello')"
-    )
+    project.library("talks/__init__", "from . import native; MODE = os.environ.get('MODE'); print('hello')")
     project.program("""
         class Log:
             write = lambda _, text: open("log" + os.environ["RANK"], "a").write(text)

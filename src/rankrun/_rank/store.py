@@ -19,7 +19,7 @@ from typing import Any
 from rankrun._environ.network import LOOPBACK, listen_everywhere
 from rankrun._rank.exit import quick
 from rankrun._rank.link import AgentLink
-from rankrun._rank.shims import c10d, tcp_store
+from rankrun._rank.shims import c10d, older_gloo, tcp_store
 from rankrun._rank.shims.reducer import outlive_reducers
 from rankrun._rank.shims.tcp_store import make_store
 from rankrun._rank.stack import module_of, outwards
@@ -44,6 +44,7 @@ def provide(link: AgentLink) -> None:
 
     def patch(rendezvous: ModuleType) -> None:
         outlive_reducers()
+        older_gloo.modernize()
         tcp_store.replace(rendezvous, lambda real: _Opener(link, real).open)
         tcp_store.on_file_store(rendezvous, note_file)
 

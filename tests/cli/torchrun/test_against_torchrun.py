@@ -126,9 +126,9 @@ def test_another_interpreter_and_no_logs(compare, cli, port):
     assert found["workers"]["seen-0.json"]["WORDS"] == "-u -m worker x"
 
 
-def test_launch_hands_over_the_local_rank(compare):
+def test_launch_hands_over_the_local_rank(compare, port):
     found = compare(
-        "--nproc_per_node 2 worker.py -- --lr 3",
+        f"--nproc_per_node 2 --master_port {port} worker.py -- --lr 3",
         theirs=[sys.executable, "-m", "torch.distributed.launch"],
         ours=[sys.executable, "-m", "rankrun.compat.launch"],
     )

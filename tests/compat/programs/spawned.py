@@ -94,7 +94,8 @@ def endings():
                 pass
             print("ok", [process.exitcode for process in context.processes])
         except (mp.ProcessRaisedException, mp.ProcessExitedException) as error:
-            first, own = str(error).strip().splitlines()[0], error.error_pid == context.pids()[1]
+            pid = getattr(error, "error_pid", None) or error.pid  # its name in an older torch
+            first, own = str(error).strip().splitlines()[0], pid == context.pids()[1]
             codes = [getattr(error, name, None) for name in ("error_index", "exit_code", "signal_name")]
             print(type(error).__name__, first, own, codes, "ValueError: bad batch" in str(error))
 

@@ -37,7 +37,7 @@ def test_groups_with_their_members_counts_and_store(plain_torch):
 
 
 def test_gloos_workers_have_the_name(plain_torch):
-    plain_torch.skip_before((2, 13), "torch 2.6 names no threads")
+    plain_torch.skip_before((2, 13), "older_gloo.py names them")
     plain_torch.check("""
         from rankrun._rank import threads
         from rankrun._rank.shims import c10d

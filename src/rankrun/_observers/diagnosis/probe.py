@@ -19,7 +19,7 @@ from rankrun._observers.diagnosis.shims import flight_recorder, gloo, python_thr
 from rankrun._observers.diagnosis.shims.flight_recorder import UNEVEN, Entry, shape_of
 from rankrun._rank import threads
 from rankrun._rank.link import SHORT_TIMEOUT, AgentLink
-from rankrun._rank.shims import c10d
+from rankrun._rank.shims import c10d, older_gloo
 from rankrun._rank.stack import stack_of
 from rankrun._rank.threads import ASLEEP, PARKED, RUNNING, TIMED, Thread, Traffic
 
@@ -53,16 +53,19 @@ class Prober:
         if c10d.place_in_world() != (link.rank, int(link.variables["WORLD_SIZE"])):
             return nothing._replace(doubt="has another rank in torch than in the job")
 
+        if any(gloo.forming_group(call.variables) for call in in_call.values()):
+            older_gloo.name_pollers()
         native = {thread.id: thread for thread in threads.threads()}
         del native[_thread.get_native_id()]
         if native[os.getpid()].state == RUNNING:
             return nothing
         names = python_threads.native_ids(link.main_thread)
         python = {ident: native.pop(names[ident][0]) for ident in in_call if ident in names}
-        polled = [_traffic(thread) for thread in native.values() if thread.name == gloo.POLLER]
+        polled = [_traffic(thread) for thread in native.values() if thread.name == c10d.GLOO_POLLER]
         idle = [one for one in polled if one]
         drained = bool(polled) and len(idle) == len(polled)
-        others = [one for one in native.values() if not one.name.startswith((gloo.POLLER, *gloo.BYSTANDERS))]
+        aside = c10d.GLOO_POLLER, *gloo.BYSTANDERS
+        others = [one for one in native.values() if not one.name.startswith(aside)]
         taking_part = [thread for ident, thread in python.items() if in_call[ident].kind != "bystander"]
         mark = [  # it changes if any thread that matters has run, or any byte has moved
             sum(thread.id + thread.switches for thread in others + taking_part),

@@ -22,7 +22,7 @@ from rankrun._observers.diagnosis.messages import (
 from rankrun._observers.diagnosis.shims import ddp, flight_recorder, gloo, nccl
 from rankrun._observers.diagnosis.shims.flight_recorder import Backend, Entry
 from rankrun._rank.link import AgentLink
-from rankrun._rank.shims import c10d
+from rankrun._rank.shims import c10d, older_gloo
 from rankrun._rank.stack import module_of, outwards, stack_of
 
 _BEFORE, _AFTER = 10, 6  # how many collectives are kept around the first that is pending
@@ -56,7 +56,7 @@ class _RecordMaker:
         link = self._link
         if self._known and c10d.place_in_world() != (link.rank, int(link.variables["WORLD_SIZE"])):
             return record  # its groups are not of the job's ranks
-        for backend in (gloo.BACKEND, nccl.BACKEND):
+        for backend in [nccl.BACKEND] if older_gloo.recorder_is_unmade else [gloo.BACKEND, nccl.BACKEND]:
             flight_recorder.read(backend, partial(self._take, backend), stacks=True)
         frames = sys._current_frames()
         main = frames.get(link.main_thread)

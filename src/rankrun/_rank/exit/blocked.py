@@ -92,7 +92,7 @@ class BlockedRank:
         if not is_waiting or main.state not in (threads.PARKED, threads.TIMED):
             return None
         # A poller wakes often, and shows which sockets are its own only while it sleeps.
-        pollers = [one for one in everyone if one.name == connections.GLOO_POLLER]
+        pollers = [one for one in everyone if one.name == c10d.GLOO_POLLER]
         self._pollers |= {one.id: one for one in pollers if one.state == threads.ASLEEP}
         traffic = [one.id in self._pollers and threads.traffic(self._pollers[one.id]) for one in pollers]
         # A new object equals no other, so that bytes under way never look like a standstill.

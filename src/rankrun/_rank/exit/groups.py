@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,8 @@ from rankrun._rank.exit import finalizers
 from rankrun._rank.shims import c10d, torch_exit
 from rankrun._rank.shims.python_exit import never_free
 from rankrun._rank.stack import module_of
+
+_SETTLING_TIME = 0.5
 
 made_here: weakref.WeakSet[Any] = weakref.WeakSet()  # groups that the program left to rankrun to start
 
@@ -80,9 +83,19 @@ def _workers() -> list[threads.Thread] | None:
         return None
 
 
+def _settled_workers() -> list[threads.Thread] | None:
+    """Lets those that only wait for a core go to sleep. A group that is kept would leave its store's file."""
+    end = time.monotonic() + _SETTLING_TIME
+    while (workers := _workers()) and any(one.state == threads.RUNNING for one in workers):
+        if time.monotonic() > end or not threads.main().switches:  # this kernel shows all as running
+            break
+        time.sleep(0.001)
+    return workers
+
+
 def _may_want_the_gil() -> bool:
     """Whether one of gloo's threads may be awake, or one of Python's is outside the standard library."""
-    workers = _workers()
+    workers = _settled_workers()
     if workers is None or any(one.state != threads.PARKED for one in workers) or workers != _workers():
         return True
     modules = map(module_of, finalizers.frames_of_other_threads())

@@ -14,12 +14,16 @@ from typing import Any
 APPLIES_TO = "torch 2.6 to 2.14"
 
 MODULE = "torch.distributed.distributed_c10d"
-# The name of each thread that carries out a group's collectives. torch 2.6 gives none, so none is found.
-GLOO_WORKER = "pt_gloo_runloop"
+# The names of the threads that carry out a group's collectives, and that move its bytes.
+GLOO_WORKER, GLOO_POLLER = "pt_gloo_runloop", "gloo_tcp_loop"
 
 
 def module() -> Any:
     return sys.modules[MODULE]
+
+
+def torch_version() -> tuple[int, ...]:
+    return tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
 
 
 def group_class() -> Any:

@@ -2,8 +2,8 @@
 
 torch has no call for that: destroying a group closes nothing while anything refers to it, and gloo has no
 abort. But gloo closes all of a group's connections when a receive times out, which is undocumented. This
-also uses `ProcessGroup._get_backend` and the counters of NCCL's flight recorder, and knows by name gloo's
-poller and the functions in which ranks form a group. Nothing here imports torch.
+also uses `ProcessGroup._get_backend` and the counters of NCCL's flight recorder, and knows by name the
+functions in which ranks form a group. Nothing here imports torch.
 """
 
 import ctypes
@@ -24,7 +24,6 @@ from rankrun._rank.stack import outwards
 
 APPLIES_TO = "torch 2.6 to 2.14"
 
-GLOO_POLLER = "gloo_tcp_loop"
 UNUSED_TAG = 0x72616E00
 _FORMING = (
     *("init_process_group", "_new_process_group_helper", "_store_based_barrier"),

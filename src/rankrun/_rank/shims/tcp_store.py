@@ -6,12 +6,12 @@ and relies on TCPStore's undocumented way with a listening socket. A store is no
 program gave, so that is read from its caller's frame.
 """
 
-import sys
 from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
 from rankrun._rank import loading
+from rankrun._rank.shims import c10d
 
 APPLIES_TO = "torch 2.6 to 2.14"
 
@@ -71,7 +71,6 @@ def make_store(kind: Callable[..., Any], **options: Any) -> Any:
 
     Before torch 2.8 only the plain backend takes a listening socket, and libuv's logs an error.
     """
-    version = tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
-    if options.get("master_listen_fd") is not None and version < (2, 8):
+    if options.get("master_listen_fd") is not None and c10d.torch_version() < (2, 8):
         options["use_libuv"] = False
     return kind(**options)

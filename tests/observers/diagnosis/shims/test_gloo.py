@@ -6,14 +6,14 @@ pytestmark = pytest.mark.torch
 
 
 def test_a_group_with_its_store_time_out_and_threads(plain_torch):
-    plain_torch.skip_before((2, 13), "torch 2.6 names no threads")
     plain_torch.check("""
         import os, socket
         from datetime import timedelta
         from rankrun._observers.diagnosis.shims import gloo
         from rankrun._rank import threads
-        from rankrun._rank.shims import c10d, tcp_store
+        from rankrun._rank.shims import c10d, older_gloo, tcp_store
 
+        older_gloo.modernize()
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
         options = dict(host_name="127.0.0.1", port=port, is_master=True, master_listen_fd=listener.detach())
@@ -26,7 +26,7 @@ def test_a_group_with_its_store_time_out_and_threads(plain_torch):
         def are_all_known():  # each thread takes its name as it starts
             names = [one.name for one in threads.threads() if one.id != os.getpid()]
             others = sorted(name for name in names if not name.startswith(gloo.BYSTANDERS))
-            return others == [gloo.POLLER] * 2 + [c10d.GLOO_WORKER] * gloo.worker_count()
+            return others == [c10d.GLOO_POLLER] * 2 + [c10d.GLOO_WORKER] * gloo.worker_count()
 
         until(are_all_known)
     """)

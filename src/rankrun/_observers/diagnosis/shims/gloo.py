@@ -16,7 +16,6 @@ from rankrun._rank.shims import c10d
 
 APPLIES_TO = "torch 2.13 to 2.14"
 
-POLLER = "gloo_tcp_loop"  # the thread that moves a group's bytes
 BYSTANDERS = ("pt_tcpstore", "jemalloc_bg", "cuda")  # native threads that wake, but start no operation
 
 _ARGUMENTS = ("group", "src", "dst", "group_src", "group_dst", "tag")
