@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 from cluster.fixtures import cluster, lab, login
 from support import leaks
-from support.plain_torch import PlainTorch
+from support.plain_torch import PlainTorch, torch_version
 from support.running import Runner
 
 __all__ = ["cluster", "lab", "login"]
@@ -49,6 +49,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
+    if (mark := item.get_closest_marker("torch_from")) and torch_version() < mark.args[0]:
+        pytest.skip(mark.args[1])
     if item.get_closest_marker("proof"):
         import torch.distributed
 

@@ -73,6 +73,7 @@ def test_a_process_that_is_interrupted_alone_has_failed(cli):
     assert cli.python(script).ok().stdout == "1 True\n"
 
 
+@pytest.mark.proof
 def test_the_true_cause_and_the_warm_start_and_the_clean_up(cli):
     script = cli.write("""
         import os, subprocess, time

@@ -19,7 +19,7 @@ import pytest
 _DEADLINE = 60
 
 
-def _version():
+def torch_version():
     return tuple(map(int, metadata.version("torch").split(".")[:2]))
 
 
@@ -45,12 +45,8 @@ class PlainTorch:
     def __exit__(self, *_):
         self._server.communicate(timeout=_DEADLINE)
 
-    def skip_before(self, version, why):
-        if _version() < version:
-            pytest.skip(why)
-
     def skip_from(self, version, why):
-        if _version() >= version:
+        if torch_version() >= version:
             pytest.skip(why)
 
     def check(self, source, ranks=1, status=0):

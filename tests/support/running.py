@@ -18,7 +18,7 @@ from support.waiting import until
 ROOT = Path(__file__).resolve().parents[2]
 RANKRUN = [str(Path(sys.executable).with_name("rankrun"))]
 DEADLINE = 120
-_CHATTER = re.compile(r"^(\[rank \d+\] )?\[Gloo\] Rank \d+ is connected to .*\n", re.M)  # of torch 2.8, say
+CHATTER = re.compile(r"^(\[rank \d+\] )?\[Gloo\] Rank \d+ is connected to .*\n", re.M)  # of torch 2.8, say
 
 
 class Result(NamedTuple):
@@ -100,7 +100,7 @@ class Started:
 
     def _so_far(self, name):
         fd = self._files[name].fileno()
-        return _CHATTER.sub("", os.fsdecode(os.pread(fd, os.fstat(fd).st_size, 0)))
+        return CHATTER.sub("", os.fsdecode(os.pread(fd, os.fstat(fd).st_size, 0)))
 
 
 class Runner:

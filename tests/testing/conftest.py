@@ -4,6 +4,7 @@ import json
 import textwrap
 
 import pytest
+from support.running import CHATTER
 
 # A plugin of the inner pytest. Under xdist only the controller writes.
 RECORDER = """
@@ -35,7 +36,7 @@ class Run:
             if when == "call" or word != "passed":
                 self.outcomes[name] = f"{self.outcomes.get(name, '')} {word}".strip()
             self.texts[name] = self.texts.get(name, "") + text
-            self.sections[name] = dict(sections)
+            self.sections[name] = {title: CHATTER.sub("", text) for title, text in sections}
 
 
 class Suite:

@@ -89,8 +89,8 @@ def test_the_callers_torch_counts_the_devices(monkeypatch, capsys):
 
 @pytest.mark.slow
 @pytest.mark.torch
+@pytest.mark.torch_from((2, 13), "an older torchrun lacks some of these flags")
 def test_torchrun_agrees(plain_torch, port):
-    plain_torch.skip_before((2, 13), "an older torchrun lacks some of these flags")
     tables = {"ran": IGNORED, "ValueError": BAD_VALUES, "SystemExit": BAD_WORDS}
     cases = [(words_of(line, port), end) for end, lines in tables.items() for line in lines]
     plain_torch.check(f"""

@@ -138,7 +138,9 @@ def test_a_wait_that_outlasts_the_finished_ranks_connections_is_left_early(run):
         "waits_for_an_outsider_in_a_listed_group",
         "reads_until_the_sender_hangs_up",
         "catches_a_late_hang_up",
-        "one_operation_times_out",
+        pytest.param(
+            "one_operation_times_out", marks=pytest.mark.torch_from((2, 9), "gloo ignores that time-out")
+        ),
         "gives_up_waiting",
         "means_to_time_out",
         "slow_root",

@@ -157,6 +157,7 @@ def test_a_ring_says_who_waits_for_whom(failure):
     assert "Every rank sends first" in text
 
 
+@pytest.mark.torch_from((2, 11), "its schedule refuses so few micro-batches")
 def test_so_does_torchs_own_pipeline(failure):
     failed = failure("fewer_micro_batches")
     assert failed.report.status == "deadlock", failed

@@ -138,6 +138,7 @@ def test_a_crash_in_the_exit_work_fails_the_job(cli):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("whole", [True, False], ids=["whole", "quick"])
+@pytest.mark.torch_from((2, 10), "it warns of a tensor that an unawaited collective frees during the exit")
 def test_finalization_is_safe_from_gloos_threads_and_from_daemons_in_torch(cli, whole):
     script = cli.write(f"""
         import threading, rankrun, torch, torch.distributed as dist

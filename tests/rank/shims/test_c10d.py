@@ -36,8 +36,8 @@ def test_groups_with_their_members_counts_and_store(plain_torch):
     plain_torch.check(source, ranks=3)
 
 
+@pytest.mark.torch_from((2, 13), "older_gloo.py names them")
 def test_gloos_workers_have_the_name(plain_torch):
-    plain_torch.skip_before((2, 13), "older_gloo.py names them")
     plain_torch.check("""
         from rankrun._rank import threads
         from rankrun._rank.shims import c10d

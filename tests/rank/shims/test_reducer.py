@@ -43,6 +43,5 @@ def test_without_the_shim_the_gil_is_held(plain_torch):
 
 
 def test_with_the_shim_it_is_released(plain_torch):
-    plain_torch.skip_before((2, 13), "in torch 2.6 the group's own object keeps the GIL too")
     patch = "from rankrun._rank.shims.reducer import outlive_reducers; outlive_reducers()"
     plain_torch.check(patch + FREEING + "assert others_ran", ranks=2)

@@ -110,7 +110,7 @@ def test_failures(suite):
     assert texts["unlike"].index("KeyError: 'first'") < texts["unlike"].index("ValueError: second")
     assert "rank 1" in texts["left_alone"] and "total()" in texts["left_alone"]
     assert all(part in texts["crash"] for part in ("rank 1", "SIGSEGV", "ctypes.string_at(0)"))
-    assert run.sections["test_crash__failed"]["Captured stdout rank 1"].endswith("last words\n")
+    assert run.sections["test_crash__failed"]["Captured stdout rank 1"] == "last words\n"
     assert "rank 1" in texts["exit"] and "pigeon" in texts["backend"].lower()
     assert len(suite.lines("teardowns")) == 3 + 2 * 5, "every rank tears down, whatever happened"
 

@@ -28,8 +28,8 @@ def test_an_operator_can_be_defined_again(plain_torch):
 
 
 @pytest.mark.torch
+@pytest.mark.torch_from((2, 10), "this torch has no opaque types")
 def test_an_opaque_type_can_be_registered_again(plain_torch):
-    plain_torch.skip_before((2, 10), "this torch has no opaque types")
     plain_torch.check("""
         import pytest
         from rankrun._warm.shims import registrations

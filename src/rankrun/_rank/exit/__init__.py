@@ -44,6 +44,7 @@ def leave(link: AgentLink, code: int, returned: bool, report: Callable[[BaseExce
     _carefully(python_exit.join_threads)
     link.leaving = True  # not before: a program may do all its work in threads
     _carefully(python_exit.run_exit_handlers)
+    _carefully(groups.let_workers_settle)
     is_quick = quick.loses_nothing(link)
     if not is_quick:
         link.unfreed.clear()

@@ -34,6 +34,23 @@ def finish_gpu_work() -> None:
         torch.distributed.destroy_process_group()
 
 
+def let_workers_settle() -> None:
+    """Lets those of gloo's threads go back to sleep that have just started, or just ended an operation.
+
+    A group whose threads are awake is never freed, and would leave its store's file. And before 2.10 torch
+    warns if one frees a tensor while the exit has a list of all objects.
+    """
+    end, before = time.monotonic() + _SETTLING_TIME, None
+    while c10d.group_class() and (workers := _workers()) and time.monotonic() < end:
+        states = {one.state for one in workers}
+        if states == {threads.PARKED} or (threads.RUNNING not in states and workers == before):
+            break
+        if not threads.main().switches:  # this kernel shows all as running
+            break
+        before = workers
+        time.sleep(0.0001)  # one may be waiting for the GIL
+
+
 def has_operations_under_way() -> bool:
     """Whether one of gloo's threads is at work, as for a collective that the program did not wait for."""
     return any(one.switches and one.state in (threads.TIMED, threads.RUNNING) for one in _workers() or ())
@@ -83,19 +100,9 @@ def _workers() -> list[threads.Thread] | None:
         return None
 
 
-def _settled_workers() -> list[threads.Thread] | None:
-    """Lets those that only wait for a core go to sleep. A group that is kept would leave its store's file."""
-    end = time.monotonic() + _SETTLING_TIME
-    while (workers := _workers()) and any(one.state == threads.RUNNING for one in workers):
-        if time.monotonic() > end or not threads.main().switches:  # this kernel shows all as running
-            break
-        time.sleep(0.001)
-    return workers
-
-
 def _may_want_the_gil() -> bool:
     """Whether one of gloo's threads may be awake, or one of Python's is outside the standard library."""
-    workers = _settled_workers()
+    workers = _workers()
     if workers is None or any(one.state != threads.PARKED for one in workers) or workers != _workers():
         return True
     modules = map(module_of, finalizers.frames_of_other_threads())

@@ -2,11 +2,14 @@
 
 import pytest
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.proof]
 
 READ = """
         import os, sys
         from rankrun._observers.diagnosis.shims import flight_recorder as recorder, gloo
+        from rankrun._rank.shims import older_gloo
+
+        older_gloo.modernize()
 
         def read():
             return recorder.read(gloo.BACKEND, lambda *given: given, stacks=True)
@@ -14,11 +17,6 @@ READ = """
         def pending():
             return [entry for entries in read()[0].values() for entry in entries if entry["pending"]]
 """
-
-
-@pytest.fixture(autouse=True)
-def _has_a_recorder(plain_torch):
-    plain_torch.skip_before((2, 13), "torch 2.6 has no flight recorder for gloo")
 
 
 def test_a_collective_is_pending_until_its_peer_comes(plain_torch):

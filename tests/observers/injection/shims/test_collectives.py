@@ -6,7 +6,6 @@ pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
 
 def test_each_is_heard_once_ahead_of_the_groups_own_count_even_from_ddp(plain_torch):
-    plain_torch.skip_before((2, 13), "the shim is for torch 2.13")
     plain_torch.check(
         """
         from torch.distributed import _functional_collectives as functional

@@ -5,6 +5,7 @@ import pytest
 pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
 
+@pytest.mark.torch_from((2, 7), "FSDP2 does not run on CPU")
 def test_an_iteration_is_one_step_and_shards_of_any_size_have_one_model(plain_torch):
     plain_torch.check(
         """

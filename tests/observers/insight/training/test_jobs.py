@@ -48,6 +48,7 @@ def ranks_of(found):
 
 
 @pytest.mark.timeout(240)
+@pytest.mark.torch_from((2, 7), "FSDP2 does not run on CPU")
 def test_healthy_patterns_get_no_finding_and_end_no_check(cli):
     """The faults show that each check still runs. A healthy pattern's finding would have an earlier step."""
     script = cli.write("""
@@ -82,12 +83,14 @@ def test_the_odd_rank_is_named(cli, is_late):
     assert "gradient of rank 1 was not finite at step 117" in found["non_finite"]["message"]
 
 
+@pytest.mark.torch_from((2, 7), "FSDP2 does not run on CPU")
 def test_faults_without_a_wrapper(cli):
     _, found = run(cli, "--cold", PROGRAM, "never_broadcast", "no_sampler_by_hand", "nan_loss")
     assert ranks_of(found) == {"replicas_differ": ALL, "same_data": ALL, "non_finite": [1]}
     assert "the loss of rank 1" in found["non_finite"]["message"]
 
 
+@pytest.mark.torch_from((2, 7), "FSDP2 does not run on CPU")
 @pytest.mark.parametrize("is_late", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_failure_of_all_ranks_names_the_one_where_the_nan_began(cli, is_late):
     scenes = (

@@ -129,7 +129,10 @@ def _awaits_collective(state: str) -> bool:
     """Whether it is blocked in native code while one is under way. gloo's waiters sleep, and CUDA's spin."""
     if state in (threads.PARKED, threads.RUNNING, "") and _is_behind(nccl.BACKEND):
         return True
-    return state == threads.PARKED and _is_behind(gloo.BACKEND)
+    if state != threads.PARKED:
+        return False
+    # To look at gloo's threads takes longer, but before 2.8 torch has no counters for it.
+    return _is_behind(gloo.BACKEND) if flight_recorder.is_there(gloo.BACKEND) else gloo.BACKEND.is_waiting({})
 
 
 def _is_behind(backend: flight_recorder.Backend) -> bool:
