@@ -58,6 +58,14 @@ def pytest_runtest_setup(item):
             pytest.skip("this torch has no flight recorder for gloo")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_root_for_inner_pytests(tmp_path_factory):
+    """As it ends, a pytest deletes what earlier ones have left in its root. A whole suite's takes minutes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTEST_DEBUG_TEMPROOT", str(tmp_path_factory.mktemp("inner")))
+        yield
+
+
 def another_state_folder():
     """What a warm start learns from one run changes the next, so no test may find what another has left."""
     with pytest.MonkeyPatch.context() as patch:

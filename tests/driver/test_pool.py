@@ -62,6 +62,21 @@ def test_a_started_job_holds_its_agent_until_it_ends(pool):
     assert agent_of(pool) == printed_pid(spec)
 
 
+@pytest.mark.timeout(30)
+def test_a_job_can_be_awaited_after_a_ctrl_c_that_came_with_the_news_of_its_end(pool):
+    job = pool.start(shell("true"))
+    assert job.ends_within(20)
+
+    def interrupt(frame, event, function):
+        if event == "c_return" and function.__name__ == "get":
+            raise KeyboardInterrupt
+
+    sys.setprofile(interrupt)  # its error removes it
+    with pytest.raises(KeyboardInterrupt):
+        job.next()
+    assert job.wait().report.status == "ok"
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt, KeyError])
 def test_a_job_does_not_outlast_an_error_in_its_follower(pool, error):
     spec = shell("echo $$; exec sleep 100")

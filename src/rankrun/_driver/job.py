@@ -49,9 +49,12 @@ class Job:
         """
         try:
             while True:
+                had_ended = self.ended
                 try:
                     event = self._events.get(timeout=_WAKE)
                 except Empty:
+                    if had_ended:  # a Ctrl-C came between the taking of the None and its return
+                        return None
                     continue
                 if event is None:
                     self._events.put(None)  # for the next call

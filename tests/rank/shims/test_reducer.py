@@ -43,5 +43,6 @@ def test_without_the_shim_the_gil_is_held(plain_torch):
 
 
 def test_with_the_shim_it_is_released(plain_torch):
-    patch = "from rankrun._rank.shims.reducer import outlive_reducers; outlive_reducers()"
+    patch = "from rankrun._rank.shims import older_gloo, reducer\n"
+    patch += "reducer.outlive_reducers(); older_gloo.modernize()"
     plain_torch.check(patch + FREEING + "assert others_ran", ranks=2)

@@ -4,11 +4,15 @@ Without the names no deadlock is proven, Ctrl-C frees no rank and an exit awaits
 flight recorder no collectives are compared. So this notices when ProcessGroupGloo's constructor is looked up,
 and wraps `ProcessGroup._register_backend`, which torch calls next. The native threads that have started in
 between are the group's: first its pollers, and then its workers.
+
+Before 2.8 `destroy_process_group()` can also deadlock: it joins those workers with the GIL, which one may be
+waiting for. The backend's own Python object releases the GIL, so that is made to outlive the group.
 """
 
 import _thread
 import os
 import sys
+import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -38,6 +42,8 @@ def modernize() -> None:
         backend = args[2] if args[2:] else options.get("backend")
         _end_of_making(backend.options._threads if isinstance(backend, native.ProcessGroupGloo) else None)
         register(group, *args, **options)
+        if c10d.torch_version() < (2, 8):
+            weakref.finalize(group, [backend].clear).atexit = False
 
     native.ProcessGroup._register_backend = _register_backend
     native.ProcessGroupGloo.__init__ = _Constructor(native)

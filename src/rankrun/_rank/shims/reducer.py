@@ -3,7 +3,7 @@
 When main() returns after destroy_process_group(), the model's Reducer holds the last reference to the
 group. Its destructor joins gloo's threads without releasing the GIL, which one of them may be waiting
 for. Forked ranks meet that often. The group's own Python object does release the GIL, so here that object
-is made to outlive the Reducer. In torch 2.6 it keeps the GIL too, so there this averts nothing.
+is made to outlive the Reducer. Before torch 2.8 it takes older_gloo.py for that.
 
 It also lists the models, which torch does not, by the `self` of the method that makes the Reducer.
 """
