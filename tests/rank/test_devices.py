@@ -55,6 +55,8 @@ def cpu_build():
     ],
 )
 def test_all_ranks_agree_on_the_backend(cli, stand_in, gpus, backend, cards, said):
+    if "cpu:0,1" in gpus and is_a_cuda_build():
+        pytest.skip("the rank without the stand-in would find a real card")
     result = cli.run("-n", len(gpus), "--preload", "torch", cli.write(AUTO), *gpus).ok()
     assert result.lines == [f"{rank} {backend} {card}" for rank, card in enumerate(cards)]
     assert len(result.stderr.splitlines()) == bool(said)

@@ -65,6 +65,6 @@ def suite(pytester, monkeypatch):
     """Other plugins cost time, so a test names those that it wants with -p."""
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("COLUMNS", "150")
-    for name in ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_TESTRUNUID", "CUDA_VISIBLE_DEVICES"):
+    for name in ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_TESTRUNUID"):
         monkeypatch.delenv(name, raising=False)
     return Suite(pytester)

@@ -122,6 +122,8 @@ class Forked(Pair):
     def setUp(self):
         MultiProcessTestCase.setUp(self)
         touched.append("before the fork")
+        # These processes are torch's own, and two of its stores that close at once can both leave the file.
+        self.addCleanup(Path(self.file_name).unlink, missing_ok=True)
         if hasattr(self, "_fork_processes"):
             self._fork_processes()
         else:  # torch has dropped it

@@ -96,7 +96,7 @@ def test_each_node_gets_its_own_ranks_values(cli, port, entrypoint, values):
 
 
 @pytest.mark.torch
-def test_a_functions_failure_reads_as_if_recorded_and_torchs_config_has_its_logs(cli, capfd):
+def test_a_functions_failure_reads_as_if_recorded_and_torchs_config_has_its_logs(cli, capfd, monkeypatch):
     from torch.distributed import launcher
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -107,6 +107,7 @@ def test_a_functions_failure_reads_as_if_recorded_and_torchs_config_has_its_logs
         print("loading")
         raise KeyError("bad batch")
 
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # a driver would keep descriptors open here
     logs = DefaultLogsSpecs("logs", tee={1: Std.OUT})
     config = launcher.LaunchConfig(1, 1, 2, logs, max_restarts=0, log_line_prefix_template="<${rank}>")
     with pytest.raises(ChildFailedError, match=r"(?s)train FAILED.*KeyError: 'bad batch'") as caught:

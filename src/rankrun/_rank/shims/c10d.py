@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-APPLIES_TO = "torch 2.6 to 2.14"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 MODULE = "torch.distributed.distributed_c10d"
 # The names of the threads that carry out a group's collectives, and that move its bytes.

@@ -12,7 +12,7 @@ import sys
 import weakref
 from typing import Any
 
-APPLIES_TO = "torch 2.13 to 2.14"
+APPLIES_TO = "torch 2.6 to 2.14"
 
 models: weakref.WeakSet[Any] = weakref.WeakSet()  # each DistributedDataParallel
 

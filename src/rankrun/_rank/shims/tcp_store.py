@@ -13,7 +13,7 @@ from typing import Any
 from rankrun._rank import loading
 from rankrun._rank.shims import c10d
 
-APPLIES_TO = "torch 2.6 to 2.14"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 _RENDEZVOUS = "torch.distributed.rendezvous"
 _PARAMETERS = ("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers", "multi_tenant")

@@ -11,7 +11,7 @@ import sys
 
 from rankrun._base import kernel
 
-APPLIES_TO = "torch 2.6 to 2.14"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 _NATIVE = "torch._C"
 _SET_TERMINATE = "_ZSt13set_terminatePFvvE"  # std::set_terminate

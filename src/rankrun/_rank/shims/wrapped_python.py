@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-APPLIES_TO = "CPython 3.10 to 3.15, torch 2.6 to 2.14"
+APPLIES_TO = "CPython 3.10 to 3.15, torch 2.6 to 2.16"
 
 VARIABLE = "RANKRUN_AGENT"  # its address, the rank, the world's size, 1 if PYTHONPATH was empty, the job's id
 _RENDEZVOUS = "torch.distributed.rendezvous"

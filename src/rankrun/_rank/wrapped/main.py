@@ -14,7 +14,7 @@ from importlib import import_module
 from rankrun._rank import versions
 from rankrun._rank.exit import groups, lingering, unwinding
 from rankrun._rank.link import AgentLink
-from rankrun._rank.shims import python_exit, python_workers
+from rankrun._rank.shims import older_gloo, python_exit, python_workers
 from rankrun._rank.stack import stack_of
 from rankrun._wire import wrapped
 from rankrun._wire.peer import Peer, other_end
@@ -42,6 +42,7 @@ class Visit:
             self._linked = link, peer
             if not faulthandler.is_enabled():
                 faulthandler.enable(link.dump_fd)
+            older_gloo.modernize()
             for part in order.parts:
                 import_module(part).serve(link)
             unwinding.serve(link)

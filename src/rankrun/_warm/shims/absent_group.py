@@ -10,7 +10,7 @@ from typing import Any
 
 from rankrun._rank.shims import c10d
 
-APPLIES_TO = "torch 2.6 to 2.14"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 
 def on_use(callback: Callable[[], object]) -> None:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-APPLIES_TO = "CPython 3.10 to 3.15, torch 2.6 to 2.14"
+APPLIES_TO = "CPython 3.10 to 3.15, torch 2.6 to 2.16"
 
 _bootstrap: Any = sys.modules["_frozen_importlib"]
 _plain_load, _plain_import = _bootstrap._find_and_load, builtins.__import__

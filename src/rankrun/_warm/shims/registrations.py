@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
-APPLIES_TO = "torch 2.6 to 2.14, CPython 3.10 to 3.15"
+APPLIES_TO = "torch 2.6 to 2.16, CPython 3.10 to 3.15"
 
 _KERNEL_TABLES = ("py_kernels", "python_key_table", "functorch_table")
 _tree_nodes: set[object] = set()  # that have a finalizer

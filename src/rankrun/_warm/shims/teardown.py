@@ -12,7 +12,7 @@ from rankrun._model.stacks import is_library
 from rankrun._rank.exit import quick
 from rankrun._rank.shims.python_exit import never_finalize
 
-APPLIES_TO = "torch 2.6 to 2.14, CPython 3.10 to 3.15"
+APPLIES_TO = "torch 2.6 to 2.16, CPython 3.10 to 3.15"
 
 _UNDO = "torch.library", "_del_library"
 

@@ -13,7 +13,7 @@ from typing import Any
 from rankrun._rank.shims.reducer import models
 from rankrun._rank.stack import is_rankruns, module_of, outwards
 
-APPLIES_TO = "torch 2.13 to 2.14"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 BACKWARD = ("_engine_run_backward", "backward")  # torch's functions, the first from 2.2 on
 CHECK = "_verify_param_shape_across_processes"  # the function that raises if the ranks' models differ

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from rankrun._model.frame import Frame
 
-APPLIES_TO = "torch 2.13 to 2.14"
+APPLIES_TO = "torch 2.8 to 2.16"
 
 Entry = dict[str, Any]
 Counters = dict[str, tuple[int, int]]  # by group, the last operation that was begun, and that has ended

@@ -14,7 +14,7 @@ from rankrun._observers.diagnosis.shims.flight_recorder import Backend, Entry, o
 from rankrun._rank import threads
 from rankrun._rank.shims import c10d
 
-APPLIES_TO = "torch 2.13 to 2.14"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 BYSTANDERS = ("pt_tcpstore", "jemalloc_bg", "cuda")  # native threads that wake, but start no operation
 

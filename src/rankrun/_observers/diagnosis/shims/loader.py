@@ -9,7 +9,7 @@ from types import FrameType
 
 from rankrun._rank.stack import module_of, outwards
 
-APPLIES_TO = "torch 2.6 to 2.14"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 _DEEPEST = 10  # frames of the queue and of the loader itself
 

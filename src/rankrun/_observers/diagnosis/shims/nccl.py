@@ -19,7 +19,7 @@ from rankrun._observers.diagnosis.shims.flight_recorder import (
 )
 from rankrun._rank.stack import outwards
 
-APPLIES_TO = "torch 2.13 to 2.14"
+APPLIES_TO = "torch 2.11 to 2.14"
 
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 _BATCH = "coalesced"  # the entry that follows those of a batch of sends and receives

@@ -19,7 +19,7 @@ from typing import Any
 from rankrun._base import kernel, proc
 from rankrun._rank.shims.python_exit import never_free
 
-APPLIES_TO = "torch 2.6 to 2.14"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 _SET_TERMINATE = "_ZSt13set_terminatePFvvE"  # std::set_terminate
 _GO_ON = kernel.DUMP_SIGNAL + 1

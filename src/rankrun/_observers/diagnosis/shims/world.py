@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-APPLIES_TO = "torch 2.6 to 2.14"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 
 def on_change(callback: Callable[[bool], object]) -> None:

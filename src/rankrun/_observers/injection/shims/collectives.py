@@ -13,7 +13,7 @@ from typing import Any
 
 from rankrun._observers.insight.shims import eager
 
-APPLIES_TO = "torch 2.13"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 _libraries: list[object] = []  # one that is freed takes its kernels back
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from rankrun._rank import loading
 
-APPLIES_TO = "torch 2.13 to 2.14"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 CALLER = 3  # frames from a callback of `followed_by` to the one that made the call
 

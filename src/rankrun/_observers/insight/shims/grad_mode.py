@@ -8,7 +8,7 @@ import ctypes
 import sys
 from collections.abc import Callable
 
-APPLIES_TO = "torch 2.13 to 2.14"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 _STATE = "_ZN3c1013AutogradState13get_tls_stateEv"
 _LONGEST = 64  # bytes

@@ -12,7 +12,7 @@ from typing import Any
 
 from rankrun._observers.insight.shims import eager
 
-APPLIES_TO = "torch 2.13 to 2.14"
+APPLIES_TO = "torch 2.7 to 2.16"
 
 
 def after_each_step(callback: Callable[[Any], object], shortcut: eager.Shortcut | None = None) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from rankrun._observers.insight.shims import eager, optimizers
 
-APPLIES_TO = "torch 2.13 to 2.14"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook")  # torch's modules whose hooks give all ranks one result
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from rankrun._observers.insight.shims import eager
 
-APPLIES_TO = "torch 2.13 to 2.14"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 GATE = SimpleNamespace(is_open=True)  # while it is closed, nothing that comes at every step is told
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from rankrun._rank.shims import c10d
 
-APPLIES_TO = "torch 2.13 to 2.14"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 
 def on_next(callback: Callable[[], object]) -> None:

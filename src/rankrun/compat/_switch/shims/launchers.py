@@ -13,7 +13,7 @@ from typing import Any
 
 from rankrun._rank.loading import when_loaded
 
-APPLIES_TO = "torch 2.13"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 # The modules that define the names, from which the others import them. LaunchConfig stays torch's,
 # which elastic_launch takes too.

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch.testing._internal import common_distributed, common_utils
 
-APPLIES_TO = "torch 2.13 to 2.14"
+APPLIES_TO = "torch 2.8 to 2.16"
 
 TorchsCase: Any = common_distributed.MultiProcessTestCase
 ERROR_CODE: int = TorchsCase.TEST_ERROR_EXIT_CODE

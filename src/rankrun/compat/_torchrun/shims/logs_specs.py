@@ -5,7 +5,7 @@ Its one public way to tell them, `reify`, makes the folders and files that rankr
 
 from typing import Any
 
-APPLIES_TO = "torch 2.13"
+APPLIES_TO = "torch 2.6 to 2.16"
 
 
 def settings_of(specs: Any) -> dict[str, Any]:
