@@ -112,6 +112,6 @@ def test_a_test_session_has_one_line(cli):
     ],
 )
 def test_a_cold_job_says_why(cli, words, why):
-    cli.run("--log-dir=logs", *words).ok()
+    cli.run("--log-dir=logs", *words, env={"CUDA_VISIBLE_DEVICES": None}).ok()
     start = cli.report()["start"]
     assert start["preloaded"] == [] and start["why"].startswith(why)

@@ -126,14 +126,15 @@ def test_run_path_and_another_python(cli):
     assert cli.run("--run-path", "-m", script, env=env).ok().stdout == "__main__ ['script.py'] False\n"
 
 
-def test_a_virtual_local_rank_is_in_place_before_any_import(cli):
+def test_a_virtual_local_rank_is_in_place_before_any_import(cli, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     script = cli.write("import numpy")
     plan = json.loads(cli.run("--virtual-local-rank", "--dry-run", "--json", script).ok().stdout)
     assert plan["start"] == "cold"
     assert "--virtual-local-rank" in plan["why"]
     code = "import os, rankrun; p = rankrun.current()\n"
     code += "print(p.rank, p.device, os.environ['CUDA_VISIBLE_DEVICES'])"
-    result = cli.run("-n", 2, "--virtual-local-rank", "-c", code, env={"CUDA_VISIBLE_DEVICES": None})
+    result = cli.run("-n", 2, "--virtual-local-rank", "-c", code)
     assert result.ok().lines == ["0 0 0", "1 0 1"]
 
 

@@ -62,7 +62,10 @@ def command(row, way):
 def marks(row, way):
     if row.preload != "torch":
         return []
-    return [pytest.mark.torch] if way == "warm" else [pytest.mark.torch, pytest.mark.slow]
+    found = [pytest.mark.torch] if way == "warm" else [pytest.mark.torch, pytest.mark.slow]
+    if way == "torchrun":
+        found.append(pytest.mark.torch_from((2, 8), "without rankrun, freeing a group can deadlock"))
+    return found
 
 
 def works_in(folder):
