@@ -44,7 +44,8 @@ def test_monais_distributed_code(cli):
 
 
 @pytest.fixture
-def espnet(cli):
+def espnet(cli, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)  # ESPnet raises at an empty list
     shutil.copy(PROGRAMS / "espnet_train.py", cli.folder)
     cli.write("".join(f"item{index} {(index - 3.5) / 3}\n" for index in range(8)), "x")
 
