@@ -308,7 +308,7 @@ def test_what_is_harmless_runs_through(scout, before, code):
 # torch imports dill if it is there, which has tempfile write a file to see whether it can.
 @table({"numpy": "import numpy", "torch": ("import tempfile; tempfile.gettempdir()", "import torch")})
 def test_a_native_library_loads(scout, bare, before, code):
-    if Path(sys.prefix, "lib/libomp.so").exists():
+    if "torch" in code and Path(sys.prefix, "lib/libomp.so").exists():
         pytest.skip("conda's OpenMP makes a file as it loads")
     assert scout(code, before, parent=bare) == THROUGH
 

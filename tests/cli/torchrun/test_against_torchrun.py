@@ -78,8 +78,8 @@ def compare(cli):
     return both
 
 
+@pytest.mark.torch_from((2, 13), "an older torchrun lacks some of these flags")
 def test_tee_redirects_filters_and_role(compare, port):
-    pytest.importorskip("torch", "2.13", "an older torchrun lacks some of these flags")
     found = compare(
         f"--nproc_per_node=3 --master-addr 127.0.0.1 --master_port {port} --rdzv-id job7 --role trainer "
         "--log_dir logs --redirect=0:2,2:1 -t 0:1,1:3,2:2 --local-ranks-filter 0,1 --max_restarts 2 "
@@ -92,8 +92,8 @@ def test_tee_redirects_filters_and_role(compare, port):
     assert found["workers"]["seen-2.json"]["argv"][1:] == ["--tee", "-m", "a2b", "${rank}", "--role=x"]
 
 
+@pytest.mark.torch_from((2, 13), "an older torchrun lacks --virtual-local-rank")
 def test_variables_for_defaults_and_prefix(compare):
-    pytest.importorskip("torch", "2.13", "an older torchrun lacks --virtual-local-rank")
     env = {
         "PET_NPROC_PER_NODE": "2",
         "PET_MODULE": "1",

@@ -149,8 +149,8 @@ def test_what_cannot_work_is_a_value_error(fields, entrypoint, said):
 
 
 @pytest.mark.torch
+@pytest.mark.torch_from((2, 13), "an older class lacks some fields")
 def test_the_signatures_and_defaults_are_torchs():
-    pytest.importorskip("torch", "2.13", "an older class lacks some fields")
     from torch.distributed import launcher
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.numa.binding import AffinityMode, NumaOptions

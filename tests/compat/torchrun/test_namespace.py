@@ -15,8 +15,8 @@ def _in_folder(cli, monkeypatch):
 
 
 @pytest.mark.torch
+@pytest.mark.torch_from((2, 13), "an older torchrun lacks some of these flags")
 def test_the_parser_gives_what_torchs_does(monkeypatch):
-    pytest.importorskip("torch", "2.13", "an older torchrun lacks some of these flags")
     from torch.distributed import run as theirs
 
     def shape(module):

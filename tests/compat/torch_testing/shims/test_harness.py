@@ -34,4 +34,7 @@ def test_torch_starts_a_process_with_these_arguments_and_leaves_while_it_handles
         assert "GPU" in harness.skip_reason(79) and not harness.skip_reason(1)
     """
     done = cli.python(cli.write(code)).ok()
-    assert done.stdout.endswith("True LookupError None\n") and "mine" not in done.stderr
+    older_torchs_note = "Fail to import hypothesis in common_utils, tests are not derandomized\n"
+    assert (
+        done.stdout.removeprefix(older_torchs_note) == "True LookupError None\n" and "mine" not in done.stderr
+    )

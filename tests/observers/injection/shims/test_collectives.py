@@ -12,7 +12,7 @@ def test_each_is_heard_once_ahead_of_the_groups_own_count_even_from_ddp(plain_to
         from rankrun._observers.diagnosis.shims.ddp import may_hold_its_lock
         from rankrun._observers.injection.shims import collectives
         from rankrun._rank.shims import c10d
-        import contextlib, sys
+        import sys
 
         def begun():
             return sum(c10d.operations_begun().values())
@@ -35,7 +35,7 @@ def test_each_is_heard_once_ahead_of_the_groups_own_count_even_from_ddp(plain_to
         dist.all_gather_object(names, f"rank {RANK}")
         assert (value.item(), names) == (1, ["rank 0", "rank 1"])
         assert functional.all_reduce(value, "sum", dist.group.WORLD).tolist() == [2]
-        with contextlib.suppress(NotImplementedError):  # an older torch has no kernel for it
+        if c10d.torch_version() >= (2, 13):  # an older one may have no kernel for it
             dist.all_reduce(torch.ones(1, device="meta"))
         dist.send(value, 0) if RANK else dist.recv(value)
         with torch.inference_mode():
